@@ -1,0 +1,1 @@
+"""The HTTP surface: dialects, chat template, text output and the chat page."""

@@ -1,0 +1,1 @@
+"""Messages, the command channel and the collectives."""

@@ -1,0 +1,116 @@
+"""Everything that the main process and the ranks say to each other."""
+
+from msgspec import Struct
+
+from candelabra.settings import Settings
+
+
+class Launch(Struct):
+    """A daemon's first and only input from outside the channel."""
+
+    settings: Settings
+    rank: int
+    directory: str  # private; holds the channel's socket and the collectives' rendezvous
+
+
+class Sampling(Struct, frozen=True, kw_only=True):
+    temperature: float = 1.0  # 0 is greedy
+    top_k: int = 0  # 0 keeps every token
+    top_p: float = 1.0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] = {}
+    seed: int = 0  # a signed 64-bit number
+    logprobs: int | None = None  # how many alternatives to report beside each token's logprob
+
+    @property
+    def penalised(self) -> bool:
+        return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
+
+
+class Admit(Struct):
+    """Give a row of the device's tables to a sequence."""
+
+    row: int
+    slot: int  # where its recurrent state lives
+    sampling: Sampling
+    prompt: list[int]  # the tokens so far, sent only when a penalty needs them
+    reply: list[int]
+
+
+class Advance(Struct, array_like=True):
+    """Advance one sequence by some tokens."""
+
+    row: int
+    start: int  # position of the first token
+    tokens: list[int]  # LAST_SAMPLED stands for a token that the main process has not seen yet
+    first_page: int  # `pages` replaces the row's page table from this index on
+    pages: list[int]
+    # One entry for each of the last len(targets) tokens: the following token, to be scored, or SAMPLE.
+    targets: list[int]
+
+
+LAST_SAMPLED = -1
+SAMPLE = -1
+NOT_FINITE = -1  # in place of a token, when the logits held NaN or infinity
+
+
+class Step(Struct, tag=True):
+    """Applied in field order. Advances of a single token come first."""
+
+    number: int
+    admits: list[Admit]
+    page_copies: list[tuple[int, int]]  # (from, to)
+    slot_copies: list[tuple[int, int]]
+    advances: list[Advance]
+
+
+class Logprobs(Struct, array_like=True):
+    """Of the model's own distribution, before penalties, bias and temperature."""
+
+    chosen: float
+    top: list[tuple[int, float]]  # (token, logprob), likeliest first
+
+
+class StepResult(Struct, tag=True):
+    """One entry for each target of the step, in order. Only rank 0 sends it."""
+
+    number: int
+    tokens: list[int]
+    logprobs: list[Logprobs | None]
+
+
+class Heartbeat(Struct, tag=True):
+    """Sent by a thread of its own, so it says where a rank is even when that rank is stuck."""
+
+    phase: str
+    loaded: int  # bytes of the checkpoint
+    total: int
+    step: int  # the last one finished
+
+
+class Capacity(Struct, frozen=True):
+    vocab: int
+    max_model_len: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    pages: int  # neither count includes the null entry
+    slots: int  # 0 for a model without recurrent state
+
+
+class Ready(Struct, tag=True):
+    capacity: Capacity
+    device: str  # in words
+    weight_bytes: int
+    cache_bytes: int
+    notices: list[str]
+
+
+class Fault(Struct, tag=True):
+    cause: str
+    trace: str = ""  # only for a failure that we did not foresee
+
+
+Report = Heartbeat | Ready | StepResult | Fault

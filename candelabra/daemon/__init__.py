@@ -1,0 +1,1 @@
+"""One rank: load a shard of the model, run steps, sample."""

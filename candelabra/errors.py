@@ -1,0 +1,14 @@
+"""The errors that a user is meant to read."""
+
+
+class CandelabraError(Exception):
+    """A failure with a known cause. The message says what happened and what to try; no traceback is shown."""
+
+
+class RequestError(CandelabraError):
+    """A request that cannot be served as it stands. No other request is affected."""
+
+    def __init__(self, message: str, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+        self.code = code

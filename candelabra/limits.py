@@ -1,0 +1,8 @@
+"""Sizes that the main process and the kernels must agree on."""
+
+PAGE = 16  # tokens in a KV page
+MAX_LOGPROBS = 20  # alternatives reported for one token
+MAX_LOGIT_BIAS = 1024  # biased tokens in one request
+
+# Row 0, page 0 and state slot 0 belong to no sequence: the padding of a recorded step writes there.
+NULL = 0

@@ -1,0 +1,1 @@
+"""Architectures, sharded layers and checkpoint readers."""

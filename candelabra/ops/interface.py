@@ -1,0 +1,123 @@
+"""The kernel interface. `ops/reference` is its specification; a model never names a backend.
+
+An op writes into `out` and returns nothing. It allocates nothing but `buffer`s, never waits for the device
+and never branches on a tensor's contents, so any run of ops can be recorded. Tensors are contiguous unless
+an op says otherwise. Activations have the backend's `dtype`.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from math import prod
+
+import torch
+from torch import Tensor
+
+from candelabra.ops.operands import Attention, Batch, DeltaNet, Matrix, Mlp, Moe, Picks, SamplingTables
+from candelabra.ops.weight import Weight
+
+Program = Callable[[], None]
+
+
+class Ops(ABC):
+    description: str
+    device = torch.device("cpu")
+    dtype = torch.float32  # of activations and of the convolution window
+    kv_dtype = torch.float16
+    logit_rows = 32  # the LM head and the sampler take this many rows at a time
+
+    def __init__(self) -> None:
+        self._buffers: dict[tuple[str, torch.dtype], Tensor] = {}
+
+    # Memory
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=self.device)
+
+    def upload(self, tensor: Tensor) -> Tensor:
+        """A contiguous copy on the device."""
+        return self.empty(tensor.shape, tensor.dtype).copy_(tensor)
+
+    def buffer(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        """Scratch memory, shared by all who ask for it under this name.
+
+        It grows to the largest size asked for. The runner starts with its largest step, so that nothing
+        is allocated later.
+        """
+        key, size = (name, dtype or self.dtype), prod(shape)
+        if key not in self._buffers or self._buffers[key].numel() < size:
+            self._buffers[key] = self.empty([size], key[1])
+        return self._buffers[key][:size].view(shape)
+
+    @abstractmethod
+    def pack(self, parts: Sequence[Weight]) -> Matrix:
+        """Copy matrices that share an input into the backend's layout. Their outputs lie side by side."""
+
+    # Running
+
+    def record(self, step: Program) -> Program:
+        """Return a cheap way to run `step`'s ops any number of times. Recording runs none of them."""
+        return step
+
+    def run(self, step: Program) -> None:
+        """Run `step`'s ops once."""
+        step()
+
+    def bucket(self, count: int) -> int:
+        """The size to which a step of `count` rows is padded, so that few recordings serve all."""
+        return count
+
+    # Ops
+
+    @abstractmethod
+    def embed(self, out: Tensor, table: Matrix, first: int, scale: float, batch: Batch) -> None:
+        """out [T, H] fp32 = scale * table[token - first], or 0 for a token that this plain table lacks."""
+
+    @abstractmethod
+    def add_norm(
+        self, out: Tensor, residual: Tensor, x: Tensor | None, scale: float, weight: Tensor, eps: float
+    ) -> None:
+        """residual [T, H] fp32 += scale * x, then out [T, H] = rms(residual) * weight [H] fp32."""
+
+    @abstractmethod
+    def linear(self, out: Tensor, x: Tensor, matrix: Matrix) -> None:
+        """out [T, >= N] gets x [T, K] times the matrix in its first N columns. `out` may be fp32."""
+
+    @abstractmethod
+    def mlp(self, out: Tensor, x: Tensor, mlp: Mlp) -> None:
+        """out [T, H] = mlp(x [T, H])."""
+
+    @abstractmethod
+    def moe(self, out: Tensor, x: Tensor, moe: Moe) -> None:
+        """out [T, H] = the weighted sum of each token's experts on x [T, H]."""
+
+    @abstractmethod
+    def attention(self, out: Tensor, qkv: Tensor, layer: Attention, cache: Tensor, batch: Batch) -> None:
+        """Normalise and rotate queries and keys, store keys and values, attend causally, gate.
+
+        qkv [T, ...] holds all queries, all keys, all values, then (if gated) all gates, and may be
+        overwritten. out is [T, heads * dim]. cache is [pages, 2, kv_heads, PAGE * dim]: the order inside
+        its last axis is the backend's own, and what was never stored there may be NaN.
+        """
+
+    @abstractmethod
+    def delta_net(
+        self, out: Tensor, x: Tensor, layer: DeltaNet, window: Tensor, state: Tensor, batch: Batch
+    ) -> None:
+        """Causal convolution, gated delta rule and gated norm.
+
+        x [T, ...] holds q, k, v, z, b and a. out is [T, value_heads * dim]. window [slots, 3 * channels]
+        and state [slots, value_heads, dim * dim] fp32 are ordered inside their last axis as the backend
+        likes. A sequence at position 0 starts from zeros, whatever its slot holds.
+        """
+
+    @abstractmethod
+    def gather(self, out: Tensor, x: Tensor, index: Tensor) -> None:
+        """out [R, H] = x [T, H] at index [R]."""
+
+    @abstractmethod
+    def sample(self, logits: Tensor, tables: SamplingTables, picks: Picks) -> None:
+        """Sample or score a token for each of R rows. A sampled one enters `seen` and `last_tokens`.
+
+        logits [ranks, R, shard] fp32 holds token t at [t // shard, :, t % shard], and may be overwritten.
+        Entries past the vocabulary hold anything.
+        """

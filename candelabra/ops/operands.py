@@ -1,0 +1,102 @@
+"""The bundles of tensors that ops take. T counts a step's tokens, S its sequences, R the rows sampled.
+
+Every tensor lives on the backend's device, and integers are int32 unless marked. A recorded step freezes
+the Python numbers here and the tensors' addresses; whatever changes between steps is inside a tensor.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+Matrix = Any  # what a backend's `pack` returned; only that backend looks inside
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The tokens of one step, sequence after sequence. A padding token is a sequence in the null row."""
+
+    tokens: Tensor  # [T]; a negative one stands for last_tokens[row]
+    positions: Tensor  # [T], consecutive within a sequence
+    rows: Tensor  # [T]: each token's row in the three tables below
+    starts: Tensor  # [S + 1]: sequence s owns tokens starts[s] to starts[s + 1]
+    singles: int  # the first `singles` sequences have exactly one token
+    longest: int  # no sequence has more tokens in this step
+
+    page_table: Tensor  # [rows, pages]: position p is entry p % PAGE of page page_table[row, p // PAGE]
+    slots: Tensor  # [rows]: where the recurrent state is
+    last_tokens: Tensor  # [rows]: written by `sample`
+
+
+@dataclass(frozen=True)
+class Attention:
+    """One rank's heads of an attention layer. Query head h reads KV head h // (heads / kv_heads)."""
+
+    heads: int
+    kv_heads: int
+    dim: int
+    scale: float
+    frequencies: Tensor  # [F] fp32: dims i and i + F turn by position * frequencies[i]; those past 2F do not
+    magnitude: float = 1.0  # multiplies the rotation's cosines and sines
+    q_norm: Tensor | None = None  # [dim] fp32, applied before the rotation; both norms or neither
+    k_norm: Tensor | None = None
+    eps: float = 1e-6
+    gated: bool = False
+    window: int = 0  # a query sees this many positions, its own included; 0 is all
+
+
+@dataclass(frozen=True)
+class DeltaNet:
+    """One rank's heads of a Gated DeltaNet layer. Value head j reads key head j // (value_heads / key_heads)."""
+
+    key_heads: int
+    value_heads: int
+    dim: int  # of keys and of values
+    conv: Tensor  # [4, channels] fp32, oldest tap first; channels = (2 * key_heads + value_heads) * dim
+    decay: Tensor  # [value_heads] fp32: -exp(A_log)
+    dt_bias: Tensor  # [value_heads] fp32
+    norm: Tensor  # [dim] fp32
+    eps: float = 1e-6
+
+
+@dataclass(frozen=True)
+class Mlp:
+    """down(silu(gate x) * up x), or a stack of such experts."""
+
+    gate_up: Matrix  # pack([gate, up])
+    down: Matrix
+    width: int  # the outputs of gate
+
+
+@dataclass(frozen=True)
+class Moe:
+    router: Matrix  # plain weights: a row for each expert, then one for the shared expert if there is one
+    experts: Mlp
+    count: int
+    top_k: int  # of equal logits, the lower expert wins
+    renormalize: bool  # the softmax is over the chosen experts, not over all
+    shared: Mlp | None = None  # weighted by the sigmoid of its router row
+
+
+@dataclass(frozen=True)
+class SamplingTables:
+    """Each row's sampling settings and history."""
+
+    floats: Tensor  # [rows, 6] fp32: temperature, top_p, min_p, presence, frequency and repetition penalty
+    ints: Tensor  # [rows, 4] int64: seed, top_k (0: all), alternatives to report (-1: no logprobs), biases
+    bias_tokens: Tensor  # [rows, MAX_LOGIT_BIAS], all different
+    bias_values: Tensor  # [rows, MAX_LOGIT_BIAS] fp32
+    seen: Tensor  # [rows, vocab]: 2 * (count in the reply) + (is in the prompt); kept only under a penalty
+    last_tokens: Tensor  # [rows]
+
+
+@dataclass(frozen=True)
+class Picks:
+    """What `sample` is asked, and where it answers. A row is sampled at most once, but may be scored often."""
+
+    rows: Tensor  # [R]
+    positions: Tensor  # [R]: of the token to choose
+    targets: Tensor  # [R]: a token to score, or negative to sample one
+
+    tokens: Tensor  # [R, 1 + MAX_LOGPROBS]: the token (-1 if a logit is not finite), then the likeliest
+    logprobs: Tensor  # [R, 1 + MAX_LOGPROBS] fp32; in both, only the entries asked for are written

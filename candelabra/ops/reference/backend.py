@@ -1,0 +1,143 @@
+from collections.abc import Iterator, Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from candelabra.limits import PAGE
+from candelabra.ops.interface import Ops
+from candelabra.ops.operands import Attention, Batch, DeltaNet, Mlp, Moe, Picks, SamplingTables
+from candelabra.ops.reference.sampling import sample
+from candelabra.ops.weight import Weight
+
+
+class ReferenceOps(Ops):
+    description = "CPU, plain torch"
+
+    def pack(self, parts: Sequence[Weight]) -> list[Weight]:
+        return [part.map(self.upload) for part in parts]
+
+    def embed(self, out: Tensor, table: list[Weight], first: int, scale: float, batch: Batch) -> None:
+        [weight] = table
+        index = torch.where(batch.tokens < 0, batch.last_tokens[batch.rows], batch.tokens) - first
+        held = (index >= 0) & (index < weight.rows)
+        out.zero_()
+        out[held] = scale * weight.codes[index[held]].float()
+
+    def add_norm(
+        self, out: Tensor, residual: Tensor, x: Tensor | None, scale: float, weight: Tensor, eps: float
+    ) -> None:
+        if x is not None:
+            residual += scale * x
+        out.copy_(rms(residual, eps) * weight)
+
+    def linear(self, out: Tensor, x: Tensor, matrix: list[Weight]) -> None:
+        y = multiply(x, matrix)
+        out[:, : y.shape[1]] = y
+
+    def mlp(self, out: Tensor, x: Tensor, mlp: Mlp) -> None:
+        out.copy_(feed_forward(x, mlp))
+
+    def moe(self, out: Tensor, x: Tensor, moe: Moe) -> None:
+        logits = multiply(x, moe.router)
+        scores = logits[:, : moe.count]
+        chosen = scores.argsort(dim=-1, descending=True, stable=True)[:, : moe.top_k]
+        weights = scores.softmax(-1).gather(1, chosen)
+        if moe.renormalize:
+            weights /= weights.sum(-1, keepdim=True)
+        out.zero_()
+        for expert in chosen.unique().tolist():
+            token, choice = torch.where(chosen == expert)
+            out[token] += weights[token, choice, None] * feed_forward(x[token], moe.experts, expert)
+        if moe.shared:
+            out += logits[:, -1:].sigmoid() * feed_forward(x, moe.shared)
+
+    def attention(self, out: Tensor, qkv: Tensor, layer: Attention, cache: Tensor, batch: Batch) -> None:
+        heads = [layer.heads, layer.kv_heads, layer.kv_heads, layer.heads * layer.gated]
+        q, k, v, gate = qkv.unflatten(1, (-1, layer.dim)).split(heads, 1)
+        if layer.q_norm is not None and layer.k_norm is not None:
+            q, k = rms(q, layer.eps) * layer.q_norm, rms(k, layer.eps) * layer.k_norm
+        q, k = rotate(q, batch.positions, layer), rotate(k, batch.positions, layer)
+        entries = cache.unflatten(-1, (PAGE, layer.dim)).movedim(3, 1)  # [pages, PAGE, 2, kv_heads, dim]
+        for tokens, row in sequences(batch):
+            new = batch.positions[tokens].long()
+            context = torch.arange(int(new[-1]) + 1)
+            pages = batch.page_table[row].long()
+            entries[pages[new // PAGE], new % PAGE] = torch.stack((k[tokens], v[tokens]), 1).to(cache.dtype)
+            stored = entries[pages[context // PAGE], context % PAGE].float()
+            keys, values = stored.repeat_interleave(layer.heads // layer.kv_heads, 2).unbind(1)
+            age = new[:, None] - context
+            unseen = (age < 0) | (age >= (layer.window or len(context)))
+            scores = torch.einsum("thd,chd->htc", q[tokens], keys) * layer.scale
+            y = torch.einsum("htc,chd->thd", scores.masked_fill(unseen, -torch.inf).softmax(-1), values)
+            out[tokens] = (y * gate[tokens].sigmoid() if layer.gated else y).flatten(1)
+
+    def delta_net(
+        self, out: Tensor, x: Tensor, layer: DeltaNet, window: Tensor, state: Tensor, batch: Batch
+    ) -> None:
+        keys, heads, dim = layer.key_heads, layer.value_heads, layer.dim
+        for tokens, row in sequences(batch):
+            slot = int(batch.slots[row])
+            past, memory = window[slot].view(3, -1), state[slot].view(heads, dim, dim)  # [head, key, value]
+            if batch.positions[tokens.start] == 0:
+                past.zero_()
+                memory.zero_()
+            u, z, b, a = x[tokens].split([past.shape[1], heads * dim, heads, heads], 1)
+            u = torch.cat((past, u))
+            past.copy_(u[-3:])
+            mixed = F.silu((u.unfold(0, 4, 1) * layer.conv.T).sum(-1))
+            q, k, v = mixed.unflatten(1, (-1, dim)).split([keys, keys, heads], 1)
+            q = (unit(q) * dim**-0.5).repeat_interleave(heads // keys, 1)
+            k = unit(k).repeat_interleave(heads // keys, 1)
+            alpha, beta = torch.exp(layer.decay * F.softplus(a + layer.dt_bias)), b.sigmoid()
+            y = torch.empty_like(v)
+            for t in range(len(v)):
+                memory *= alpha[t, :, None, None]
+                delta = beta[t, :, None] * (v[t] - torch.einsum("hkv,hk->hv", memory, k[t]))
+                memory += k[t, :, :, None] * delta[:, None, :]
+                y[t] = torch.einsum("hkv,hk->hv", memory, q[t])
+            out[tokens] = (rms(y, layer.eps) * layer.norm).flatten(1) * F.silu(z)
+
+    def gather(self, out: Tensor, x: Tensor, index: Tensor) -> None:
+        out.copy_(x[index])
+
+    def sample(self, logits: Tensor, tables: SamplingTables, picks: Picks) -> None:
+        sample(logits, tables, picks)
+
+
+def sequences(batch: Batch) -> Iterator[tuple[slice, int]]:
+    """Each sequence's tokens and row."""
+    starts = batch.starts.tolist()
+    for start, end in zip(starts, starts[1:], strict=False):
+        yield slice(start, end), int(batch.rows[start])
+
+
+def rms(x: Tensor, eps: float) -> Tensor:
+    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)
+
+
+def unit(x: Tensor) -> Tensor:
+    return x * torch.rsqrt(x.square().sum(-1, keepdim=True) + 1e-6)
+
+
+def rotate(x: Tensor, positions: Tensor, layer: Attention) -> Tensor:  # [T, heads, dim]
+    half = len(layer.frequencies)
+    angles = positions[:, None, None] * layer.frequencies
+    cos, sin = angles.cos() * layer.magnitude, angles.sin() * layer.magnitude
+    a, b, rest = x.split([half, half, layer.dim - 2 * half], -1)
+    return torch.cat((a * cos - b * sin, b * cos + a * sin, rest), -1)
+
+
+def multiply(x: Tensor, matrix: list[Weight], expert: int | None = None) -> Tensor:  # [T, K] -> [T, N]
+    outputs = []
+    for weight in matrix:
+        if expert is not None:
+            weight = weight.map(lambda tensor: tensor[expert])
+        inputs = x if weight.perm is None else F.pad(x, (0, 1))[:, weight.perm]  # -1 finds the added zero
+        outputs.append(F.linear(inputs, weight.dequantize(), weight.bias))
+    return torch.cat(outputs, 1)
+
+
+def feed_forward(x: Tensor, mlp: Mlp, expert: int | None = None) -> Tensor:
+    gate, up = multiply(x, mlp.gate_up, expert).chunk(2, 1)
+    return multiply(F.silu(gate) * up, mlp.down, expert)

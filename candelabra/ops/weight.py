@@ -1,0 +1,113 @@
+"""The one in-memory form of a weight matrix, whatever format it had on disk."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+Kind = Literal["plain", "int4", "int8"]
+BITS = {"int4": 4, "int8": 8}
+GROUP_UNIT = 16  # kernels take any group size that is a multiple of this
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A matrix W of N outputs by K stored columns: y = W x + bias.
+
+    For integer kinds, W[n, k] = (field k of row n - zeros[n, k // group]) * scales[n, k // group].
+    A stack of experts has one more leading axis on every tensor.
+    """
+
+    kind: Kind
+    codes: Tensor  # plain: [N, K] bf16, fp16 or fp32; else [N, K * bits / 32] int32, lowest field first
+    scales: Tensor | None = None  # [N, K / group] fp16, of either sign
+    zeros: Tensor | None = None  # [N, K / group] uint8; None means 2 ** (bits - 1)
+    perm: Tensor | None = None  # [K] int32: column k multiplies x[perm[k]], or nothing where that is -1
+    bias: Tensor | None = None  # [N] fp32; never on experts
+
+    @property
+    def bits(self) -> int:
+        return BITS.get(self.kind) or 8 * self.codes.element_size()
+
+    @property
+    def rows(self) -> int:
+        return self.codes.shape[-2]
+
+    @property
+    def columns(self) -> int:
+        return self.codes.shape[-1] * 8 * self.codes.element_size() // self.bits
+
+    @property
+    def group(self) -> int:
+        return self.columns if self.scales is None else self.columns // self.scales.shape[-1]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors().values())
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Weight":
+        return self.replace(**{name: change(tensor) for name, tensor in self.tensors().items()})
+
+    def replace(self, **tensors: Tensor | None) -> "Weight":
+        return replace(self, **tensors)  # type: ignore[arg-type]
+
+    def explicit_zeros(self) -> Tensor:
+        assert self.scales is not None
+        if self.zeros is not None:
+            return self.zeros
+        return torch.full_like(self.scales, 1 << self.bits - 1, dtype=torch.uint8)
+
+    def with_group(self, group: int) -> "Weight":
+        """The same matrix with smaller groups. `group` divides the present size."""
+        if self.scales is None or group == self.group:
+            return self
+        times = self.group // group
+        zeros = None if self.zeros is None else self.zeros.repeat_interleave(times, -1)
+        return self.replace(scales=self.scales.repeat_interleave(times, -1), zeros=zeros)
+
+    def dequantize(self) -> Tensor:  # [N, K] fp32, in stored column order
+        if self.scales is None:
+            return self.codes.float()
+        fields = unpack_fields(self.codes, self.bits).unflatten(-1, (-1, self.group)).float()
+        return ((fields - self.explicit_zeros()[..., None]) * self.scales[..., None]).flatten(-2)
+
+
+def unpack_fields(words: Tensor, bits: int) -> Tensor:  # [..., W] int32 -> [..., W * 32 / bits] uint8
+    data = words.reshape(-1).contiguous().view(torch.uint8).view(*words.shape[:-1], -1)
+    return data if bits == 8 else torch.stack((data & 15, data >> 4), -1).flatten(-2)
+
+
+def pack_fields(fields: Tensor, bits: int) -> Tensor:  # the inverse of unpack_fields
+    data = fields if bits == 8 else fields[..., ::2] | fields[..., 1::2] << 4
+    return data.contiguous().view(torch.int32)
+
+
+def fuse(parts: Sequence[Weight]) -> list[Weight]:
+    """Join neighbours along their outputs wherever one kernel can run them as one matrix."""
+    runs: list[list[Weight]] = []
+    for part in parts:
+        if runs and _alike(runs[-1][0], part):
+            runs[-1].append(part)
+        else:
+            runs.append([part])
+    return [_join(run) for run in runs]
+
+
+def _alike(a: Weight, b: Weight) -> bool:
+    def traits(w: Weight) -> object:
+        return w.kind, w.codes.dtype, w.columns, w.group, w.tensors().keys()
+
+    return traits(a) == traits(b) and (a.perm is None or b.perm is None or torch.equal(a.perm, b.perm))
+
+
+def _join(run: list[Weight]) -> Weight:
+    if len(run) == 1:
+        return run[0]
+    axis = run[0].codes.dim() - 2
+    names = run[0].tensors().keys() - {"perm"}
+    return run[0].replace(**{name: torch.cat([w.tensors()[name] for w in run], axis) for name in names})

@@ -1,0 +1,1 @@
+"""The main process's engine: requests, scheduler, cache index and supervisor."""

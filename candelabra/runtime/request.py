@@ -1,0 +1,31 @@
+"""What goes into the engine and what comes out. Every HTTP dialect is translated to and from these."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from candelabra.comm.messages import Logprobs, Sampling
+
+Finish = Literal["stop", "length", "error"]
+
+
+class Request(Struct, frozen=True, kw_only=True):
+    prompt: list[int]
+    sampling: Sampling = Sampling()
+    max_tokens: int | None = None  # at least 1; the context's end limits it too
+    stop_tokens: frozenset[int] = frozenset()
+    score_prompt: bool = False  # needs sampling.logprobs
+    # Prompt lengths that later requests are likely to share. A hybrid model saves its state there.
+    marks: tuple[int, ...] = ()
+
+
+class Output(Struct, kw_only=True):
+    """One generated token. A stop token is delivered too, with finish "stop"."""
+
+    token: int  # meaningless when finish is "error"
+    logprobs: Logprobs | None = None
+    finish: Finish | None = None
+    error: str = ""
+    cached_tokens: int = 0  # of the prompt
+    # With the first token, for score_prompt: one entry for each prompt token after the first.
+    prompt_logprobs: list[Logprobs] = []

@@ -1,0 +1,29 @@
+"""What the command line decided. The main process hands the same settings to every rank."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+Isq = Literal["int8", "int4"]
+
+
+class Settings(Struct, frozen=True, kw_only=True):
+    model: str  # a local folder
+    name: str = ""  # what /v1/models calls it
+    devices: tuple[int, ...] = (0,)  # one rank for each entry
+    cpu: bool = True
+    threads: int | None = None  # for each CPU rank
+    kernels: str = "auto"
+    cuda_graph: bool = True
+    isq: Isq | None = None
+
+    # None: chosen from the device and the memory at hand.
+    max_model_len: int | None = None
+    max_num_seqs: int | None = None
+    max_num_batched_tokens: int | None = None
+    cache_memory: int | None = None  # bytes on each rank
+    prefix_cache: bool = True
+
+    host: str = "127.0.0.1"
+    port: int = 8000
+    ui: bool = False
