@@ -10,6 +10,7 @@ from torch import Tensor
 from candelabra.ops.operands import Picks, SamplingTables
 
 GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+HUGE = 1e37  # an extreme repetition penalty must not overflow
 
 
 def sample(logits: Tensor, tables: SamplingTables, picks: Picks) -> None:
@@ -36,7 +37,7 @@ def choose(x: Tensor, tables: SamplingTables, row: int, position: int) -> int:  
     penalised = presence or frequency or repetition != 1
     if penalised:
         seen = tables.seen[row]
-        x = torch.where(seen == 0, x, torch.where(x > 0, x / repetition, x * repetition))
+        x = torch.where(seen == 0, x, torch.where(x > 0, x / repetition, x * repetition)).clamp(-HUGE, HUGE)
         x -= frequency * (seen // 2) + presence * (seen >= 2)
     if temperature:
         x = truncate((x - x.max()) / temperature, top_k, top_p, min_p)

@@ -1,0 +1,174 @@
+"""linear, mlp and moe against the reference: odd sizes, then shapes of the 35B and 27B models."""
+
+import pytest
+import torch
+
+from candelabra.ops.operands import Mlp, Moe
+from tests.ops.cases import activations, assert_agrees, integer_floor, poison, randn, weight
+
+FORMS = {
+    "bf16": {"kind": "bf16"},
+    "fp16 with bias": {"kind": "fp16", "bias": True},
+    "fp32": {"kind": "fp32"},
+    "int4": {"kind": "int4", "group": 64},
+    "int4 with zeros and bias": {"kind": "int4", "group": 32, "zeros": True, "bias": True},
+    "int4 in groups of 16": {"kind": "int4", "group": 16, "zeros": True},
+    "int4 in one group": {"kind": "int4", "group": 192},
+    "int4 in act order": {"kind": "int4", "group": 32, "padded": 256},
+    "int8": {"kind": "int8", "group": 96},
+    "int8 with zeros in act order": {"kind": "int8", "group": 48, "zeros": True, "padded": 240},
+}
+INT4, INT8, BF16 = {"kind": "int4", "group": 128}, {"kind": "int8", "group": 128}, {"kind": "bf16"}
+
+
+def check_linear(ops, tokens, columns, parts, dtype=None, spare=0):
+    x, rows = randn(tokens, columns), sum(part.rows for part in parts)
+
+    def compute(ops):
+        out = poison(ops, tokens, rows + spare, dtype=dtype)
+        ops.linear(out, activations(ops, x), ops.pack(parts))
+        assert out[:, rows:].isnan().all()
+        return out[:, :rows]
+
+    assert_agrees(ops, compute, integer_floor(ops, *parts))
+
+
+@pytest.mark.parametrize("tokens", [1, 7, 45])
+@pytest.mark.parametrize("form", FORMS)
+def test_linear(ops, form, tokens):
+    check_linear(ops, tokens, 192, [weight(rows=77, columns=192, **FORMS[form])])
+
+
+@pytest.mark.parametrize("tokens", [1, 2, 3, 4, 5, 6, 8, 13, 16, 17, 150])
+@pytest.mark.parametrize("form", [INT4, BF16], ids=["int4", "bf16"])
+def test_linear_at_each_batch_size(ops, form, tokens):
+    check_linear(ops, tokens, 256, [weight(rows=48, columns=256, **form)])
+
+
+@pytest.mark.parametrize("tokens", [2, 19])
+def test_linear_with_parts_of_different_forms(ops, tokens):
+    parts = [weight(rows=rows, columns=128, **form) for rows, form in [(40, INT4), (24, INT4), (3, BF16)]]
+    check_linear(ops, tokens, 128, [*parts, weight("int8", 18, 128, group=32, padded=160)])
+
+
+@pytest.mark.parametrize("tokens", [3, 20])
+def test_linear_writes_only_its_columns_of_a_wider_fp32_output(ops, tokens):
+    check_linear(ops, tokens, 72, [weight("bf16", 35, 72)], dtype=torch.float32, spare=13)
+
+
+@pytest.mark.parametrize(
+    ("form", "rows", "columns"),
+    [(BF16, 3088, 2048), (BF16, 2048, 1024), (INT4, 1792, 5120), (INT8, 5120, 768)],
+    ids=["35B delta in / 4", "35B delta out / 4", "27B attention in / 8", "27B attention out / 8"],
+)
+def test_linear_at_real_shapes(ops, form, rows, columns):
+    check_linear(ops, 1, columns, [weight(rows=rows, columns=columns, **form)])
+
+
+def test_linear_of_zeros_is_zero(ops):
+    out = poison(ops, 2, 16)
+    ops.linear(out, activations(ops, torch.zeros(2, 128)), ops.pack([weight(rows=16, columns=128, **INT4)]))
+    assert not out.any()
+
+
+def test_linear_does_not_hide_a_nan(ops):
+    x, out = randn(2, 128), poison(ops, 2, 16)
+    x[0, 77] = torch.nan
+    ops.linear(out, activations(ops, x), ops.pack([weight(rows=16, columns=128, **INT4)]))
+    assert out[0].isnan().all()
+    assert out[1].isfinite().all()
+
+
+def mlp_weights(hidden, width, gate, up=None, down=None, **common):
+    return [
+        weight(rows=width, columns=hidden, **gate, **common),
+        weight(rows=width, columns=hidden, **(up or gate), **common),
+        weight(rows=hidden, columns=width, **(down or gate), **common),
+    ]
+
+
+def packed(ops, weights):
+    gate, up, down = weights
+    return Mlp(ops.pack([gate, up]), ops.pack([down]), gate.rows)
+
+
+def check_mlp(ops, tokens, hidden, weights):
+    x = randn(tokens, hidden)
+
+    def compute(ops):
+        out = poison(ops, tokens, hidden)
+        ops.mlp(out, activations(ops, x), packed(ops, weights))
+        return out
+
+    assert_agrees(ops, compute, integer_floor(ops, *weights), stages=3)
+
+
+@pytest.mark.parametrize("tokens", [1, 21])
+@pytest.mark.parametrize("form", FORMS)
+def test_mlp(ops, form, tokens):
+    check_mlp(ops, tokens, 192, mlp_weights(192, 192, FORMS[form]))
+
+
+@pytest.mark.parametrize("tokens", [2, 18])
+def test_mlp_of_mixed_forms_and_an_odd_width(ops, tokens):
+    down = {"kind": "int4", "group": 32, "padded": 96}
+    check_mlp(ops, tokens, 128, mlp_weights(128, 72, INT4, up=BF16, down=down))
+
+
+def test_mlp_at_the_27b_shape_on_8_ranks(ops):
+    check_mlp(ops, 1, 5120, mlp_weights(5120, 2176, INT4))
+
+
+def check_moe(ops, tokens, hidden, experts, top_k, renormalize=True, shared=None, router=None):
+    count = len(experts[0].codes)
+    router = router or weight("bf16", count + bool(shared), hidden)
+    x = randn(tokens, hidden)
+
+    def compute(ops):
+        moe = Moe(
+            ops.pack([router]),
+            packed(ops, experts),
+            count,
+            top_k,
+            renormalize,
+            shared and packed(ops, shared),
+        )
+        out = poison(ops, tokens, hidden)
+        ops.moe(out, activations(ops, x), moe)
+        return out
+
+    assert_agrees(ops, compute, integer_floor(ops, *experts), stages=3)
+
+
+@pytest.mark.parametrize("tokens", [1, 37])
+@pytest.mark.parametrize("form", [name for name in FORMS if "bias" not in name])
+def test_moe(ops, form, tokens):
+    check_moe(ops, tokens, 192, mlp_weights(192, 192, FORMS[form], experts=5), top_k=2)
+
+
+@pytest.mark.parametrize("tokens", [1, 5, 70])
+@pytest.mark.parametrize("renormalize", [False, True])
+def test_moe_with_a_shared_expert(ops, tokens, renormalize):
+    experts = mlp_weights(128, 64, {"kind": "int4", "group": 64}, experts=11)
+    check_moe(ops, tokens, 128, experts, 3, renormalize, shared=mlp_weights(128, 40, BF16))
+
+
+def test_moe_gives_a_tie_to_the_lower_expert(ops):
+    router = weight("bf16", 6, 64)
+    router.codes[:] = router.codes[0].clone()
+    check_moe(ops, 3, 64, mlp_weights(64, 32, BF16, experts=6), top_k=2, router=router)
+
+
+def test_moe_at_the_35b_shape_on_8_ranks(ops):
+    experts = mlp_weights(2048, 64, INT4, down={"kind": "int4", "group": 64}, experts=256)
+    check_moe(ops, 2, 2048, experts, top_k=8, shared=mlp_weights(2048, 64, BF16))
+
+
+@pytest.mark.parametrize("tokens", [2, 40])
+def test_moe_confines_a_nan_to_its_token(ops, tokens):
+    experts = packed(ops, mlp_weights(128, 128, INT4, experts=4))
+    x, out = randn(tokens, 128), poison(ops, tokens, 128)
+    x[0] = torch.nan
+    ops.moe(out, activations(ops, x), Moe(ops.pack([weight("bf16", 4, 128)]), experts, 4, 2, True))
+    assert out[0].isnan().all()
+    assert out[1:].isfinite().all()

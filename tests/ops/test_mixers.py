@@ -1,0 +1,113 @@
+"""Attention and the delta rule against the reference. A cache's layout is private, so each test runs
+several steps and compares what they return."""
+
+import pytest
+import torch
+
+from candelabra.limits import PAGE
+from candelabra.ops.operands import Attention, DeltaNet
+from tests.ops.cases import activations, assert_agrees, batch, on, poison, randn
+
+# (row, first position, tokens): prefill, mixed, decode with padding, and a row that is used again.
+STEPS = [
+    [(2, 0, 1), (1, 0, 37)],
+    [(2, 1, 1), (3, 0, 2), (1, 37, 30)],
+    [(1, 67, 1), (3, 2, 1), (2, 2, 1), (0, 0, 1)],
+    [(3, 3, 1), (2, 0, 5)],
+]
+SHORT = [[(1, 0, 18)], [(1, 18, 1)]]
+FP16_CACHE = 2e-3  # a key or value on a rounding boundary may be stored either way
+
+
+def run_steps(ops, steps, inputs, width, op, **tables):
+    outputs = []
+    for spans, x in zip(steps, inputs, strict=True):
+        outputs.append(poison(ops, len(x), width))
+        op(outputs[-1], activations(ops, x), batch(ops, spans, **tables))
+    return torch.cat(outputs)
+
+
+def step_inputs(steps, width):
+    return [randn(sum(count for _, _, count in spans), width) for spans in steps]
+
+
+def attention_layer(heads, kv_heads, dim, turned=None, norms=False, **options):
+    half = (turned or dim) // 2
+    if norms:
+        options |= {"q_norm": 1 + randn(dim) / 4, "k_norm": 1 + randn(dim) / 4}
+    return Attention(heads, kv_heads, dim, 1.5 * dim**-0.5, 1e4 ** (-torch.arange(half) / half), **options)
+
+
+def check_attention(ops, layer, steps):
+    per_row = max(first + count for spans in steps for _, first, count in spans) // PAGE + 1
+    table = torch.cat((torch.zeros(1, per_row), 1 + torch.randperm(3 * per_row).view(3, -1)))
+    width = layer.heads * layer.dim
+    inputs = step_inputs(steps, width * (1 + layer.gated) + 2 * layer.kv_heads * layer.dim)
+
+    def compute(ops):
+        cache = poison(ops, 3 * per_row + 1, 2, layer.kv_heads, PAGE * layer.dim, dtype=ops.kv_dtype)
+
+        def op(out, qkv, step):
+            ops.attention(out, qkv, on(ops, layer), cache, step)
+
+        return run_steps(ops, steps, inputs, width, op, page_table=table)
+
+    assert_agrees(ops, compute, FP16_CACHE, stages=2)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        {"heads": 9, "kv_heads": 3, "dim": 64},
+        {"heads": 2, "kv_heads": 2, "dim": 128, "norms": True, "magnitude": 1.1},
+        {"heads": 7, "kv_heads": 1, "dim": 64, "window": 20},
+        {"heads": 20, "kv_heads": 1, "dim": 64},
+        {"heads": 2, "kv_heads": 1, "dim": 256, "turned": 64, "norms": True, "gated": True},
+    ],
+    ids=["grouped", "normed", "windowed", "many heads on one", "gated"],
+)
+def test_attention(ops, layer):
+    check_attention(ops, attention_layer(**layer), STEPS)
+
+
+@pytest.mark.parametrize("window", [0, 270])
+def test_attention_over_a_long_context(ops, window):
+    steps = [[(1, 0, 300)], [(2, 0, 1), (1, 300, 290)], [(1, 590, 1), (2, 1, 1)]]
+    check_attention(ops, attention_layer(2, 1, 64, window=window), steps)
+
+
+@pytest.mark.parametrize(("heads", "kv_heads"), [(16, 2), (24, 4)], ids=["35B", "27B"])
+def test_attention_at_real_shapes(ops, heads, kv_heads):
+    check_attention(ops, attention_layer(heads, kv_heads, 256, turned=64, norms=True, gated=True), SHORT)
+
+
+def delta_layer(key_heads, value_heads, dim):
+    conv = randn(4, (2 * key_heads + value_heads) * dim, scale=0.5)
+    decay = -torch.logspace(-2, 0, value_heads)
+    return DeltaNet(key_heads, value_heads, dim, conv, decay, randn(value_heads), 1 + randn(dim) / 4)
+
+
+def check_delta_net(ops, layer, steps):
+    channels, width = layer.conv.shape[1], layer.value_heads * layer.dim
+    inputs = step_inputs(steps, channels + width + 2 * layer.value_heads)
+
+    def compute(ops):
+        window = poison(ops, 5, 3 * channels)
+        state = poison(ops, 5, layer.value_heads, layer.dim**2, dtype=torch.float32)
+
+        def op(out, x, step):
+            ops.delta_net(out, x, on(ops, layer), window, state, step)
+
+        return run_steps(ops, steps, inputs, width, op, slots=[0, 4, 1, 3])
+
+    assert_agrees(ops, compute, stages=2)
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 128), (1, 3, 128), (3, 6, 64)])
+def test_delta_net(ops, shape):
+    check_delta_net(ops, delta_layer(*shape), STEPS)
+
+
+@pytest.mark.parametrize("value_heads", [32, 48], ids=["35B", "27B"])
+def test_delta_net_at_real_shapes(ops, value_heads):
+    check_delta_net(ops, delta_layer(16, value_heads, 128), [[(1, 0, 4)], [(1, 4, 1)]])
