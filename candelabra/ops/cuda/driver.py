@@ -1,0 +1,132 @@
+"""What the backend needs from a card. `Gpu` holds the only kernel code that needs a real driver."""
+
+import ctypes
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from candelabra.errors import CandelabraError
+from candelabra.ops.cuda.compiler import Binary
+from candelabra.ops.cuda.signature import Signature
+
+Dim3 = tuple[int, int, int]
+# Queues a kernel: grid, block, dynamic shared bytes, parameter block, the tensors that it points to.
+Function = Callable[[Dim3, Dim3, int, bytes, Sequence[Tensor]], None]
+
+# The most shared memory that a block may ask for, in KiB (CUDA programming guide, compute capabilities)
+SHARED_KIB = {70: 96, 75: 64, 80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 103: 227, 120: 99, 121: 99}
+
+
+class Device(Protocol):
+    name: str
+    arch: int  # 86 means sm_86
+    multiprocessors: int
+    shared_limit: int  # bytes per block, static and dynamic together
+    torch_device: torch.device
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """Device memory. Whatever a kernel gets must come from here or from `upload`, or be a view of it."""
+        return torch.empty(shape, dtype=dtype, device=self.torch_device)
+
+    def upload(self, tensor: Tensor) -> Tensor:
+        """A contiguous copy on the device."""
+        return self.empty(tensor.shape, tensor.dtype).copy_(tensor)
+
+    def holds(self, tensor: Tensor) -> bool:
+        return tensor.device == self.torch_device
+
+    def load(self, binary: Binary, signature: Signature) -> Function: ...
+
+    def record(self, step: Callable[[], None]) -> Callable[[], None]:
+        """Return a replay of `step`'s launches, with their pointers, scalars and grids frozen.
+
+        Recording runs none of them, and does not keep their tensors alive.
+        """
+
+
+class AbsentGpu(Device):
+    """A card that is only assumed. Its tensors take no memory, and launches on it must be dry."""
+
+    def __init__(self, arch: int, multiprocessors: int = 80) -> None:
+        if arch not in SHARED_KIB:
+            known = ", ".join(f"sm_{known}" for known in SHARED_KIB)
+            raise CandelabraError(f"sm_{arch} is not a known architecture: choose from {known}")
+        self.name = f"assumed sm_{arch}"
+        self.arch = arch
+        self.multiprocessors = multiprocessors
+        self.shared_limit = SHARED_KIB[arch] * 1024
+        self.torch_device = torch.device("meta")
+
+    def load(self, binary: Binary, signature: Signature) -> Function:
+        raise CandelabraError(f"an {self.name} cannot run {signature.name}")
+
+    def record(self, step: Callable[[], None]) -> Callable[[], None]:
+        raise CandelabraError(f"an {self.name} cannot record a step")
+
+
+class Gpu(Device):
+    """A real card, used from the thread that opened it."""
+
+    def __init__(self, index: int) -> None:
+        self._driver = _import_driver()
+        if index >= torch.cuda.device_count():
+            raise CandelabraError(
+                f"there is no GPU {index}: torch {torch.__version__} sees {torch.cuda.device_count()}. "
+                "Check `nvidia-smi` and CUDA_VISIBLE_DEVICES"
+            )
+        self.torch_device = torch.device("cuda", index)
+        torch.cuda.set_device(index)
+        torch.zeros(1, device=self.torch_device)  # makes torch's context current, which the driver calls use
+        properties = torch.cuda.get_device_properties(index)
+        self.name = properties.name
+        self.arch = 10 * properties.major + properties.minor
+        self.multiprocessors = properties.multi_processor_count
+        self.shared_limit = properties.shared_memory_per_block_optin
+        self._modules: dict[bytes, int] = {}
+
+    def load(self, binary: Binary, signature: Signature) -> Function:
+        driver, index = self._driver, self.torch_device.index
+        try:
+            if binary.cubin not in self._modules:
+                self._modules[binary.cubin] = driver.moduleLoadData(binary.cubin)
+            function = driver.moduleGetFunction(self._modules[binary.cubin], signature.name)
+            # A kernel must opt in to more than 48 KiB. This only lifts the limit: it reserves nothing.
+            static = driver.funcGetAttribute(driver.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function)
+            dynamic = driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            driver.funcSetAttribute(function, dynamic, self.shared_limit - static)
+        except driver.CUDADriverError as error:
+            raise CandelabraError(
+                f"cannot load {signature.name} on {self.name} (sm_{self.arch}): {error}. "
+                f"Check that the driver supports CUDA {torch.version.cuda} and that the card has free memory"
+            ) from None
+
+        # The driver takes an array of pointers to the values, and copies the values before it returns.
+        values = ctypes.create_string_buffer(signature.size)
+        addresses = [ctypes.addressof(values) + parameter.offset for parameter in signature.parameters]
+        pointers = (ctypes.c_void_p * len(addresses))(*addresses)
+
+        def launch(grid: Dim3, block: Dim3, shared: int, packed: bytes, tensors: Sequence[Tensor]) -> None:
+            values.raw = packed
+            # Capture switches the stream, so ask each time; this call, unlike the public one, builds no object.
+            stream = torch._C._cuda_getCurrentRawStream(index)
+            driver.launchKernel(function, *grid, *block, shared, stream, ctypes.addressof(pointers), 0)
+
+        return launch
+
+    def record(self, step: Callable[[], None]) -> Callable[[], None]:
+        graph = torch.cuda.CUDAGraph()
+        # In the default mode, a CUDA call from any other thread (NCCL has some) would spoil the capture.
+        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+            step()
+        return graph.replay
+
+
+def _import_driver() -> Any:
+    try:
+        from cupy.cuda import driver
+    except ImportError as error:
+        extra = "cuda12" if (torch.version.cuda or "").startswith("12.") else "cuda13"
+        raise CandelabraError(f"cannot import CuPy: install candelabra[{extra}]\n{error}") from None
+    return driver

@@ -1,0 +1,104 @@
+"""Launch kernels by name, compiling and loading each variant once."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from candelabra.errors import CandelabraError
+from candelabra.ops.cuda.compiler import Binary, Define, Variant, compile_variants
+from candelabra.ops.cuda.driver import Device, Dim3, Function
+from candelabra.ops.cuda.signature import Argument, Signature
+
+Shape = int | tuple[int, ...]  # x, or up to (x, y, z)
+
+
+class Kernel(NamedTuple):
+    variant: Variant
+    name: str
+
+
+class Launcher:
+    """`launch("norm.cu", "add_norm", {"WIDTH": 2048}, grid, block, out, x, eps)`
+
+    A tensor is passed as its address and None as a null pointer. An empty grid launches nothing.
+    """
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self._binaries: dict[Variant, Binary] = {}
+        self._loaded: dict[tuple[object, ...], tuple[Signature, Function]] = {}  # by Kernel
+        self._collected: list[Kernel] | None = None
+        self._frozen = False
+
+    def __call__(
+        self,
+        file: str,
+        name: str,
+        defines: Mapping[str, Define],
+        grid: Shape,
+        block: Shape,
+        *args: Argument,
+        shared: int = 0,
+    ) -> None:
+        device, items = self.device, tuple(defines.items())
+        if shared > device.shared_limit:
+            raise CandelabraError(
+                f"{name} needs {shared} bytes of shared memory, but {device.name} has {device.shared_limit}"
+            )
+        if self._collected is not None:
+            self._collected.append(Kernel(Variant(file, items), name))
+            return
+        key = (file, items), name  # equal to the Kernel, and quicker to build
+        if key not in self._loaded:
+            self.load([Kernel(Variant(file, items), name)])
+        signature, function = self._loaded[key]
+        packed, tensors = signature.pack(args)
+        for tensor in tensors:
+            if not device.holds(tensor):
+                index = [arg is tensor for arg in args].index(True)
+                raise CandelabraError(
+                    f"{name}: argument {index} is not in the memory of {device.name}: "
+                    "make it with the device's `empty` or `upload`"
+                )
+        blocks = _dim3(grid)
+        if 0 not in blocks:
+            function(blocks, _dim3(block), shared, packed, tensors)
+
+    @property
+    def is_dry(self) -> bool:
+        return self._collected is not None
+
+    @contextmanager
+    def dry(self) -> Iterator[list[Kernel]]:
+        """Inside, a launch only adds its kernel to the list. Its tensors may be anywhere, even on `meta`."""
+        outer, self._collected = self._collected, []
+        try:
+            yield self._collected
+        finally:
+            self._collected = outer
+
+    def load(self, kernels: Iterable[Kernel]) -> None:
+        """Compile in parallel, and load, those that are still missing."""
+        missing = [kernel for kernel in dict.fromkeys(kernels) if kernel not in self._loaded]
+        if missing and self._frozen:
+            variant, name = missing[0]
+            raise CandelabraError(
+                f"{name} ({variant}) was not loaded during warm-up, and nothing compiles later"
+            )
+        variants = [variant for variant, _ in missing if variant not in self._binaries]
+        self._binaries |= compile_variants(variants, self.device.arch)
+        for kernel in missing:
+            binary = self._binaries[kernel.variant]
+            signature = Signature(binary.ptx, kernel.name)
+            self._loaded[kernel] = signature, self.device.load(binary, signature)
+
+    def freeze(self) -> None:
+        """From now on, a kernel that is not loaded is an error instead of a pause of seconds."""
+        self._frozen = True
+
+
+def _dim3(shape: Shape) -> Dim3:
+    if isinstance(shape, int):
+        return shape, 1, 1
+    x, y, z = shape + (1,) * (3 - len(shape))
+    return x, y, z
