@@ -1,0 +1,87 @@
+"""The kernel interface on an NVIDIA card. Each op lives in the module that launches its kernels."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from candelabra.errors import CandelabraError
+from candelabra.ops.cuda import attention, delta, experts, matmul, packing, rows, sampling
+from candelabra.ops.cuda.driver import Device
+from candelabra.ops.cuda.launcher import Launcher
+from candelabra.ops.interface import Ops, Program
+from candelabra.ops.operands import Attention, Batch, DeltaNet, Matrix, Mlp, Moe, Picks, SamplingTables
+from candelabra.ops.weight import Weight
+
+
+class CudaOps(Ops):
+    """No op reads a tensor on the host, so all of them also run in the launcher's dry mode on `meta`."""
+
+    def __init__(self, device: Device, dtype: torch.dtype | None = None, graphs: bool = True) -> None:
+        super().__init__()
+        usable = [torch.bfloat16, torch.float16] if device.arch >= 80 else [torch.float16]
+        if dtype and dtype not in usable:
+            names = " or ".join(str(each).removeprefix("torch.") for each in usable)
+            raise CandelabraError(f"{device.name} (sm_{device.arch}) computes in {names}, not in {dtype}")
+        self.gpu = device
+        self.launch = Launcher(device)
+        self.device = device.torch_device
+        self.dtype = self.kv_dtype = dtype or usable[0]
+        self.description = f"{device.name} (sm_{device.arch}), {str(self.dtype).removeprefix('torch.')}"
+        self.graphs = graphs
+        self.is_recording = False
+        self.workspace = matmul.Workspace.on(device)
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        return self.gpu.empty(shape, dtype)
+
+    def pack(self, parts: Sequence[Weight]) -> list[packing.Packed]:
+        """One `Packed` for each run of parts that one kernel can multiply.
+
+        Plain parts give one, whose `codes` are row-major in the activation type: W[n, k] is codes[n, k] for
+        n < `rows`. Both axes are padded with zeros, so rows lie `codes.stride(0)` apart, a multiple of 64.
+        """
+        return packing.pack(self.gpu, self.dtype, parts)
+
+    def record(self, step: Program) -> Program:
+        if not self.graphs:
+            return step
+        self.is_recording = True
+        try:
+            return self.gpu.record(step)
+        finally:
+            self.is_recording = False
+
+    def bucket(self, count: int) -> int:
+        return 1 << (count - 1).bit_length() if 0 < count <= 16 else -(-count // 16) * 16
+
+    def embed(self, out: Tensor, table: Matrix, first: int, scale: float, batch: Batch) -> None:
+        rows.embed(self, out, table, first, scale, batch)
+
+    def add_norm(
+        self, out: Tensor, residual: Tensor, x: Tensor | None, scale: float, weight: Tensor, eps: float
+    ) -> None:
+        rows.add_norm(self, out, residual, x, scale, weight, eps)
+
+    def linear(self, out: Tensor, x: Tensor, matrix: Matrix) -> None:
+        matmul.linear(self, out, x, matrix)
+
+    def mlp(self, out: Tensor, x: Tensor, mlp: Mlp) -> None:
+        matmul.mlp(self, out, x, mlp)
+
+    def moe(self, out: Tensor, x: Tensor, moe: Moe) -> None:
+        experts.moe(self, out, x, moe)
+
+    def attention(self, out: Tensor, qkv: Tensor, layer: Attention, cache: Tensor, batch: Batch) -> None:
+        attention.attention(self, out, qkv, layer, cache, batch)
+
+    def delta_net(
+        self, out: Tensor, x: Tensor, layer: DeltaNet, window: Tensor, state: Tensor, batch: Batch
+    ) -> None:
+        delta.delta_net(self, out, x, layer, window, state, batch)
+
+    def gather(self, out: Tensor, x: Tensor, index: Tensor) -> None:
+        rows.gather(self, out, x, index)
+
+    def sample(self, logits: Tensor, tables: SamplingTables, picks: Picks) -> None:
+        sampling.sample(self, logits, tables, picks)
