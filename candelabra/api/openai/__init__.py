@@ -1,0 +1,1 @@
+"""OpenAI's chat and completions dialect, with the extensions that vLLM made common."""

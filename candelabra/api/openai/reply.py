@@ -1,0 +1,91 @@
+"""Answer a job, as a stream of chunks or as their sum. Chat and completions differ only in their choices."""
+
+import logging
+import time
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+
+import msgspec
+from starlette.requests import Request
+from starlette.responses import Response
+
+from candelabra.api.generation import Delta, GenerationError, Job, Usage, collect, run
+from candelabra.api.openai.body import Body
+from candelabra.api.openai.errors import describe
+from candelabra.api.service import Service
+from candelabra.api.tokenizer import Tokenizer
+from candelabra.api.transport import EventStream, Json, JsonResponse, while_connected
+
+log = logging.getLogger(__name__)
+
+
+class Reply(ABC):
+    id_prefix: str
+    whole_object: str
+    chunk_object: str
+
+    def __init__(self, service: Service, tokenizer: Tokenizer, body: Body, job: Job) -> None:
+        self.tokenizer, self.body, self.job = tokenizer, body, job
+        self._deltas = run(job, service.engine.generate, tokenizer)
+        self._usage = Usage(job)
+        self._head = {
+            "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
+            "object": self.chunk_object if body.stream else self.whole_object,
+            "created": int(time.time()),
+            "model": service.settings.name,
+        }
+
+    @abstractmethod
+    def content(self, delta: Delta) -> Json:
+        """The endpoint's own fields of a choice."""
+
+    def preamble(self) -> Json:
+        """The endpoint's own fields of the whole reply, or of its first chunk."""
+        return {}
+
+    async def respond(self, request: Request) -> Response:
+        if self.body.stream:
+            return EventStream(self._events(), keep_alive=b": keep-alive\n\n")
+        choices = [
+            self._choice(whole) for whole in await while_connected(request.receive, collect(self._deltas))
+        ]
+        return JsonResponse(self._head | self.preamble() | {"choices": choices, "usage": self._totals()})
+
+    async def _events(self) -> AsyncGenerator[bytes, None]:
+        head = self._head | self.preamble()
+        try:
+            async with aclosing(self._deltas):
+                async for delta in self._deltas:
+                    yield event(head | {"choices": [self._choice(delta)]})
+                    head = self._head
+            if self.body.stream_options and self.body.stream_options.include_usage:
+                yield event(head | {"choices": [], "usage": self._totals()})
+        except Exception as error:  # the status line has gone, so only an event can tell
+            if not isinstance(error, GenerationError):
+                log.exception("a stream failed")
+            yield event(describe(error)[1])
+        yield b"data: [DONE]\n\n"
+
+    def _choice(self, delta: Delta) -> Json:
+        self._usage.add(delta)
+        choice = {"index": delta.index, **self.content(delta), "finish_reason": delta.finish}
+        if delta.finish:  # as in vLLM, the model's own end of turn is not named
+            asked = isinstance(delta.stop, str) or delta.stop in (self.body.stop_token_ids or ())
+            choice["stop_reason"] = delta.stop if asked else None
+        if self.body.return_token_ids:
+            choice["token_ids"] = [token.id for token in delta.tokens]
+        return choice
+
+    def _totals(self) -> Json:
+        return {
+            "prompt_tokens": self._usage.prompt,
+            "completion_tokens": self._usage.completion,
+            "total_tokens": self._usage.prompt + self._usage.completion,
+            "prompt_tokens_details": {"cached_tokens": self._usage.cached},
+        }
+
+
+def event(data: Json) -> bytes:
+    return b"data: " + msgspec.json.encode(data) + b"\n\n"

@@ -1,0 +1,50 @@
+"""The state behind the routes: the engine, the checkpoint's text files, and whether both are ready."""
+
+from collections.abc import AsyncGenerator
+from pathlib import Path
+from typing import Protocol
+
+from candelabra.api.checkpoint import Checkpoint, read_checkpoint
+from candelabra.comm.messages import Capacity, Heartbeat
+from candelabra.errors import CandelabraError
+from candelabra.runtime.request import Output, Request
+from candelabra.settings import Settings
+
+
+class Engine(Protocol):
+    """As much of the runtime's engine as HTTP needs."""
+
+    @property
+    def capacity(self) -> Capacity | None: ...
+    @property
+    def heartbeats(self) -> list[Heartbeat]: ...
+    @property
+    def failure(self) -> str | None: ...
+    def generate(self, request: Request) -> AsyncGenerator[Output, None]: ...
+
+
+class Loading(CandelabraError):
+    """The same request will work later."""
+
+
+class Failed(CandelabraError):
+    """The engine has died."""
+
+
+class Service:
+    def __init__(self, settings: Settings, engine: Engine) -> None:
+        self.settings = settings
+        self.engine = engine
+        self._checkpoint: Checkpoint | None = None
+
+    def load(self, folder: Path) -> None:
+        """Slow: call it from a thread, while the routes already answer."""
+        self._checkpoint = read_checkpoint(folder)
+
+    def ready(self) -> tuple[Checkpoint, Capacity]:
+        """What a request needs, or the reason why none can be served."""
+        if self.engine.failure is not None:
+            raise Failed(self.engine.failure)
+        if self._checkpoint is None or self.engine.capacity is None:
+            raise Loading("the model is still loading; /health shows the progress")
+        return self._checkpoint, self.engine.capacity

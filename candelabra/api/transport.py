@@ -1,0 +1,100 @@
+"""Bodies in, JSON or server-sent events out, and no work for a client that has left."""
+
+import asyncio
+import logging
+from collections.abc import AsyncGenerator, Coroutine
+from contextlib import aclosing
+from typing import Any, NoReturn, TypeVar
+
+import msgspec
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response, StreamingResponse
+from starlette.types import Receive, Scope, Send
+
+from candelabra.errors import RequestError
+
+T = TypeVar("T")
+Json = dict[str, Any]
+
+log = logging.getLogger(__name__)
+
+MAX_BODY = 32 << 20
+KEEP_ALIVE_SECONDS = 5.0
+
+
+async def read_body(request: Request) -> Json:
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > MAX_BODY:
+            raise HTTPException(413, f"the body is larger than {MAX_BODY >> 20} MiB")
+    try:
+        return msgspec.json.decode(body, type=Json)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise RequestError(f"the body is not a valid JSON object: {error}") from None
+
+
+class JsonResponse(Response):
+    media_type = "application/json"
+
+    def render(self, content: Any) -> bytes:
+        return msgspec.json.encode(content)
+
+
+class EventStream(StreamingResponse):
+    """Sends ready-framed events, and `keep_alive` through a silence, so that no client or proxy gives up."""
+
+    def __init__(self, events: AsyncGenerator[bytes, None], keep_alive: bytes) -> None:
+        headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+        super().__init__(events, headers=headers, media_type="text/event-stream")
+        self._events, self._keep_alive = events, keep_alive
+        self._silent = True
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+        try:
+            await while_connected(receive, race(self._relay(send), self._break_silence(send)))
+        except ClientDisconnect:
+            note_departure(scope)
+        await send({"type": "http.response.body"})
+
+    async def _relay(self, send: Send) -> None:
+        async with aclosing(self._events):
+            async for event in self._events:
+                self._silent = False
+                await send({"type": "http.response.body", "body": event, "more_body": True})
+
+    async def _break_silence(self, send: Send) -> NoReturn:
+        while True:
+            self._silent = True
+            await asyncio.sleep(KEEP_ALIVE_SECONDS)
+            if self._silent:
+                await send({"type": "http.response.body", "body": self._keep_alive, "more_body": True})
+
+
+async def while_connected(receive: Receive, work: Coroutine[None, None, T]) -> T:
+    """The work's result. If the client leaves first, the work is cancelled and ClientDisconnect raised."""
+
+    async def watch() -> NoReturn:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        raise ClientDisconnect
+
+    return await race(work, watch())
+
+
+async def race(*runners: Coroutine[None, None, T]) -> T:
+    """The outcome of the first to end. The others have been cancelled and have cleaned up by then."""
+    tasks = [asyncio.create_task(runner) for runner in runners]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+    return min(done, key=tasks.index).result()
+
+
+def note_departure(scope: Scope) -> None:
+    log.info("%s: the client left, so its request was ended", scope["path"])
