@@ -87,16 +87,18 @@ class ChatReply(Reply):
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
+    # The official client would count twice any logprobs in a choice's first chunk.
+    opening = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
 
     def preamble(self) -> Json:
         return {"prompt_token_ids": self.job.choices[0].prompt.tokens} if self.body.return_token_ids else {}
 
     def content(self, delta: Delta) -> Json:
-        message = {"role": "assistant", "content": ""} if delta.first else {}
+        message = {} if self.body.stream else {"role": "assistant"}
+        if delta.text or not self.body.stream:  # some clients take any content for the end of reasoning
+            message["content"] = delta.text
         if delta.reasoning:
             message["reasoning_content"] = delta.reasoning
-        if delta.text:
-            message["content"] = delta.text
         scores = [
             self._score(token.id, token.logprobs.chosen)
             | {"top_logprobs": [self._score(*alternative) for alternative in token.logprobs.top]}

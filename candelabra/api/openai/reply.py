@@ -25,6 +25,7 @@ class Reply(ABC):
     id_prefix: str
     whole_object: str
     chunk_object: str
+    opening: Json | None = None  # a chunk of its own at the start of each streamed choice
 
     def __init__(self, service: Service, tokenizer: Tokenizer, body: Body, job: Job) -> None:
         self.tokenizer, self.body, self.job = tokenizer, body, job
@@ -58,6 +59,9 @@ class Reply(ABC):
         try:
             async with aclosing(self._deltas):
                 async for delta in self._deltas:
+                    if delta.first and self.opening:
+                        yield event(head | {"choices": [{"index": delta.index, **self.opening}]})
+                        head = self._head
                     yield event(head | {"choices": [self._choice(delta)]})
                     head = self._head
             if self.body.stream_options and self.body.stream_options.include_usage:
