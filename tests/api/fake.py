@@ -1,0 +1,108 @@
+"""The real app on a loopback port, over an engine that follows a script."""
+
+import asyncio
+import socket
+import threading
+import time
+from contextlib import contextmanager
+
+import uvicorn
+
+from candelabra.api.app import create_app
+from candelabra.api.service import Service
+from candelabra.comm.messages import Capacity, Logprobs
+from candelabra.runtime.request import Output
+from candelabra.settings import Settings
+from tests.api.folders import THINKING_TEMPLATE, write_folder
+
+CAPACITY = Capacity(
+    vocab=49160, max_model_len=256, max_num_seqs=8, max_num_batched_tokens=64, pages=64, slots=0
+)
+EOS = 2
+HANG, FAIL, CRASH = "hang", "fail", "crash"  # may stand in a script in place of a token
+
+
+def score(token, alternatives):
+    """Made-up logprobs that can be told from the token."""
+    if alternatives is None:
+        return None
+    return Logprobs(-token / 1024, [(token + i, -(token + i) / 1024) for i in range(alternatives)])
+
+
+class FakeEngine:
+    def __init__(self):
+        self.reset()
+
+    def reset(self):
+        self.capacity, self.heartbeats, self.failure = CAPACITY, [], None
+        self.script = [EOS]  # or a function of the request
+        self.requests = []
+        self.running = 0
+
+    async def generate(self, request):
+        self.requests.append(request)
+        self.running += 1
+        try:
+            script = self.script(request) if callable(self.script) else self.script
+            for count, token in enumerate(script, 1):
+                await asyncio.sleep(3600 if token == HANG else 0)
+                if token == CRASH:
+                    raise KeyError("a private detail")
+                if token == FAIL:
+                    yield Output(token=0, finish="error", error="the logits were not finite")
+                    return
+                output = Output(
+                    token=token, logprobs=score(token, request.sampling.logprobs), cached_tokens=1
+                )
+                if count == 1 and request.score_prompt:
+                    output.prompt_logprobs = [score(t, request.sampling.logprobs) for t in request.prompt[1:]]
+                if count == request.max_tokens:
+                    output.finish = "length"
+                if token in request.stop_tokens:
+                    output.finish = "stop"
+                yield output
+                if output.finish:
+                    return
+        finally:
+            self.running -= 1
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.005)
+
+
+class FakeServer:
+    def __init__(self, service, url):
+        self.service, self.engine, self.url = service, service.engine, url
+        self.tokenizer = service.ready()[0].tokenizer
+
+    def tokens(self, text):
+        return self.tokenizer.encode(text, False).ids
+
+    def say(self, text, end=EOS):
+        self.engine.script = [*self.tokens(text), end]
+
+
+@contextmanager
+def serve_fake(folder):
+    files = {
+        "chat_template.jinja": THINKING_TEMPLATE,
+        "generation_config.json": {"eos_token_id": EOS, "temperature": 0.6, "top_k": 20},
+    }
+    service = Service(Settings(model=str(folder), name="scripted", ui=True), FakeEngine())
+    service.load(write_folder(folder, files))
+    server = uvicorn.Server(uvicorn.Config(create_app(service), log_config=None, timeout_graceful_shutdown=1))
+    # asyncio turns off Nagle's algorithm only on sockets that name their protocol.
+    with socket.socket(proto=socket.IPPROTO_TCP) as listener:
+        listener.bind(("127.0.0.1", 0))
+        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+        thread.start()
+        try:
+            wait_until(lambda: server.started)
+            yield FakeServer(service, f"http://127.0.0.1:{listener.getsockname()[1]}")
+        finally:
+            server.should_exit = True
+            thread.join()

@@ -1,0 +1,88 @@
+"""Reading a model's folder."""
+
+import pytest
+
+from candelabra.api.checkpoint import read_checkpoint
+from candelabra.api.prompts import Prompter
+from candelabra.comm.messages import Sampling
+from candelabra.errors import CandelabraError, RequestError
+from tests.api.fake import CAPACITY
+from tests.api.folders import write_folder
+
+TINY_TOKENIZER = {"model": {"type": "WordLevel", "vocab": {"a": 0, "</s>": 1}, "unk_token": "a"}}
+
+
+@pytest.fixture
+def read(tmp_path):
+    return lambda files: read_checkpoint(write_folder(tmp_path, {"tokenizer.json": TINY_TOKENIZER} | files))
+
+
+def test_stop_tokens_come_from_every_file(read):
+    files = {
+        "config.json": {"eos_token_id": 0, "text_config": {"eos_token_id": [7]}},
+        "generation_config.json": {"eos_token_id": [8, 9]},
+        "tokenizer_config.json": {"eos_token": {"content": "</s>"}},
+    }
+    assert read(files).stop_tokens == {0, 1, 7, 8, 9}
+
+
+@pytest.mark.parametrize(
+    ("config", "defaults"),
+    [
+        (None, Sampling()),
+        ({"top_k": 20, "top_p": 0.95, "min_p": None}, Sampling(top_k=20, top_p=0.95)),
+        ({"do_sample": False, "temperature": 0.7}, Sampling(temperature=0)),
+    ],
+)
+def test_sampling_defaults(read, config, defaults):
+    assert read({"generation_config.json": config}).defaults == defaults
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"chat_template.jinja": "\ufeffright", "tokenizer_config.json": {"chat_template": "wrong"}},
+        {
+            "tokenizer_config.json": {"chat_template": "right"},
+            "chat_template.json": {"chat_template": "wrong"},
+        },
+        {"tokenizer_config.json": {"chat_template": None}, "chat_template.json": {"chat_template": "right"}},
+        {"special_tokens_map.json": {"bos_token": "right"}, "chat_template.jinja": "{{ bos_token }}"},
+        {
+            "tokenizer_config.json": {
+                "chat_template": [
+                    {"name": "rag", "template": "wrong"},
+                    {"name": "default", "template": "right"},
+                ]
+            }
+        },
+    ],
+)
+def test_the_template_is_found(read, files):
+    assert read(files).template.render([], {}, True) == "right"
+
+
+def test_a_model_without_a_template_takes_only_raw_prompts(read):
+    prompter = Prompter(read({}), CAPACITY)
+    assert prompter.raw("a", True).tokens == [0]
+    with pytest.raises(RequestError, match="no chat template"):
+        prompter.chat([{"role": "user", "content": "a"}], {})
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("tokenizer.json", None),
+        ("tokenizer.json", '{"model": '),
+        ("config.json", None),
+        ("config.json", {"eos_token_id": "two"}),
+        ("generation_config.json", {"temperature": -1}),
+        ("tokenizer_config.json", "[]"),
+        ("tokenizer_config.json", {"chat_template": 3}),
+        ("chat_template.jinja", "{% for x in %}"),
+    ],
+)
+def test_a_missing_or_broken_file_is_named_in_one_line(read, name, content):
+    with pytest.raises(CandelabraError, match=name) as caught:
+        read({name: content})
+    assert "\n" not in str(caught.value)

@@ -1,0 +1,95 @@
+"""Health, the page's route, and connections that fall silent or close."""
+
+import asyncio
+import json
+import logging
+import socket
+import subprocess
+import sys
+
+import httpx
+import pytest
+
+from candelabra.api import transport
+from candelabra.api.app import create_app
+from candelabra.api.service import Service
+from candelabra.comm.messages import Heartbeat
+from candelabra.settings import Settings
+from tests.api.fake import CAPACITY, HANG, FakeEngine, wait_until
+
+
+def get_from_unloaded_service(path):
+    async def get():
+        app = create_app(Service(Settings(model="unread"), FakeEngine()))
+        async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://127.0.0.1") as http:
+            return await http.get(path)
+
+    return asyncio.run(get())
+
+
+def test_while_loading(server, http, client):
+    server.engine.capacity = None
+    server.engine.heartbeats = [Heartbeat("weights", 5, 10, 0)]
+    health = http.get("/health")
+    assert health.status_code == 503
+    assert health.json()["ranks"] == [{"rank": 0, "phase": "weights", "loaded": 5, "total": 10}]
+    refusal = http.post("/v1/completions", json={"prompt": "a"})
+    assert (refusal.status_code, refusal.headers["retry-after"]) == (503, "2")
+    assert client.models.list().data[0].max_model_len is None
+
+
+def test_a_ready_engine_waits_for_the_tokenizer():
+    assert get_from_unloaded_service("/health").status_code == 503
+
+
+def test_when_ready(server, http, client):
+    assert http.get("/health").status_code == 200
+    (model,) = client.models.list().data
+    assert (model.id, model.max_model_len) == ("scripted", CAPACITY.max_model_len)
+
+
+def test_after_a_failure(server, http):
+    server.engine.failure = "rank 1 died"
+    for response in (http.get("/health"), http.post("/v1/completions", json={"prompt": "a"})):
+        assert response.status_code == 503 and "rank 1 died" in response.text
+        assert "retry-after" not in response.headers
+
+
+def test_the_page_is_served_only_when_asked_for(server, http):
+    assert "default-src 'self'" in http.get("/").headers["content-security-policy"]
+    assert "--ui-server" in get_from_unloaded_service("/").text
+    assert get_from_unloaded_service("/static/chat.js").status_code == 404
+
+
+def test_a_silent_stream_is_kept_alive(server, http, monkeypatch):
+    monkeypatch.setattr(transport, "KEEP_ALIVE_SECONDS", 0.01)
+    server.engine.script = [HANG]
+    with http.stream("POST", "/v1/completions", json={"prompt": "a", "stream": True}) as response:
+        lines = response.iter_lines()
+        assert [next(lines) for _ in range(4)] == [": keep-alive", ""] * 2
+
+
+def test_a_stream_ends_with_done(server, http):
+    assert http.post("/v1/completions", json={"prompt": "a", "stream": True}).text.endswith(
+        "\n\ndata: [DONE]\n\n"
+    )
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_leaves_ends_its_work(server, caplog, stream):
+    caplog.set_level(logging.INFO, "candelabra")
+    server.engine.script = [100, HANG]
+    body = json.dumps({"prompt": "a", "n": 3, "stream": stream})
+    with socket.create_connection(("127.0.0.1", httpx.URL(server.url).port)) as connection:
+        head = f"POST /v1/completions HTTP/1.1\r\nHost: 127.0.0.1\r\nContent-Length: {len(body)}\r\n\r\n"
+        connection.sendall((head + body).encode())
+        wait_until(lambda: server.engine.running == 3)
+    wait_until(lambda: server.engine.running == 0 and "the client left" in caplog.text)
+    assert not [record for record in caplog.records if record.levelno > logging.INFO]
+
+
+def test_the_app_imports_nothing_heavy():
+    check = (
+        "import sys, candelabra.api.app; assert not {'torch', 'transformers', 'numpy'} & sys.modules.keys()"
+    )
+    subprocess.run([sys.executable, "-c", check], check=True)
