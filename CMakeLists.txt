@@ -1,0 +1,28 @@
+# Builds the CPU kernels once for each instruction set. The package picks one when it starts.
+cmake_minimum_required(VERSION 3.18)
+project(candelabra LANGUAGES NONE)
+
+include(CheckLanguage)
+check_language(CXX)
+if(NOT CMAKE_CXX_COMPILER)
+  message(WARNING "No C++ compiler was found: installing without the tuned CPU kernels.")
+  return()
+endif()
+enable_language(CXX)
+find_package(Threads REQUIRED)
+file(GLOB sources CONFIGURE_DEPENDS candelabra/ops/cpu/csrc/*.cpp)
+
+function(add_kernels isa)
+  set(target kernels_${isa})
+  add_library(${target} MODULE ${sources})
+  set_target_properties(${target} PROPERTIES CXX_STANDARD 17 CXX_VISIBILITY_PRESET hidden)
+  # Without contraction, a sum rounds alike in every instance of a template, whatever the batch size.
+  target_compile_options(${target} PRIVATE -Wall -Wno-psabi -ffp-contract=off -fno-math-errno ${ARGN})
+  target_link_libraries(${target} PRIVATE Threads::Threads)
+  install(TARGETS ${target} LIBRARY DESTINATION candelabra/ops/cpu)
+endfunction()
+
+add_kernels(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_kernels(avx2 -mavx2 -mfma -mf16c)
+endif()

@@ -1,0 +1,178 @@
+// Paged attention on an fp16 cache.
+//
+// A page of keys is [dim][PAGE] and a page of values is [dim / TILE][PAGE][TILE]. Both are then tiles, and the
+// matmul's inner loop serves for scores and for outputs. The context is taken in chunks at fixed positions, and a
+// masked position adds exactly zero, so a query's result does not depend on the queries beside it.
+#include <cmath>
+
+#include "pool.h"
+#include "program.h"
+#include "simd.h"
+
+namespace {
+
+static_assert(PAGE == TILE);
+constexpr long CHUNK = 256;   // positions between two rescalings of the running softmax
+constexpr long QUERIES = 48;  // in one task
+constexpr long MAX_DIM = 512;
+
+struct Attention {
+  float *out, *qkv;
+  long heads, kv_heads, dim;
+  double scale;
+  const float* frequencies;
+  double magnitude;
+  const float *q_norm, *k_norm;
+  double eps;
+  long gated, window, frequency_count;
+  Half* cache;
+  Batch batch;
+
+  float* head(long token, long index) const {  // queries, then keys, values and gates
+    return qkv + (token * ((1 + gated) * heads + 2 * kv_heads) + index) * dim;
+  }
+  Half* keys(long row, long position, long kv_head) const {
+    long page = batch.page_table[row * batch.table_width + position / PAGE];
+    return cache + (page * 2 * kv_heads + kv_head) * PAGE * dim;
+  }
+  Half* values(long row, long position, long kv_head) const { return keys(row, position, kv_heads + kv_head); }
+};
+
+Vec within_fp16(Vec x) { return min(splat(65504), max(splat(-65504), x)); }
+
+void rotate_and_store(const Attention& a, long token) {
+  const long position = a.batch.positions[token], row = a.batch.rows[token], half = a.frequency_count;
+  float cos[MAX_DIM / 2], sin[MAX_DIM / 2];
+  for (long i = 0; i < half; i++) {
+    float angle = position * a.frequencies[i];
+    cos[i] = std::cos(angle) * float(a.magnitude);
+    sin[i] = std::sin(angle) * float(a.magnitude);
+  }
+  for (long h = 0; h < a.heads + a.kv_heads; h++) {
+    float* x = a.head(token, h);
+    if (a.q_norm) rms_norm(x, x, h < a.heads ? a.q_norm : a.k_norm, a.dim, a.eps);
+    for (long i = 0; i < half; i++) {
+      float first = x[i], second = x[i + half];
+      x[i] = first * cos[i] - second * sin[i];
+      x[i + half] = second * cos[i] + first * sin[i];
+    }
+  }
+  for (long h = 0, entry = position % PAGE; h < a.kv_heads; h++) {
+    const float *k = a.head(token, a.heads + h), *v = a.head(token, a.heads + a.kv_heads + h);
+    Half *keys = a.keys(row, position, h), *values = a.values(row, position, h), rounded[LANES];
+    for (long d = 0; d < a.dim; d += LANES) {
+      store(rounded, within_fp16(load(k + d)));
+      for (long i = 0; i < LANES; i++) keys[(d + i) * PAGE + entry] = rounded[i];
+      store(values + (d / TILE * PAGE + entry) * TILE + d % TILE, within_fp16(load(v + d)));
+    }
+  }
+}
+
+// Queries of one sequence that read one KV head. They are numbered token after token, head after head.
+struct Task { long first_token, kv_head, first, count; };
+
+struct Softmax {
+  float most = -1e30f, total = 0;
+
+  // Turns the scores in [from, to) into weights and the rest into zeros. Returns the factor for earlier sums.
+  float update(float* scores, long length, long from, long to, float scale) {
+    std::fill(scores, scores + std::clamp(from, 0L, length), -INFINITY);
+    std::fill(scores + std::clamp(to, 0L, length), scores + length, -INFINITY);
+    Vec tops = splat(most), sums = {};
+    for (long i = 0; i < length; i += LANES) tops = max(load(scores + i) * scale, tops);
+    float top = largest(tops), fade = std::exp(most - top);
+    for (long i = 0; i < length; i += LANES) {
+      Vec weight = exp(load(scores + i) * scale - top);
+      store(scores + i, weight);
+      sums += weight;
+    }
+    most = top;
+    total = total * fade + sum(sums);
+    return fade;
+  }
+};
+
+void prefetch_page(const Half* page, long dim) {
+  for (long i = 0; i < PAGE * dim; i += 32) __builtin_prefetch(page + i, 0, 2);
+}
+
+void attend(const Attention& a, const Task& task) {
+  const long group = a.heads / a.kv_heads, row = a.batch.rows[task.first_token], count = task.count, dim = a.dim;
+  alignas(64) float scores[QUERIES][CHUNK + LANES];
+  const float *queries[QUERIES], *weights[QUERIES], *gates[QUERIES];
+  float *outs[QUERIES], fades[QUERIES];
+  long ends[QUERIES];  // one past each query's position
+  Softmax softmax[QUERIES];
+  for (long i = 0; i < count; i++) {
+    long token = task.first_token + (task.first + i) / group, head = task.kv_head * group + (task.first + i) % group;
+    queries[i] = a.head(token, head);
+    gates[i] = a.head(token, a.heads + 2 * a.kv_heads + head);
+    weights[i] = scores[i];
+    outs[i] = a.out + (token * a.heads + head) * dim;
+    ends[i] = a.batch.positions[token] + 1;
+    std::fill_n(outs[i], dim, 0.0f);
+  }
+
+  const long end = ends[count - 1], window = a.window ? a.window : end;
+  for (long base = std::max(0L, ends[0] - window) / CHUNK * CHUNK; base < end; base += CHUNK) {
+    const long length = std::min(CHUNK, end - base);
+    const Half* values[CHUNK / PAGE];
+    for (long p = 0; p < length; p += PAGE) {
+      const Half* keys = a.keys(row, base + p, task.kv_head);
+      prefetch_page(values[p / PAGE] = a.values(row, base + p, task.kv_head), dim);
+      if (base + p + PAGE < end) prefetch_page(a.keys(row, base + p + PAGE, task.kv_head), dim);
+      in_runs<6>(count, [&](long first, auto n) {
+        Vec sums[n][2] = {};
+        accumulate<n>(sums, keys, queries + first, 0, dim);
+        UNROLL for (int m = 0; m < n; m++) {
+          UNROLL for (int h = 0; h < 2; h++) store(scores[first + m] + p + h * LANES, sums[m][h]);
+        }
+      });
+    }
+    for (long i = 0; i < count; i++) {
+      long to = ends[i] - base;
+      fades[i] = softmax[i].update(scores[i], ceil_div(length, PAGE) * PAGE, to - window, to, a.scale);
+    }
+    for (long d = 0; d < dim; d += TILE) {
+      in_runs<6>(count, [&](long first, auto n) {
+        Vec sums[n][2];
+        UNROLL for (int m = 0; m < n; m++) {
+          UNROLL for (int h = 0; h < 2; h++) sums[m][h] = load(outs[first + m] + d + h * LANES) * fades[first + m];
+        }
+        for (long p = 0; p < length; p += PAGE) {
+          accumulate<n>(sums, values[p / PAGE] + d * PAGE, weights + first, p, std::min(PAGE, length - p));
+        }
+        UNROLL for (int m = 0; m < n; m++) {
+          UNROLL for (int h = 0; h < 2; h++) store(outs[first + m] + d + h * LANES, sums[m][h]);
+        }
+      });
+    }
+  }
+
+  for (long i = 0; i < count; i++) {
+    for (long d = 0; d < dim; d += LANES) {
+      Vec y = load(outs[i] + d) / softmax[i].total;
+      store(outs[i] + d, a.gated ? y * sigmoid(load(gates[i] + d)) : y);
+    }
+  }
+}
+
+void attention(const Attention& a) {
+  static std::vector<Task> tasks;
+  const Batch& batch = a.batch;
+  parallel_for(batch.token_count, [&](long token) { rotate_and_store(a, token); });
+  // A task reads its KV head once for all its queries, so they are split further only to give each thread some.
+  const long size = std::min(QUERIES, ceil_div(batch.token_count * a.heads, thread_count()));
+  tasks.clear();
+  for (long s = 0; s < batch.sequence_count; s++) {
+    long queries = (batch.starts[s + 1] - batch.starts[s]) * (a.heads / a.kv_heads);
+    for (long h = 0; h < a.kv_heads; h++) {
+      for (long i = 0; i < queries; i += size) tasks.push_back({batch.starts[s], h, i, std::min(size, queries - i)});
+    }
+  }
+  parallel_for(tasks.size(), [&](long i) { attend(a, tasks[i]); });
+}
+
+}  // namespace
+
+EXPORT(attention, Attention);

@@ -1,0 +1,65 @@
+// The ops that treat each token alone.
+#include "program.h"
+#include "tile.h"
+
+namespace {
+
+struct Embed {
+  float* out;
+  Matrix table;
+  long first;
+  double scale;
+  Batch batch;
+};
+
+// The table is in tiles, since it may be the LM head too.
+template <class W>
+void read_row(float* out, const Part& table, long row, float scale) {
+  auto w = (const W*)table.codes + row / TILE * table.columns * TILE + row % TILE / LANES * LANES;
+  for (long k = 0; k < table.columns; k++) out[k] = load(w + k * TILE)[row % LANES] * scale;
+}
+
+void embed(const Embed& a) {
+  const Part& table = *a.table.parts;
+  auto read = table.kind == BF16 ? read_row<BFloat> : table.kind == FP16 ? read_row<Half> : read_row<float>;
+  parallel_for(a.batch.token_count, [&](long t) {
+    long token = a.batch.tokens[t], row = (token < 0 ? a.batch.last_tokens[a.batch.rows[t]] : token) - a.first;
+    float* out = a.out + t * table.columns;
+    if (row >= 0 && row < table.rows) return read(out, table, row, a.scale);
+    std::fill_n(out, table.columns, 0.0f);
+  });
+}
+
+struct AddNorm {
+  float *out, *residual;
+  const float* x;
+  double scale;
+  const float* weight;
+  double eps;
+  long tokens, width;
+};
+
+void add_norm(const AddNorm& a) {
+  parallel_for(a.tokens, 8, [&](long t) {
+    float *residual = a.residual + t * a.width, scale = a.scale;
+    for (long i = 0; a.x && i < a.width; i++) residual[i] += scale * a.x[t * a.width + i];
+    rms_norm(a.out + t * a.width, residual, a.weight, a.width, a.eps);
+  });
+}
+
+struct Gather {
+  float* out;
+  const float* x;
+  const int32_t* index;
+  long count, width;
+};
+
+void gather(const Gather& a) {
+  for (long r = 0; r < a.count; r++) std::copy_n(a.x + a.index[r] * a.width, a.width, a.out + r * a.width);
+}
+
+}  // namespace
+
+EXPORT(embed, Embed);
+EXPORT(add_norm, AddNorm);
+EXPORT(gather, Gather);

@@ -1,0 +1,188 @@
+// Sampling without a sort of the vocabulary. ops/reference/sampling.py is the specification.
+#include <cfloat>
+#include <cmath>
+
+#include "pool.h"
+#include "program.h"
+#include "simd.h"
+
+namespace {
+
+struct Floats { float temperature, top_p, min_p, presence, frequency, repetition; };
+struct Longs { int64_t seed, top_k, alternatives, biases; };
+
+struct Sample {
+  float* logits;
+  long count, shard, vocab, bias_width, answer_width;
+  const Floats* floats;
+  const Longs* longs;
+  const int32_t* bias_tokens;
+  const float* bias_values;
+  int32_t *seen, *last_tokens;
+  const int32_t *rows, *positions, *targets;
+  int32_t* tokens;
+  float* logprobs;
+};
+
+// Gumbel noise lies between -3.7 and 36.8, so a token this far below the best can never win.
+constexpr float HOPELESS = -41;
+
+// One row's logits, followed by -inf up to a whole vector.
+struct Row {
+  float* x;
+  long size;
+
+  float most() const {
+    Vec top = splat(-INFINITY);
+    for (long i = 0; i < size; i += LANES) top = max(load(x + i), top);
+    return largest(top);
+  }
+
+  bool finite() const {
+    Ints bad = {};
+    for (long i = 0; i < size; i += LANES) bad |= ~(abs(load(x + i, size - i)) <= FLT_MAX);
+    return !any(bad);
+  }
+
+  float log_sum_exp() const {
+    float top = most();
+    double total = 0;
+    for (long i = 0; i < size; i += LANES) total += sum(exp(load(x + i) - top));
+    return top + std::log(total);
+  }
+
+  // Visits the tokens at or above `floor`, which the visitor may raise.
+  template <class Visit>
+  void scan(const float& floor, const Visit& visit) const {
+    for (long i = 0; i < size; i += LANES) {
+      if (!any(load(x + i) >= floor)) continue;
+      for (long t = i; t < std::min(size, i + LANES); t++) {
+        if (x[t] >= floor) visit(t);
+      }
+    }
+  }
+
+  // The k likeliest tokens in order. Most tokens cost one comparison with the least in a heap.
+  const int32_t* likeliest(long k) const {
+    static thread_local Scratch<int32_t> scratch;
+    int32_t* heap = scratch(k + 1);
+    auto better = [&](int32_t a, int32_t b) { return x[a] > x[b] || (x[a] == x[b] && a < b); };
+    float floor = -INFINITY;
+    long held = 0;
+    scan(floor, [&](long token) {
+      heap[held++] = token;
+      std::push_heap(heap, heap + held, better);
+      if (held > k) std::pop_heap(heap, heap + held--, better);
+      if (held == k) floor = x[*heap];
+    });
+    std::sort_heap(heap, heap + held, better);
+    return heap;
+  }
+};
+
+// The least logit that top-p keeps, of those at or above `floor`. A histogram of the mass finds the bin in which
+// the cut falls, and only that bin is sorted.
+float nucleus_floor(const Row& row, float floor, float top_p) {
+  constexpr int BINS_PER_UNIT = 32;
+  static thread_local std::vector<float> edge;
+  double mass[1 - int(HOPELESS) * BINS_PER_UNIT] = {}, total = 0;
+  auto bin_of = [](float x) { return int(-x * BINS_PER_UNIT); };
+  for (long i = 0; i < row.size; i += LANES) {
+    Vec x = load(row.x + i);
+    if (!any(x >= floor)) continue;
+    Vec weight = exp(x);
+    for (int j = 0; j < LANES; j++) {
+      if (x[j] >= floor) mass[bin_of(x[j])] += weight[j];
+    }
+  }
+  for (double part : mass) total += part;
+  double wanted = total * top_p;
+  int bin = 0;
+  for (; bin < bin_of(floor) && mass[bin] < wanted; bin++) wanted -= mass[bin];
+  edge.clear();
+  row.scan(std::max(floor, -(bin + 1.0f) / BINS_PER_UNIT), [&](long token) {
+    if (bin_of(row.x[token]) == bin) edge.push_back(row.x[token]);
+  });
+  std::sort(edge.rbegin(), edge.rend());
+  for (float x : edge) {
+    floor = x;
+    if ((wanted -= std::exp(x)) <= 0) break;
+  }
+  return floor;
+}
+
+uint64_t mix(uint64_t z) {
+  z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9;
+  z = (z ^ z >> 27) * 0x94D049BB133111EB;
+  return z ^ z >> 31;
+}
+
+long gumbel_max(const Row& row, float floor, uint64_t seed, long position) {
+  constexpr uint64_t GOLDEN = 0x9E3779B97F4A7C15;
+  const uint64_t key = mix(mix(seed) + GOLDEN * (position + 1));
+  double best = -INFINITY;
+  long winner = 0;
+  row.scan(floor, [&](long token) {
+    uint64_t bits = mix(key + GOLDEN * (token + 1));
+    // The noise is below -log(1 - u), which the leading ones bound. That spares nearly all the logarithms.
+    if (row.x[token] + (__builtin_clzll(~bits | 1) + 1) * 0.6932 < best) return;
+    double score = row.x[token] - std::log(-std::log(((bits >> 12) + 0.5) * 0x1p-52));
+    if (score > best) best = score, winner = token;
+  });
+  return winner;
+}
+
+long choose(const Sample& a, const Row& row, long index, long position) {
+  const Floats& f = a.floats[index];
+  const Longs& n = a.longs[index];
+  float* x = row.x;
+  for (long i = index * a.bias_width, end = i + n.biases; i < end; i++) x[a.bias_tokens[i]] += a.bias_values[i];
+  const bool penalised = f.presence != 0 || f.frequency != 0 || f.repetition != 1;
+  int32_t* seen = a.seen + index * a.vocab;
+  for (long t = 0; penalised && t < a.vocab; t++) {
+    if (!seen[t]) continue;
+    x[t] = std::clamp(x[t] > 0 ? x[t] / f.repetition : x[t] * f.repetition, -1e37f, 1e37f);
+    x[t] -= f.frequency * (seen[t] / 2) + f.presence * (seen[t] >= 2);
+  }
+
+  long token;
+  if (f.temperature == 0) {
+    token = *row.likeliest(1);
+  } else {
+    float top = row.most(), floor = std::max<float>(HOPELESS, std::log(double(f.min_p)));
+    for (long i = 0; i < a.vocab; i += LANES) store(x + i, (load(x + i) - top) / f.temperature);
+    if (n.top_k > 0 && n.top_k < a.vocab) floor = std::max(floor, x[row.likeliest(n.top_k)[n.top_k - 1]]);
+    if (f.top_p < 1) floor = nucleus_floor(row, floor, f.top_p);
+    token = gumbel_max(row, floor, n.seed, position);
+  }
+  a.last_tokens[index] = token;
+  if (penalised) seen[token] += 2;
+  return token;
+}
+
+void sample_row(const Sample& a, long r) {
+  static thread_local Scratch<float> scratch;
+  auto logit = [&](long token) { return a.logits + (token / a.shard * a.count + r) * a.shard + token % a.shard; };
+  Row row = {scratch(a.vocab + LANES), a.vocab};
+  for (long t = 0; t < a.vocab; t += a.shard) std::copy_n(logit(t), std::min(a.shard, a.vocab - t), row.x + t);
+  std::fill_n(row.x + a.vocab, LANES, -INFINITY);
+
+  int32_t* tokens = a.tokens + r * a.answer_width;
+  if (!row.finite()) {
+    tokens[0] = -1;
+    return;
+  }
+  const long index = a.rows[r], alternatives = std::min<long>(a.longs[index].alternatives, a.vocab);
+  const float norm = alternatives >= 0 ? row.log_sum_exp() : 0;
+  if (alternatives > 0) std::copy_n(row.likeliest(alternatives), alternatives, tokens + 1);
+  tokens[0] = a.targets[r] >= 0 ? a.targets[r] : choose(a, row, index, a.positions[r]);
+  for (long i = 0; i <= alternatives; i++) a.logprobs[r * a.answer_width + i] = *logit(tokens[i]) - norm;
+}
+
+void sample(const Sample& a) {
+  parallel_for(a.count, [&](long r) { sample_row(a, r); });
+}
+
+}  // namespace
+
+EXPORT(sample, Sample);

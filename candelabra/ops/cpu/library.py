@@ -1,0 +1,24 @@
+"""Find and load the build of the kernels that suits this processor."""
+
+import ctypes
+from functools import cache
+from importlib.resources import files
+
+
+def usable_isas() -> list[str]:
+    """The builds that can run here, best first. Empty if the package was installed without a compiler."""
+    portable = load("portable")
+    if portable is None:
+        return []
+    return ["avx2", "portable"] if portable.has_avx2() and load("avx2") else ["portable"]
+
+
+@cache
+def load(isa: str) -> ctypes.CDLL | None:
+    path = files("candelabra.ops.cpu") / f"libkernels_{isa}.so"
+    if not path.is_file():
+        return None
+    library = ctypes.CDLL(str(path))
+    library.run_program.argtypes = [ctypes.c_void_p, ctypes.c_long, ctypes.c_long]
+    library.run_program.restype = None
+    return library

@@ -1,0 +1,33 @@
+"""Memory in huge pages where the system grants them: a step streams through every weight, and with small
+pages it would stall on a page-table walk every 4 KB."""
+
+import contextlib
+import mmap
+
+import torch
+from torch import Tensor
+
+BLOCK = 256 << 20  # address space only; a page costs memory once it is touched
+LINE = 64
+
+
+class Arena:
+    """Hands out pieces of large blocks. A block is freed with the last tensor in it."""
+
+    def __init__(self) -> None:
+        self._rest = torch.empty(0, dtype=torch.uint8)
+
+    def take(self, size: int) -> Tensor:  # [size] uint8
+        if size > BLOCK // 4:
+            return _map(size)
+        if size > len(self._rest):
+            self._rest = _map(BLOCK)
+        piece, self._rest = self._rest[:size], self._rest[-(-size // LINE) * LINE :]
+        return piece
+
+
+def _map(size: int) -> Tensor:
+    block = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    with contextlib.suppress(AttributeError, OSError):
+        block.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(block, dtype=torch.uint8)

@@ -1,0 +1,44 @@
+"""Weights into the tiles of `csrc/tile.h`."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from candelabra.ops.cpu.program import Words
+from candelabra.ops.interface import Ops
+from candelabra.ops.weight import Weight
+
+TILE = 16
+KINDS = [torch.bfloat16, torch.float16, torch.float32, "int4", "int8"]
+SIGN_BITS = -0x7F7F7F80  # 0x80808080
+
+
+class PackedMatrix(Words):
+    """The kernels' `Matrix`: the address and the length of a table of `Part`s."""
+
+    def __init__(self, ops: Ops, weights: Sequence[Weight]) -> None:
+        self._parts = Words(*(_part(ops, weight) for weight in weights))
+        super().__init__(torch.frombuffer(self._parts.data, dtype=torch.int64), len(weights))
+
+
+def _part(ops: Ops, weight: Weight) -> tuple[object, ...]:
+    codes = _tiles(ops, weight.codes)
+    if weight.kind == "int8":
+        codes ^= SIGN_BITS
+    bias = None if weight.bias is None else weight.bias[:, None]
+    scales, zeros, bias = (None if t is None else _tiles(ops, t) for t in (weight.scales, weight.zeros, bias))
+    perm = None if weight.perm is None else ops.upload(weight.perm)
+    kind = KINDS.index(weight.codes.dtype if weight.kind == "plain" else weight.kind)
+    return kind, weight.rows, weight.columns, weight.group, codes, scales, zeros, perm, bias
+
+
+def _tiles(ops: Ops, x: Tensor) -> Tensor:  # [..., N, K] -> [..., ceil(N / TILE), K, TILE]
+    *stack, rows, columns = x.shape
+    whole, rest = divmod(rows, TILE)
+    out = ops.empty([*stack, whole + bool(rest), columns, TILE], x.dtype)
+    out[..., :whole, :, :] = x[..., : whole * TILE, :].unflatten(-2, (whole, TILE)).mT
+    if rest:
+        out[..., whole, :, :rest] = x[..., whole * TILE :, :].mT
+        out[..., whole, :, rest:] = 0
+    return out
