@@ -109,7 +109,7 @@ class Gpu(Device):
 
         def launch(grid: Dim3, block: Dim3, shared: int, packed: bytes, tensors: Sequence[Tensor]) -> None:
             values.raw = packed
-            # Capture switches the stream, so ask each time; this call, unlike the public one, builds no object.
+            # Capture switches the stream, so ask each time. Unlike the public call, this builds no object.
             stream = torch._C._cuda_getCurrentRawStream(index)
             driver.launchKernel(function, *grid, *block, shared, stream, ctypes.addressof(pointers), 0)
 

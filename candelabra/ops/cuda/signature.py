@@ -88,6 +88,7 @@ class Signature:
                 codes += FLOAT_CODES[size]
             else:
                 raise CandelabraError(
-                    f"{self.name}: argument {index} is a {given.__name__}, but its parameter is {kind}{8 * size}"
+                    f"{self.name}: argument {index} has type {given.__name__}, "
+                    f"but its parameter is {kind}{8 * size}"
                 )
         return _Layout(struct.Struct(codes), tensors, nulls, integers)

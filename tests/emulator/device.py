@@ -1,0 +1,122 @@
+"""A `Device` whose memory is CPU tensors and whose kernels are emulated."""
+
+import weakref
+from contextlib import contextmanager
+from math import prod
+
+import torch
+
+from candelabra.ops.cuda.driver import SHARED_KIB, Device
+from tests.emulator.errors import EmulatorError
+from tests.emulator.program import assemble
+from tests.emulator.recording import only_views
+from tests.emulator.runtime import Job
+
+MAX_GRID = 2**31 - 1, 65535, 65535
+MAX_BLOCK = 1024, 1024, 64
+REGISTERS, THREADS = 65536, 1024  # per multiprocessor, on the smallest of the cards
+
+
+class Emulator(Device):
+    """The settings may be changed between launches."""
+
+    def __init__(self, arch, multiprocessors=80, *, check_shared=True, reverse=False):
+        self.name = f"emulated sm_{arch}"
+        self.arch = arch
+        self.multiprocessors = multiprocessors
+        self.shared_limit = SHARED_KIB[arch] * 1024
+        self.torch_device = torch.device("cpu")
+        self.check_shared = check_shared  # for races, uninitialised reads and un-awaited copies
+        self.reverse = reverse  # run blocks and warps last to first, which exposes reliance on their order
+        self.max_loops = 20_000_000  # backward branches of one warp, after which its loop counts as endless
+        self._memory = weakref.WeakSet()  # the storages that stand for device memory
+        self._counts = self._recording = None
+
+    def empty(self, shape, dtype):
+        """Every bit is set, so a float that was never written is a NaN."""
+        tensor = torch.empty(tuple(shape), dtype=dtype)
+        tensor.view(-1).view(torch.uint8).fill_(0xFF)
+        self._memory.add(tensor.untyped_storage())
+        return tensor
+
+    def holds(self, tensor):
+        return tensor.untyped_storage() in self._memory
+
+    def load(self, binary, signature):
+        program, usage = assemble(binary.ptx, signature.name), binary.usage().get(signature.name)
+
+        def launch(grid, block, shared, packed, tensors):
+            resident = self._resident_blocks(program, usage.registers if usage else 1, grid, block, shared)
+            job = Job(program, grid, block, shared, packed, tensors, resident)
+            storages = [weakref.ref(tensor.untyped_storage()) for tensor in tensors]
+
+            def run():
+                if any(storage() is None for storage in storages):
+                    raise EmulatorError(
+                        f"{program.name}: replayed on a tensor that was freed after recording"
+                    )
+                self._run(job)
+
+            self.enqueue(run)
+
+        return launch
+
+    def enqueue(self, callback):
+        """Run `callback` in order with the kernels: now, or at each replay. It may use torch freely."""
+        if self._recording is None:
+            callback()
+        else:
+            self._recording.append(callback)
+
+    def record(self, step):
+        if self._recording is not None:
+            raise EmulatorError("a recording is already in progress")
+        callbacks = self._recording = []
+        try:
+            with only_views():
+                step()
+        finally:
+            self._recording = None
+
+        def replay():
+            if self._recording is not None:
+                raise EmulatorError("a recorded step replays another")
+            for callback in callbacks:
+                callback()
+
+        return replay
+
+    @contextmanager
+    def count(self):
+        """Inside, every launch adds its `Counts` to the list. `sum(counts, Counts())` totals them."""
+        outer, self._counts = self._counts, []
+        try:
+            yield self._counts
+        finally:
+            self._counts = outer
+
+    def _run(self, job):
+        counting = self._counts is not None
+        counts = job.run(
+            check_shared=self.check_shared, counting=counting, reverse=self.reverse, max_loops=self.max_loops
+        )
+        if counting:
+            self._counts.append(counts)
+
+    def _resident_blocks(self, program, registers, grid, block, shared):
+        """How many blocks run at once. Refuses the launches that a driver would."""
+        threads, shared = prod(block), shared + program.layout.static_shared
+        sizes = zip(grid + block, MAX_GRID + MAX_BLOCK, strict=True)
+        if not all(0 < size <= limit for size, limit in sizes):
+            raise EmulatorError(f"{program.name}: grid {grid} or block {block} is out of range")
+        if threads > program.max_threads or program.required_threads not in (None, threads):
+            raise EmulatorError(f"{program.name}: a block of {threads} threads breaks its launch bounds")
+        # Registers are handed out in eights, and a block's warps count in fours.
+        registers = (registers + -registers % 8) * (threads + -threads % 128)
+        if registers > REGISTERS or shared > self.shared_limit:
+            raise EmulatorError(
+                f"{program.name}: a block needs {registers} of {REGISTERS} registers "
+                f"and {shared} of {self.shared_limit} bytes of shared memory"
+            )
+        fitting = min(REGISTERS // registers, THREADS // threads, self.shared_limit // max(shared, 1))
+        return self.multiprocessors * fitting
