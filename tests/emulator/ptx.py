@@ -86,6 +86,7 @@ TOKEN = re.compile(
     )""",
     re.VERBOSE,
 )
+CONSTANT_EXPRESSION = re.compile(r"[\s(~]*\d[\da-fx]*[\s)]*((<<|>>|[-+*&|^])[\s(~]*\d[\da-fx]*[\s)]*)+")
 VARIABLE = re.compile(
     rf"(?:\.(?:extern|visible|weak)\s+)*\.(?P<space>global|const|shared|local|param)\s*"
     rf"(?:\.align\s+(?P<alignment>\d+)\s*)?\.(?P<kind>[usbf])(?P<bits>\d+)[^\[=]*?"
@@ -129,7 +130,7 @@ def parse(text):
 
 def operands(statement):
     """Registers, numbers, symbols, `Address`es and `Negated`s; a list for `{a, b}`, `(a, b)` and `a|b`."""
-    parts = re.findall(r"[{(][^})]*[})]|[^,\s][^,]*", statement.operands)
+    parts = re.findall(r"[{(][^})]*[})][^,]*|[^,\s][^,]*", statement.operands)
     return [operand(part.strip(), statement.scope) for part in parts]
 
 
@@ -137,6 +138,8 @@ def operand(text, scope):
     for names in scope.maps:
         if text in names:
             return names[text]
+    if CONSTANT_EXPRESSION.fullmatch(text):
+        return eval(text)  # numbers and operators only; these bind in Python as they do in C
     if text[0] in "{(" or "|" in text:
         return [operand(part, scope) for part in re.findall(r"[^\s{}(),|]+", text)]
     if text[0] == "[":

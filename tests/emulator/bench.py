@@ -1,0 +1,25 @@
+"""Run a kernel that is written inside a test."""
+
+import tempfile
+from pathlib import Path
+
+from candelabra.ops.cuda.launcher import Launcher
+from tests.emulator import Emulator
+
+
+class Bench:
+    def __init__(self, source, arch=86):
+        self._folder = tempfile.TemporaryDirectory()
+        self.path = Path(self._folder.name) / "bench.cu"
+        self.path.write_text(source.replace("KERNEL", 'extern "C" __global__ void'))
+        self.device = Emulator(arch)
+        self.launcher = Launcher(self.device)
+
+    def launch(self, name, grid, block, *args, shared=0):
+        self.launcher(str(self.path), name, {}, grid, block, *args, shared=shared)
+
+    def run(self, name, grid, block, *args, shared=0):
+        """Upload the tensors among `args`, launch, and return the first as the kernel left it."""
+        args = [self.device.upload(arg) if hasattr(arg, "shape") else arg for arg in args]
+        self.launch(name, grid, block, *args, shared=shared)
+        return args[0]
