@@ -13,6 +13,8 @@ from candelabra.ops.interface import Ops, Program
 from candelabra.ops.operands import Attention, Batch, DeltaNet, Matrix, Mlp, Moe, Picks, SamplingTables
 from candelabra.ops.weight import Weight
 
+COUNTERS = 1 << 16
+
 
 class CudaOps(Ops):
     """No op reads a tensor on the host, so all of them also run in the launcher's dry mode on `meta`."""
@@ -30,10 +32,17 @@ class CudaOps(Ops):
         self.description = f"{device.name} (sm_{device.arch}), {str(self.dtype).removeprefix('torch.')}"
         self.graphs = graphs
         self.is_recording = False
+        self._counters = device.empty([COUNTERS], torch.int32).zero_()
         self.workspace = matmul.Workspace.on(device)
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         return self.gpu.empty(shape, dtype)
+
+    def counters(self, count: int) -> Tensor:
+        """Where blocks count their arrivals. They are zero, and a kernel must leave them so."""
+        if count > COUNTERS:
+            raise CandelabraError("too many sequences in one step for the GPU kernels: allow fewer at a time")
+        return self._counters
 
     def pack(self, parts: Sequence[Weight]) -> list[packing.Packed]:
         """One `Packed` for each run of parts that one kernel can multiply.

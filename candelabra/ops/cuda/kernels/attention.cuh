@@ -1,0 +1,74 @@
+// What decode and prefill attention share: the cache, and the norm and rotation of a head.
+// Defines: DIM, the head size; PAGE, the entries of a page; NULL_PAGE.
+#pragma once
+#include "common.cuh"
+
+constexpr int LANES = DIM / 8;  // outside the products, this many lanes hold a head, 8 dims each
+constexpr float NO_SCORE = -1e30f;  // a running maximum starts here; being finite, it never makes a NaN
+
+// Softmax works in base 2, which the hardware has: the host folds log2(e) into the scale.
+DEVICE float power_of_2(float x) {
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
+// ---- The cache is [pages, 2, kv_heads, PAGE, DIM]. Only these lines know the type of its elements. ----
+
+using cached = act;
+
+DEVICE uint4 load_cached(const cached* from) { return load16_once(from); }  // as 8 activations
+DEVICE void copy_cached(act* to, const cached* from) { cp_async(to, from); }
+DEVICE void store_cached(cached* to, uint4 activations) { store16(to, activations); }
+
+// Where a position's key starts. Its value is `value_offset` further on.
+DEVICE i64 key_offset(int page, int position, int kv_head, int kv_heads) {
+    return (((i64)page * 2 * kv_heads + kv_head) * PAGE + (u32)position % PAGE) * DIM;
+}
+DEVICE int value_offset(int kv_heads) { return kv_heads * PAGE * DIM; }
+
+// ---- Heads ----
+
+DEVICE int first_seen(int position, int window) { return window ? max(position - window + 1, 0) : 0; }
+
+// One position's rotation of the 8 dims from `dim` on. Their partners are all in one other lane.
+struct Rotation {
+    float cos[8], sin[8];
+    int partner;
+
+    DEVICE Rotation(int position, int dim, const float* frequencies, int count, float magnitude) {
+        const bool turns = dim < 2 * count, first = dim < count;
+        partner = lane_id() + (first ? count / 8 : turns ? -count / 8 : 0);
+        float frequency[8] = {};
+        if (turns) load8(frequency, frequencies + (first ? dim : dim - count));
+        UNROLL for (int i = 0; i < 8; i++) {
+            // The hardware's sine is accurate only within one turn. Take whole turns off with 2 pi in two
+            // parts: fused multiply-adds keep the error below 1e-6 up to millions of radians.
+            const float angle = __fmul_rn(position, frequency[i]), whole = rintf(angle * 0.15915494f);
+            const float rest = fmaf(whole, 1.7484555e-7f, fmaf(whole, -6.2831855f, angle));
+            cos[i] = turns ? __cosf(rest) * magnitude : 1;
+            sin[i] = turns ? __sinf(rest) * (first ? -magnitude : magnitude) : 0;
+        }
+    }
+};
+
+// Normalise (unless `norm` is null) and rotate 8 dims of a query or key. The whole warp must call it.
+DEVICE uint4 prepare_head(uint4 packed, int dim, const float* norm, float eps, const Rotation& rotation) {
+    float x[8], squares = 0;
+    unpack8(x, packed);
+    UNROLL for (int i = 0; i < 8; i++) squares += x[i] * x[i];
+    const float inverse = rsqrtf(warp_sum<LANES>(squares) / DIM + eps);
+    if (norm) {
+        float gain[8];
+        load8(gain, norm + dim);
+        UNROLL for (int i = 0; i < 8; i++) x[i] *= inverse * gain[i];
+    }
+    UNROLL for (int i = 0; i < 8; i++)
+        x[i] = x[i] * rotation.cos[i] + __shfl_sync(ALL_LANES, x[i], rotation.partner) * rotation.sin[i];
+    return pack8(x);
+}
+
+DEVICE void apply_gate(float (&y)[8], const act* gates) {
+    float gate[8];
+    load8(gate, gates);
+    UNROLL for (int i = 0; i < 8; i++) y[i] *= sigmoid(gate[i]);
+}

@@ -1,0 +1,216 @@
+// Attention for sequences with one new token, in one launch: norm, rotation, store, softmax and gate.
+//
+// The grid is (splits, KV heads * tiles, sequences). A tile is up to 8 query heads of one KV head, which
+// share every key and value that is read. The cached context is cut into splits by its length alone, so a
+// sequence's sums are the same in any batch; the blocks along x take turns at them. The last block to finish
+// merges the splits with the new token, whose key and value never make a round trip through the cache.
+//
+// A warp reads a whole page at a time, in 16-byte loads that go straight into mma fragments: a dot product
+// does not care in which order a lane holds the dims. The scores are Q K^T, with heads as rows. That leaves
+// them in the layout of the right operand of V^T P^T, where the 8 heads fill the narrow side of the mma.
+#include "attention.cuh"
+
+constexpr int WARPS = 4, THREADS = 32 * WARPS;
+constexpr int HEADS = 8;
+constexpr int MIN_SPLIT = 2 * WARPS;  // pages
+constexpr int MERGED_AT_ONCE = 16;  // splits whose loads are in flight together
+static_assert(PAGE == 16, "a page is the depth of one mma");
+
+// The new token: the tile's queries, then its key and value. The padding keeps two rows in different banks.
+constexpr int KEY = HEADS, VALUE = HEADS + 1;
+using NewHeads = act[VALUE + 1][DIM + 32];
+
+// A warp's running softmax. Lane (g, t) has `peak` and its share of `total` for head g, and in sum[j][w]
+// dims 64j + 8g + 2w and the next one, each for heads 2t and 2t + 1.
+struct Softmax {
+    float peak = NO_SCORE, total = 0;
+    float sum[DIM / 64][4][4] = {};
+};
+
+DEVICE u32 word(uint4 x, int w) { return w == 0 ? x.x : w == 1 ? x.y : w == 2 ? x.z : x.w; }
+
+// Add the entries `first` to `last` of a page. The others may hold NaN, so they read the nearest of these.
+DEVICE void add_page(Softmax& softmax, const NewHeads& fresh, const cached* keys, const cached* values,
+                     int first, int last, float scale) {
+    const int g = lane_id() / 4, t = lane_id() % 4;
+    const auto entry = [&](int i) { return 2 * t + i % 2 + i / 2 * 8; };  // of this lane's scores and values
+    const auto row = [&](int entry) { return min(max(entry, first), last) * DIM; };
+    uint4 k[DIM / 32][2], v[DIM / 64][4];
+    UNROLL for (int j = 0; j < DIM / 32; j++)
+        UNROLL for (int n = 0; n < 2; n++) k[j][n] = load_cached(keys + row(g + 8 * n) + 8 * t + 32 * j);
+    UNROLL for (int j = 0; j < DIM / 64; j++)
+        UNROLL for (int i = 0; i < 4; i++) v[j][i] = load_cached(values + row(entry(i)) + 8 * g + 64 * j);
+
+    float dots[2][4] = {};
+    UNROLL for (int j = 0; j < DIM / 32; j++) {
+        const uint4 q = load16(&fresh[g][8 * t + 32 * j]);
+        UNROLL for (int n = 0; n < 2; n++) {
+            mma(dots[n], {q.x, 0, q.y, 0}, k[j][n].x, k[j][n].y);
+            mma(dots[n], {q.z, 0, q.w, 0}, k[j][n].z, k[j][n].w);
+        }
+    }
+
+    float p[4], peak = softmax.peak;
+    UNROLL for (int i = 0; i < 4; i++) {
+        p[i] = first <= entry(i) && entry(i) <= last ? dots[i / 2][i % 2] * scale : -INFINITY;
+        peak = max(peak, p[i]);
+    }
+    peak = warp_max<4>(peak);
+    UNROLL for (int i = 0; i < 4; i++) p[i] = power_of_2(p[i] - peak);
+    const float fade = power_of_2(softmax.peak - peak);
+    softmax.peak = peak;
+    softmax.total = softmax.total * fade + (p[0] + p[1] + p[2] + p[3]);
+
+    const float fades[] = {__shfl_sync(ALL_LANES, fade, 8 * t), __shfl_sync(ALL_LANES, fade, 8 * t + 4)};
+    const u32 early = pack2(p[0], p[1]), late = pack2(p[2], p[3]);
+    UNROLL for (int j = 0; j < DIM / 64; j++)
+        UNROLL for (int w = 0; w < 4; w++) {
+            u32 a[4];  // pairs of dims become pairs of entries
+            UNROLL for (int i = 0; i < 4; i++) {
+                a[i] = __byte_perm(word(v[j][i & 2], w), word(v[j][i | 1], w), i % 2 ? 0x7632 : 0x5410);
+                softmax.sum[j][w][i] *= fades[i % 2];
+            }
+            mma(softmax.sum[j][w], a, early, late);
+        }
+}
+
+// Join the warps, and write each head's mean value [HEADS, DIM] and the log of its total weight [HEADS].
+DEVICE void store_split(const Softmax& softmax, act* means, float* log_weights) {
+    __shared__ float4 sums[WARPS][DIM / 64][4][32];  // in the lanes' own order, so no bank is hit twice
+    __shared__ float peaks[WARPS][HEADS], totals[WARPS][HEADS];
+    const int lane = lane_id(), warp = warp_id(), g = lane / 4, t = lane % 4;
+    const float total = warp_sum<4>(softmax.total);
+    __syncthreads();  // the split before may still be in use
+    if (t == 0) peaks[warp][g] = softmax.peak, totals[warp][g] = total;
+    UNROLL for (int j = 0; j < DIM / 64; j++)
+        UNROLL for (int w = 0; w < 4; w++) {
+            const float* c = softmax.sum[j][w];
+            sums[warp][j][w][lane] = {c[0], c[1], c[2], c[3]};
+        }
+    __syncthreads();
+    if (warp >= DIM / 64) return;  // warp j joins the dims from 64j on
+
+    float peak[2] = {NO_SCORE, NO_SCORE}, weight[2] = {}, y[2][8] = {};
+    UNROLL for (int from = 0; from < WARPS; from++)
+        UNROLL for (int h = 0; h < 2; h++) peak[h] = max(peak[h], peaks[from][2 * t + h]);
+    ROLLED for (int from = 0; from < WARPS; from++) {
+        float fade[2];
+        UNROLL for (int h = 0; h < 2; h++) {
+            fade[h] = power_of_2(peaks[from][2 * t + h] - peak[h]);
+            weight[h] += fade[h] * totals[from][2 * t + h];
+        }
+        UNROLL for (int w = 0; w < 4; w++) {
+            const float4 c = sums[from][warp][w][lane];
+            y[0][2 * w] += fade[0] * c.x, y[0][2 * w + 1] += fade[0] * c.z;
+            y[1][2 * w] += fade[1] * c.y, y[1][2 * w + 1] += fade[1] * c.w;
+        }
+    }
+    UNROLL for (int h = 0; h < 2; h++) {
+        UNROLL for (int i = 0; i < 8; i++) y[h][i] *= __fdividef(1, weight[h]);
+        store8(means + (2 * t + h) * DIM + 64 * warp + 8 * g, y[h]);
+        if (threadIdx.x < 4) log_weights[2 * t + h] = peak[h] + __log2f(weight[h]);
+    }
+}
+
+// 8 dims of one head's result, from the new token and the splits. The whole warp must call it.
+DEVICE void merge(float (&y)[8], const NewHeads& fresh, int head, int dim, const act* means,
+                  const float* log_weights, int splits, float scale) {
+    float q[8], k[8], dot = 0;
+    load8(q, &fresh[head][dim]);
+    load8(k, &fresh[KEY][dim]);
+    load8(y, &fresh[VALUE][dim]);
+    UNROLL for (int i = 0; i < 8; i++) dot += q[i] * k[i];
+    float peak = warp_sum<LANES>(dot) * scale, total = 1;
+    ROLLED for (int first = 0; first < splits; first += MERGED_AT_ONCE) {
+        uint4 mean[MERGED_AT_ONCE] = {};
+        float log_weight[MERGED_AT_ONCE];
+        const float before = peak;
+        UNROLL for (int s = 0; s < MERGED_AT_ONCE; s++) {
+            const int at = (first + s) * HEADS + head;
+            log_weight[s] = first + s < splits ? __ldcg(log_weights + at) : -INFINITY;
+            if (first + s < splits) mean[s] = __ldcg(reinterpret_cast<const uint4*>(means + at * DIM + dim));
+        }
+        UNROLL for (int s = 0; s < MERGED_AT_ONCE; s++) peak = max(peak, log_weight[s]);
+        const float fade = power_of_2(before - peak);
+        total *= fade;
+        UNROLL for (int i = 0; i < 8; i++) y[i] *= fade;
+        UNROLL for (int s = 0; s < MERGED_AT_ONCE; s++) {
+            const float weight = power_of_2(log_weight[s] - peak);
+            float x[8];
+            unpack8(x, mean[s]);
+            total += weight;
+            UNROLL for (int i = 0; i < 8; i++) y[i] += weight * x[i];
+        }
+    }
+    UNROLL for (int i = 0; i < 8; i++) y[i] *= __fdividef(1, total);
+}
+
+KERNEL(THREADS, 2) attention_decode(
+    act* out, const act* qkv, int stride, cached* cache, const int* positions, const int* rows,
+    const int* page_table, int pages_per_row, int heads, int kv_heads,
+    const float* q_norm, const float* k_norm, float eps, const float* frequencies, int turned,
+    float magnitude, float scale, int window, int gated,
+    act* means,  // [sequences, gridDim.y, max_splits, HEADS, DIM]
+    float* log_weights,  // the same without DIM
+    int max_splits, u32* counters) {
+    __shared__ __align__(16) NewHeads fresh;
+    const int token = blockIdx.z, position = positions[token], row = rows[token];
+    const int oldest = first_seen(position, window), first_page = oldest / PAGE;
+    const int pages = oldest < position ? ceil_div(position, PAGE) - first_page : 0;
+    const int split_pages = max(MIN_SPLIT, ceil_div(pages, max_splits * WARPS) * WARPS);
+    const int splits = ceil_div(pages, split_pages), blocks = min(max(splits, 1), gridDim.x);
+    if (blockIdx.x >= blocks) return;
+
+    const int group = heads / kv_heads, tiles = ceil_div(group, HEADS);
+    const int kv_head = blockIdx.y / tiles, tile = blockIdx.y % tiles;
+    const int first_head = kv_head * group + tile * HEADS, tile_heads = min(HEADS, group - tile * HEADS);
+    const int slot = threadIdx.x / LANES, dim = threadIdx.x % LANES * 8;
+    const int task = token * gridDim.y + blockIdx.y;
+    qkv += (i64)token * stride + dim;
+    page_table += (i64)row * pages_per_row;
+    means += (i64)task * max_splits * HEADS * DIM;
+    log_weights += (i64)task * max_splits * HEADS;
+
+    constexpr int SLOTS = THREADS / LANES, ROUNDS = ceil_div(VALUE + 1, SLOTS);
+    uint4 raw[ROUNDS];
+    UNROLL for (int round = 0; round < ROUNDS; round++) {
+        const int i = round * SLOTS + slot;  // a short tile repeats its last head
+        const int query = first_head + min(i, tile_heads - 1), key = heads + kv_head;
+        raw[round] = load16(qkv + (i < KEY ? query : i == KEY ? key : key + kv_heads) * DIM);
+    }
+    const Rotation rotation(position, dim, frequencies, turned, magnitude);
+    UNROLL for (int round = 0; round < ROUNDS; round++) {
+        const int i = round * SLOTS + slot;
+        const uint4 prepared = prepare_head(raw[round], dim, i < KEY ? q_norm : k_norm, eps, rotation);
+        if (i <= VALUE) store16(&fresh[i][dim], i == VALUE ? raw[round] : prepared);
+    }
+    __syncthreads();
+
+    ROLLED for (int split = blockIdx.x; split < splits; split += gridDim.x) {
+        const int start = first_page + split * split_pages;
+        const int end = min(start + split_pages, first_page + pages);
+        Softmax softmax;
+        int next = page_table[min(start + warp_id(), end - 1)];  // looked up one page ahead of its use
+        ROLLED for (int page = start + warp_id(); page < end; page += WARPS) {
+            const cached* keys = cache + key_offset(next, 0, kv_head, kv_heads);
+            next = page_table[min(page + WARPS, end - 1)];
+            add_page(softmax, fresh, keys, keys + value_offset(kv_heads), oldest - page * PAGE,
+                     position - 1 - page * PAGE, scale);
+        }
+        store_split(softmax, means + split * HEADS * DIM, log_weights + split * HEADS);
+    }
+    const int new_page = page_table[position / PAGE];
+    if (!is_last_block(counters + task, blocks)) return;
+
+    if (tile == 0 && slot < 2 && new_page != NULL_PAGE) {  // padding tokens would race for the null page
+        cached* key = cache + key_offset(new_page, position, kv_head, kv_heads) + dim;
+        store_cached(key + slot * value_offset(kv_heads), load16(&fresh[KEY + slot][dim]));
+    }
+    ROLLED for (int first = 0; first < tile_heads; first += SLOTS) {
+        const int i = min(first + slot, tile_heads - 1), head = first_head + i;
+        float y[8];
+        merge(y, fresh, i, dim, means, log_weights, splits, scale);
+        if (gated) apply_gate(y, qkv + (heads + 2 * kv_heads + head) * DIM);
+        if (first + slot < tile_heads) store8(out + ((i64)token * heads + head) * DIM + dim, y);
+    }
+}

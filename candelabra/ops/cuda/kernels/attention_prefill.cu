@@ -1,0 +1,172 @@
+// Attention for sequences with several new tokens: one launch fills the cache, and a second attends to it.
+// More defines: WARPS, of `attention_prefill`; KEYS, how many it takes at a time.
+#include "attention.cuh"
+#include "tile.cuh"
+
+constexpr int STORE_THREADS = 256;
+
+// One block a token: queries are normalised and rotated in place, keys and values go to the cache.
+KERNEL(STORE_THREADS) attention_store(
+    int first_token, act* qkv, int stride, cached* cache, const int* positions, const int* rows,
+    const int* page_table, int pages_per_row, int heads, int kv_heads,
+    const float* q_norm, const float* k_norm, float eps, const float* frequencies, int turned,
+    float magnitude) {
+    const int token = first_token + blockIdx.x, position = positions[token], dim = threadIdx.x % LANES * 8;
+    const int page = page_table[(i64)rows[token] * pages_per_row + position / PAGE];
+    const Rotation rotation(position, dim, frequencies, turned, magnitude);
+    ROLLED for (int first = 0; first < heads + 2 * kv_heads; first += STORE_THREADS / LANES) {
+        const int head = first + threadIdx.x / LANES, key = head - heads, value = key - kv_heads;
+        act* x = qkv + (i64)token * stride + head * DIM + dim;
+        const uint4 raw = value < kv_heads ? load16(x) : uint4{};
+        const uint4 prepared = prepare_head(raw, dim, key < 0 ? q_norm : k_norm, eps, rotation);
+        if (key < 0) {
+            store16(x, prepared);
+        } else if (value < kv_heads) {  // the values of a page follow its keys like further heads
+            store_cached(cache + key_offset(page, position, key, kv_heads) + dim, value < 0 ? prepared : raw);
+        }
+    }
+}
+
+constexpr int THREADS = 32 * WARPS, ROWS = 16 * WARPS;
+
+// Rows of DIM activations in shared memory. Padding would not fit in 64 KB, so each row permutes its 16-byte
+// pieces instead: one piece of 8 rows, or 4 pieces of 2 rows, then cover all banks.
+struct Rows {
+    act* data;
+
+    DEVICE act* at(int row, int dim) const {
+        return data + row * DIM + (dim & ~63) + (dim & 63 ^ (row & 1) * 32 ^ (row & 6) * 4);
+    }
+    DEVICE act* tile(int row, int dim) const { return at(row + tile_row(), dim + tile_column()); }
+};
+
+// A warp's running softmax over its 16 rows. A lane has `peak` and its share of `total` for two of them.
+struct Softmax {
+    float peak[2] = {NO_SCORE, NO_SCORE}, total[2] = {};
+    Tile sum[DIM / 16] = {};
+
+    // Turn scores into weights, and fade what was summed under a lower peak.
+    DEVICE void weigh(Tile (&scores)[KEYS / 16]) {
+        float top[2] = {peak[0], peak[1]}, fade[2];
+        UNROLL for (Tile& tile : scores) FOR_TILE(n, i) top[i / 2] = max(top[i / 2], tile.at[n][i]);
+        UNROLL for (int r = 0; r < 2; r++) {
+            top[r] = warp_max<4>(top[r]);
+            fade[r] = power_of_2(peak[r] - top[r]);
+            peak[r] = top[r];
+            total[r] *= fade[r];
+        }
+        UNROLL for (Tile& tile : scores) FOR_TILE(n, i) {
+            tile.at[n][i] = power_of_2(tile.at[n][i] - peak[i / 2]);
+            total[i / 2] += tile.at[n][i];
+        }
+        if (__any_sync(ALL_LANES, fade[0] != 1 || fade[1] != 1))  // rare, once a context is long
+            UNROLL for (Tile& tile : sum) FOR_TILE(n, i) tile.at[n][i] *= fade[i / 2];
+    }
+};
+
+// Flash attention. The grid is (row blocks, KV heads, sequences), and a row is one query head of one token:
+// the heads of a group lie side by side, so that they share each key and value even in a short sequence.
+// Scores and sums stay in registers. The values arrive while the scores are computed, and the next keys while
+// the values are summed, so one buffer for each is enough.
+// Shared memory holds (ROWS + 2 * KEYS) * DIM activations.
+KERNEL(THREADS, 1) attention_prefill(
+    act* out, const int* starts, const act* qkv, int stride, const cached* cache, const int* positions,
+    const int* rows, const int* page_table, int pages_per_row, int heads, int kv_heads,
+    float scale, int window, int gated) {
+    extern __shared__ __align__(128) act shared[];
+    const int start = starts[blockIdx.z], group = heads / kv_heads, kv_head = blockIdx.y;
+    const int row_count = (starts[blockIdx.z + 1] - start) * group;
+    const int block_row = (gridDim.x - 1 - blockIdx.x) * ROWS;  // the longest contexts start first
+    if (block_row >= row_count) return;
+
+    const Rows queries{shared + warp_id() * 16 * DIM};
+    const Rows keys{shared + ROWS * DIM}, values{keys.data + KEYS * DIM};
+    const int first_row = block_row + 16 * warp_id(), first_position = positions[start];
+    const auto token_of = [&](int row) { return min(row, row_count - 1) / group; };
+    const auto head_of = [&](int row) { return kv_head * group + row % group; };
+    const auto position_of = [&](int row) { return first_position + token_of(row); };
+    const int oldest = first_seen(position_of(block_row), window), newest = position_of(block_row + ROWS - 1);
+    const int warp_first = position_of(first_row), warp_last = position_of(first_row + 15);
+    const int own[] = {position_of(first_row + Tile::row(0)), position_of(first_row + Tile::row(2))};
+    page_table += (i64)rows[start] * pages_per_row;
+
+    // A thread copies pieces of one key and its value. Unseen entries may hold NaN, so the nearest stands in.
+    constexpr int COPIERS = THREADS / KEYS;
+    const int entry = threadIdx.x / COPIERS, piece = threadIdx.x % COPIERS * 8;
+    const auto find = [&](int first_key) {
+        const int position = min(max(first_key + entry, oldest), newest);
+        return cache + key_offset(page_table[position / PAGE], position, kv_head, kv_heads) + piece;
+    };
+    const auto fetch = [&](const Rows& to, const cached* from) {
+        UNROLL for (int dim = 0; dim < DIM; dim += 8 * COPIERS)
+            copy_cached(to.at(entry, piece + dim), from + dim);
+        cp_commit();
+    };
+
+    ROLLED for (int i = lane_id(); i < 16 * LANES; i += 32) {
+        const int row = first_row + i / LANES, dim = i % LANES * 8;
+        const act* query = qkv + (i64)(start + token_of(row)) * stride + head_of(row) * DIM;
+        cp_async(queries.at(i / LANES, dim), query + dim);
+    }
+    int first_key = oldest / KEYS * KEYS;
+    const cached* source = find(first_key);
+    fetch(keys, source);
+
+    Softmax softmax;
+    ROLLED for (; first_key <= newest; first_key += KEYS) {
+        const bool sees = first_row < row_count && first_key <= warp_last;
+        cp_wait<0>();
+        __syncthreads();
+        fetch(values, source + value_offset(kv_heads));
+        source = find(first_key + KEYS);
+
+        Tile scores[KEYS / 16] = {};
+        if (sees) {
+            ROLLED for (int outer = 0; outer < DIM; outer += 64)
+                UNROLL for (int dim = 0; dim < 64; dim += 16) {
+                    const Operand q = load_operand(queries.tile(0, dim) + outer);
+                    UNROLL for (int k = 0; k < KEYS / 16; k++)
+                        add_dots(scores[k], q, keys.tile(16 * k, dim) + outer);
+                }
+        }
+        cp_wait<0>();
+        __syncthreads();
+        if (first_key + KEYS <= newest) fetch(keys, source);
+        if (!sees) continue;
+
+        UNROLL for (Tile& tile : scores) FOR_TILE(n, i) tile.at[n][i] *= scale;
+        if (first_key + KEYS - 1 > warp_first || first_key < first_seen(warp_last, window)) {
+            UNROLL for (int k = 0; k < KEYS / 16; k++) FOR_TILE(n, i) {
+                // Unsigned, a key from the future is very old, and no window is a very long one.
+                const u32 age = own[i / 2] - (first_key + 16 * k + Tile::column(n, i));
+                if (age > ((window - 1u) & 0x7fffffff)) scores[k].at[n][i] = -INFINITY;
+            }
+        }
+        softmax.weigh(scores);
+        UNROLL for (int k = 0; k < KEYS / 16; k++) {
+            const Operand weights = to_operand(scores[k]);
+            UNROLL for (int d = 0; d < DIM / 16; d++)
+                add_product(softmax.sum[d], weights, values.tile(16 * k, 16 * d));
+        }
+    }
+    if (first_row >= row_count) return;
+
+    // The results pass through the place of the warp's queries, to leave in 16-byte pieces.
+    UNROLL for (int r = 0; r < 2; r++) {
+        const float inverse = __fdividef(1, warp_sum<4>(softmax.total[r]));
+        UNROLL for (int n = 0; n < DIM / 8; n++) {
+            const float* y = softmax.sum[n / 2].at[n % 2] + 2 * r;
+            act* to = queries.at(Tile::row(2 * r), 8 * n) + Tile::column(0, 0);
+            *reinterpret_cast<u32*>(to) = pack2(y[0] * inverse, y[1] * inverse);
+        }
+    }
+    __syncwarp();
+    ROLLED for (int i = lane_id(); i < min(16, row_count - first_row) * LANES; i += 32) {
+        const int row = first_row + i / LANES, dim = i % LANES * 8, head = head_of(row);
+        const i64 token = start + token_of(row);
+        float y[8];
+        load8(y, queries.at(i / LANES, dim));
+        if (gated) apply_gate(y, qkv + token * stride + (heads + 2 * kv_heads + head) * DIM + dim);
+        store8(out + (token * heads + head) * DIM + dim, y);
+    }
+}

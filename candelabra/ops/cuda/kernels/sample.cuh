@@ -1,0 +1,100 @@
+// Sampling in three launches, none of which sorts. Defines: SEGMENT, NULL_ROW, MAX_LOGPROBS, MAX_LOGIT_BIAS.
+//
+// The vocabulary is cut into at most 1,024 segments. `sample_survey` applies biases and penalties, and notes
+// each segment's best token and total weight. `sample_filter` turns min-p, top-k and top-p into one limit on
+// a token's depth, (largest logit - its logit) / temperature, and skips every segment that lies wholly below
+// the limit so far: under a top-k of 20 it reads about 20. `sample_draw` adds the noise to what is left.
+// Rounding follows the reference step by step wherever it could reorder two tokens.
+#pragma once
+#include "common.cuh"
+
+constexpr int THREADS = 256, WARPS = THREADS / 32;  // where a warp takes one segment
+constexpr int FILTER_THREADS = 1024;  // one for each segment
+constexpr int HELD = SEGMENT / 32;  // a lane's tokens, in runs of 4
+
+// A row of `SamplingTables.floats`, and of `ints`.
+struct Floats {
+    float temperature, top_p, min_p, presence, frequency, repetition;
+
+    DEVICE bool penalises() const { return presence != 0 || frequency != 0 || repetition != 1; }
+};
+struct Ints {
+    i64 seed, top_k, alternatives, biases;
+};
+
+// A logit and its token as one number: the larger logit is larger, and of equals the earlier token.
+DEVICE u64 rank_of(float logit, int token) {
+    const u32 bits = __float_as_uint(__fadd_rn(logit, 0));  // -0 becomes 0
+    return (u64)(bits >> 31 ? ~bits : bits | 1u << 31) << 32 | (u32)~token;
+}
+DEVICE float logit_of(u64 rank) { return __uint_as_float(rank >> 63 ? rank >> 32 ^ 1u << 31 : ~rank >> 32); }
+DEVICE int token_of(u64 rank) { return ~(u32)rank; }
+
+// What the survey notes of a segment. The raw logits give the logprobs, and the adjusted ones the token.
+struct __align__(8) Summary {
+    u64 raw_best;
+    float raw_weight;  // relative to the best; NaN if a logit is not finite
+    float peak, weight;
+};
+static_assert(sizeof(Summary) == 24, "the host allocates them");
+
+// What the filter finds for a row.
+struct __align__(16) Verdict {
+    float raw_peak, log_total;  // NaN if a logit is not finite
+    float peak, limit;
+
+    DEVICE float logprob(float logit) const { return logit - raw_peak - log_total; }
+};
+
+DEVICE int held_token(int segment, int i) { return segment * SEGMENT + i / 4 * 128 + 4 * lane_id() + i % 4; }
+
+// One row of the logits, which are [ranks, rows, shard].
+struct RawLogits {
+    const float* data;
+    int rows, shard, vocab;
+
+    DEVICE const float* at(int token) const {
+        return data + (i64)(token / shard) * rows * shard + token % shard;
+    }
+
+    DEVICE void load(float (&x)[HELD], int segment) const {
+        UNROLL for (int i = 0; i < HELD; i += 4) {
+            const int token = held_token(segment, i);
+            const float4 run = token < vocab ? *reinterpret_cast<const float4*>(at(token)) : float4{};
+            x[i] = run.x, x[i + 1] = run.y, x[i + 2] = run.z, x[i + 3] = run.w;
+        }
+        UNROLL for (int i = 0; i < HELD; i++) x[i] = held_token(segment, i) < vocab ? x[i] : -INFINITY;
+    }
+};
+
+// The best of a segment's tokens that rank under `bound`. The whole warp must call it.
+DEVICE u64 best_under(u64 bound, const float (&x)[HELD], int segment) {
+    u64 best = 0;
+    UNROLL for (int i = 0; i < HELD; i++) {
+        const u64 rank = rank_of(x[i], held_token(segment, i));
+        if (rank < bound) best = max(best, rank);
+    }
+    return warp_max(best);
+}
+
+// One row's adjusted logits, seen as depths.
+struct Depths {
+    const float* adjusted;
+    float peak, temperature;
+
+    DEVICE float of(float logit) const { return (peak - logit) / temperature; }
+
+    DEVICE void load(float (&depth)[HELD], int segment) const {
+        UNROLL for (int i = 0; i < HELD; i += 4) {
+            const float4 run = *reinterpret_cast<const float4*>(adjusted + held_token(segment, i));
+            depth[i] = of(run.x), depth[i + 1] = of(run.y);
+            depth[i + 2] = of(run.z), depth[i + 3] = of(run.w);
+        }
+    }
+};
+
+// What all three kernels take first.
+#define SAMPLE_PARAMETERS \
+    float *adjusted /* [picks, segments * SEGMENT] */, Summary *summaries /* [picks, segments] */, \
+    const float *logits, int shard, int vocab, const int *rows, const int *targets, const Floats *floats, \
+    const Ints *ints

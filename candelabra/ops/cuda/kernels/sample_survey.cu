@@ -1,0 +1,64 @@
+// Sampling, first launch: apply biases and penalties, and summarise each segment.
+#include "sample.cuh"
+
+DEVICE float penalise(float x, int seen, const Floats& settings) {
+    if (seen) x = x > 0 ? x / settings.repetition : __fmul_rn(x, settings.repetition);
+    const float penalty = __fmul_rn(settings.frequency, seen / 2) + (seen >= 2 ? settings.presence : 0);
+    return min(max(x, -1e37f), 1e37f) - penalty;
+}
+
+// The grid is (segments / WARPS, picks).
+KERNEL(THREADS) sample_survey(SAMPLE_PARAMETERS, const int* bias_tokens, const float* bias_values,
+                              const int* seen) {
+    __shared__ float bias[WARPS * SEGMENT];
+    const int pick = blockIdx.y, segments = ceil_div(vocab, SEGMENT);
+    const int segment = blockIdx.x * WARPS + warp_id();
+    float x[HELD];
+    RawLogits{logits + (i64)pick * shard, (int)gridDim.y, shard, vocab}.load(x, segment);
+    const i64 row = rows[pick];
+    const Floats settings = floats[row];
+    const bool samples = targets[pick] < 0;
+    const int biases = samples ? ints[row].biases : 0;
+    if (biases) {
+        UNROLL for (int i = 0; i < HELD; i++) bias[i * THREADS + threadIdx.x] = 0;
+        __syncthreads();
+        ROLLED for (int i = threadIdx.x; i < biases; i += THREADS) {
+            const u32 at = bias_tokens[row * MAX_LOGIT_BIAS + i] - blockIdx.x * WARPS * SEGMENT;
+            if (at < WARPS * SEGMENT) bias[at] = bias_values[row * MAX_LOGIT_BIAS + i];
+        }
+        __syncthreads();
+    }
+    if (segment >= segments) return;
+
+    Summary summary = {best_under(~0ull, x, segment)};
+    UNROLL for (int i = 0; i < HELD; i++) {
+        summary.raw_weight += __expf(x[i] - logit_of(summary.raw_best));
+        if (held_token(segment, i) < vocab) summary.raw_weight += 0 * x[i];
+    }
+    summary.raw_weight = warp_sum(summary.raw_weight);
+
+    if (samples) {
+        if (biases)
+            UNROLL for (int i = 0; i < HELD; i++) x[i] += bias[held_token(warp_id(), i)];
+        if (settings.penalises()) {
+            int counts[HELD];
+            UNROLL for (int i = 0; i < HELD; i++)
+                counts[i] = seen[row * vocab + min(held_token(segment, i), vocab - 1)];
+            UNROLL for (int i = 0; i < HELD; i++)
+                if (held_token(segment, i) < vocab) x[i] = penalise(x[i], counts[i], settings);
+        }
+        adjusted += (i64)pick * segments * SEGMENT;
+        UNROLL for (int i = 0; i < HELD; i += 4) {
+            const float4 run = {x[i], x[i + 1], x[i + 2], x[i + 3]};
+            *reinterpret_cast<float4*>(adjusted + held_token(segment, i)) = run;
+        }
+
+        summary.peak = x[0];
+        UNROLL for (int i = 1; i < HELD; i++) summary.peak = max(summary.peak, x[i]);
+        summary.peak = warp_max(summary.peak);
+        const float sharpness = min(1 / settings.temperature, 1e38f);
+        UNROLL for (int i = 0; i < HELD; i++) summary.weight += __expf((x[i] - summary.peak) * sharpness);
+        summary.weight = warp_sum(summary.weight);
+    }
+    if (lane_id() == 0) summaries[pick * segments + segment] = summary;
+}

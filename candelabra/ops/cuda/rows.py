@@ -1,0 +1,43 @@
+"""The ops that treat each token alone."""
+
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from candelabra.errors import CandelabraError
+from candelabra.ops.cuda.packing import Packed
+from candelabra.ops.cuda.signature import Argument
+from candelabra.ops.operands import Batch
+
+if TYPE_CHECKING:
+    from candelabra.ops.cuda.backend import CudaOps
+
+THREADS = 256
+PIECE = 8  # the elements that a thread moves at a time
+
+
+def embed(ops: "CudaOps", out: Tensor, table: list[Packed], first: int, scale: float, batch: Batch) -> None:
+    [matrix] = table
+    tokens = batch.tokens, batch.rows, batch.last_tokens
+    _launch(ops, "embed", out, matrix.codes, matrix.codes.stride(0), first, matrix.rows, scale, *tokens)
+
+
+def add_norm(
+    ops: "CudaOps", out: Tensor, residual: Tensor, x: Tensor | None, scale: float, weight: Tensor, eps: float
+) -> None:
+    _launch(ops, "add_norm", out, residual, x, scale, weight, eps)
+
+
+def gather(ops: "CudaOps", out: Tensor, x: Tensor, index: Tensor) -> None:
+    _launch(ops, "gather", out, x, index)
+
+
+def _launch(ops: "CudaOps", name: str, out: Tensor, *arguments: Argument) -> None:
+    count, width = out.shape
+    if width % PIECE:
+        raise CandelabraError(
+            f"the GPU kernels take a hidden size that is a multiple of {PIECE}, not {width}"
+        )
+    defines = {"BF16": ops.dtype == torch.bfloat16, "ROUNDS": -(-width // (PIECE * THREADS))}
+    ops.launch("rows.cu", name, defines, count, THREADS, out, width, *arguments)

@@ -1,0 +1,37 @@
+"""Sampling on the device, in three launches. kernels/sample.cuh explains them."""
+
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from candelabra.limits import MAX_LOGIT_BIAS, MAX_LOGPROBS, NULL
+from candelabra.ops.operands import Picks, SamplingTables
+
+if TYPE_CHECKING:
+    from candelabra.ops.cuda.backend import CudaOps
+
+THREADS = 256  # where a warp takes one segment of the vocabulary
+MAX_SEGMENTS = 1024  # the filter has a thread for each
+SUMMARY_BYTES, VERDICT_BYTES = 24, 16
+CONSTANTS = {"BF16": False, "NULL_ROW": NULL, "MAX_LOGPROBS": MAX_LOGPROBS, "MAX_LOGIT_BIAS": MAX_LOGIT_BIAS}
+
+
+def sample(ops: "CudaOps", logits: Tensor, tables: SamplingTables, picks: Picks) -> None:
+    (_, count, shard), vocab = logits.shape, tables.seen.shape[1]
+    segment = 256 * -(-vocab // (256 * MAX_SEGMENTS))
+    segments = -(-vocab // segment)
+    defines, grid = CONSTANTS | {"SEGMENT": segment}, (-(-32 * segments // THREADS), count)
+
+    adjusted = ops.buffer("sample adjusted", count, segments, segment, dtype=torch.float32)
+    summaries = ops.buffer("sample summaries", count, segments, SUMMARY_BYTES, dtype=torch.uint8)
+    verdicts = ops.buffer("sample verdicts", count, VERDICT_BYTES, dtype=torch.uint8)
+    estimates = ops.buffer("sample estimates", count, segments, dtype=torch.float32)
+    common = adjusted, summaries, logits, shard, vocab, picks.rows, picks.targets, tables.floats, tables.ints
+
+    adjustments = tables.bias_tokens, tables.bias_values, tables.seen
+    ops.launch("sample_survey.cu", "sample_survey", defines, grid, THREADS, *common, *adjustments)
+    answers = verdicts, picks.tokens, picks.logprobs
+    ops.launch("sample_filter.cu", "sample_filter", defines, count, MAX_SEGMENTS, *common, *answers)
+    draw = picks.positions, tables.seen, tables.last_tokens, estimates, ops.counters(count)
+    ops.launch("sample_draw.cu", "sample_draw", defines, grid, THREADS, *common, *answers, *draw)
