@@ -4,6 +4,8 @@ import pytest
 
 from candelabra.ops.cpu.backend import CpuOps
 from candelabra.ops.cpu.library import usable_isas
+from candelabra.ops.cuda.backend import CudaOps
+from tests.emulator import Emulator
 
 
 def cpu(isa):
@@ -15,4 +17,7 @@ def cpu(isa):
 BACKENDS = {
     "cpu-avx2": lambda: cpu("avx2"),
     "cpu-portable": lambda: cpu("portable"),
+    # Before Ampere: fp16, and no cp.async. The second runs its blocks and warps last to first.
+    "cuda-sm75": lambda: CudaOps(Emulator(75, multiprocessors=40)),
+    "cuda-sm90": lambda: CudaOps(Emulator(90, multiprocessors=132, reverse=True)),
 }

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import groupby
 from math import gcd
 
@@ -34,25 +35,35 @@ class Packed:
     perm: Tensor | None  # as in Weight, but for the padded columns
     bias: Tensor | None
 
-    @property
+    @cached_property
     def tiles(self) -> int:
         return self.codes.shape[-2] // TILE
 
-    @property
+    @cached_property
     def chunks(self) -> int:
         return self.codes.shape[-1] * self.codes.element_size() * 8 // self.bits // CHUNK
 
     @property
+    def span(self) -> int:
+        """The columns that are summed before a scale applies."""
+        return gcd(self.group, 32 if self.bits == 8 else CHUNK)
+
+    @cached_property
     def form(self) -> str:
         """The type that unpacks it, in kernels/weights.cuh."""
-        if self.scales is None:
-            return "Plain"
-        return f"Int{self.bits}<{gcd(self.group, 256 // self.bits)}>"
+        zeros = "" if self.zeros is None else "Zeros"
+        return "Plain" if self.scales is None else f"Int{self.bits}{zeros}<{self.span}>"
 
     @property
+    def depth(self) -> int:
+        """The most chunks that a warp of a decode kernel has in flight."""
+        return 4 if self.bits == 4 and self.span == CHUNK else 2
+
+    @cached_property
     def arguments(self) -> tuple[Argument, ...]:
         """What a kernel declares as MATRIX_PARAMETERS."""
-        return self.codes, self.scales, self.zeros, self.tiles, self.chunks, self.group
+        groups, reciprocal = -(-self.chunks * CHUNK // self.group), -(-(1 << 32) // self.group)
+        return self.codes, self.scales, self.zeros, self.tiles, self.chunks, groups, reciprocal
 
 
 def pack(device: Device, dtype: torch.dtype, parts: Sequence[Weight]) -> list[Packed]:

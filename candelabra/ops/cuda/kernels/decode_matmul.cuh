@@ -1,0 +1,104 @@
+// The matrix product for up to TOKENS (8 or 16) tokens, which is bound by memory.
+//
+// Each weight goes once from global memory into the registers of the one lane that needs it. A warp keeps a
+// ring of chunks in flight, and refills a place as soon as it has used it; nothing in the loop touches shared
+// memory or waits for another warp. Activations ride in the same ring, so that no load is ever waited for
+// alone. The arithmetic is on the tensor cores, where eight tokens cost what one does, and where one token's
+// sums never meet another's: with K split by the matrix's shape alone, a token gets the same bits in any batch.
+#pragma once
+#include "product.cuh"
+
+constexpr int OCTETS = TOKENS / 8;
+constexpr int DECODE_WARPS = 8, DECODE_THREADS = 32 * DECODE_WARPS;
+
+// A lane's place in a tile and in its tokens.
+template <class Form> struct Cursor {
+    static constexpr int STEP = Form::SPANS ? 8 * Form::BITS : 8;  // from a chunk's codes to the next's
+
+    struct Loaded {
+        Chunk<Form> weights;
+        uint4 x[OCTETS][2];
+    };
+
+    const Matrix<Form>& matrix;
+    int chunk;
+    const uint4 *codes, *x[OCTETS];
+    u32 scales;
+
+    // A group's slot reads row `group.row(slot) / share` of `inputs`. Lanes past the group repeat its last.
+    DEVICE Cursor(const Matrix<Form>& matrix, int tile, int chunk, const act* inputs, const Group<TOKENS>& group,
+                  u32 share)
+        : matrix(matrix), chunk(chunk) {
+        const int g = lane_id() / 4, t = lane_id() % 4;
+        tile += group.expert * matrix.tiles;
+        codes = matrix.codes_of(tile) + (chunk * STEP + (Form::SPANS ? lane_id() : g * matrix.chunks * 8 + t));
+        scales = 8 * tile * matrix.groups + g;
+        UNROLL for (int o = 0; o < OCTETS; o++) {
+            const u32 row = group.row(min(8 * o + g, group.count - 1)) / share;
+            x[o] = reinterpret_cast<const uint4*>(inputs) + ((row * matrix.chunks + chunk) * 8 + t);
+        }
+    }
+
+    DEVICE void load(Loaded& to, int ahead) const {
+        UNROLL for (int i = 0; i < Form::BITS / 4; i++) {
+            const uint4* row = Form::SPANS ? codes : codes + i % 2 * 64 * matrix.chunks;  // g or g + 8
+            to.weights.codes[i] = load16_once(row + (ahead * STEP + (Form::SPANS ? 32 * i : i / 2 * 4)));
+        }
+        UNROLL for (int span = 0; span < Form::SPANS; span++) {
+            const u32 at = scales + 8 * matrix.group_of(chunk + ahead, span);
+            to.weights.scales[span] = __ldg(matrix.scales + at);
+            to.weights.zeros[span] = Form::ZEROS ? __ldg(matrix.zeros + at) : 0;
+        }
+        UNROLL for (int i = 0; i < 2 * OCTETS; i++) to.x[i / 2][i % 2] = __ldg(x[i / 2] + (8 * ahead + i % 2 * 4));
+    }
+
+    DEVICE void advance(int chunks) {
+        chunk += chunks, codes += chunks * STEP;
+        UNROLL for (int o = 0; o < OCTETS; o++) x[o] += 8 * chunks;
+    }
+};
+
+// The chunks that fit in a thread's registers without spills. It has no effect on results.
+template <class Form> DEVICE constexpr int ring_depth(int registers) {
+    if (__CUDA_ARCH__ < 800) return Form::SPANS < (__CUDA_ARCH__ < 750 ? 2 : 4) ? 2 : 1;  // hungrier mmas
+    const int each = Form::BITS + Form::SPANS * (1 + Form::ZEROS) + 8 * OCTETS;
+    const int fitting = (registers - 16 - 20 * OCTETS) / each;
+    return fitting < 2 ? 2 : fitting < 4 ? fitting : 4;
+}
+
+// One warp: c [octet][16 rows, 8 tokens] += part `slice` of a tile's columns, times x.
+// `slices` is a power of two.
+template <int REGISTERS, class Form>
+DEVICE void multiply_slice(float (&c)[OCTETS][4], const Matrix<Form>& matrix, int tile, int slice, int slices,
+                           const act* x, const Group<TOKENS>& group, u32 share) {
+    constexpr int DEPTH = ring_depth<Form>(REGISTERS);
+    const int first = matrix.chunks * slice >> log2_of(slices), end = matrix.chunks * (slice + 1) >> log2_of(slices);
+    Cursor<Form> cursor(matrix, tile, first, x, group, share);
+    typename Cursor<Form>::Loaded ring[DEPTH] = {};
+    UNROLL for (int d = 0; d < DEPTH; d++) {
+        if (first + d < end) cursor.load(ring[d], d);
+    }
+    ROLLED for (; cursor.chunk < end; cursor.advance(DEPTH)) {
+        UNROLL for (int d = 0; d < DEPTH; d++) {
+            const int left = end - cursor.chunk;
+            if (d >= left) return;
+            const Operands<Form> operands = unpack(ring[d].weights);
+            UNROLL for (int o = 0; o < OCTETS; o++) operands.multiply(c[o], ring[d].x[o]);
+            if (DEPTH + d < left) cursor.load(ring[d], DEPTH + d);
+        }
+    }
+}
+
+// One block: a strip of 1, 2, 4 or 8 `tiles`. The warps that share a tile split its columns.
+template <int REGISTERS, class Form>
+DEVICE void multiply_strip(float* shared, const Output& out, const Matrix<Form>& matrix, int tiles, const act* x,
+                           const Group<TOKENS>& group, int share, Place place) {
+    const int shift = log2_of(tiles), slices = DECODE_WARPS >> shift;
+    const int tile = out.tile(place.strip, tiles, warp_id() & (tiles - 1));
+    const int slice = place.split * slices + (warp_id() >> shift);
+    float c[OCTETS][4] = {};
+    multiply_slice<REGISTERS>(c, matrix, tile, slice, place.splits * slices, x, group, share);
+    const Sums sums{shared, DECODE_WARPS * TILE};
+    UNROLL for (int o = 0; o < OCTETS; o++) sums.put(8 * o, warp_id() * TILE, c[o]);
+    out.write<DECODE_THREADS>(sums, slices, tiles * TILE, group, place);
+}

@@ -1,0 +1,186 @@
+"""`linear` and `mlp`: which kernel multiplies, and on what grid.
+
+A few tokens go to the decode kernel and more to the batch kernel. A long prefill with plain weights goes to
+cuBLAS. Grids depend only on shapes, so every launch can be recorded.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+from torch import Tensor
+
+from candelabra.ops.cuda.compiler import Define
+from candelabra.ops.cuda.driver import Device
+from candelabra.ops.cuda.packing import CHUNK, TILE, Packed
+from candelabra.ops.cuda.signature import Argument
+from candelabra.ops.operands import Mlp
+
+if TYPE_CHECKING:
+    from candelabra.ops.cuda.backend import CudaOps
+
+DECODE_TOKENS = 16  # the most that the decode kernels take
+CUBLAS_TOKENS = 128  # the most that stay with our kernels when cuBLAS could take them
+DECODE_WARPS = 8
+BATCH_TOKENS, BATCH_TILES = 64, 8  # what a block of the batch kernel multiplies
+BATCH_SUMS = BATCH_TOKENS * BATCH_TILES * TILE
+
+
+class Workspace(NamedTuple):
+    """Where blocks that split K meet. They do so only on a small grid, so the card bounds its size."""
+
+    partials: Tensor
+    counters: Tensor  # zero between launches
+
+    @classmethod
+    def on(cls, device: Device) -> Workspace:
+        partials = device.empty([2 * device.multiprocessors * BATCH_SUMS], torch.float32)
+        return cls(partials, device.empty([DECODE_TOKENS * device.multiprocessors], torch.int32).zero_())
+
+
+class Routes(NamedTuple):
+    """Which expert takes each pair of a token and a choice. A product over them has a row for each pair."""
+
+    chosen: Tensor  # [T, top_k]
+    groups: Tensor  # [G, 2 + capacity(T)]: see Group in kernels/product.cuh
+
+
+class DecodeGrid(NamedTuple):
+    strips: int
+    splits: int  # blocks that share a strip's K
+    tiles: int  # in a strip
+
+
+def linear(ops: CudaOps, out: Tensor, x: Tensor, matrix: list[Packed], routes: Routes | None = None) -> None:
+    first = 0
+    for part in matrix:
+        columns, inputs = out[:, first : first + part.rows], arrange(ops, x, part, routes)
+        if out.dtype == ops.dtype and _suits_cublas(ops, x, part, routes):
+            _cublas(ops, columns, inputs, part)
+        else:
+            _multiply(ops, columns, inputs, part, routes, gated=False)
+        first += part.rows
+
+
+def mlp(ops: CudaOps, out: Tensor, x: Tensor, mlp: Mlp, routes: Routes | None = None) -> None:
+    hidden = hidden_buffer(ops, len(out), mlp, routes)
+    gate_up(ops, hidden, x, mlp, routes)
+    linear(ops, out, hidden, mlp.down, routes)
+
+
+def hidden_buffer(ops: CudaOps, rows: int, mlp: Mlp, routes: Routes | None = None) -> Tensor:
+    return ops.buffer("matmul.experts_hidden" if routes else "matmul.hidden", rows, mlp.width)
+
+
+def gate_up(ops: CudaOps, hidden: Tensor, x: Tensor, mlp: Mlp, routes: Routes | None = None) -> None:
+    """hidden = silu(gate x) * up x."""
+    part = mlp.gate_up[0]
+    if can_fuse_gate(mlp) and not _suits_cublas(ops, x, part, routes):
+        _multiply(ops, hidden, arrange(ops, x, part, routes), part, routes, gated=True)
+        return
+    both = ops.buffer("matmul.gate_up", len(hidden), 2 * mlp.width)
+    linear(ops, both, x, mlp.gate_up, routes)
+    grid = elementwise_grid(*hidden.shape)
+    ops.launch("matmul_extras.cu", "silu_times_up", defines(ops), grid, 128, hidden, both, mlp.width)
+
+
+def can_fuse_gate(mlp: Mlp) -> bool:
+    return len(mlp.gate_up) == 1 and mlp.width % TILE == 0
+
+
+def reads_directly(x: Tensor, part: Packed) -> bool:
+    return part.perm is None and x.shape[1] == part.chunks * CHUNK
+
+
+def arrange(
+    ops: CudaOps, x: Tensor, part: Packed, routes: Routes | None = None, into: Tensor | None = None
+) -> Tensor:
+    """x with the columns that `part` stores. Only act order and a ragged K cost a launch."""
+    if reads_directly(x, part):
+        return x
+    chosen = routes.chosen if routes else None
+    rows, width = len(x) if chosen is None else chosen.numel(), part.chunks * CHUNK
+    out = ops.buffer("matmul.arranged", rows, width) if into is None else into
+    arguments = out, width, x, x.shape[1], rows // len(x), part.perm, chosen
+    ops.launch(
+        "matmul_extras.cu", "arrange_columns", defines(ops), elementwise_grid(rows, width), 128, *arguments
+    )
+    return out
+
+
+def capacity(tokens: int) -> int:
+    """The most tokens that a block multiplies, in a step of this many."""
+    return 8 if tokens <= 8 else DECODE_TOKENS if tokens <= DECODE_TOKENS else BATCH_TOKENS
+
+
+def decode_grid(ops: CudaOps, part: Packed, gated: bool, experts: int = 1) -> DecodeGrid:
+    """The grid for one token that visits `experts` matrices.
+
+    Larger batches use it too, which keeps the order of every sum.
+    """
+    wanted, tiles = ops.gpu.multiprocessors, 2 if gated else 1
+    # Narrow strips balance best. Widen them only while a warp has too few chunks to keep its loads in flight.
+    while tiles < DECODE_WARPS and part.chunks * tiles < DECODE_WARPS * part.depth:
+        if experts * part.tiles < 2 * tiles * wanted:
+            break
+        tiles *= 2
+    strips = -(-part.tiles // tiles)
+    # Blocks that split K pay a second trip to memory, which the last tenth of the card would not repay.
+    splits = 1
+    while experts * strips * splits < 0.9 * wanted and 2 * splits * DECODE_WARPS <= part.chunks * tiles:
+        splits *= 2
+    return DecodeGrid(strips, splits, tiles)
+
+
+def output_arguments(ops: CudaOps, out: Tensor, part: Packed, gated: bool) -> tuple[Argument, ...]:
+    """What a kernel declares as OUTPUT_PARAMETERS."""
+    return out, out.stride(0), out.shape[1], out.dtype == torch.float32, gated, part.bias, *ops.workspace
+
+
+def defines(ops: CudaOps, **others: Define) -> dict[str, Define]:
+    return {"BF16": ops.dtype == torch.bfloat16, **others}
+
+
+def elementwise_grid(rows: int, width: int) -> tuple[int, int]:
+    """For blocks of 128 threads that make 8 outputs each."""
+    return rows, -(-width // 1024)
+
+
+def _multiply(ops: CudaOps, out: Tensor, x: Tensor, part: Packed, routes: Routes | None, gated: bool) -> None:
+    tokens, experts = routes.chosen.shape if routes else (len(x), 1)
+    groups = len(routes.groups) if routes else -(-tokens // capacity(tokens))
+    inputs = x, tokens, routes.groups if routes else None, len(out) // len(x)
+    arguments = *output_arguments(ops, out, part, gated), *part.arguments, *inputs
+    if tokens <= DECODE_TOKENS:
+        strips, splits, tiles = decode_grid(ops, part, gated, experts)
+        variant, grid = defines(ops, FORM=part.form, TOKENS=capacity(tokens)), (strips, splits, groups)
+        ops.launch("decode_matmul.cu", "decode_matmul", variant, grid, 32 * DECODE_WARPS, *arguments, tiles)
+        return
+    strips = -(-part.tiles // BATCH_TILES)
+    # Split K up to two blocks a multiprocessor, while each has enough chunks to repay its partial sums.
+    splits = max(1, min(2 * ops.gpu.multiprocessors // (strips * groups), part.chunks // 4, 8))
+    # Leave shared memory for a second block. Before sm_80 copies are not asynchronous, so depth buys nothing.
+    fitting = (ops.gpu.shared_limit // 2 - 1024) // _stage_bytes(part)
+    stages = max(2, min(fitting, 4)) if ops.gpu.arch >= 80 else 2
+    variant, grid = defines(ops, FORM=part.form, STAGES=stages), (strips, splits, groups)
+    shared = max(stages * _stage_bytes(part), 4 * BATCH_SUMS)
+    ops.launch("batch_matmul.cu", "batch_matmul", variant, grid, 128, *arguments, shared=shared)
+
+
+def _stage_bytes(part: Packed) -> int:
+    codes, scaling = TILE * CHUNK * part.bits // 8, 3 * TILE * (CHUNK // part.span)
+    return 2 * BATCH_TOKENS * CHUNK + BATCH_TILES * (codes + scaling)
+
+
+def _suits_cublas(ops: CudaOps, x: Tensor, part: Packed, routes: Routes | None) -> bool:
+    # A recording may not allocate, and cuBLAS wants a workspace for each stream that it meets.
+    return len(x) > CUBLAS_TOKENS and part.scales is None and not routes and not ops.is_recording
+
+
+def _cublas(ops: CudaOps, out: Tensor, x: Tensor, part: Packed) -> None:
+    if ops.launch.is_dry:
+        return
+    torch.mm(x, part.codes[: part.rows].T, out=out)
+    if part.bias is not None:
+        out += part.bias[: part.rows]
