@@ -72,7 +72,8 @@ KERNEL atomics_without_a_barrier(float* x, int bug) {
 }
 __device__ void copy(float* to, const float* from, int bytes = 4) {
     unsigned address = __cvta_generic_to_shared(to);
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(address), "l"(from), "r"(bytes) : "memory");
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;"
+                 ::"r"(address), "l"(from), "r"(bytes) : "memory");
     asm volatile("cp.async.commit_group;" ::: "memory");
 }
 KERNEL wait_count_off_by_one(float* x, int bug) {

@@ -107,7 +107,7 @@ SOURCE = r"""
 #include <cuda_fp8.h>
 #define PTX(text, a, b, c) [&] { unsigned d; asm(text : "=r"(d) : "r"(a), "r"(b), "r"(c)); return d; }()
 __constant__ unsigned TABLE[] = {2, 3, 5, 7, 11};
-__device__ unsigned long long wide(unsigned high, unsigned low) { return (unsigned long long)high << 32 | low; }
+__device__ unsigned long long wide(unsigned long long high, unsigned low) { return high << 32 | low; }
 __device__ __noinline__ unsigned from_local_array(unsigned a, unsigned b) {
     unsigned multiples[24];
     for (int i = 0; i < 24; i++) multiples[i] = a * i;

@@ -79,7 +79,7 @@ class Gpu(Device):
         self.torch_device = torch.device("cuda", index)
         torch.cuda.set_device(index)
         torch.zeros(1, device=self.torch_device)  # makes torch's context current, which the driver calls use
-        properties = torch.cuda.get_device_properties(index)
+        properties: Any = torch.cuda.get_device_properties(index)  # torch's type stub omits the opt-in limit
         self.name = properties.name
         self.arch = 10 * properties.major + properties.minor
         self.multiprocessors = properties.multi_processor_count

@@ -75,7 +75,10 @@ class Signature:
     def _layout(self, types: tuple[type, ...]) -> _Layout:
         if len(types) != len(self.parameters):
             raise CandelabraError(f"{self.name} takes {len(self.parameters)} arguments, not {len(types)}")
-        codes, tensors, nulls, integers = "<", [], [], []
+        codes = "<"
+        tensors: list[int] = []
+        nulls: list[int] = []
+        integers: list[tuple[int, int]] = []
         for index, (given, (kind, size, offset)) in enumerate(zip(types, self.parameters, strict=True)):
             codes += "x" * (offset - struct.calcsize(codes))
             if issubclass(given, Tensor | None) and kind != "f" and size == 8:
