@@ -1,5 +1,6 @@
-"""The chat page in a real browser, over a scripted engine."""
+"""The chat page in a real browser, first over a scripted engine and then with a real model."""
 
+import re
 import shutil
 
 import pytest
@@ -7,6 +8,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from candelabra.comm.messages import Heartbeat
 from tests.api.fake import CAPACITY, FAIL, HANG, serve_fake, wait_until
+from tests.e2e.server import SMOL, serve
 
 CHROMIUM = shutil.which("chromium")
 pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="needs chromium on PATH")
@@ -102,3 +104,13 @@ def test_errors_are_shown_and_the_chat_goes_on(server, page):
     expect(page.locator(".error")).to_contain_text("maximum context length")
     send(page, "Short")
     expect(page.locator(".error").last).to_contain_text("not finite")
+
+
+def test_the_real_command_loads_and_chats(page):
+    with serve(SMOL, "--ui-server", ready=False) as server:
+        page.goto(server.url)
+        expect(page.locator(".rank")).to_contain_text("Rank 0")
+        server.wait_for_log("is ready after")
+        send(page, "What is the capital of France?")
+        expect(page.locator(".content")).to_contain_text(re.compile(r"\w"))  # sampled, so any words
+        expect(page.locator(".error")).to_have_count(0)
