@@ -1,5 +1,7 @@
 """Everything that the main process and the ranks say to each other."""
 
+from typing import Literal
+
 from msgspec import Struct
 
 from candelabra.settings import Settings
@@ -82,10 +84,13 @@ class StepResult(Struct, tag=True):
     logprobs: list[Logprobs | None]
 
 
+Phase = Literal["starting", "checking", "connecting", "preparing", "loading", "warming up", "serving"]
+
+
 class Heartbeat(Struct, tag=True):
     """Sent by a thread of its own, so it says where a rank is even when that rank is stuck."""
 
-    phase: str
+    phase: Phase
     loaded: int  # bytes of the checkpoint
     total: int
     step: int  # the last one finished
@@ -106,6 +111,7 @@ class Ready(Struct, tag=True):
     weight_bytes: int
     cache_bytes: int
     notices: list[str]
+    heartbeat: Heartbeat
 
 
 class Fault(Struct, tag=True):

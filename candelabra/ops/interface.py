@@ -37,6 +37,10 @@ class Ops(ABC):
         """A contiguous copy on the device."""
         return self.empty(tensor.shape, tensor.dtype).copy_(tensor)
 
+    def write(self, target: Tensor, values: Tensor) -> None:
+        """Copy from the host, in order with the ops and without waiting for them."""
+        target.copy_(values.pin_memory() if target.is_cuda else values, non_blocking=True)
+
     def buffer(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         """Scratch memory, shared by all who ask for it under this name.
 

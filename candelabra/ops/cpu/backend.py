@@ -74,7 +74,9 @@ class CpuOps(Ops):
 
     def attention(self, out: Tensor, qkv: Tensor, layer: Attention, cache: Tensor, batch: Batch) -> None:
         if layer.dim % 16 or layer.dim > 512:
-            raise CandelabraError(f"attention heads must be a multiple of 16 wide, up to 512, not {layer.dim}")
+            raise CandelabraError(
+                f"attention heads must be a multiple of 16 wide, up to 512, not {layer.dim}"
+            )
         self.call("attention", out, qkv, layer, len(layer.frequencies), cache, _sized(batch))
 
     def delta_net(

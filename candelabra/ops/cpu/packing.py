@@ -23,14 +23,22 @@ class PackedMatrix(Words):
 
 
 def _part(ops: Ops, weight: Weight) -> tuple[object, ...]:
-    codes = _tiles(ops, weight.codes)
+    codes = _tiles(ops, _narrowest(weight.codes))
     if weight.kind == "int8":
         codes ^= SIGN_BITS
     bias = None if weight.bias is None else weight.bias[:, None]
     scales, zeros, bias = (None if t is None else _tiles(ops, t) for t in (weight.scales, weight.zeros, bias))
     perm = None if weight.perm is None else ops.upload(weight.perm)
-    kind = KINDS.index(weight.codes.dtype if weight.kind == "plain" else weight.kind)
+    kind = KINDS.index(codes.dtype if weight.kind == "plain" else weight.kind)
     return kind, weight.rows, weight.columns, weight.group, codes, scales, zeros, perm, bias
+
+
+def _narrowest(codes: Tensor) -> Tensor:
+    """Quantizers on a CPU save what they leave alone as fp32. If it was bf16 before, half of it is zeros."""
+    if codes.dtype != torch.float32 or codes.stride(-1) != 1:
+        return codes
+    halves = codes.view(torch.int16)
+    return codes if halves[..., ::2].count_nonzero() else halves[..., 1::2].view(torch.bfloat16)
 
 
 def _tiles(ops: Ops, x: Tensor) -> Tensor:  # [..., N, K] -> [..., ceil(N / TILE), K, TILE]

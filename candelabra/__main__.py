@@ -1,0 +1,3 @@
+from candelabra.cli.main import main
+
+main()

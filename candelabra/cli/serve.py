@@ -1,0 +1,109 @@
+"""Run the server: take the port, answer HTTP at once, and bring up the model behind it."""
+
+import asyncio
+import contextlib
+import logging
+import signal
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from pathlib import Path
+from typing import TypeVar
+
+import uvicorn
+from msgspec.structs import replace
+
+from candelabra import hub
+from candelabra.api.app import create_app
+from candelabra.api.service import Service
+from candelabra.errors import CandelabraError
+from candelabra.runtime.engine import Engine
+from candelabra.settings import Settings
+
+log = logging.getLogger("candelabra")
+T = TypeVar("T")
+
+
+class HttpServer(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # `_serve` handles them, as the ranks must end first
+
+
+def serve(settings: Settings) -> None:
+    with _listen(settings.host, settings.port) as listener:
+        asyncio.run(_serve(settings, listener))
+
+
+async def _serve(settings: Settings, listener: socket.socket) -> None:
+    engine = Engine(settings)
+    service = Service(settings, engine)
+    host = f"[{settings.host}]" if ":" in settings.host else settings.host
+    url = f"http://{host}:{listener.getsockname()[1]}"
+    log.info("listening on %s", url)
+    config = uvicorn.Config(
+        create_app(service), log_config=None, access_log=False, timeout_graceful_shutdown=2
+    )
+    http = HttpServer(config)
+    answering = asyncio.create_task(http.serve([listener]))
+    model = asyncio.create_task(_run_model(settings, service, engine, url))
+    for number in signal.SIGINT, signal.SIGTERM:
+        asyncio.get_running_loop().add_signal_handler(number, model.cancel)
+    try:
+        with contextlib.suppress(asyncio.CancelledError):
+            await model
+    finally:
+        http.should_exit = True  # open requests have their error by now
+        await answering
+
+
+async def _run_model(settings: Settings, service: Service, engine: Engine, url: str) -> None:
+    started = time.monotonic()
+    folder = Path(settings.model)
+    if not folder.is_absolute():
+        folder = await _in_thread(lambda: hub.download(settings.model))
+
+    async def announce() -> None:
+        await _in_thread(lambda: service.load(folder))
+        await engine.ready.wait()
+        page = f", chat page at {url}/" if settings.ui else ""
+        log.info(
+            "%s is ready after %.1f s: API at %s/v1%s", settings.name, time.monotonic() - started, url, page
+        )
+
+    try:
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(engine.run(replace(settings, model=str(folder))))
+            tasks.create_task(announce())
+    except* CandelabraError as errors:
+        raise errors.exceptions[0] from None
+
+
+async def _in_thread(job: Callable[[], T]) -> T:
+    """Unlike `asyncio.to_thread`, this does not make a cancelled server wait for the job's end."""
+    future: Future[T] = Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            future.set_result(job())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return await asyncio.wrap_future(future)
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        listener = socket.create_server(address, family=family, backlog=4096)
+    except OSError as error:
+        cause = str(error.strerror).partition(" (")[0].lower()
+        raise CandelabraError(
+            f"cannot listen on {host} port {port}: {cause}. Try another --p or --h"
+        ) from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
+    return listener

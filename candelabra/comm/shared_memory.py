@@ -1,0 +1,39 @@
+"""Collectives for the CPU ranks of one machine. They are kernels, so they run inside a recorded step."""
+
+import mmap
+import os
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from candelabra.errors import CandelabraError
+from candelabra.ops.cpu.backend import CpuOps
+
+ROOM = 1 << 17  # floats in one rank's mailbox
+HEADER = 64  # bytes of the barrier's counter
+
+
+class SharedMemory:
+    """See `ops/cpu/csrc/collectives.cpp`."""
+
+    def __init__(self, ops: CpuOps, directory: Path, rank: int, size: int) -> None:
+        self.rank, self.size, self._ops = rank, size, ops
+        length = HEADER + 2 * size * ROOM * 4
+        with open(directory / "mailboxes", "a+b") as file:
+            try:
+                os.posix_fallocate(
+                    file.fileno(), 0, length
+                )  # else a full file system would be a SIGBUS later
+            except OSError as error:
+                raise CandelabraError(
+                    f"no {length >> 20} MiB of shared memory in {directory}: {error}"
+                ) from None
+            shared = torch.frombuffer(mmap.mmap(file.fileno(), length), dtype=torch.uint8)
+        self._group = shared, shared[HEADER:], torch.zeros(1, dtype=torch.int32), rank, size, ROOM
+
+    def all_reduce(self, x: Tensor) -> None:
+        self._ops.call("all_reduce", self._group, x, x.numel())
+
+    def all_gather(self, x: Tensor) -> None:
+        self._ops.call("all_gather", self._group, x, x[self.rank], x[0].numel())

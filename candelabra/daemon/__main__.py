@@ -1,0 +1,3 @@
+from candelabra.daemon.main import main
+
+main()

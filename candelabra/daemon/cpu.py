@@ -1,0 +1,58 @@
+"""A rank on the CPU."""
+
+from pathlib import Path
+
+import torch
+
+from candelabra.comm.collectives import Collectives
+from candelabra.comm.gloo import Gloo
+from candelabra.comm.shared_memory import SharedMemory
+from candelabra.daemon import host
+from candelabra.daemon.runner import Runner
+from candelabra.errors import CandelabraError
+from candelabra.models.config import ModelConfig
+from candelabra.ops.cpu.backend import CpuOps
+from candelabra.ops.cpu.library import usable_isas
+from candelabra.ops.interface import Ops
+from candelabra.ops.reference.backend import ReferenceOps
+from candelabra.settings import Settings
+
+NO_KERNELS = (
+    "the tuned CPU kernels are missing, as no C++ compiler was found at installation, so plain torch runs in "
+    "their place, many times slower. Install g++ or clang, then install Candelabra again with --no-cache-dir"
+)
+CACHE_SHARE = 0.25  # of free memory; the machine has other work too
+
+
+class CpuPlatform:
+    max_num_seqs = 32
+    max_num_batched_tokens = 512
+
+    def __init__(self, settings: Settings, rank: int) -> None:
+        self._rank, self._ranks = rank, len(settings.devices)
+        threads = settings.threads or max(1, host.usable_cores() // self._ranks)
+        usable = [*usable_isas(), "reference"]
+        kernels = usable[0] if settings.kernels == "auto" else settings.kernels
+        if kernels not in usable:
+            raise CandelabraError(f"the {kernels} kernels cannot run here; these can: {', '.join(usable)}")
+        # Torch's pool spins: beside ours, or on a busy machine, it costs far more than it gives.
+        torch.set_num_threads(threads if kernels == "reference" else 1)
+        self.ops: Ops = ReferenceOps() if kernels == "reference" else CpuOps(threads, kernels)
+        self.notices = [NO_KERNELS] if usable == ["reference"] else []
+
+    def connect(self, directory: Path) -> Collectives:
+        if isinstance(self.ops, CpuOps):
+            return SharedMemory(self.ops, directory, self._rank, self._ranks)
+        return Gloo(directory, self._rank, self._ranks)
+
+    def preflight(self, config: ModelConfig) -> None:
+        pass
+
+    def warm_up(self, runner: Runner) -> None:
+        self.ops.record(runner.rehearsal(runner.largest_step))  # sizes the buffers, and computes nothing
+
+    def cache_budget(self) -> int:
+        return int(host.free_memory() * CACHE_SHARE / self._ranks)
+
+    def finish(self, runner: Runner) -> None:
+        self.ops.run(runner.rehearsal([1]))

@@ -1,0 +1,59 @@
+"""A rank's process: heartbeat, start-up, then one step after another until the main process is gone."""
+
+import os
+import shutil
+import sys
+import threading
+import time
+import traceback
+from pathlib import Path
+from typing import NoReturn
+
+import msgspec
+
+from candelabra.comm.channel import RankEnd
+from candelabra.comm.messages import Fault, Launch
+from candelabra.daemon.status import Status
+from candelabra.errors import CandelabraError
+
+
+def main() -> NoReturn:
+    launch = msgspec.json.decode(sys.stdin.buffer.readline(), type=Launch)
+    channel, status = RankEnd(Path(launch.directory), launch.rank), Status()
+    threading.Thread(target=_beat, args=(channel, status), daemon=True).start()
+    orphaned = threading.Thread(target=_exit_with_parent, args=(launch.directory,))
+    orphaned.start()
+    try:
+        _serve(launch, channel, status)
+    except CandelabraError as error:
+        channel.send(Fault(str(error)))
+    except Exception as error:
+        channel.send(Fault(f"{type(error).__name__} while {status.phase}: {error}", traceback.format_exc()))
+    # The main process ends all ranks together. Leaving first would make the others report a broken collective.
+    orphaned.join()
+    sys.exit(1)
+
+
+def _serve(launch: Launch, channel: RankEnd, status: Status) -> NoReturn:
+    from candelabra.daemon.startup import start  # torch takes a second to import: the heartbeat goes first
+
+    runner, ready = start(launch, status)
+    channel.send(ready)
+    while True:
+        step = channel.receive()
+        result = runner.run(step)
+        status.step = step.number
+        if launch.rank == 0:
+            channel.send(result)
+
+
+def _beat(channel: RankEnd, status: Status) -> None:
+    while True:
+        channel.send(status.heartbeat())
+        time.sleep(1 if status.phase == "serving" else 0.1)
+
+
+def _exit_with_parent(directory: str) -> None:
+    sys.stdin.buffer.read()  # the pipe closes however the main process ends
+    shutil.rmtree(directory, ignore_errors=True)
+    os._exit(0)

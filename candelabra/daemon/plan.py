@@ -1,0 +1,58 @@
+"""Divide a rank's cache memory between KV pages and state slots."""
+
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from candelabra.comm.messages import Capacity
+from candelabra.errors import CandelabraError
+from candelabra.limits import PAGE
+from candelabra.settings import Settings
+from candelabra.units import show_size
+
+SPARE = 4  # with a prefix cache: slots for each running sequence, and the fewest contexts' worth of pages
+
+
+@dataclass(frozen=True)
+class Costs:
+    page: int  # bytes, over all layers
+    slot: int  # 0 for a model without recurrent state
+
+
+def wishes(settings: Settings, vocab: int, context: int, seqs: int, tokens: int) -> Capacity:
+    """The limits with memory no object. `seqs` and `tokens` stand where the settings are silent."""
+    if settings.max_model_len and settings.max_model_len > context:
+        raise CandelabraError(
+            f"--max-model-len {settings.max_model_len} is above the model's context of {context}"
+        )
+    context = settings.max_model_len or context
+    seqs = settings.max_num_seqs or min(seqs, settings.max_num_batched_tokens or seqs)
+    tokens = settings.max_num_batched_tokens or max(tokens, seqs)
+    spare = SPARE if settings.prefix_cache else 1
+    return Capacity(
+        vocab, context, seqs, tokens, pages=max(seqs, spare) * -(-context // PAGE), slots=spare * seqs
+    )
+
+
+def fit(settings: Settings, wished: Capacity, costs: Costs, budget: int) -> Capacity:
+    """Context and concurrency shrink to fit the budget, but for a context that the user asked for."""
+    least = -(-(settings.max_model_len or PAGE) // PAGE) * costs.page
+    for_entries = budget - costs.page - costs.slot  # the null entries take room too
+    if least + costs.slot > for_entries:
+        context = max(0, for_entries - costs.slot) // max(costs.page, 1) * PAGE
+        remedy = f"--max-model-len {context}, " if context else ""
+        raise CandelabraError(
+            f"one sequence needs {show_size(least + costs.page + 2 * costs.slot)} of cache and {show_size(max(budget, 0))} "
+            f"is at hand: try {remedy}a larger --cache-memory or more ranks"
+        )
+    slots = 0
+    if costs.slot:
+        slots = max(1, min(wished.slots, min(for_entries // 2, for_entries - least) // costs.slot))
+    pages = min(wished.pages, (for_entries - slots * costs.slot) // max(costs.page, 1))
+    return replace(
+        wished,
+        max_model_len=min(wished.max_model_len, pages * PAGE),
+        max_num_seqs=min(wished.max_num_seqs, slots or wished.max_num_seqs),
+        pages=pages,
+        slots=slots,
+    )

@@ -1,0 +1,105 @@
+"""The second half of a step: the LM head and the sampler, a bounded number of rows at a time."""
+
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from candelabra.comm.messages import Admit, Logprobs, Sampling
+from candelabra.limits import MAX_LOGIT_BIAS, MAX_LOGPROBS, NULL
+from candelabra.models.decoder import Decoder
+from candelabra.ops.interface import Program
+from candelabra.ops.operands import Picks, SamplingTables
+
+
+class Pick(NamedTuple):
+    token_index: int  # in the step
+    row: int
+    position: int  # of the token to choose
+    target: int
+
+
+PADDING = Pick(0, NULL, 0, 0)  # scoring changes nothing
+
+
+class Sampler:
+    """Every rank samples the same tokens from the same logits, so each knows the next step's input."""
+
+    def __init__(self, model: Decoder, hidden: Tensor, rows: int) -> None:
+        self._model, self._ops, self._hidden = model, model.ops, hidden
+        ops = self._ops
+        self.tables = SamplingTables(
+            floats=ops.empty([rows, 6], torch.float32),
+            ints=ops.empty([rows, 4], torch.int64),
+            bias_tokens=ops.empty([rows, MAX_LOGIT_BIAS], torch.int32),
+            bias_values=ops.empty([rows, MAX_LOGIT_BIAS], torch.float32),
+            seen=ops.empty([rows, model.config.vocab], torch.int32),
+            last_tokens=ops.empty([rows], torch.int32),
+        )
+        self.buckets = sorted({ops.bucket(count + 1) for count in range(ops.logit_rows)})
+        self._asked = ops.empty([len(Pick._fields) * self.buckets[-1]], torch.int32)
+        self._tokens = ops.empty([self.buckets[-1], 1 + MAX_LOGPROBS], torch.int32)
+        self._logprobs = ops.empty([self.buckets[-1], 1 + MAX_LOGPROBS], torch.float32)
+        self._alternatives: list[int | None] = [None] * rows
+        self._programs: dict[int, Program] = {}
+        self.admit(Admit(NULL, NULL, Sampling(), [], []))
+
+    def admit(self, admit: Admit) -> None:
+        s, row, tables, vocab = admit.sampling, admit.row, self.tables, self._model.config.vocab
+        self._alternatives[row] = s.logprobs
+        penalties = s.presence_penalty, s.frequency_penalty, s.repetition_penalty
+        entries = [
+            (tables.floats, [s.temperature, s.top_p, s.min_p, *penalties]),
+            (tables.ints, [s.seed, s.top_k, -1 if s.logprobs is None else s.logprobs, len(s.logit_bias)]),
+            (tables.bias_tokens, list(s.logit_bias)),
+            (tables.bias_values, list(s.logit_bias.values())),
+        ]
+        for table, values in entries:
+            if values:
+                self._ops.write(table[row, : len(values)], torch.tensor(values, dtype=table.dtype))
+        if s.penalised:
+            seen = 2 * torch.tensor(admit.reply, dtype=torch.int32).bincount(minlength=vocab).int()
+            seen[torch.tensor(admit.prompt)] |= 1
+            self._ops.write(tables.seen[row], seen)
+
+    def run(self, picks: list[Pick]) -> tuple[list[int], list[Logprobs | None]]:
+        tokens: list[int] = []
+        logprobs: list[Logprobs | None] = []
+        for first in range(0, len(picks), self._ops.logit_rows):
+            tile = picks[first : first + self._ops.logit_rows]
+            self.program(self._stage(tile))()
+            answers = self._tokens[: len(tile)].tolist()  # the one place where a step waits for the device
+            tokens += [answer[0] for answer in answers]
+            counts = [self._alternatives[pick.row] for pick in tile]
+            if counts.count(None) == len(tile):
+                logprobs += [None] * len(tile)
+                continue
+            for n, ids, values in zip(counts, answers, self._logprobs[: len(tile)].tolist(), strict=True):
+                top = list(zip(ids, values, strict=True))[1 : 1 + (n or 0)]
+                logprobs.append(None if n is None else Logprobs(values[0], top))
+        return tokens, logprobs
+
+    def program(self, bucket: int) -> Program:
+        if bucket not in self._programs:
+            self._programs[bucket] = self._ops.record(partial(self._sample, bucket))
+        return self._programs[bucket]
+
+    def rehearsal(self, count: int) -> Program:
+        return partial(self._sample, self._stage([PADDING] * min(count, self._ops.logit_rows)))
+
+    def _stage(self, picks: list[Pick]) -> int:
+        bucket = self._ops.bucket(len(picks))
+        columns = list(zip(*picks, *[PADDING] * (bucket - len(picks)), strict=True))
+        self._ops.write(self._columns(bucket), torch.tensor(columns, dtype=torch.int32))
+        return bucket
+
+    def _columns(self, count: int) -> Tensor:  # [a Pick's fields, count]
+        return self._asked[: len(Pick._fields) * count].view(-1, count)
+
+    def _sample(self, count: int) -> None:
+        index, rows, positions, targets = self._columns(count)
+        x = self._ops.buffer("picked", count, self._hidden.shape[1])
+        self._ops.gather(x, self._hidden, index)
+        picks = Picks(rows, positions, targets, self._tokens[:count], self._logprobs[:count])
+        self._ops.sample(self._model.logits(x), self.tables, picks)

@@ -1,0 +1,185 @@
+"""What a config.json says about a model, in one form for every architecture."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from candelabra.errors import CandelabraError
+from candelabra.files import read_json
+from candelabra.models.families import FAMILIES, Family
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class DeltaConfig:
+    key_heads: int
+    value_heads: int
+    dim: int
+
+
+@dataclass(frozen=True)
+class MoeConfig:
+    experts: int
+    top_k: int
+    width: int
+    shared_width: int
+    renormalize: bool
+
+
+@dataclass(frozen=True)
+class LayerConfig:
+    delta: DeltaConfig | None  # None: attention
+    window: int
+    moe: MoeConfig | None  # None: a dense MLP
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    family: Family
+    vocab: int
+    hidden: int
+    layers: list[LayerConfig]
+    heads: int
+    kv_heads: int
+    head_dim: int
+    attention_bias: bool
+    mlp_width: int
+    eps: float
+    context: int
+    tied: bool
+    rope: dict[str, Any]
+    quantization: dict[str, Any]
+    # Granite scales four things that other models leave alone.
+    embedding_scale: float
+    residual_scale: float
+    attention_scale: float
+    logit_scale: float
+
+
+class Entries:
+    """Typed access to a config, with errors that name the entry."""
+
+    def __init__(self, values: dict[str, Any], path: Path) -> None:
+        self.values, self.path = values, path
+
+    def get(self, name: str, kind: type[T], default: T | None = None) -> T:
+        value = self.values.get(name)
+        if value is None and default is None:
+            raise CandelabraError(f"{self.path} lacks `{name}`")
+        try:
+            return msgspec.convert(default if value is None else value, kind)
+        except msgspec.ValidationError as error:
+            raise CandelabraError(f"{self.path}: `{name}` is {value!r}. {error}") from None
+
+    def size(self, name: str, default: int | None = None) -> int:
+        value = self.get(name, int, default)
+        if value < 1:
+            raise CandelabraError(f"{self.path}: `{name}` is {value}, and must be positive")
+        return value
+
+    def require(self, condition: bool, what: str) -> None:
+        if not condition:
+            raise CandelabraError(f"{self.path}: {what}")
+
+
+def read_config(folder: Path) -> ModelConfig:
+    path = folder / "config.json"
+    outer = read_json(path)
+    kind = str(outer.get("model_type"))
+    family = FAMILIES.get(kind.removesuffix("_text"))
+    if family is None:
+        raise CandelabraError(f"{path}: the architecture `{kind}` is not one of {', '.join(FAMILIES)}")
+    text = Entries(outer, path).get("text_config", dict, {})
+    entries = Entries(outer | text, path)
+    activation = entries.get("hidden_act", str, "silu")
+    entries.require(activation in ("silu", "swish"), f"the activation `{activation}` is not supported")
+    hidden, heads = entries.size("hidden_size"), entries.size("num_attention_heads")
+    kv_heads, head_dim = entries.size("num_key_value_heads", heads), entries.size("head_dim", hidden // heads)
+    entries.require(heads % kv_heads == 0, f"{heads} attention heads cannot share {kv_heads} KV heads evenly")
+    layers = _layers(entries, family)
+    return ModelConfig(
+        family=family,
+        vocab=entries.size("vocab_size"),
+        hidden=hidden,
+        layers=layers,
+        heads=heads,
+        kv_heads=kv_heads,
+        head_dim=head_dim,
+        attention_bias=family.qkv_bias or entries.get("attention_bias", bool, False),
+        mlp_width=0 if all(layer.moe for layer in layers) else entries.size("intermediate_size"),
+        eps=entries.get("rms_norm_eps", float, 1e-6),
+        context=entries.size("max_position_embeddings"),
+        tied=Entries(text | outer, path).get("tie_word_embeddings", bool, False),
+        rope=_rope(entries, family),
+        quantization=entries.get("quantization_config", dict, {}) or _separate_quantization(folder),
+        embedding_scale=entries.get("embedding_multiplier", float, 1.0),
+        residual_scale=entries.get("residual_multiplier", float, 1.0),
+        attention_scale=entries.get("attention_multiplier", float, head_dim**-0.5),
+        logit_scale=1 / entries.get("logits_scaling", float, 1.0),
+    )
+
+
+def _layers(entries: Entries, family: Family) -> list[LayerConfig]:
+    count = entries.size("num_hidden_layers")
+    slides = entries.get("use_sliding_window", bool, family.slides)
+    window = entries.get("sliding_window", int, 0) if slides else 0
+
+    def usual_kind(index: int) -> str:
+        if family.hybrid and (index + 1) % entries.size("full_attention_interval", 4):
+            return "linear_attention"
+        return "sliding_attention" if index >= entries.get("max_window_layers", int, 0) else "full_attention"
+
+    kinds = entries.get("layer_types", list[str], [usual_kind(index) for index in range(count)])
+    entries.require(len(kinds) == count, f"`layer_types` has {len(kinds)} entries for {count} layers")
+    unknown = set(kinds) - {"linear_attention", "sliding_attention", "full_attention"}
+    entries.require(not unknown, f"layers of type {', '.join(unknown)} are not supported")
+    dense, step = entries.get("mlp_only_layers", list[int], []), entries.size("decoder_sparse_step", 1)
+    return [
+        LayerConfig(
+            delta=_delta(entries) if kind == "linear_attention" else None,
+            window=window if kind == "sliding_attention" else 0,
+            moe=_moe(entries, family) if family.moe and i not in dense and (i + 1) % step == 0 else None,
+        )
+        for i, kind in enumerate(kinds)
+    ]
+
+
+def _delta(entries: Entries) -> DeltaConfig:
+    keys, values = entries.size("linear_num_key_heads"), entries.size("linear_num_value_heads")
+    dim = entries.size("linear_key_head_dim")
+    entries.require(values % keys == 0, f"{values} DeltaNet value heads cannot share {keys} key heads evenly")
+    entries.require(entries.size("linear_value_head_dim") == dim, "DeltaNet keys and values differ in width")
+    entries.require(entries.size("linear_conv_kernel_dim", 4) == 4, "the convolution must have 4 taps")
+    return DeltaConfig(keys, values, dim)
+
+
+def _moe(entries: Entries, family: Family) -> MoeConfig:
+    def either(first: str, second: str) -> int:
+        return entries.size(first if first in entries.values else second)
+
+    experts, top_k = either("num_local_experts", "num_experts"), entries.size("num_experts_per_tok")
+    entries.require(top_k <= experts, f"a token cannot use {top_k} of {experts} experts")
+    return MoeConfig(
+        experts=experts,
+        top_k=top_k,
+        width=either("moe_intermediate_size", "intermediate_size"),
+        shared_width=entries.get("shared_expert_intermediate_size", int, 0),
+        renormalize=entries.get("norm_topk_prob", bool, family.renormalize),
+    )
+
+
+def _rope(entries: Entries, family: Family) -> dict[str, Any]:
+    """transformers 4 spread these over the config; transformers 5 keeps them together."""
+    older = {
+        "rope_theta": entries.get("rope_theta", float, 10000.0),
+        "partial_rotary_factor": entries.get("partial_rotary_factor", float, family.rotary_share),
+    }
+    return older | entries.get("rope_parameters", dict, {}) | entries.get("rope_scaling", dict, {})
+
+
+def _separate_quantization(folder: Path) -> dict[str, Any]:
+    path = folder / "quantize_config.json"  # all that early AutoGPTQ wrote
+    return {"quant_method": "gptq"} | read_json(path) if path.exists() else {}

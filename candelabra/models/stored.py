@@ -1,0 +1,116 @@
+"""A matrix as it lies in a checkpoint, and how a rank cuts its shard from it. This holds for every format."""
+
+from dataclasses import dataclass, replace
+from math import gcd
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from candelabra.ops.weight import GROUP_UNIT, Weight, pack_fields, unpack_fields
+
+Index = slice | Tensor
+ALL = slice(None)
+PADDED_GROUP = 32  # uneven groups are padded to a multiple of this
+
+
+@dataclass(frozen=True)
+class Stored:
+    """`weight` holds views of the file, with columns in their natural order and groups as they come."""
+
+    weight: Weight
+    group: int = 0  # column k is in group k // group; the last may be short
+    groups: Tensor | None = None  # [K]: with act-order, each column's group
+
+    def expert(self, index: int) -> "Stored":
+        """One matrix of a stack."""
+        groups = None if self.groups is None else self.groups[index]
+        return replace(self, weight=self.weight.map(lambda tensor: tensor[index]), groups=groups)
+
+    def rows(self, index: Index) -> "Stored":
+        return replace(self, weight=self.weight.map(lambda tensor: tensor[index]))
+
+    def columns(self, index: Index = ALL) -> Weight:
+        """These inputs alone, in the even groups that kernels need."""
+        weight = self.weight
+        if weight.scales is None:
+            return weight.replace(codes=weight.codes[:, index])
+        if self.groups is None and isinstance(index, slice):
+            start, stop, _ = index.indices(weight.columns)
+            group = gcd(*(b - a for a, b in _pieces(start, stop, self.group)))
+            if group % GROUP_UNIT == 0 and start % GROUP_UNIT == 0:
+                codes = weight.codes[:, start * weight.bits // 32 : stop * weight.bits // 32]
+                if group == self.group:
+                    return _with_groups(weight, codes, slice(start // group, stop // group))
+                return _with_groups(weight, codes, torch.arange(start, stop, group) // self.group)
+        groups = torch.arange(weight.columns) // self.group if self.groups is None else self.groups
+        return _regroup(weight, unpack_fields(weight.codes, weight.bits)[:, index], groups[index])
+
+    def sorted_columns(self, span: slice) -> Index:
+        """`span` of the columns once they are sorted by group. A shard cut that way needs no permutation."""
+        return span if self.groups is None else self.groups.argsort(stable=True)[span]
+
+
+def _pieces(start: int, stop: int, group: int) -> list[tuple[int, int]]:
+    """The first, the last and one whole group within start..stop: between them, every length there is."""
+    first, last = min(stop, start - start % group + group), max(start, stop - stop % group)
+    return [(start, first), (last, stop), (0, group * (last > first))]
+
+
+def _with_groups(weight: Weight, codes: Tensor, groups: Index, perm: Tensor | None = None) -> Weight:
+    scales, zeros = (None if t is None else t[:, groups] for t in (weight.scales, weight.zeros))
+    return weight.replace(codes=codes, scales=scales, zeros=zeros, perm=perm)
+
+
+def _regroup(weight: Weight, fields: Tensor, groups: Tensor) -> Weight:  # fields [N, K], groups [K]
+    """Sort the columns by group, and pad the groups to a common size."""
+    ids, counts = groups.unique(return_counts=True)
+    lengths = counts.tolist()
+    size = gcd(*lengths)
+    if size % GROUP_UNIT:
+        size = PADDED_GROUP
+    runs = groups.argsort(stable=True).split(lengths)
+    perm = torch.cat([F.pad(run, (0, -len(run) % size), value=-1) for run in runs])
+    sources = ids.long().repeat_interleave((counts + size - 1) // size)
+    natural = torch.equal(perm, torch.arange(len(groups)))
+    return _with_groups(
+        weight, pack_fields(fields[:, perm], weight.bits), sources, None if natural else perm.int()
+    )
+
+
+def stack(experts: list[Weight]) -> Weight:
+    """One weight with a leading axis of experts. Where they differ in grouping, all take the most general."""
+    first = experts[0]
+    if any(_form(weight) != _form(first) for weight in experts):
+        experts = _unify(experts)
+    tensors = [weight.tensors() for weight in experts]
+    return first.replace(**{name: _stack([each[name] for each in tensors]) for name in tensors[0]})
+
+
+def _stack(tensors: list[Tensor]) -> Tensor:
+    if tensors[0].stride(0) == 1 and tensors[0].dim() == 2:  # stored transposed: copy it as it lies
+        return torch.stack([tensor.T for tensor in tensors]).mT
+    return torch.stack(tensors)
+
+
+def _form(weight: Weight) -> object:
+    return weight.columns, weight.group, weight.zeros is None, weight.perm is None
+
+
+def _unify(experts: list[Weight]) -> list[Weight]:
+    group, columns = gcd(*(weight.group for weight in experts)), max(weight.columns for weight in experts)
+    permuted = any(weight.perm is not None for weight in experts)
+    asymmetric = any(weight.zeros is not None for weight in experts)
+
+    def general(weight: Weight) -> Weight:
+        assert weight.scales is not None
+        spare = columns - weight.columns
+        perm = torch.arange(weight.columns, dtype=torch.int32) if weight.perm is None else weight.perm
+        return weight.replace(
+            codes=F.pad(weight.codes, (0, spare * weight.bits // 32)),
+            scales=F.pad(weight.scales, (0, spare // group)),
+            zeros=F.pad(weight.explicit_zeros(), (0, spare // group)) if asymmetric else None,
+            perm=F.pad(perm, (0, spare), value=-1) if permuted else None,
+        )
+
+    return [general(weight.with_group(group)) for weight in experts]

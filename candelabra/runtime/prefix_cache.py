@@ -1,0 +1,165 @@
+"""Who holds which KV page and state slot, and which prefixes can be resumed from them.
+
+The ranks run steps and copies in order. So memory can be handed on as soon as its last use is scheduled, and
+a page counts as written as soon as the step that writes it is.
+"""
+
+from bisect import bisect_left, insort
+from collections import OrderedDict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from operator import attrgetter
+
+from candelabra.limits import PAGE
+
+Tokens = tuple[int, ...]
+by_tokens = attrgetter("tokens")
+
+
+@dataclass(eq=False, slots=True)
+class Page:
+    """A node of the tree of prefixes. Only a full page has children or more than one holder."""
+
+    id: int
+    tokens: Tokens = ()
+    parent: "Page | None" = None  # None until it is published
+    children: list["Page"] = field(default_factory=list)  # sorted by their tokens
+    snapshots: dict[Tokens, int] = field(
+        default_factory=dict
+    )  # the slot with the state this far past the page
+    holders: int = 0
+
+    def nearest_child(self, tokens: Tokens) -> tuple["Page | None", int]:
+        """The child that agrees longest with these tokens, and for how many. It sorts next to them."""
+        index = bisect_left(self.children, tokens, key=by_tokens)
+        near = [
+            (child, _common(child.tokens, tokens)) for child in self.children[max(0, index - 1) : index + 1]
+        ]
+        return max(near, key=lambda pair: pair[1], default=(None, 0))
+
+
+@dataclass(frozen=True)
+class Hit:
+    length: int  # tokens that need not be computed
+    pages: list[Page]  # that hold them; a last one that is only partly wanted must be copied
+    slot: int | None  # with the recurrent state after them
+    shared: int  # tokens whose keys and values are there; above `length` where a snapshot is lacking
+
+
+class PrefixCache:
+    def __init__(self, pages: int, slots: int) -> None:
+        self._root = Page(0)
+        self._free_pages = list(range(pages, 0, -1))
+        self._free_slots = list(range(slots, 0, -1))
+        self._stateful = slots > 0
+        # Least recently used first. A child is never used later than its parent, so the first is a leaf.
+        self._idle: OrderedDict[Page, None] = OrderedDict()
+        self._snapshots: OrderedDict[int, tuple[Page, Tokens]] = OrderedDict()
+
+    @property
+    def spare_pages(self) -> int:
+        return len(self._free_pages) + len(self._idle)
+
+    @property
+    def spare_slots(self) -> int:
+        return len(self._free_slots) + len(self._snapshots)
+
+    def find(self, tokens: Sequence[int], limit: int) -> Hit:
+        """The longest prefix of tokens[:limit] to resume from."""
+        path, shared = [self._root], 0
+        while shared == (len(path) - 1) * PAGE:
+            child, common = path[-1].nearest_child(tuple(tokens[shared : min(limit, shared + PAGE)]))
+            if child is None or not common:
+                break
+            path.append(child)
+            shared += common
+        length, slot = self._last_snapshot(path, tokens, shared) if self._stateful else (shared, None)
+        return Hit(length, path[1 : 1 + -(-length // PAGE)], slot, shared)
+
+    def hold(self, pages: list[Page]) -> None:
+        for page in pages:
+            page.holders += 1
+            self._idle.pop(page, None)
+
+    def release(self, pages: list[Page]) -> None:
+        for page in reversed(pages):
+            page.holders -= 1
+            if page.holders:
+                continue
+            if page.parent:
+                self._idle[page] = None
+            else:
+                self._free_pages.append(page.id)
+
+    def take_page(self) -> Page:
+        if self._free_pages:
+            return Page(self._free_pages.pop(), holders=1)
+        evicted, _ = self._idle.popitem(last=False)
+        _unlink(evicted)
+        for slot in evicted.snapshots.values():
+            del self._snapshots[slot]
+            self._free_slots.append(slot)
+        return Page(evicted.id, holders=1)
+
+    def publish(self, pages: list[Page], index: int, tokens: Tokens) -> Page:
+        """Let others find that pages[index] begins with these tokens. Returns the page to hold from now on:
+        another one, if the tree has the same full page already."""
+        page, parent = pages[index], pages[index - 1] if index else self._root
+        _unlink(page)
+        twin, common = parent.nearest_child(tokens)
+        if twin and common == PAGE:
+            self.hold([twin])
+            self.release([page])
+            return twin
+        page.tokens, page.parent = tokens, parent
+        insort(parent.children, page, key=by_tokens)
+        return page
+
+    def take_slot(self) -> int:
+        if self._free_slots:
+            return self._free_slots.pop()
+        slot, (page, tail) = self._snapshots.popitem(last=False)
+        del page.snapshots[tail]
+        return slot
+
+    def release_slot(self, slot: int) -> None:
+        self._free_slots.append(slot)
+
+    def touch_snapshot(self, slot: int) -> None:
+        self._snapshots.move_to_end(slot)
+
+    def keep_snapshot(self, slot: int, pages: list[Page], tokens: Sequence[int], length: int) -> None:
+        """Take over a slot that holds the state after tokens[:length], whose pages are published."""
+        full = length // PAGE
+        page, tail = pages[full - 1] if full else self._root, tuple(tokens[full * PAGE : length])
+        if tail in page.snapshots:
+            self._free_slots.append(page.snapshots[tail])
+            del self._snapshots[page.snapshots[tail]]
+        page.snapshots[tail] = slot
+        self._snapshots[slot] = page, tail
+
+    def forget(self) -> None:
+        """Nothing published so far will be found again. Its memory comes back as it ages."""
+        self._root = Page(0)
+
+    @staticmethod
+    def _last_snapshot(path: list[Page], tokens: Sequence[int], shared: int) -> tuple[int, int | None]:
+        for depth in range(shared // PAGE, -1, -1):
+            start, snapshots = depth * PAGE, path[depth].snapshots
+            for end in range(min(shared, start + PAGE - 1), start - 1, -1) if snapshots else ():
+                if (tail := tuple(tokens[start:end])) in snapshots:
+                    return end, snapshots[tail]
+        return 0, None
+
+
+def _unlink(page: Page) -> None:
+    if page.parent:
+        siblings = page.parent.children
+        del siblings[siblings.index(page, bisect_left(siblings, page.tokens, key=by_tokens))]
+        page.parent = None
+
+
+def _common(a: Tokens, b: Tokens) -> int:
+    if a == b:
+        return len(a)
+    return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))

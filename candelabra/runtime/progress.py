@@ -1,0 +1,57 @@
+"""Show each rank's loading: a bar each on a terminal, plain lines elsewhere."""
+
+import logging
+import sys
+import time
+from typing import Protocol
+
+from rich.console import Console
+from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeElapsedColumn
+
+from candelabra.comm.messages import Heartbeat
+from candelabra.units import show_size
+
+log = logging.getLogger("candelabra")
+LINE_EVERY = 5  # seconds
+
+
+class Tracker(Protocol):
+    def update(self, rank: int, beat: Heartbeat) -> None: ...
+
+    def close(self) -> None: ...
+
+
+def track(ranks: int) -> Tracker:
+    return Bars(ranks) if sys.stderr.isatty() else Lines()
+
+
+class Bars:
+    def __init__(self, ranks: int) -> None:
+        label = TextColumn("rank {task.fields[rank]}  {task.description:<10}")
+        columns = label, BarColumn(), DownloadColumn(binary_units=True), TimeElapsedColumn()
+        self._bars = Progress(*columns, console=Console(stderr=True))
+        self._tasks = [self._bars.add_task("starting", total=None, rank=rank) for rank in range(ranks)]
+        self._bars.start()
+
+    def update(self, rank: int, beat: Heartbeat) -> None:
+        self._bars.update(
+            self._tasks[rank], description=beat.phase, completed=beat.loaded, total=beat.total or None
+        )
+
+    def close(self) -> None:
+        self._bars.stop()
+
+
+class Lines:
+    def __init__(self) -> None:
+        self._shown: dict[int, tuple[str, float]] = {}
+
+    def update(self, rank: int, beat: Heartbeat) -> None:
+        phase, when = self._shown.get(rank, ("", 0))
+        if beat.phase != phase or time.monotonic() - when > LINE_EVERY:
+            self._shown[rank] = beat.phase, time.monotonic()
+            amount = f", {show_size(beat.loaded)} of {show_size(beat.total)}" if beat.total else ""
+            log.info("rank %d: %s%s", rank, beat.phase, amount)
+
+    def close(self) -> None:
+        pass

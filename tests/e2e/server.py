@@ -1,0 +1,71 @@
+"""Run the real command on a free loopback port."""
+
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import httpx
+import psutil
+
+COMMAND = (sys.executable, "-m", "candelabra", "--cpu")
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+
+
+def wait_until(condition, what, seconds=300):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.02)
+    return result
+
+
+class Server:
+    def __init__(self, process, log_path):
+        self.process, self._log_path = process, log_path
+
+    def log(self):
+        return self._log_path.read_text()
+
+    def wait_for_log(self, pattern):
+        def found():
+            alive = self.process.poll() is None
+            match = re.search(pattern, self.log())
+            assert match or alive, f"the server exited:\n{self.log()}"
+            return match
+
+        return wait_until(found, pattern)
+
+    @property
+    def url(self):
+        return self.wait_for_log(r"listening on (\S+)\n")[1]
+
+    def ranks(self):
+        return sorted(psutil.Process(self.process.pid).children(), key=lambda rank: rank.pid)
+
+    def complete(self, prompt, **options):
+        response = httpx.post(f"{self.url}/v1/completions", json={"prompt": prompt, **options}, timeout=600)
+        assert response.status_code == 200, response.text
+        return response.json()
+
+
+@contextmanager
+def serve(model, *flags, ready=True, command=COMMAND, **popen):
+    with tempfile.NamedTemporaryFile() as log:
+        arguments = [*command, "--m", str(model), "--p", "0", *map(str, flags)]
+        server = Server(subprocess.Popen(arguments, stdout=log, stderr=log, **popen), Path(log.name))
+        try:
+            if ready:
+                server.wait_for_log("is ready after")
+            yield server
+        finally:
+            server.process.terminate()
+            server.process.wait(60)
+
+
+def ranks_flag(count):
+    return "--d", ",".join(map(str, range(count)))
