@@ -1,5 +1,6 @@
 """A `Device` whose memory is CPU tensors and whose kernels are emulated."""
 
+import ctypes
 import weakref
 from contextlib import contextmanager
 from math import prod
@@ -35,7 +36,7 @@ class Emulator(Device):
     def empty(self, shape, dtype):
         """Every bit is set, so a float that was never written is a NaN."""
         tensor = torch.empty(tuple(shape), dtype=dtype)
-        tensor.view(-1).view(torch.uint8).fill_(0xFF)
+        ctypes.memset(tensor.data_ptr(), 0xFF, tensor.nbytes)
         self._memory.add(tensor.untyped_storage())
         return tensor
 

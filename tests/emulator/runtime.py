@@ -99,9 +99,10 @@ class Job:
         if fault.address != NO_ADDRESS:
             lines.append(self._locate(fault.address))
         if fault.other_pc != NOWHERE:
-            lines.append(
-                f"against thread {_index(fault.other_thread, self._block)} at {places[fault.other_pc]}"
-            )
+            # Only one of several readers is remembered, and it may be this very thread.
+            other = fault.other_thread
+            who = "another thread" if other == fault.thread else f"thread {_index(other, self._block)}"
+            lines.append(f"against {who} at {places[fault.other_pc]}")
         return "\n  ".join(lines)
 
     def _locate(self, address):

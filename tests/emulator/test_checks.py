@@ -155,7 +155,7 @@ def test_an_error_names_the_source_lines_of_both_threads(bench):
     def line(text):
         return SOURCE[: SOURCE.index(text)].count("\n") + 1
 
-    read, copy, call = line("x[T] = stages[bug]"), line("cp.async.ca"), line("copy(&stages[1]")
+    read, copy, call = line("x[T] = stages[bug]"), line('"r"(bytes)'), line("copy(&stages[1]")
     pattern = rf"at bench.cu:{read}: ld.shared(.|\n)*at bench.cu:{copy} in bench.cu:{call}: cp.async"
     with pytest.raises(EmulatorError, match=pattern):
         bench.run("wait_count_off_by_one", 1, 64, torch.zeros(256), 1)

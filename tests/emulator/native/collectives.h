@@ -7,7 +7,8 @@ constexpr u32 UNDEFINED = ~0u;  // a NaN in every float format
 enum class Shuffle { UP, DOWN, BUTTERFLY, INDEX };
 
 // Operands: the value, whether its source was in range, a, b, c (segment mask and clamp), the member mask.
-template <Shuffle MODE> void shuffle(Warp& warp, const Instruction& ins) {
+template <Shuffle MODE>
+void shuffle(Warp& warp, const Instruction& ins) {
     if (!gather(warp, ins.operands[5])) return;
     const u32 *a = warp.lanes<u32>(ins.operands[2]), *b = warp.lanes<u32>(ins.operands[3]);
     const u32 *c = warp.lanes<u32>(ins.operands[4]), *members = warp.lanes<u32>(ins.operands[5]);
@@ -34,10 +35,13 @@ HANDLER(shuffle_down) { shuffle<Shuffle::DOWN>(warp, ins); }
 HANDLER(shuffle_bfly) { shuffle<Shuffle::BUTTERFLY>(warp, ins); }
 HANDLER(shuffle_idx) { shuffle<Shuffle::INDEX>(warp, ins); }
 
-HANDLER(active_mask) { EACH_LANE(lane, warp.active) warp.set(ins.operands[0], lane, warp.active); }
+HANDLER(active_mask) {
+    EACH_LANE(lane, warp.active) warp.set(ins.operands[0], lane, warp.active);
+}
 
 // Operands: the result, a, the member mask. `combine` gets the lanes that take part, and the lane that asks.
-template <class Combine> void across_lanes(Warp& warp, const Instruction& ins, bool per_lane, Combine combine) {
+template <class Combine>
+void across_lanes(Warp& warp, const Instruction& ins, bool per_lane, Combine combine) {
     if (!gather(warp, ins.operands[2])) return;
     u32 results[LANES] = {}, previous = 0, result = 0;
     EACH_LANE(lane, warp.active) {
@@ -69,7 +73,8 @@ inline u32 matching(const Warp& warp, Operand values, u32 members, u32 lane) {
 }
 
 HANDLER(match_any) {
-    across_lanes(warp, ins, true, [&](u32 members, u32 lane) { return matching(warp, ins.operands[1], members, lane); });
+    across_lanes(warp, ins, true,
+                 [&](u32 members, u32 lane) { return matching(warp, ins.operands[1], members, lane); });
 }
 
 HANDLER(match_all) {
@@ -96,7 +101,7 @@ REDUCE(min_u32, u32, std::min(a, b))
 REDUCE(min_s32, s32, std::min(a, b))
 REDUCE(max_u32, u32, std::max(a, b))
 REDUCE(max_s32, s32, std::max(a, b))
-REDUCE(and_b32, u32, a & b)
+REDUCE(and_b32, u32, a& b)
 REDUCE(or_b32, u32, a | b)
 REDUCE(xor_b32, u32, a ^ b)
 
@@ -123,7 +128,8 @@ HANDLER(load_matrix) {
     u32 lanes = ALL_LANES >> (LANES - 8 * ins.count);
     each_span(warp, addresses, lanes, 16, SHARED, Access::READ, [&](const Span& span) {
         check_reads(warp, span, 16);
-        EACH_LANE(lane, span.lanes) memcpy(warp.lanes<u32>(ins.operands[lane / 8]) + lane % 8 * 4, span.host(lane), 16);
+        EACH_LANE(lane, span.lanes)
+            memcpy(warp.lanes<u32>(ins.operands[lane / 8]) + lane % 8 * 4, span.host(lane), 16);
     });
 }
 
@@ -133,7 +139,8 @@ HANDLER(transpose_matrix) {
 
 // D [16, 8] = A [16, 8 STEPS] B + C. Operands: 4 of D, 2 STEPS of A, STEPS of B, 4 of C.
 // A's fragments go down, then across. B's are transposed. D and C hold a column pair in two registers.
-template <class Format, int STEPS> void multiply(Warp& warp, const Instruction& ins) {
+template <class Format, int STEPS>
+void multiply(Warp& warp, const Instruction& ins) {
     if (!gather_whole(warp)) return;
     const Operand *d = ins.operands, *a = d + 4, *b = a + 2 * STEPS, *c = b + STEPS;
     f32x8 right[STEPS][8], sums[2][8];
@@ -156,7 +163,8 @@ template <class Format, int STEPS> void multiply(Warp& warp, const Instruction& 
     }
     for (int half = 0; half < 2; half++) {
         const f32* sum = reinterpret_cast<f32*>(sums[half]);
-        f32 *__restrict even = warp.lanes<f32>(d[2 * half]), *__restrict odd = warp.lanes<f32>(d[2 * half + 1]);
+        f32* __restrict even = warp.lanes<f32>(d[2 * half]), * __restrict odd =
+                                                                 warp.lanes<f32>(d[2 * half + 1]);
         for (int lane = 0; lane < LANES; lane++) even[lane] = sum[2 * lane], odd[lane] = sum[2 * lane + 1];
     }
 }

@@ -32,7 +32,8 @@ inline void count_shared(Machine& machine, const u64* addresses, u32 lanes, u32 
         u64 sorted[LANES];
         u32 count = distinct(addresses, lanes & ALL_LANES >> (LANES - per_phase) << first, sorted);
         u32 words[32] = {};
-        for (u32 i = 0; i < count; i++) words[sorted[i] / 4 % 32] += i == 0 || sorted[i] / 4 != sorted[i - 1] / 4;
+        for (u32 i = 0; i < count; i++)
+            words[sorted[i] / 4 % 32] += i == 0 || sorted[i] / 4 != sorted[i - 1] / 4;
         machine.counts.wavefronts += *std::max_element(words, words + 32);
         machine.counts.ideal_wavefronts += count > 0;
     }

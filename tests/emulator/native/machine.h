@@ -56,10 +56,9 @@ struct Launch {
 struct Access {
     enum Spread : u8 { ONE_THREAD, ONE_WARP, MANY_WARPS };
     enum Kind : u8 { READ, WRITE, ATOMIC, IN_FLIGHT };
-    u32 time, pc;
-    u16 thread;
-    Spread spread;
-    Kind kind;
+    u64 time : 30, pc : 20, thread : 10;  // one word, because copying these is the detector's main cost
+    Spread spread : 2;
+    Kind kind : 2;
 };
 
 struct Cell {
@@ -145,5 +144,6 @@ inline u32 first_lane(u32 mask) { return __builtin_ctz(mask); }
 
 [[noreturn]] inline void fail(const Warp& warp, u32 lane, const char* reason, u64 address = ~0ull,
                               u32 other_thread = NOWHERE, u32 other_pc = NOWHERE) {
-    throw Fault{warp.block->index, warp.first_thread + lane, warp.pc - 1, other_thread, other_pc, address, reason};
+    throw Fault{
+        warp.block->index, warp.first_thread + lane, warp.pc - 1, other_thread, other_pc, address, reason};
 }

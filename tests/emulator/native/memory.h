@@ -12,8 +12,10 @@ struct Addresses {
         u64 window = space == SHARED ? SHARED_WINDOW : 0;
         const u64* wide = warp.lanes<u64>(base);
         const u32* narrow = warp.lanes<u32>(base);
-        if (base.wide()) for (int lane = 0; lane < LANES; lane++) of[lane] = window + wide[lane] + offset;
-        else for (int lane = 0; lane < LANES; lane++) of[lane] = window + u32(narrow[lane] + offset);
+        if (base.wide())
+            for (int lane = 0; lane < LANES; lane++) of[lane] = window + wide[lane] + offset;
+        else
+            for (int lane = 0; lane < LANES; lane++) of[lane] = window + u32(narrow[lane] + offset);
     }
 };
 
@@ -27,7 +29,8 @@ struct Span {
     u8* host(u32 lane) const { return reinterpret_cast<u8*>(addresses[lane] + shift + lane * lane_stride); }
 };
 
-inline const Region& find_region(const Warp& warp, u32 lane, u64 address, u32 size, Space space, bool writes) {
+inline const Region& find_region(const Warp& warp, u32 lane, u64 address, u32 size, Space space,
+                                 bool writes) {
     const Machine& machine = *warp.machine;
     for (const Region* region = machine.regions; region < machine.regions + machine.region_count; region++) {
         bool is_table = region->space == CONSTANT;
@@ -58,9 +61,11 @@ inline Span locate(Warp& warp, const Addresses& addresses, u32 lanes, u32 size, 
 
     u64 low_bits = 0;
     for (u64 address : addresses.of) low_bits |= address;
-    if (low_bits & (alignment - 1)) EACH_LANE(lane, span.lanes) {
-        if (addresses.of[lane] & (alignment - 1)) fail(warp, lane, "misaligned access", addresses.of[lane]);
-    }
+    if (low_bits & (alignment - 1))
+        EACH_LANE(lane, span.lanes) {
+            if (addresses.of[lane] & (alignment - 1))
+                fail(warp, lane, "misaligned access", addresses.of[lane]);
+        }
 
     if (region.space == SHARED) span.shift = u64(warp.block->shared.data()) - SHARED_WINDOW;
     if (region.space == PARAMETER) span.shift = u64(machine.parameters) - PARAMETER_WINDOW;
@@ -68,14 +73,15 @@ inline Span locate(Warp& warp, const Addresses& addresses, u32 lanes, u32 size, 
         span.lane_stride = machine.local_bytes;
         span.shift = u64(warp.block->local.data()) + warp.first_thread * span.lane_stride - LOCAL_WINDOW;
     }
-    if (machine.counting && region.space == GLOBAL) count_global(machine, addresses.of, span.lanes, size, kind);
+    if (machine.counting && region.space == GLOBAL)
+        count_global(machine, addresses.of, span.lanes, size, kind);
     if (machine.counting && region.space == SHARED) count_shared(machine, addresses.of, span.lanes, size);
     return span;
 }
 
 template <class Visit>
-INLINE void each_span(Warp& warp, const Addresses& addresses, u32 lanes, u32 size, Space space, Access::Kind kind,
-                      Visit visit) {
+INLINE void each_span(Warp& warp, const Addresses& addresses, u32 lanes, u32 size, Space space,
+                      Access::Kind kind, Visit visit) {
     while (lanes) {
         Span span = locate(warp, addresses, lanes, size, size, space, kind);
         visit(span);
@@ -95,13 +101,17 @@ inline void check_reads(const Warp& warp, const Span& span, u32 size) {
     }
 }
 
-template <class Element, class Register> void load_element(const Span span, u32 offset, Register* __restrict to) {
+template <class Element, class Register>
+void load_element(const Span span, u32 offset, Register* __restrict to) {
     auto load = [&](u32 lane) { to[lane] = *reinterpret_cast<const Element*>(span.host(lane) + offset); };
-    if (span.lanes == ALL_LANES && !span.lane_stride) for (u32 lane = 0; lane < LANES; lane++) load(lane);
-    else EACH_LANE(lane, span.lanes) load(lane);
+    if (span.lanes == ALL_LANES && !span.lane_stride)
+        for (u32 lane = 0; lane < LANES; lane++) load(lane);
+    else
+        EACH_LANE(lane, span.lanes) load(lane);
 }
 
-template <class Element> void load_elements(const Warp& warp, const Instruction& ins, const Span& span) {
+template <class Element>
+void load_elements(const Warp& warp, const Instruction& ins, const Span& span) {
     for (u32 i = 0; i < ins.count; i++) {
         Operand to = ins.operands[i];
         if (to.wide()) load_element<Element>(span, i * sizeof(Element), warp.lanes<u64>(to));
@@ -128,7 +138,8 @@ HANDLER(load) {
     });
 }
 
-template <class Element> void store_elements(const Warp& warp, const Instruction& ins, const Span& span) {
+template <class Element>
+void store_elements(const Warp& warp, const Instruction& ins, const Span& span) {
     u32 size = ins.size * ins.count;
     EACH_LANE(lane, span.lanes) {
         Element* to = reinterpret_cast<Element*>(span.host(lane));
@@ -139,21 +150,23 @@ template <class Element> void store_elements(const Warp& warp, const Instruction
             to[i] = value;
         }
         for (u32 done = 0; span.shared && done < size; done += 16)
-            check_shared(warp, lane, span.addresses[lane] + done, std::min(size, 16u), Access::WRITE, unchanged);
+            check_shared(warp, lane, span.addresses[lane] + done, std::min(size, 16u), Access::WRITE,
+                         unchanged);
     }
 }
 
 // Operands: the address, the elements.
 HANDLER(store) {
     Addresses addresses(warp, ins.operands[0], ins.offset, ins.space);
-    each_span(warp, addresses, warp.active, ins.size * ins.count, ins.space, Access::WRITE, [&](const Span& span) {
-        switch (ins.size) {
-            case 1: return store_elements<u8>(warp, ins, span);
-            case 2: return store_elements<u16>(warp, ins, span);
-            case 4: return store_elements<u32>(warp, ins, span);
-            default: return store_elements<u64>(warp, ins, span);
-        }
-    });
+    each_span(warp, addresses, warp.active, ins.size * ins.count, ins.space, Access::WRITE,
+              [&](const Span& span) {
+                  switch (ins.size) {
+                      case 1: return store_elements<u8>(warp, ins, span);
+                      case 2: return store_elements<u16>(warp, ins, span);
+                      case 4: return store_elements<u32>(warp, ins, span);
+                      default: return store_elements<u64>(warp, ins, span);
+                  }
+              });
 }
 
 // Operands: the old value, the address, b, c.
@@ -180,13 +193,14 @@ inline void atomic(Warp& warp, const Instruction& ins, u64 (*update)(u64 old, u6
         }); \
     }
 
-template <class Format> u32 add_halves(u32 a, u32 b) {
+template <class Format>
+u32 add_halves(u32 a, u32 b) {
     return Format::encode(Format::decode(a) + Format::decode(b)) |
            Format::encode(Format::decode(a >> 16) + Format::decode(b >> 16)) << 16;
 }
 
 ATOMIC(add, u64, a + b)
-ATOMIC(and, u64, a & b)
+ATOMIC(and, u64, a& b)
 ATOMIC(or, u64, a | b)
 ATOMIC(xor, u64, a ^ b)
 ATOMIC(exch, u64, b)
@@ -208,8 +222,8 @@ ATOMIC(add_f64, u64, bits(as_f64(a) + as_f64(b)))
 ATOMIC(add_f16, u32, add_halves<F16>(a, b))
 ATOMIC(add_bf16, u32, add_halves<BF16>(a, b))
 
-// Operands: the shared address and its offset, the global address, how many bytes to read. The rest is zeroed.
-// The data moves at once; it is the race detector that keeps it out of reach until the wait.
+// Operands: the shared address and its offset, the global address, how many bytes to read. The rest is
+// zeroed. The data moves at once; it is the race detector that keeps it out of reach until the wait.
 HANDLER(copy_async) {
     Addresses targets(warp, ins.operands[0], s32(warp.get(ins.operands[1], 0)), SHARED);
     Addresses sources(warp, ins.operands[2], ins.offset, GLOBAL);
@@ -237,22 +251,27 @@ HANDLER(copy_async) {
         memcpy(to[lane], span.host(lane), wanted[lane]);
     }
     each_span(warp, sources, whole, ins.size, GLOBAL, Access::READ, [&](const Span& span) {
-        if (ins.size == 16) EACH_LANE(lane, span.lanes) memcpy(to[lane], span.host(lane), 16);
-        else EACH_LANE(lane, span.lanes) memcpy(to[lane], span.host(lane), ins.size);
+        if (ins.size == 16)
+            EACH_LANE(lane, span.lanes) memcpy(to[lane], span.host(lane), 16);
+        else
+            EACH_LANE(lane, span.lanes) memcpy(to[lane], span.host(lane), ins.size);
     });
     if (warp.machine->check_shared) warp.copies.push_back(copy);
 }
 
-HANDLER(commit_copies) { EACH_LANE(lane, warp.active) warp.committed[lane]++; }
+HANDLER(commit_copies) {
+    EACH_LANE(lane, warp.active) warp.committed[lane]++;
+}
 
 // Operand: how many of the newest groups may stay in flight.
 HANDLER(wait_for_copies) {
     u32 newest = warp.get(ins.operands[0], 0);
-    for (Copy& copy : warp.copies) EACH_LANE(lane, copy.lanes & warp.active) {
-        if (copy.groups[lane] + newest >= warp.committed[lane]) continue;
-        land_copy(warp, copy.offsets[lane], copy.size);
-        copy.lanes &= ~(1u << lane);
-    }
+    for (Copy& copy : warp.copies)
+        EACH_LANE(lane, copy.lanes & warp.active) {
+            if (copy.groups[lane] + newest >= warp.committed[lane]) continue;
+            land_copy(warp, copy.offsets[lane], copy.size);
+            copy.lanes &= ~(1u << lane);
+        }
     auto landed = [](const Copy& copy) { return !copy.lanes; };
     warp.copies.erase(std::remove_if(warp.copies.begin(), warp.copies.end(), landed), warp.copies.end());
 }

@@ -10,7 +10,8 @@ INLINE f64 as_f64(u64 x) { return __builtin_bit_cast(f64, x); }
 enum Rounding { RN, RZ, RM, RP };
 
 // A float narrower than f32. Without infinities, only the largest magnitude is a NaN.
-template <int EXPONENT, int MANTISSA, bool INFINITIES = true> struct Minifloat {
+template <int EXPONENT, int MANTISSA, bool INFINITIES = true>
+struct Minifloat {
     static constexpr int BIAS = (1 << (EXPONENT - 1)) - 1, DROPPED = 23 - MANTISSA;
     static constexpr s32 SIGN = 1 << (EXPONENT + MANTISSA), NOT_A_NUMBER = SIGN - 1;
     static constexpr s32 LARGEST = INFINITIES ? SIGN - (1 << MANTISSA) - 1 : SIGN - 2;
@@ -30,7 +31,11 @@ template <int EXPONENT, int MANTISSA, bool INFINITIES = true> struct Minifloat {
         s32 magnitude = bits(x) & 0x7fffffff, sign = bits(x) >> TO_F32_SIGN & SIGN;
         bool away = rounding == (sign ? RM : RP);
         s32 nearest = (1 << (DROPPED - 1)) - 1 + (magnitude >> DROPPED & 1);
-        s32 code = (magnitude - REBIAS + (rounding == RN ? nearest : away ? (1 << DROPPED) - 1 : 0)) >> DROPPED;
+        s32 code = (magnitude - REBIAS +
+                    (rounding == RN ? nearest
+                     : away         ? (1 << DROPPED) - 1
+                                    : 0)) >>
+                   DROPPED;
         if (EXPONENT < 8) {
             f32 steps = as_f32(magnitude) / SMALLEST;
             steps = rounding == RN ? __builtin_rintf(steps) : away ? __builtin_ceilf(steps) : steps;
@@ -47,11 +52,13 @@ using E4M3 = Minifloat<4, 3, false>;
 using E5M2 = Minifloat<5, 2>;
 
 // The 64 halves of a register, low before high.
-template <class Format> inline void unpack(const u32* __restrict pairs, f32* __restrict values) {
+template <class Format>
+inline void unpack(const u32* __restrict pairs, f32* __restrict values) {
     for (int i = 0; i < 2 * LANES; i++) values[i] = Format::decode(reinterpret_cast<const u16*>(pairs)[i]);
 }
 
-template <class Format> inline void pack(const f32* __restrict values, u32* __restrict pairs) {
+template <class Format>
+inline void pack(const f32* __restrict values, u32* __restrict pairs) {
     for (int i = 0; i < 2 * LANES; i++) reinterpret_cast<u16*>(pairs)[i] = Format::encode(values[i]);
 }
 
@@ -60,12 +67,15 @@ using f32x8 = f32 __attribute__((vector_size(32), aligned(4)));
 #ifdef __F16C__
 using s16x8 = s16 __attribute__((vector_size(16), aligned(4)));
 
-template <> inline void unpack<F16>(const u32* pairs, f32* values) {
+template <>
+inline void unpack<F16>(const u32* pairs, f32* values) {
     for (int i = 0; i < 8; i++) ((f32x8*)values)[i] = __builtin_ia32_vcvtph2ps256(((const s16x8*)pairs)[i]);
 }
 
-template <> inline void pack<F16>(const f32* values, u32* pairs) {
-    for (int i = 0; i < 8; i++) ((s16x8*)pairs)[i] = __builtin_ia32_vcvtps2ph256(((const f32x8*)values)[i], 0);
+template <>
+inline void pack<F16>(const f32* values, u32* pairs) {
+    for (int i = 0; i < 8; i++)
+        ((s16x8*)pairs)[i] = __builtin_ia32_vcvtps2ph256(((const f32x8*)values)[i], 0);
 }
 #endif
 
@@ -77,7 +87,8 @@ inline f32 round_to_odd(long double x) {
 }
 
 // `x` is whole already. The result saturates, and NaN gives 0.
-template <class Integer, class Float> INLINE Integer to_integer(Float x) {
+template <class Integer, class Float>
+INLINE Integer to_integer(Float x) {
     constexpr bool is_signed = Integer(-1) < 0;
     constexpr Integer high = ~0ull >> (64 - 8 * sizeof(Integer) + is_signed), low = ~high;
     return x != x ? 0 : x >= Float(high) ? high : x <= Float(low) ? low : Integer(x);
@@ -85,15 +96,23 @@ template <class Integer, class Float> INLINE Integer to_integer(Float x) {
 
 INLINE f32 flush(f32 x) { return bits(x) & 0x7f800000 ? x : as_f32(bits(x) & 0x80000000); }
 INLINE f64 flush(f64 x) { return bits(x) << 1 >> 53 ? x : as_f64(bits(x) >> 63 << 63); }
-template <class T> INLINE T unit_clamp(T x) { return x > 0 ? (x < 1 ? x : 1) : 0; }
-template <class T> INLINE T clamp(T x, T low, T high) { return x < low ? low : x > high ? high : x; }
+template <class T>
+INLINE T unit_clamp(T x) {
+    return x > 0 ? (x < 1 ? x : 1) : 0;
+}
+template <class T>
+INLINE T clamp(T x, T low, T high) {
+    return x < low ? low : x > high ? high : x;
+}
 
 // A NaN loses against a number, and -0 is less than +0.
-template <class T> INLINE T float_min(T a, T b) {
+template <class T>
+INLINE T float_min(T a, T b) {
     return a == b ? __builtin_bit_cast(T, bits(a) | bits(b)) : (a < b) | (b != b) ? a : b;
 }
 
-template <class T> INLINE T float_max(T a, T b) {
+template <class T>
+INLINE T float_max(T a, T b) {
     return a == b ? __builtin_bit_cast(T, bits(a) & bits(b)) : (a > b) | (b != b) ? a : b;
 }
 
@@ -114,24 +133,31 @@ INLINE u32 permute(u32 a, u32 b, u32 selector) {
     return pick(selector) | pick(selector >> 4) << 8 | pick(selector >> 8) << 16 | pick(selector >> 12) << 24;
 }
 
-template <class T> INLINE T shift_left(T x, u32 count) { return count < 8 * sizeof(T) ? T(x << count) : 0; }
+template <class T>
+INLINE T shift_left(T x, u32 count) {
+    return count < 8 * sizeof(T) ? T(x << count) : 0;
+}
 
-template <class T> INLINE T shift_right(T x, u32 count) {
+template <class T>
+INLINE T shift_right(T x, u32 count) {
     return count < 8 * sizeof(T) ? T(x >> count) : x < 0 ? T(-1) : 0;
 }
 
-template <class T> INLINE T extract_field(T x, u32 start, u32 length) {
+template <class T>
+INLINE T extract_field(T x, u32 start, u32 length) {
     constexpr u32 width = 8 * sizeof(T);
     u32 unused = length < width ? width - length : 0;
     return length ? shift_right(shift_left(shift_right(x, start), unused), unused) : 0;
 }
 
-template <class T> INLINE T insert_field(T field, T into, u32 start, u32 length) {
+template <class T>
+INLINE T insert_field(T field, T into, u32 start, u32 length) {
     T mask = shift_left(T(~shift_left(T(-1), length)), start);
     return (into & ~mask) | (shift_left(field, start) & mask);
 }
 
-template <class T> INLINE T reverse_bits(T x) {
+template <class T>
+INLINE T reverse_bits(T x) {
     T result = 0;
     for (u32 bit = 0; bit < 8 * sizeof(T); bit++) result = result << 1 | (x >> bit & 1);
     return result;

@@ -3,7 +3,7 @@
 #pragma once
 #include "machine.h"
 
-INLINE bool ordered(const Warp& warp, u32 lane, const Access& earlier) {
+INLINE bool ordered(const Warp& warp, u32 lane, Access earlier) {
     if (earlier.time < warp.barrier_time) return true;
     u32 other = earlier.thread - warp.first_thread;
     if (other >= LANES || earlier.spread == Access::MANY_WARPS) return false;
@@ -12,19 +12,20 @@ INLINE bool ordered(const Warp& warp, u32 lane, const Access& earlier) {
 }
 
 // Add an access that may rightly be concurrent with the earlier ones: a read, or an atomic.
-INLINE void join(const Warp& warp, u32 lane, Access& earlier, const Access& now) {
+INLINE void join(const Warp& warp, u32 lane, Access& earlier, Access now) {
     if (ordered(warp, lane, earlier)) {
         earlier = now;
         return;
     }
-    bool same_warp = earlier.thread - warp.first_thread < LANES;
-    earlier.spread = std::max(earlier.spread, same_warp ? Access::ONE_WARP : Access::MANY_WARPS);
+    bool same_warp = u32(earlier.thread - warp.first_thread) < LANES;
+    earlier.spread =
+        std::max<Access::Spread>(earlier.spread, same_warp ? Access::ONE_WARP : Access::MANY_WARPS);
     earlier.time = now.time;
 }
 
 // Two threads may store the same value: `unchanged` says that this store does.
-INLINE void check_cell(const Warp& warp, u32 lane, u32 offset, Cell& cell, const Access& now, bool unchanged) {
-    auto race = [&](const char* reason, const Access& other) {
+INLINE void check_cell(const Warp& warp, u32 lane, u32 offset, Cell& cell, Access now, bool unchanged) {
+    auto race = [&](const char* reason, Access other) {
         fail(warp, lane, reason, SHARED_WINDOW + offset, other.thread, other.pc);
     };
     bool reads = now.kind == Access::READ || now.kind == Access::ATOMIC;
@@ -42,7 +43,8 @@ INLINE void check_cell(const Warp& warp, u32 lane, u32 offset, Cell& cell, const
     else cell.write = now;
 }
 
-template <class Visit> INLINE void each_cell(const Warp& warp, u32 offset, u32 size, bool overwrites, Visit visit) {
+template <class Visit>
+INLINE void each_cell(const Warp& warp, u32 offset, u32 size, bool overwrites, Visit visit) {
     Block& block = *warp.block;
     u32 shift = __builtin_ctz(warp.machine->granule), per_wide = 16 >> shift, wide = offset / 16;
     if (!block.split[wide]) {
@@ -60,7 +62,7 @@ template <class Visit> INLINE void each_cell(const Warp& warp, u32 offset, u32 s
 INLINE void check_shared(const Warp& warp, u32 lane, u64 address, u32 size, Access::Kind kind,
                          bool unchanged = false) {
     if (!warp.machine->check_shared) return;
-    Access now{warp.machine->clock, warp.pc - 1, u16(warp.first_thread + lane), Access::ONE_THREAD, kind};
+    Access now{warp.machine->clock, warp.pc - 1, warp.first_thread + lane, Access::ONE_THREAD, kind};
     bool overwrites = kind == Access::WRITE || kind == Access::IN_FLIGHT;
     u32 offset = address - SHARED_WINDOW;
     each_cell(warp, offset, size, overwrites, [&](Cell& cell) __attribute__((always_inline)) {

@@ -40,7 +40,7 @@ struct Instruction {
     Operand guard;  // 0 if there is none
     bool negated;
     Space space;
-    u8 size, count;        // bytes per element, and elements
+    u8 size, count;         // bytes per element, and elements
     bool is_signed, polls;  // a load extends the sign; it may be waiting for another thread
     Operand operands[15];   // outputs, then inputs
 };
@@ -50,20 +50,24 @@ struct Registers {
     u32 alive;     // lanes that have not exited
     u32 active;    // lanes that execute this instruction
 
-    template <class T> INLINE T* lanes(Operand operand) const {
+    template <class T>
+    INLINE T* lanes(Operand operand) const {
         return reinterpret_cast<T*>(bases[operand.constant()] + operand.offset());
     }
 
     // Handlers compute all lanes, which vectorises. So they may write in place only if no live lane is idle.
-    template <class T> INLINE T* output(Operand operand, T* spare) const {
+    template <class T>
+    INLINE T* output(Operand operand, T* spare) const {
         return active == alive ? lanes<T>(operand) : spare;
     }
 
-    template <class T> INLINE void commit(Operand operand, const T* spare) const {
+    template <class T>
+    INLINE void commit(Operand operand, const T* spare) const {
         if (active != alive) merge(operand, spare);
     }
 
-    template <class T> __attribute__((noinline)) void merge(Operand operand, const T* __restrict values) const {
+    template <class T>
+    __attribute__((noinline)) void merge(Operand operand, const T* __restrict values) const {
         T* __restrict target = lanes<T>(operand);
         const u32 mask = active;
         for (u32 lane = 0; lane < LANES; lane++) {

@@ -90,8 +90,10 @@ void run_warp(Warp& warp) {
     if (warp.waiting && !warp.parked) {
         u32 lane = first_lane(warp.waiting);
         warp.pc = warp.pcs[lane] + 1;
-        EACH_LANE(other, warp.waiting) if (warp.pcs[other] != warp.pcs[lane])
-            fail(warp, lane, "divergent barrier or warp collective", ~0ull, warp.first_thread + other, warp.pcs[other]);
+        EACH_LANE(other, warp.waiting)
+            if (warp.pcs[other] != warp.pcs[lane])
+                fail(warp, lane, "divergent barrier or warp collective", ~0ull, warp.first_thread + other,
+                     warp.pcs[other]);
         fail(warp, lane, "divergent barrier or warp collective");
     }
 }
@@ -104,8 +106,10 @@ bool run_block(Block& block, bool reverse) {
             if (warp.alive && !warp.barrier) run_warp(warp);
         }
     } while (release_barriers(block));
-    for (Warp& warp : block.warps) if (warp.parked) return false;
-    for (Warp& warp : block.warps) if (warp.barrier) fail(warp, 0, "divergent barrier: it never completes");
+    for (Warp& warp : block.warps)
+        if (warp.parked) return false;
+    for (Warp& warp : block.warps)
+        if (warp.barrier) fail(warp, 0, "divergent barrier: it never completes");
     return true;
 }
 
