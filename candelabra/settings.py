@@ -1,10 +1,11 @@
 """What the command line decided. The main process hands the same settings to every rank."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
 
 Isq = Literal["int8", "int4"]
+ToolFormat = Literal["qwen_xml", "hermes", "granite", "llama", "mistral"]
 
 
 class Settings(Struct, frozen=True, kw_only=True):
@@ -27,3 +28,12 @@ class Settings(Struct, frozen=True, kw_only=True):
     host: str = "127.0.0.1"
     port: int = 8000
     ui: bool = False
+    api_keys: tuple[str, ...] = ()
+    allowed_origins: tuple[str, ...] = ()  # for CORS
+    aliases: tuple[str, ...] = ()  # further names for /v1/models
+
+    # Overrides of what the checkpoint says.
+    chat_template: str | None = None  # the template's text
+    chat_template_kwargs: dict[str, Any] = {}
+    generation_config: dict[str, Any] = {}
+    tool_format: ToolFormat | None = None

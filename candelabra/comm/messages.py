@@ -15,6 +15,15 @@ class Launch(Struct):
     directory: str  # private; holds the channel's socket and the collectives' rendezvous
 
 
+class Constraint(Struct, frozen=True, kw_only=True):
+    """What a reply may be. With `reasoning_end`, it is free up to and including that token."""
+
+    grammar: str | None = None  # for llguidance; once it is satisfied, one of `stop_tokens` may follow
+    stop_tokens: tuple[int, ...] = ()  # with a grammar, none of them may come sooner
+    reasoning_end: int | None = None
+    reasoning_budget: int | None = None  # after this many tokens, `reasoning_end` is forced
+
+
 class Sampling(Struct, frozen=True, kw_only=True):
     temperature: float = 1.0  # 0 is greedy
     top_k: int = 0  # 0 keeps every token
@@ -26,6 +35,7 @@ class Sampling(Struct, frozen=True, kw_only=True):
     logit_bias: dict[int, float] = {}
     seed: int = 0  # a signed 64-bit number
     logprobs: int | None = None  # how many alternatives to report beside each token's logprob
+    constraint: Constraint | None = None
 
     @property
     def penalised(self) -> bool:

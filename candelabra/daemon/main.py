@@ -29,7 +29,7 @@ def main() -> NoReturn:
         channel.send(Fault(str(error)))
     except Exception as error:
         channel.send(Fault(f"{type(error).__name__} while {status.phase}: {error}", traceback.format_exc()))
-    # The main process ends all ranks together. Leaving first would make the others report a broken collective.
+    # The main process ends all ranks. If this one left first, the others would report a broken collective.
     orphaned.join()
     sys.exit(1)
 

@@ -41,9 +41,10 @@ def fit(settings: Settings, wished: Capacity, costs: Costs, budget: int) -> Capa
     if least + costs.slot > for_entries:
         context = max(0, for_entries - costs.slot) // max(costs.page, 1) * PAGE
         remedy = f"--max-model-len {context}, " if context else ""
+        needed, free = show_size(least + costs.page + 2 * costs.slot), show_size(max(budget, 0))
         raise CandelabraError(
-            f"one sequence needs {show_size(least + costs.page + 2 * costs.slot)} of cache and {show_size(max(budget, 0))} "
-            f"is at hand: try {remedy}a larger --cache-memory or more ranks"
+            f"one sequence needs {needed} of cache and {free} is at hand: "
+            f"try {remedy}a larger --cache-memory or more ranks"
         )
     slots = 0
     if costs.slot:

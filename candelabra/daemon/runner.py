@@ -71,7 +71,7 @@ class Runner:
         return self._decodes[bucket]
 
     def rehearsal(self, lengths: list[int]) -> Program:
-        """Stage a step of sequences this long, all in the null row. Returns its ops, the sampler's included."""
+        """Stage a step of sequences this long in the null row. Returns its ops, the sampler's included."""
         self._stage([Advance(NULL, 0, [0] * length, 0, [], []) for length in lengths])
         forward, sample = self._forward(lengths), self.sampler.rehearsal(sum(lengths))
 

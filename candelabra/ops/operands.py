@@ -47,7 +47,7 @@ class Attention:
 
 @dataclass(frozen=True)
 class DeltaNet:
-    """One rank's heads of a Gated DeltaNet layer. Value head j reads key head j // (value_heads / key_heads)."""
+    """One rank's Gated DeltaNet heads. Value head j reads key head j // (value_heads / key_heads)."""
 
     key_heads: int
     value_heads: int
@@ -92,7 +92,7 @@ class SamplingTables:
 
 @dataclass(frozen=True)
 class Picks:
-    """What `sample` is asked, and where it answers. A row is sampled at most once, but may be scored often."""
+    """What `sample` is asked, and where it answers. A row is sampled once at most, but scored freely."""
 
     rows: Tensor  # [R]
     positions: Tensor  # [R]: of the token to choose

@@ -1,4 +1,5 @@
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
@@ -107,8 +108,7 @@ class ReferenceOps(Ops):
 
 def sequences(batch: Batch) -> Iterator[tuple[slice, int]]:
     """Each sequence's tokens and row."""
-    starts = batch.starts.tolist()
-    for start, end in zip(starts, starts[1:], strict=False):
+    for start, end in pairwise(batch.starts.tolist()):
         yield slice(start, end), int(batch.rows[start])
 
 

@@ -1,0 +1,27 @@
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+SHARED = Path(__file__).parents[2] / "shared"
+
+torch.set_num_threads(1)  # its pool spins, and the servers under test need the cores
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def real_configs():
+    """The configs, templates and tensor tables of the real checkpoints."""
+    if not (SHARED / "checkpoints").is_dir():
+        pytest.skip("the real checkpoints' configs are not beside the repository")
+    return SHARED / "checkpoints"
+
+
+@pytest.fixture(scope="session")
+def small_qwen(tmp_path_factory):
+    """A small Qwen3.5-MoE in the layout of the official GPTQ upload."""
+    from tests.models.small import official_gptq
+
+    return official_gptq(tmp_path_factory.mktemp("qwen"))

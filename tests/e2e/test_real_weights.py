@@ -1,0 +1,25 @@
+import pytest
+
+from candelabra import hub
+from tests.e2e import accuracy
+from tests.e2e.server import GRANITE, SMOL, ranks_flag, serve
+from tests.models.small import load_oracle
+
+TEXT = (
+    "A lighthouse keeper on a northern island kept a log for thirty-one years. Each night she noted the wind, "
+    "the state of the lamp and the ships that passed. In the winter of 1904 the supply boat failed to come, "
+    "and she burned the furniture to keep the lens from icing.\n\n"
+    "def mean(values):\n    return sum(values) / len(values)\n\n"
+    "Historians who read the log today are struck most by"
+)
+
+
+@pytest.mark.parametrize(
+    ("model", "rank_counts"), [(SMOL, (1, 3)), (GRANITE, (1, 2))], ids=["smol", "granite"]
+)
+def test_real_weights_match_transformers(model, rank_counts):
+    oracle = load_oracle(hub.download(model))
+    for ranks in rank_counts:
+        with serve(model, *ranks_flag(ranks), "--max-num-batched-tokens", 64) as server:
+            result = accuracy.run(server, TEXT)
+        accuracy.check(result, oracle, f"{model} on {ranks} ranks")
