@@ -16,7 +16,11 @@ class Settings(Struct, frozen=True, kw_only=True):
     threads: int | None = None  # for each CPU rank
     kernels: str = "auto"
     cuda_graph: bool = True
+    dtype: Literal["bfloat16", "float16"] | None = None  # of a GPU's activations
+    gpu_memory_utilization: float = 0.9
     isq: Isq | None = None
+    fp8_cache: bool = False
+    yarn_factor: float | None = None
 
     # None: chosen from the device and the memory at hand.
     max_model_len: int | None = None

@@ -1,6 +1,7 @@
 """The flags that describe a server, and the settings that they make."""
 
 import argparse
+import math
 from pathlib import Path
 from typing import Any, get_args
 
@@ -20,6 +21,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     )
     source.add_argument("--m", "--model", dest="model", help="a model on the Hugging Face hub, or a folder")
     model.add_argument("--isq", choices=get_args(Isq), help="quantize unquantized matrices while loading")
+    model.add_argument("--yarn-scaling-factor", type=_factor, metavar="X", help="stretch the context by YaRN")
 
     devices = parser.add_argument_group("devices").add_argument
     devices("--d", "--devices", dest="devices", type=_ids, metavar="0,1", help="one rank for each GPU named")
@@ -28,6 +30,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     kernels = ["auto", "avx2", "portable", "reference"]
     devices("--cpu-kernels", choices=kernels, default="auto", help="default: the fastest that can run")
     devices("--disable-cuda-graph", action="store_true", help="launch a GPU's decode kernels one by one")
+    dtypes = ["auto", "bfloat16", "float16", "half"]
+    devices("--dtype", choices=dtypes, default="auto", help="on a GPU (default: bfloat16 from sm_80 on)")
+    devices("--gpu-memory-utilization", type=_share, metavar="X", help="of each card to use (default: 0.9)")
 
     engine = parser.add_argument_group("engine").add_argument
     count: dict[str, Any] = {"type": _positive, "metavar": "N"}
@@ -35,6 +40,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     engine("--max-num-seqs", **count, help="sequences that run at a time; the rest wait")
     engine("--max-num-batched-tokens", **count, help="tokens in one step")
     engine("--cache-memory", type=size, metavar="SIZE", help="for each rank's cache, such as 8GiB")
+    engine("--kv-cache-dtype", choices=["auto", "fp8", "fp8_e4m3"], default="auto", help="auto is 16 bits")
     engine("--prefix-cache", action="store_true", default=True, help="reuse computed prefixes (the default)")
     engine(
         "--disable-prefix-cache", dest="prefix_cache", action="store_false", help="compute every prompt anew"
@@ -72,7 +78,11 @@ def make_settings(args: argparse.Namespace) -> Settings:
         threads=args.threads,
         kernels=args.cpu_kernels,
         cuda_graph=not args.disable_cuda_graph,
+        dtype={"auto": None, "half": "float16"}.get(args.dtype, args.dtype),
+        gpu_memory_utilization=args.gpu_memory_utilization or 0.9,
         isq=args.isq,
+        fp8_cache=args.kv_cache_dtype != "auto",
+        yarn_factor=args.yarn_scaling_factor,
         max_model_len=args.max_model_len,
         max_num_seqs=args.max_num_seqs,
         max_num_batched_tokens=args.max_num_batched_tokens,
@@ -109,6 +119,25 @@ def _positive(text: str) -> int:
     if not text.isdecimal() or not int(text):
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
     return int(text)
+
+
+def _share(text: str) -> float:
+    if not 0 < _number(text) <= 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a share above 0 and up to 1")
+    return float(text)
+
+
+def _factor(text: str) -> float:
+    if not 1 <= _number(text) <= 1024:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a factor from 1 to 1024")
+    return float(text)
+
+
+def _number(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        return math.nan
 
 
 def _port(text: str) -> int:

@@ -30,9 +30,11 @@ def open_platform(launch: Launch) -> Platform:
 def start(launch: Launch, status: Status) -> tuple[Runner, Ready]:
     settings, folder, ranks = launch.settings, Path(launch.settings.model), len(launch.settings.devices)
     status.phase = "checking"
-    config = read_config(folder)
+    config = read_config(folder, settings.yarn_factor)
     platform = open_platform(launch)
     ops = platform.ops
+    if settings.fp8_cache:
+        ops.kv_dtype = torch.float8_e4m3fn
     defaults = platform.max_num_seqs, platform.max_num_batched_tokens
     wished = plan.wishes(settings, config.vocab, make_rope(config).context, *defaults)
     files = Files(folder, config)

@@ -85,7 +85,7 @@ class Entries:
             raise CandelabraError(f"{self.path}: {what}")
 
 
-def read_config(folder: Path) -> ModelConfig:
+def read_config(folder: Path, yarn_factor: float | None = None) -> ModelConfig:
     path = folder / "config.json"
     outer = read_json(path)
     kind = str(outer.get("model_type"))
@@ -113,7 +113,7 @@ def read_config(folder: Path) -> ModelConfig:
         eps=entries.get("rms_norm_eps", float, 1e-6),
         context=entries.size("max_position_embeddings"),
         tied=Entries(text | outer, path).get("tie_word_embeddings", bool, False),
-        rope=_rope(entries, family),
+        rope=_rope(entries, family) | ({"rope_type": "yarn", "factor": yarn_factor} if yarn_factor else {}),
         quantization=entries.get("quantization_config", dict, {}) or _separate_quantization(folder),
         embedding_scale=entries.get("embedding_multiplier", float, 1.0),
         residual_scale=entries.get("residual_multiplier", float, 1.0),

@@ -22,7 +22,7 @@ class Ops(ABC):
     description: str
     device = torch.device("cpu")
     dtype = torch.float32  # of activations and of the convolution window
-    kv_dtype = torch.float16
+    kv_dtype = torch.float16  # every backend also takes a cache of float8_e4m3fn
     logit_rows = 32  # the LM head and the sampler take this many rows at a time
 
     def __init__(self) -> None:

@@ -43,6 +43,9 @@ class Attention:
     eps: float = 1e-6
     gated: bool = False
     window: int = 0  # a query sees this many positions, its own included; 0 is all
+    # An fp8 cache holds keys and values divided by these, and clamped to its range. Other caches get 1.
+    k_scale: float = 1.0
+    v_scale: float = 1.0
 
 
 @dataclass(frozen=True)

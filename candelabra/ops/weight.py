@@ -7,8 +7,9 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-Kind = Literal["plain", "int4", "int8"]
-BITS = {"int4": 4, "int8": 8}
+Kind = Literal["plain", "int4", "int8", "fp4", "fp8"]
+BITS = {"int4": 4, "int8": 8, "fp4": 4, "fp8": 8}
+E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)  # an fp4 field's low three bits; the fourth is the sign
 GROUP_UNIT = 16  # kernels take any group size that is a multiple of this
 
 
@@ -16,16 +17,18 @@ GROUP_UNIT = 16  # kernels take any group size that is a multiple of this
 class Weight:
     """A matrix W of N outputs by K stored columns: y = W x + bias.
 
-    For integer kinds, W[n, k] = (field k of row n - zeros[n, k // group]) * scales[n, k // group].
+    Unless it is plain, W[n, k] = value * scales[n, k // group] * gain[n]. The value is field k of row n: less
+    zeros[n, k // group] for the integer kinds, read as E2M1 for fp4, and as E4M3 (never NaN) for fp8.
     A stack of experts has one more leading axis on every tensor.
     """
 
     kind: Kind
     codes: Tensor  # plain: [N, K] bf16, fp16 or fp32; else [N, K * bits / 32] int32, lowest field first
-    scales: Tensor | None = None  # [N, K / group] fp16, of either sign
-    zeros: Tensor | None = None  # [N, K / group] uint8; None means 2 ** (bits - 1)
+    scales: Tensor | None = None  # [N, K / group] fp16, of either sign; for fp4, float8_e4m3fn, not negative
+    zeros: Tensor | None = None  # [N, K / group] uint8, for integer kinds; None means 2 ** (bits - 1)
     perm: Tensor | None = None  # [K] int32: column k multiplies x[perm[k]], or nothing where that is -1
     bias: Tensor | None = None  # [N] fp32; never on experts
+    gain: Tensor | None = None  # [N] fp32: a global scale, kept by row so that parts can be joined
 
     @property
     def bits(self) -> int:
@@ -73,8 +76,15 @@ class Weight:
     def dequantize(self) -> Tensor:  # [N, K] fp32, in stored column order
         if self.scales is None:
             return self.codes.float()
-        fields = unpack_fields(self.codes, self.bits).unflatten(-1, (-1, self.group)).float()
-        return ((fields - self.explicit_zeros()[..., None]) * self.scales[..., None]).flatten(-2)
+        fields = unpack_fields(self.codes, self.bits).unflatten(-1, (-1, self.group))
+        if self.kind == "fp8":
+            values = fields.view(torch.float8_e4m3fn).float()
+        elif self.kind == "fp4":
+            values = torch.tensor([*E2M1, *(-size for size in E2M1)], device=fields.device)[fields.int()]
+        else:
+            values = fields.float() - self.explicit_zeros()[..., None]
+        weights = (values * self.scales.float()[..., None]).flatten(-2)
+        return weights if self.gain is None else weights * self.gain[..., None]
 
 
 def unpack_fields(words: Tensor, bits: int) -> Tensor:  # [..., W] int32 -> [..., W * 32 / bits] uint8

@@ -60,12 +60,17 @@ class ReferenceOps(Ops):
             q, k = rms(q, layer.eps) * layer.q_norm, rms(k, layer.eps) * layer.k_norm
         q, k = rotate(q, batch.positions, layer), rotate(k, batch.positions, layer)
         entries = cache.unflatten(-1, (PAGE, layer.dim)).movedim(3, 1)  # [pages, PAGE, 2, kv_heads, dim]
+        scales, most = (
+            torch.tensor([layer.k_scale, layer.v_scale])[:, None, None],
+            torch.finfo(cache.dtype).max,
+        )
+        fresh = (torch.stack((k, v), 1) / scales).clamp(-most, most).to(cache.dtype)
         for tokens, row in sequences(batch):
             new = batch.positions[tokens].long()
             context = torch.arange(int(new[-1]) + 1)
             pages = batch.page_table[row].long()
-            entries[pages[new // PAGE], new % PAGE] = torch.stack((k[tokens], v[tokens]), 1).to(cache.dtype)
-            stored = entries[pages[context // PAGE], context % PAGE].float()
+            entries[pages[new // PAGE], new % PAGE] = fresh[tokens]
+            stored = entries[pages[context // PAGE], context % PAGE].float() * scales
             keys, values = stored.repeat_interleave(layer.heads // layer.kv_heads, 2).unbind(1)
             age = new[:, None] - context
             unseen = (age < 0) | (age >= (layer.window or len(context)))
