@@ -103,8 +103,8 @@ class Supervisor:
             if connecting > CONNECT_LIMIT:
                 raise CandelabraError(
                     f"rank {phases.index('connecting')}: the first all-reduce did not return in "
-                    f"{CONNECT_LIMIT:.0f} s. Between GPUs the usual cause is peer-to-peer traffic blocked by the "
-                    "IOMMU or ACS: try NCCL_P2P_DISABLE=1, and NCCL_DEBUG=INFO for details"
+                    f"{CONNECT_LIMIT:.0f} s. Between GPUs the usual cause is peer-to-peer traffic blocked by "
+                    "the IOMMU or ACS: try NCCL_P2P_DISABLE=1, and NCCL_DEBUG=INFO for details"
                 )
 
     def _check_alive(self) -> None:
@@ -127,7 +127,7 @@ def _private_directory() -> Path:
 
 
 def _spawn(launch: Launch) -> subprocess.Popen[bytes]:
-    # In a session of its own, so that Ctrl-C reaches the main process alone. The pipe stays open as a lifeline.
+    # In a session of its own, so that Ctrl-C reaches the main process alone. The pipe is its lifeline.
     daemon = subprocess.Popen(DAEMON, stdin=subprocess.PIPE, bufsize=0, start_new_session=True)
     assert daemon.stdin
     with contextlib.suppress(BrokenPipeError):  # the watch will say why

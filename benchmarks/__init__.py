@@ -1,0 +1,1 @@
+"""Measurements and slow checks. Each is a command: `scripts/python -m benchmarks.NAME --help`."""
