@@ -14,6 +14,7 @@ from candelabra.api.openai.completions import completions
 from candelabra.api.openai.errors import error_response
 from candelabra.api.page import page_routes
 from candelabra.api.service import Failed, Loading, Service
+from candelabra.api.tokens import detokenize, tokenize, tokenizer_info
 from candelabra.api.transport import JsonResponse, note_departure
 from candelabra.errors import CandelabraError
 
@@ -26,6 +27,9 @@ def create_app(service: Service) -> Starlette:
             Route("/v1/chat/completions", partial(chat_completions, service), methods=["POST"]),
             Route("/v1/completions", partial(completions, service), methods=["POST"]),
             Route("/v1/models", partial(models, service)),
+            Route("/tokenize", partial(tokenize, service), methods=["POST"]),
+            Route("/detokenize", partial(detokenize, service), methods=["POST"]),
+            Route("/tokenizer_info", partial(tokenizer_info, service)),
             Route("/health", partial(health, service)),
             *page_routes(service.settings.ui),
         ],

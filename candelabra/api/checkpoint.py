@@ -21,6 +21,7 @@ class Checkpoint(Struct, frozen=True):
     template: ChatTemplate | None
     defaults: Sampling
     stop_tokens: frozenset[int]
+    special_tokens: dict[str, str]
 
 
 class TextConfig(Struct):
@@ -64,7 +65,9 @@ def read_checkpoint(folder: Path) -> Checkpoint:
     if generation.do_sample is False:
         generation.temperature = 0.0
     template = read_template(folder, special_tokens)
-    return Checkpoint(tokenizer, template, generation.over(Sampling()), frozenset(stop_tokens))
+    return Checkpoint(
+        tokenizer, template, generation.over(Sampling()), frozenset(stop_tokens), special_tokens
+    )
 
 
 def read_special_tokens(folder: Path) -> dict[str, str]:

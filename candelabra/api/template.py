@@ -31,6 +31,7 @@ def refuse(message: str) -> NoReturn:
 
 class ChatTemplate:
     def __init__(self, source: str, origin: str, special_tokens: dict[str, str]) -> None:
+        self.source = source
         sandbox = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[GenerationTag, loopcontrols]
         )

@@ -122,7 +122,7 @@ class Body(SamplingOptions, kw_only=True):
         )
 
 
-B = TypeVar("B", bound=Body)
+B = TypeVar("B", bound=Struct)
 
 
 def parse(fields: Json, shape: type[B]) -> B:
