@@ -65,6 +65,17 @@ def test_linear_at_real_shapes(ops, form, rows, columns):
     check_linear(ops, 1, columns, [weight(rows=rows, columns=columns, **form)])
 
 
+@pytest.mark.parametrize("tokens", [1, 11, 70, 140])
+@pytest.mark.parametrize("form", ["fp16 with bias", "int4 with zeros and bias", "int8"])
+def test_linear_with_few_outputs_and_many_inputs(ops, form, tokens):
+    check_linear(ops, tokens, 2208, [weight(rows=21, columns=2208, **FORMS[form])], spare=2)
+
+
+@pytest.mark.parametrize("tokens", [3, 20, 140])
+def test_linear_with_an_odd_number_of_inputs(ops, tokens):
+    check_linear(ops, tokens, 77, [weight("bf16", 19, 77)])
+
+
 def test_linear_of_zeros_is_zero(ops):
     out = poison(ops, 2, 16)
     ops.linear(out, activations(ops, torch.zeros(2, 128)), ops.pack([weight(rows=16, columns=128, **INT4)]))
@@ -115,6 +126,12 @@ def test_mlp_of_mixed_forms_and_an_odd_width(ops, tokens):
     check_mlp(ops, tokens, 128, mlp_weights(128, 72, INT4, up=BF16, down=down))
 
 
+@pytest.mark.parametrize("tokens", [9, 30, 140])
+@pytest.mark.parametrize("form", ["fp16 with bias", "int4"])
+def test_narrow_mlp_of_many_inputs(ops, form, tokens):
+    check_mlp(ops, tokens, 1088, mlp_weights(1088, 48, FORMS[form], down=BF16))
+
+
 def test_mlp_at_the_27b_shape_on_8_ranks(ops):
     check_mlp(ops, 1, 5120, mlp_weights(5120, 2176, INT4))
 
@@ -151,6 +168,24 @@ def test_moe(ops, form, tokens):
 def test_moe_with_a_shared_expert(ops, tokens, renormalize):
     experts = mlp_weights(128, 64, {"kind": "int4", "group": 64}, experts=11)
     check_moe(ops, tokens, 128, experts, 3, renormalize, shared=mlp_weights(128, 40, BF16))
+
+
+@pytest.mark.parametrize("tokens", [1, 16])
+@pytest.mark.parametrize("shared", [BF16, INT4], ids=["bf16", "int4"])
+def test_moe_with_wide_experts(ops, tokens, shared):
+    experts = mlp_weights(640, 640, INT4, experts=4)
+    check_moe(ops, tokens, 640, experts, 3, shared=mlp_weights(640, 512, shared))
+
+
+@pytest.mark.parametrize(("tokens", "count", "top_k"), [(150, 3, 2), (4, 70, 1), (16, 70, 20), (20, 70, 20)])
+def test_moe_with_crowded_and_with_many_experts(ops, tokens, count, top_k):
+    check_moe(ops, tokens, 64, mlp_weights(64, 64, BF16, experts=count), top_k, renormalize=False)
+
+
+@pytest.mark.parametrize("tokens", [3, 20])
+def test_moe_of_odd_sizes(ops, tokens):
+    shared = mlp_weights(76, 20, FORMS["fp16 with bias"])
+    check_moe(ops, tokens, 76, mlp_weights(76, 28, BF16, experts=5), top_k=2, shared=shared)
 
 
 def test_moe_gives_a_tie_to_the_lower_expert(ops):

@@ -19,21 +19,28 @@ COUNTERS = 1 << 16
 class CudaOps(Ops):
     """No op reads a tensor on the host, so all of them also run in the launcher's dry mode on `meta`."""
 
+    # The token count picks the matrix kernels. Steps of these sizes and of the largest use every one.
+    warm_up_tokens = (1, matmul.DECODE_TOKENS, matmul.DECODE_TOKENS + 1)
+
     def __init__(self, device: Device, dtype: torch.dtype | None = None, graphs: bool = True) -> None:
         super().__init__()
         usable = [torch.bfloat16, torch.float16] if device.arch >= 80 else [torch.float16]
         if dtype and dtype not in usable:
-            names = " or ".join(str(each).removeprefix("torch.") for each in usable)
-            raise CandelabraError(f"{device.name} (sm_{device.arch}) computes in {names}, not in {dtype}")
+            names = " or ".join(map(_name, usable))
+            raise CandelabraError(
+                f"{device.name} (sm_{device.arch}) computes in {names}, not in {_name(dtype)}"
+            )
         self.gpu = device
         self.launch = Launcher(device)
         self.device = device.torch_device
         self.dtype = self.kv_dtype = dtype or usable[0]
-        self.description = f"{device.name} (sm_{device.arch}), {str(self.dtype).removeprefix('torch.')}"
+        self.description = f"{device.name} (sm_{device.arch}), {_name(self.dtype)}"
         self.graphs = graphs
         self.is_recording = False
         self._counters = device.empty([COUNTERS], torch.int32).zero_()
-        self.workspace = matmul.Workspace.on(device)
+        # cuBLAS, like our kernels, is to keep its partial sums in fp32.
+        torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
+        torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         return self.gpu.empty(shape, dtype)
@@ -94,3 +101,7 @@ class CudaOps(Ops):
 
     def sample(self, logits: Tensor, tables: SamplingTables, picks: Picks) -> None:
         sampling.sample(self, logits, tables, picks)
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

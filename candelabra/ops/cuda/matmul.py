@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from candelabra.ops.cuda.compiler import Define
-from candelabra.ops.cuda.driver import Device
 from candelabra.ops.cuda.packing import CHUNK, TILE, Packed
 from candelabra.ops.cuda.signature import Argument
 from candelabra.ops.operands import Mlp
@@ -25,18 +24,6 @@ CUBLAS_TOKENS = 128  # the most that stay with our kernels when cuBLAS could tak
 DECODE_WARPS = 8
 BATCH_TOKENS, BATCH_TILES = 64, 8  # what a block of the batch kernel multiplies
 BATCH_SUMS = BATCH_TOKENS * BATCH_TILES * TILE
-
-
-class Workspace(NamedTuple):
-    """Where blocks that split K meet. They do so only on a small grid, so the card bounds its size."""
-
-    partials: Tensor
-    counters: Tensor  # zero between launches
-
-    @classmethod
-    def on(cls, device: Device) -> Workspace:
-        partials = device.empty([2 * device.multiprocessors * BATCH_SUMS], torch.float32)
-        return cls(partials, device.empty([DECODE_TOKENS * device.multiprocessors], torch.int32).zero_())
 
 
 class Routes(NamedTuple):
@@ -135,7 +122,11 @@ def decode_grid(ops: CudaOps, part: Packed, gated: bool, experts: int = 1) -> De
 
 def output_arguments(ops: CudaOps, out: Tensor, part: Packed, gated: bool) -> tuple[Argument, ...]:
     """What a kernel declares as OUTPUT_PARAMETERS."""
-    return out, out.stride(0), out.shape[1], out.dtype == torch.float32, gated, part.bias, *ops.workspace
+    # Blocks split K only on a small grid, so the card bounds what they need to meet, whatever the step.
+    blocks = 2 * ops.gpu.multiprocessors
+    partials = ops.buffer("matmul.partials", blocks * BATCH_SUMS, dtype=torch.float32)
+    layout = out.stride(0), out.shape[1], out.dtype == torch.float32
+    return out, *layout, gated, part.bias, partials, ops.counters(blocks * DECODE_TOKENS)
 
 
 def defines(ops: CudaOps, **others: Define) -> dict[str, Define]:

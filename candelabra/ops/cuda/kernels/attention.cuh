@@ -16,7 +16,14 @@ DEVICE float power_of_2(float x) {
 
 using cached = act;
 
-DEVICE uint4 load_cached(const cached* from) { return load16_once(from); }  // as 8 activations
+// As 8 activations. Unlike `load16_once`, it stays on its side of a barrier.
+DEVICE uint4 load_cached(const cached* from) {
+    uint4 v;
+    asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+                 : "l"(from));
+    return v;
+}
 DEVICE void copy_cached(act* to, const cached* from) { cp_async(to, from); }
 DEVICE void store_cached(cached* to, uint4 activations) { store16(to, activations); }
 
@@ -30,12 +37,30 @@ DEVICE int value_offset(int kv_heads) { return kv_heads * PAGE * DIM; }
 
 DEVICE int first_seen(int position, int window) { return window ? max(position - window + 1, 0) : 0; }
 
-// One position's rotation of the 8 dims from `dim` on. Their partners are all in one other lane.
-struct Rotation {
-    float cos[8], sin[8];
+// `load8` for a whole warp whose lanes read neighbouring pieces. Two lanes share each 32-byte sector and then
+// swap halves, so that no sector is asked for twice.
+DEVICE void load8_by_pairs(float (&x)[8], const float* from) {
+    const bool odd = lane_id() % 2;
+    const float4* pair = reinterpret_cast<const float4*>(from) - odd;
+    const float4 a = pair[0], b = pair[2];
+    const float early[] = {a.x, a.y, a.z, a.w}, late[] = {b.x, b.y, b.z, b.w};
+    UNROLL for (int i = 0; i < 4; i++) {
+        const float swapped = __shfl_xor_sync(ALL_LANES, odd ? early[i] : late[i], 1);
+        x[i] = odd ? swapped : early[i], x[4 + i] = odd ? late[i] : swapped;
+    }
+}
+
+// The norm and the rotation of one token's queries and keys, for the 8 dims from `dim` on. Their partners in
+// the rotation are all in one other lane.
+struct HeadTransform {
+    float q_gain[8] = {}, k_gain[8] = {}, cos[8], sin[8], eps;
+    bool is_normed;
     int partner;
 
-    DEVICE Rotation(int position, int dim, const float* frequencies, int count, float magnitude) {
+    DEVICE HeadTransform(int position, int dim, const float* q_norm, const float* k_norm, float eps,
+                         const float* frequencies, int count, float magnitude)
+        : eps(eps), is_normed(q_norm) {
+        if (is_normed) load8_by_pairs(q_gain, q_norm + dim), load8_by_pairs(k_gain, k_norm + dim);
         const bool turns = dim < 2 * count, first = dim < count;
         partner = lane_id() + (first ? count / 8 : turns ? -count / 8 : 0);
         float frequency[8] = {};
@@ -49,23 +74,20 @@ struct Rotation {
             sin[i] = turns ? __sinf(rest) * (first ? -magnitude : magnitude) : 0;
         }
     }
-};
 
-// Normalise (unless `norm` is null) and rotate 8 dims of a query or key. The whole warp must call it.
-DEVICE uint4 prepare_head(uint4 packed, int dim, const float* norm, float eps, const Rotation& rotation) {
-    float x[8], squares = 0;
-    unpack8(x, packed);
-    UNROLL for (int i = 0; i < 8; i++) squares += x[i] * x[i];
-    const float inverse = rsqrtf(warp_sum<LANES>(squares) / DIM + eps);
-    if (norm) {
-        float gain[8];
-        load8(gain, norm + dim);
-        UNROLL for (int i = 0; i < 8; i++) x[i] *= inverse * gain[i];
+    // The whole warp must call it.
+    DEVICE uint4 operator()(uint4 packed, bool is_query) const {
+        float x[8], squares = 0;
+        unpack8(x, packed);
+        UNROLL for (int i = 0; i < 8; i++) squares += x[i] * x[i];
+        const float inverse = rsqrtf(warp_sum<LANES>(squares) / DIM + eps);
+        UNROLL for (int i = 0; i < 8; i++) {
+            if (is_normed) x[i] *= inverse * (is_query ? q_gain[i] : k_gain[i]);
+            x[i] = x[i] * cos[i] + __shfl_sync(ALL_LANES, x[i], partner) * sin[i];
+        }
+        return pack8(x);
     }
-    UNROLL for (int i = 0; i < 8; i++)
-        x[i] = x[i] * rotation.cos[i] + __shfl_sync(ALL_LANES, x[i], rotation.partner) * rotation.sin[i];
-    return pack8(x);
-}
+};
 
 DEVICE void apply_gate(float (&y)[8], const act* gates) {
     float gate[8];

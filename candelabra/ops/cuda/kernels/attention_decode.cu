@@ -40,6 +40,7 @@ DEVICE void add_page(Softmax& softmax, const NewHeads& fresh, const cached* keys
         UNROLL for (int n = 0; n < 2; n++) k[j][n] = load_cached(keys + row(g + 8 * n) + 8 * t + 32 * j);
     UNROLL for (int j = 0; j < DIM / 64; j++)
         UNROLL for (int i = 0; i < 4; i++) v[j][i] = load_cached(values + row(entry(i)) + 8 * g + 64 * j);
+    __syncwarp();  // or the assembler saves registers by loading the values later, and waits for memory twice
 
     float dots[2][4] = {};
     UNROLL for (int j = 0; j < DIM / 32; j++) {
@@ -107,9 +108,10 @@ DEVICE void store_split(const Softmax& softmax, act* means, float* log_weights) 
     }
     UNROLL for (int h = 0; h < 2; h++) {
         UNROLL for (int i = 0; i < 8; i++) y[h][i] *= __fdividef(1, weight[h]);
-        store8(means + (2 * t + h) * DIM + 64 * warp + 8 * g, y[h]);
-        if (threadIdx.x < 4) log_weights[2 * t + h] = peak[h] + __log2f(weight[h]);
+        __stcg(reinterpret_cast<uint4*>(means + (2 * t + h) * DIM + 64 * warp + 8 * g), pack8(y[h]));
     }
+    if (threadIdx.x < 4)
+        UNROLL for (int h = 0; h < 2; h++) log_weights[2 * t + h] = peak[h] + __log2f(weight[h]);
 }
 
 // 8 dims of one head's result, from the new token and the splits. The whole warp must call it.
@@ -171,6 +173,10 @@ KERNEL(THREADS, 2) attention_decode(
     means += (i64)task * max_splits * HEADS * DIM;
     log_weights += (i64)task * max_splits * HEADS;
 
+    // A warp looks up its next page well ahead, so that reading one waits for memory once, not twice.
+    const auto look_up = [&](int page) { return page_table[min(page, position / PAGE)]; };
+    int next = look_up(first_page + blockIdx.x * split_pages + warp_id());
+
     constexpr int SLOTS = THREADS / LANES, ROUNDS = ceil_div(VALUE + 1, SLOTS);
     uint4 raw[ROUNDS];
     UNROLL for (int round = 0; round < ROUNDS; round++) {
@@ -178,10 +184,10 @@ KERNEL(THREADS, 2) attention_decode(
         const int query = first_head + min(i, tile_heads - 1), key = heads + kv_head;
         raw[round] = load16(qkv + (i < KEY ? query : i == KEY ? key : key + kv_heads) * DIM);
     }
-    const Rotation rotation(position, dim, frequencies, turned, magnitude);
+    const HeadTransform transform(position, dim, q_norm, k_norm, eps, frequencies, turned, magnitude);
     UNROLL for (int round = 0; round < ROUNDS; round++) {
         const int i = round * SLOTS + slot;
-        const uint4 prepared = prepare_head(raw[round], dim, i < KEY ? q_norm : k_norm, eps, rotation);
+        const uint4 prepared = transform(raw[round], i < KEY);
         if (i <= VALUE) store16(&fresh[i][dim], i == VALUE ? raw[round] : prepared);
     }
     __syncthreads();
@@ -190,13 +196,13 @@ KERNEL(THREADS, 2) attention_decode(
         const int start = first_page + split * split_pages;
         const int end = min(start + split_pages, first_page + pages);
         Softmax softmax;
-        int next = page_table[min(start + warp_id(), end - 1)];  // looked up one page ahead of its use
         ROLLED for (int page = start + warp_id(); page < end; page += WARPS) {
             const cached* keys = cache + key_offset(next, 0, kv_head, kv_heads);
-            next = page_table[min(page + WARPS, end - 1)];
+            next = look_up(page + WARPS);
             add_page(softmax, fresh, keys, keys + value_offset(kv_heads), oldest - page * PAGE,
                      position - 1 - page * PAGE, scale);
         }
+        next = look_up(start + gridDim.x * split_pages + warp_id());
         store_split(softmax, means + split * HEADS * DIM, log_weights + split * HEADS);
     }
     const int new_page = page_table[position / PAGE];

@@ -13,12 +13,12 @@ KERNEL(STORE_THREADS) attention_store(
     float magnitude) {
     const int token = first_token + blockIdx.x, position = positions[token], dim = threadIdx.x % LANES * 8;
     const int page = page_table[(i64)rows[token] * pages_per_row + position / PAGE];
-    const Rotation rotation(position, dim, frequencies, turned, magnitude);
+    const HeadTransform transform(position, dim, q_norm, k_norm, eps, frequencies, turned, magnitude);
     ROLLED for (int first = 0; first < heads + 2 * kv_heads; first += STORE_THREADS / LANES) {
         const int head = first + threadIdx.x / LANES, key = head - heads, value = key - kv_heads;
         act* x = qkv + (i64)token * stride + head * DIM + dim;
         const uint4 raw = value < kv_heads ? load16(x) : uint4{};
-        const uint4 prepared = prepare_head(raw, dim, key < 0 ? q_norm : k_norm, eps, rotation);
+        const uint4 prepared = transform(raw, key < 0);
         if (key < 0) {
             store16(x, prepared);
         } else if (value < kv_heads) {  // the values of a page follow its keys like further heads

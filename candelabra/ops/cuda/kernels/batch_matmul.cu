@@ -26,7 +26,8 @@ struct Stage {  // `matmul._stage_bytes` is its size
 DEVICE int swizzled(int row, int unit) { return row * 8 + (unit ^ (row % 2 * 4 + row / 2 % 4)); }
 
 // One warp: start to copy a chunk of `tile` into place `i` of the stage.
-template <class F> DEVICE void fetch_weights(Stage& stage, int i, const Matrix<F>& matrix, int tile, int chunk) {
+template <class F>
+DEVICE void fetch_weights(Stage& stage, int i, const Matrix<F>& matrix, int tile, int chunk) {
     const int lane = lane_id();
     UNROLL for (int j = 0; j < F::BITS / 4; j++) {
         const int row = 4 * j + lane / 8, unit = lane % 8;
@@ -97,11 +98,12 @@ batch_matmul(OUTPUT_PARAMETERS(out), MATRIX_PARAMETERS(w), const uint4* x, int t
         __syncthreads();  // this step's chunk has landed, and nobody still reads the last step's
         if (const u32 next = step + STAGES - 1; next < steps) {
             Stage& stage = stages[next % STAGES];
+            const int chunk = first + next;
             UNROLL for (int i = 0; i < 2; i++)
-                fetch_weights(stage, 2 * warp_id() + i, matrix, tiles[i], first + next);
+                fetch_weights(stage, 2 * warp_id() + i, matrix, tiles[i], chunk);
             UNROLL for (int run = 0; run < TOKENS / 16; run++) {
                 if (16 * run < group.count)
-                    cp_async(&stage.x[128 * run + swizzled(slot, unit)], x + inputs[run] + (first + next) * 8);
+                    cp_async(&stage.x[128 * run + swizzled(slot, unit)], x + inputs[run] + chunk * 8);
             }
         }
         cp_commit();
@@ -119,10 +121,10 @@ batch_matmul(OUTPUT_PARAMETERS(out), MATRIX_PARAMETERS(w), const uint4* x, int t
 
     cp_wait<0>();
     __syncthreads();
-    const Sums sums{reinterpret_cast<float*>(stages), TILES * TILE};
+    const Sums sums{reinterpret_cast<float*>(stages), TILES * TILE, 1, TILES * TILE};
     UNROLL for (int octet = 0; octet < TOKENS / 8; octet++) {
         if (octet % 2 == 0 && 8 * octet >= group.count) break;
         UNROLL for (int i = 0; i < 2; i++) sums.put(8 * octet, (2 * warp_id() + i) * TILE, c[octet][i]);
     }
-    out.write<THREADS>(sums, 1, TILES * TILE, group, place);
+    out.write<THREADS>(sums, group, place);
 }

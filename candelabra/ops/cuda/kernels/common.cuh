@@ -128,11 +128,15 @@ template <int THREADS, class T> DEVICE T block_max(T x) { return block_reduce<TH
 // True in the last of `blocks` blocks to get here, which may then read what the others wrote, with __ldcg.
 // `counter` is zero before and after. It is also a barrier.
 DEVICE bool is_last_block(u32* counter, u32 blocks) {
-    __threadfence();
+    // One thread releases and acquires for the block: the barriers extend that to the others.
+    u32 before = blocks;
     __syncthreads();
-    const bool last = __syncthreads_or(threadIdx.x == 0 && atomicInc(counter, blocks - 1) == blocks - 1);
-    __threadfence();
-    return last;
+    if (threadIdx.x == 0)
+        asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+                     : "=r"(before)
+                     : "l"(counter), "r"(blocks - 1)
+                     : "memory");
+    return __syncthreads_or(before == blocks - 1);
 }
 
 // ---- Copies from global to shared memory that run in the background (before sm_80: at once). ----

@@ -1,19 +1,19 @@
 // The last launch of a small batch's mixture of experts: every down projection, and their weighted sum.
 // Defines: FORM and SHARED (forms), TOKENS. A block makes one tile of outputs.
 //
-// An expert's K is short, so the experts take the place of a split of K: warps take turns at the slices of the
-// groups, and of the shared expert. Each result has a place of its own in shared memory, by token and choice,
-// so a token's sum has the same order whichever tokens shared its experts.
+// An expert's K is short, so the experts take the place of a split of K: warps take turns at slices of the
+// groups and of the shared expert. Each result is a term with its own place in shared memory, by token and
+// choice, so a token's sum has the same order whichever tokens shared its experts.
 #include "decode_matmul.cuh"
 
 constexpr int WARPS = 16;
 
-// One warp. `weigh(slot)` says where a slot's result goes, and by what it is multiplied.
 struct Term {
     int token, index;
     float weight;
 };
 
+// One warp. `weigh(slot)` says where the first slice of a slot's result goes, and what multiplies it.
 template <class Form, class Weigh>
 DEVICE void add_terms(Sums sums, const Matrix<Form>& matrix, int slice, int slices, const act* x,
                       const Group<TOKENS>& group, Weigh weigh) {
@@ -39,7 +39,7 @@ decode_down(act* out, int columns, int tokens, u32 top_k, const int* groups, con
             const act* shared_hidden, int shared_slices) {
     extern __shared__ __align__(16) float terms[];
     const int count = top_k * slices + shared_slices;
-    const Sums sums{terms, ceil_div(count, 2) * 2 * TILE};
+    const Sums sums{terms, ceil_div(count, 2) * 2 * TILE, count, TILE};
     const Group<TOKENS> all(nullptr, 0, tokens);
     if (const int slice = WARPS - 1 - warp_id(); slice < shared_slices) {
         add_terms(sums, MATRIX(SHARED, shared), slice, shared_slices, shared_hidden, all, [&](int token) {
@@ -54,5 +54,5 @@ decode_down(act* out, int columns, int tokens, u32 top_k, const int* groups, con
             return Term{token, int(pair % top_k * slices), weights[pair + token]};
         });
     }
-    Output{out, columns, columns}.write<32 * WARPS>(sums, count, TILE, all, {(int)blockIdx.x, 0, 1});
+    Output{out, columns, columns}.write<32 * WARPS>(sums, all, {(int)blockIdx.x, 0, 1});
 }

@@ -1,10 +1,12 @@
 // The matrix product for up to TOKENS (8 or 16) tokens, which is bound by memory.
 //
 // Each weight goes once from global memory into the registers of the one lane that needs it. A warp keeps a
-// ring of chunks in flight, and refills a place as soon as it has used it; nothing in the loop touches shared
-// memory or waits for another warp. Activations ride in the same ring, so that no load is ever waited for
-// alone. The arithmetic is on the tensor cores, where eight tokens cost what one does, and where one token's
-// sums never meet another's: with K split by the matrix's shape alone, a token gets the same bits in any batch.
+// ring of chunks in flight, and refills a place as soon as it has used it: loads that cross a loop's end are
+// the only ones that the compiler cannot sink to their first use. Activations ride in the same ring. Nothing
+// in the loop touches shared memory or waits for another warp.
+//
+// The arithmetic is on the tensor cores, where eight tokens cost what one does and one token's sums never
+// meet another's. With K split by the matrix's shape alone, a token gets the same bits in any batch.
 #pragma once
 #include "product.cuh"
 
@@ -26,12 +28,13 @@ template <class Form> struct Cursor {
     u32 scales;
 
     // A group's slot reads row `group.row(slot) / share` of `inputs`. Lanes past the group repeat its last.
-    DEVICE Cursor(const Matrix<Form>& matrix, int tile, int chunk, const act* inputs, const Group<TOKENS>& group,
-                  u32 share)
+    DEVICE Cursor(const Matrix<Form>& matrix, int tile, int chunk, const act* inputs,
+                  const Group<TOKENS>& group, u32 share)
         : matrix(matrix), chunk(chunk) {
         const int g = lane_id() / 4, t = lane_id() % 4;
         tile += group.expert * matrix.tiles;
-        codes = matrix.codes_of(tile) + (chunk * STEP + (Form::SPANS ? lane_id() : g * matrix.chunks * 8 + t));
+        const int mine = Form::SPANS ? lane_id() : g * matrix.chunks * 8 + t;
+        codes = matrix.codes_of(tile) + (chunk * STEP + mine);
         scales = 8 * tile * matrix.groups + g;
         UNROLL for (int o = 0; o < OCTETS; o++) {
             const u32 row = group.row(min(8 * o + g, group.count - 1)) / share;
@@ -49,7 +52,8 @@ template <class Form> struct Cursor {
             to.weights.scales[span] = __ldg(matrix.scales + at);
             to.weights.zeros[span] = Form::ZEROS ? __ldg(matrix.zeros + at) : 0;
         }
-        UNROLL for (int i = 0; i < 2 * OCTETS; i++) to.x[i / 2][i % 2] = __ldg(x[i / 2] + (8 * ahead + i % 2 * 4));
+        UNROLL for (int i = 0; i < 2 * OCTETS; i++)
+            to.x[i / 2][i % 2] = __ldg(x[i / 2] + (8 * ahead + i % 2 * 4));
     }
 
     DEVICE void advance(int chunks) {
@@ -72,7 +76,8 @@ template <int REGISTERS, class Form>
 DEVICE void multiply_slice(float (&c)[OCTETS][4], const Matrix<Form>& matrix, int tile, int slice, int slices,
                            const act* x, const Group<TOKENS>& group, u32 share) {
     constexpr int DEPTH = ring_depth<Form>(REGISTERS);
-    const int first = matrix.chunks * slice >> log2_of(slices), end = matrix.chunks * (slice + 1) >> log2_of(slices);
+    const int first = matrix.chunks * slice >> log2_of(slices);
+    const int end = matrix.chunks * (slice + 1) >> log2_of(slices);
     Cursor<Form> cursor(matrix, tile, first, x, group, share);
     typename Cursor<Form>::Loaded ring[DEPTH] = {};
     UNROLL for (int d = 0; d < DEPTH; d++) {
@@ -91,14 +96,14 @@ DEVICE void multiply_slice(float (&c)[OCTETS][4], const Matrix<Form>& matrix, in
 
 // One block: a strip of 1, 2, 4 or 8 `tiles`. The warps that share a tile split its columns.
 template <int REGISTERS, class Form>
-DEVICE void multiply_strip(float* shared, const Output& out, const Matrix<Form>& matrix, int tiles, const act* x,
-                           const Group<TOKENS>& group, int share, Place place) {
+DEVICE void multiply_strip(float* shared, const Output& out, const Matrix<Form>& matrix, int tiles,
+                           const act* x, const Group<TOKENS>& group, int share, Place place) {
     const int shift = log2_of(tiles), slices = DECODE_WARPS >> shift;
     const int tile = out.tile(place.strip, tiles, warp_id() & (tiles - 1));
     const int slice = place.split * slices + (warp_id() >> shift);
     float c[OCTETS][4] = {};
     multiply_slice<REGISTERS>(c, matrix, tile, slice, place.splits * slices, x, group, share);
-    const Sums sums{shared, DECODE_WARPS * TILE};
+    const Sums sums{shared, DECODE_WARPS * TILE, slices, tiles * TILE};
     UNROLL for (int o = 0; o < OCTETS; o++) sums.put(8 * o, warp_id() * TILE, c[o]);
-    out.write<DECODE_THREADS>(sums, slices, tiles * TILE, group, place);
+    out.write<DECODE_THREADS>(sums, group, place);
 }

@@ -2,7 +2,7 @@
 // Defines: SHARED (a form), TOKENS, PER_LANE.
 //
 // The first blocks multiply by the router, a tile each, and the last of them to finish chooses the experts
-// and groups the tokens. Meanwhile the other blocks keep the memory busy with the shared expert's gate and up.
+// and groups the tokens. Meanwhile the others keep the memory busy with the shared expert's gate and up.
 #include "decode_matmul.cuh"
 #include "routing.cuh"
 

@@ -76,6 +76,8 @@ KERNEL(THREADS, 3) delta_prepare(
     const i64 slot = slots[rows[start]], token = start + first;
     window += slot * 3 * channels;
     const Inputs inputs{x + (i64)start * stride, stride, window, channels, positions[start] == 0};
+    x += token * stride;
+    mixed += token * channels;
 
     ROLLED for (int i = 2 * threadIdx.x; i < layout.channels_of_key_head(); i += 2 * THREADS) {
         const int channel = layout.channel(key_head, i);
@@ -83,12 +85,13 @@ KERNEL(THREADS, 3) delta_prepare(
         u32 pairs[3 + CHUNK];
         UNROLL for (int t = 0; t < 3; t++) pairs[t] = inputs.pair(first - 3 + t, channel);
         UNROLL for (int t = 0; t < CHUNK; t++)
-            pairs[3 + t] = t < count ? load_pair(x + (token + t) * stride + channel) : 0;
+            pairs[3 + t] = load_pair(x + (min(t, count - 1) * stride + channel));
+        act* kept = &qk[i >= DIM][0][i & DIM - 1];
         UNROLL for (int t = 0; t < CHUNK; t++) {
             const float2 y = filter(pairs + t);
             const u32 pair = pack2(y.x, y.y);
-            if (t < count) store_pair(mixed + (token + t) * channels + channel, pair);
-            if (i < 2 * DIM) store_pair(&qk[i / DIM][t][i % DIM], pair);
+            if (t < count) store_pair(mixed + (t * channels + channel), pair);
+            if (i < 2 * DIM) store_pair(kept + t * PITCH, pair);
         }
     }
     __syncthreads();
@@ -105,7 +108,7 @@ KERNEL(THREADS, 3) delta_prepare(
     ROLLED for (int pair = 2 * warp_id(); pair < layout.group(); pair += 2 * WARPS) {  // two heads to a warp
         const int member = pair + lane_id() / CHUNK, head = key_head * layout.group() + member;
         const int j = threadIdx.x % CHUNK, tokens = member < layout.group() ? count : 0;
-        const act* own = x + (token + j) * stride;
+        const act* own = x + j * stride;
         const float log_decay = j < tokens ? log_alpha(own[layout.a(head)], decay[head], dt_bias[head]) : 0;
         const float beta = j < tokens ? sigmoid(to_float(own[layout.b(head)])) : 0;
         write_recipes(recipes + token * value_heads + head, value_heads, tokens, dots, log_decay, beta);

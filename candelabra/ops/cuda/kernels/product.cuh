@@ -37,14 +37,22 @@ DEVICE Place place_in_grid() {
     return {(int)blockIdx.x, (int)blockIdx.y, (int)gridDim.y, int(blockIdx.z * gridDim.x + blockIdx.x)};
 }
 
-// Sums in shared memory; `stride` is a multiple of 32. The XOR spreads over all banks both what a warp writes
-// (8 columns of every other token) and what a quarter warp reads (16 columns of two neighbouring tokens).
+DEVICE void operator+=(float4& a, float4 b) { a.x += b.x, a.y += b.y, a.z += b.z, a.w += b.w; }
+
+// Sums in shared memory: for each token, `terms` runs of `width` columns (a power of two) side by side.
 struct Sums {
     float* data;
-    int stride;
+    int stride;  // a multiple of 32
+    int terms, width;
 
+    // The XOR spreads over all banks both what a warp writes (8 columns of every other token) and what a
+    // quarter warp reads (16 columns of two neighbouring tokens).
     DEVICE float* at(int token, int column) const {
         return data + token * stride + (column ^ (token / 2 % 4 * 8) ^ (token % 2 * 16));
+    }
+
+    DEVICE float4& four_at(int token, int column) const {
+        return *reinterpret_cast<float4*>(at(token, column));
     }
 
     // Keep an mma's result, whose 8 tokens and 16 columns start at those given.
@@ -52,9 +60,23 @@ struct Sums {
         const int g = lane_id() / 4, t = lane_id() % 4;
         UNROLL for (int i = 0; i < 4; i++) *at(token + 2 * t + i % 2, column + g + i / 2 * 8) = c[i];
     }
+
+    DEVICE float4 total(int token, int column) const {
+        float4 sum = {};
+        _Pragma("unroll 4") for (int term = 0; term < terms; term++)
+            sum += four_at(token, term * width + column);
+        return sum;
+    }
 };
 
-DEVICE void operator+=(float4& a, float4 b) { a.x += b.x, a.y += b.y, a.z += b.z, a.w += b.w; }
+// A thread's share of a [tokens][width] array: four columns of every `step`-th token.
+struct Share {
+    int column, first, step;
+
+    DEVICE Share(int threads, int width)
+        : column(4 * threadIdx.x & (width - 1)), first(threadIdx.x >> log2_of(width / 4)),
+          step(threads >> log2_of(width / 4)) {}
+};
 
 struct Output {
     void* data;
@@ -71,48 +93,52 @@ struct Output {
         return min(strip * wide + (i & (wide - 1)), last) + (i < wide ? 0 : last + 1);
     }
 
-    // `sums` holds `slices` terms of `width` columns side by side. The whole block must call this.
+    // The whole block calls this once its warps have put their sums.
     template <int THREADS, int CAPACITY>
-    DEVICE void write(Sums sums, int slices, int width, const Group<CAPACITY>& group, Place place) const {
+    DEVICE void write(Sums sums, const Group<CAPACITY>& group, Place place) const {
         __syncthreads();
-        const auto of_block = [&](int slot, int column) {
-            float4 sum = {};
-            _Pragma("unroll 4") for (int slice = 0; slice < slices; slice++)
-                sum += *reinterpret_cast<const float4*>(sums.at(slot, slice * width + column));
-            return sum;
-        };
-        const auto partial = [&](int split, int slot, int column) {
-            return partials + (((place.meeting * place.splits + split) * CAPACITY + slot) * width + column) / 4;
-        };
-        if (place.splits > 1) {
-            each_vector<THREADS>(group.count, width, [&](int slot, int column) {
-                *partial(place.split, slot, column) = of_block(slot, column);
-            });
-            if (!is_last_block(counters + place.meeting, place.splits)) return;
-        }
-        const int wide = gated ? width / 2 : width;
-        each_vector<THREADS>(group.count, wide, [&](int slot, int column) {
-            const int n = place.strip * wide + column;
-            if (n >= columns) return;
-            float4 y = {};
-            ROLLED for (int up = 0; up <= gated; up++) {
-                float4 sum = {};
-                if (place.splits == 1) {
-                    sum = of_block(slot, up * wide + column);
-                } else {
-                    _Pragma("unroll 4") for (int split = 0; split < place.splits; split++)
-                        sum += __ldcg(partial(split, slot, up * wide + column));
-                }
-                if (bias) sum += *reinterpret_cast<const float4*>(bias + up * columns + n);
-                y = up ? float4{silu(y.x) * sum.x, silu(y.y) * sum.y, silu(y.z) * sum.z, silu(y.w) * sum.w} : sum;
+        if (place.splits > 1 && !meet<THREADS, CAPACITY>(sums, group.count, place)) return;
+        const int wide = gated ? sums.width / 2 : sums.width;
+        const Share mine(THREADS, wide);
+        const int n = place.strip * wide + mine.column;
+        if (n >= columns) return;
+        ROLLED for (int slot = mine.first; slot < group.count; slot += mine.step) {
+            float4 y = sums.total(slot, mine.column);
+            if (bias) y += *reinterpret_cast<const float4*>(bias + n);
+            if (gated) {
+                float4 up = sums.total(slot, wide + mine.column);
+                if (bias) up += *reinterpret_cast<const float4*>(bias + columns + n);
+                y = {silu(y.x) * up.x, silu(y.y) * up.y, silu(y.z) * up.z, silu(y.w) * up.w};
             }
             store((i64)group.row(slot) * stride + n, min(4, columns - n), y);
-        });
+        }
     }
 
-    template <int THREADS, class Visit> static DEVICE void each_vector(int tokens, int width, Visit visit) {
-        const int shift = log2_of(width / 4), column = 4 * threadIdx.x & (width - 1);
-        ROLLED for (int slot = threadIdx.x >> shift; slot < tokens; slot += THREADS >> shift) visit(slot, column);
+    // True in the last of the blocks that split K, whose `sums` then hold the total of all as one term.
+    template <int THREADS, int CAPACITY> DEVICE bool meet(Sums& sums, int tokens, Place place) const {
+        const Share mine(THREADS, sums.width);
+        const auto partial = [&](int split, int slot) {
+            const int row = (place.meeting * place.splits + split) * CAPACITY + slot;
+            return partials + (row * sums.width + mine.column) / 4;
+        };
+        ROLLED for (int slot = mine.first; slot < tokens; slot += mine.step)
+            *partial(place.split, slot) = sums.total(slot, mine.column);
+        if (!is_last_block(counters + place.meeting, place.splits)) return false;
+
+        // One block reads what all wrote, so it keeps many loads in flight.
+        constexpr int SLOTS = CAPACITY > 16 ? 4 : 1;
+        ROLLED for (int slot = mine.first; slot < tokens; slot += SLOTS * mine.step) {
+            float4 totals[SLOTS] = {};
+            _Pragma("unroll 4") for (int split = 0; split < place.splits; split++) {
+                UNROLL for (int i = 0; i < SLOTS; i++)
+                    totals[i] += __ldcg(partial(split, min(slot + i * mine.step, tokens - 1)));
+            }
+            UNROLL for (int i = 0; i < SLOTS; i++)
+                sums.four_at(slot + i * mine.step, mine.column) = totals[i];
+        }
+        sums.terms = 1;
+        __syncthreads();
+        return true;
     }
 
     DEVICE void store(i64 at, int count, float4 y) const {
@@ -132,8 +158,9 @@ struct Output {
 };
 
 // Kernels take no structs. These match `matmul.output_arguments`.
-#define OUTPUT_PARAMETERS(o)                                                                           \
+#define OUTPUT_PARAMETERS(o)                                                                             \
     void *o##_data, int o##_stride, int o##_columns, int o##_fp32, int o##_gated, const float *o##_bias, \
         float4 *o##_partials, u32 *o##_counters
-#define OUTPUT(o) \
-    (Output{o##_data, o##_stride, o##_columns, o##_fp32 != 0, o##_gated != 0, o##_bias, o##_partials, o##_counters})
+#define OUTPUT(o)                                                                                     \
+    (Output{o##_data, o##_stride, o##_columns, o##_fp32 != 0, o##_gated != 0, o##_bias, o##_partials, \
+            o##_counters})

@@ -67,10 +67,10 @@ struct Routing {
     }
 };
 
-// Kernels take no structs. These match `experts._routing_arguments`.
-#define ROUTING_PARAMETERS(r)                                                                             \
+// Kernels take no structs. These match `experts.Routing`.
+#define ROUTING_PARAMETERS(r)                                                                               \
     float *r##_logits, int r##_stride, int r##_experts, int r##_top_k, int r##_renormalize, int r##_shared, \
         int *r##_chosen, float *r##_weights
-#define ROUTING(r)                                                                                       \
-    (Routing{r##_logits, r##_stride, r##_experts, r##_top_k, r##_renormalize != 0, r##_shared != 0, r##_chosen, \
-             r##_weights})
+#define ROUTING(r)                                                                                  \
+    (Routing{r##_logits, r##_stride, r##_experts, r##_top_k, r##_renormalize != 0, r##_shared != 0, \
+             r##_chosen, r##_weights})
