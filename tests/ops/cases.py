@@ -7,12 +7,13 @@ import torch
 
 from candelabra.ops.operands import Batch
 from candelabra.ops.reference.backend import ReferenceOps
-from candelabra.ops.weight import Weight, pack_fields
+from candelabra.ops.weight import BITS, Weight, pack_fields
 
 REFERENCE = ReferenceOps()
 FLOATS = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 # Largest error allowed, over the largest output, for activations of each type.
 ROUNDING = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
+SPREADS = {"int4": 16 / 3, "int8": 256 / 3, "fp4": 3, "fp8": 100}  # about the rms of a random field's value
 INT8_ACTIVATIONS = 1.5e-2  # what the CPU kernels multiply integer weights with
 
 
@@ -21,8 +22,11 @@ def randn(*shape, scale=1.0):
     return (torch.randn(shape) * scale).bfloat16().half().float()
 
 
-def weight(kind, rows, columns, group=None, zeros=False, padded=None, bias=False, experts=None):
-    """With `padded`, the matrix stores that many columns: the inputs shuffled, and some that read nothing."""
+def weight(kind, rows, columns, group=None, zeros=False, padded=None, bias=False, experts=None, gain=False):
+    """With `padded`, the matrix stores that many columns: the inputs shuffled, and some that read nothing.
+
+    Without a `group`, a row has one scale.
+    """
     stack = (experts,) if experts else ()
     perm, stored = None, padded or columns
     if padded:
@@ -31,12 +35,22 @@ def weight(kind, rows, columns, group=None, zeros=False, padded=None, bias=False
     extras = {"perm": perm, "bias": randn(rows) if bias else None}
     if kind in FLOATS:
         return Weight("plain", randn(*stack, rows, stored, scale=columns**-0.5).to(FLOATS[kind]), **extras)
-    bits = int(kind[3:])
+    bits = BITS[kind]
     fields = torch.randint(1 << bits, (*stack, rows, stored), dtype=torch.uint8)
-    shape = (*stack, rows, stored // group)
-    scales = (torch.rand(shape) + 0.5) * torch.randn(shape).sign() * columns**-0.5 * 3 / (1 << bits)
+    if kind == "fp8":
+        fields = without_nans(fields)
+    shape = (*stack, rows, stored // (group or stored))
+    scales = (torch.rand(shape) + 0.5) * torch.randn(shape).sign() * columns**-0.5 / SPREADS[kind]
     points = torch.randint(1 << bits, shape, dtype=torch.uint8) if zeros else None
-    return Weight(kind, pack_fields(fields, bits), scales.half(), points, **extras)
+    if gain:  # as in real files, the scales are then large: values times scales may not fit in fp16
+        extras["gain"] = (torch.rand(*stack, rows) + 0.5) * scales.abs().max() / 400
+        scales *= 400 / scales.abs().max()
+    scales = scales.abs().to(torch.float8_e4m3fn) if kind == "fp4" else scales.half()
+    return Weight(kind, pack_fields(fields, bits), scales, points, **extras)
+
+
+def without_nans(codes):  # of E4M3
+    return torch.where(codes % 128 == 127, codes - 1, codes)
 
 
 def batch(ops, spans, page_table=None, slots=None, tokens=None, last_tokens=None):

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from candelabra.ops.operands import Mlp, Moe
-from tests.ops.cases import activations, assert_agrees, integer_floor, poison, randn, weight
+from candelabra.ops.weight import BITS, Weight, pack_fields
+from tests.ops.cases import activations, assert_agrees, integer_floor, poison, randn, weight, without_nans
 
 FORMS = {
     "bf16": {"kind": "bf16"},
@@ -17,8 +18,17 @@ FORMS = {
     "int4 in act order": {"kind": "int4", "group": 32, "padded": 256},
     "int8": {"kind": "int8", "group": 96},
     "int8 with zeros in act order": {"kind": "int8", "group": 48, "zeros": True, "padded": 240},
+    "int4 with gain": {"kind": "int4", "group": 64, "gain": True},
+    "int8 in one group with gain and bias": {"kind": "int8", "gain": True, "bias": True},
+    "fp8": {"kind": "fp8", "group": 64, "gain": True},
+    "fp8 in one group with bias": {"kind": "fp8", "gain": True, "bias": True},
+    "fp8 in groups of 48 without gain": {"kind": "fp8", "group": 48},
+    "fp4": {"kind": "fp4", "group": 16, "gain": True},
+    "fp4 in groups of 32 with bias": {"kind": "fp4", "group": 32, "gain": True, "bias": True},
+    "fp4 in groups of 96 without gain": {"kind": "fp4", "group": 96},
 }
 INT4, INT8, BF16 = {"kind": "int4", "group": 128}, {"kind": "int8", "group": 128}, {"kind": "bf16"}
+FP8, FP4 = {"kind": "fp8", "group": 128, "gain": True}, FORMS["fp4"]
 
 
 def check_linear(ops, tokens, columns, parts, dtype=None, spare=0):
@@ -40,7 +50,7 @@ def test_linear(ops, form, tokens):
 
 
 @pytest.mark.parametrize("tokens", [1, 2, 3, 4, 5, 6, 8, 13, 16, 17, 150])
-@pytest.mark.parametrize("form", [INT4, BF16], ids=["int4", "bf16"])
+@pytest.mark.parametrize("form", [INT4, BF16, FP8, FP4], ids=["int4", "bf16", "fp8", "fp4"])
 def test_linear_at_each_batch_size(ops, form, tokens):
     check_linear(ops, tokens, 256, [weight(rows=48, columns=256, **form)])
 
@@ -49,6 +59,42 @@ def test_linear_at_each_batch_size(ops, form, tokens):
 def test_linear_with_parts_of_different_forms(ops, tokens):
     parts = [weight(rows=rows, columns=128, **form) for rows, form in [(40, INT4), (24, INT4), (3, BF16)]]
     check_linear(ops, tokens, 128, [*parts, weight("int8", 18, 128, group=32, padded=160)])
+
+
+@pytest.mark.parametrize("tokens", [2, 19])
+@pytest.mark.parametrize("form", [FP8, FP4], ids=["fp8", "fp4"])
+def test_fused_parts_keep_their_own_gain(ops, form, tokens):
+    first, second, third = (weight(rows=rows, columns=128, **form) for rows in (24, 19, 5))
+    plain = weight(rows=9, columns=128, **form | {"gain": False})
+    check_linear(ops, tokens, 128, [first, second.replace(gain=second.gain * 3), third, plain])
+
+
+@pytest.mark.parametrize("tokens", [2, 19])
+@pytest.mark.parametrize("columns", [16, 80, 2224])
+@pytest.mark.parametrize("form", ["fp8 in one group with bias", "fp4"])
+def test_linear_with_inputs_that_are_only_a_multiple_of_16(ops, form, columns, tokens):
+    check_linear(ops, tokens, columns, [weight(rows=21, columns=columns, **FORMS[form])])
+
+
+def every_value(kind):
+    """32 columns that hold each fp8 code, or each fp4 code under each scale."""
+    codes = without_nans(torch.arange(256).to(torch.uint8))
+    if kind == "fp8":
+        fields, scales = codes.view(8, 32), torch.tensor([6e-8, -65504.0]).half().repeat(8, 1)
+    else:
+        fields, scales = (codes[:32] % 16).repeat(64, 1), codes[:128].view(64, 2).view(torch.float8_e4m3fn)
+    return Weight(kind, pack_fields(fields, BITS[kind]), scales, gain=torch.logspace(-7, 2, len(fields)))
+
+
+@pytest.mark.parametrize("tokens", [1, 32])
+@pytest.mark.parametrize("kind", ["fp8", "fp4"])
+def test_every_small_float_has_its_value_subnormals_included(ops, kind, tokens):
+    stored = every_value(kind)
+    matrix = ops.pack([stored])
+    for x, wanted in zip(torch.eye(32).split(tokens), stored.dequantize().T.split(tokens), strict=True):
+        out = poison(ops, tokens, stored.rows, dtype=torch.float32)
+        ops.linear(out, activations(ops, x), matrix)
+        torch.testing.assert_close(out.cpu(), wanted, rtol=1e-5, atol=0)
 
 
 @pytest.mark.parametrize("tokens", [3, 20])
@@ -66,7 +112,9 @@ def test_linear_at_real_shapes(ops, form, rows, columns):
 
 
 @pytest.mark.parametrize("tokens", [1, 11, 70, 140])
-@pytest.mark.parametrize("form", ["fp16 with bias", "int4 with zeros and bias", "int8"])
+@pytest.mark.parametrize(
+    "form", ["fp16 with bias", "int4 with zeros and bias", "int8", "fp4 in groups of 32 with bias"]
+)
 def test_linear_with_few_outputs_and_many_inputs(ops, form, tokens):
     check_linear(ops, tokens, 2208, [weight(rows=21, columns=2208, **FORMS[form])], spare=2)
 
@@ -168,6 +216,15 @@ def test_moe(ops, form, tokens):
 def test_moe_with_a_shared_expert(ops, tokens, renormalize):
     experts = mlp_weights(128, 64, {"kind": "int4", "group": 64}, experts=11)
     check_moe(ops, tokens, 128, experts, 3, renormalize, shared=mlp_weights(128, 40, BF16))
+
+
+@pytest.mark.parametrize("tokens", [2, 11, 20])
+@pytest.mark.parametrize(
+    ("routed", "shared"), [(FP4, FP8), (FP8, FP4), (INT4, INT8)], ids=lambda form: form["kind"]
+)
+def test_moe_with_a_shared_expert_of_another_form(ops, routed, shared, tokens):
+    experts = mlp_weights(128, 128, routed, experts=5)
+    check_moe(ops, tokens, 128, experts, 2, shared=mlp_weights(128, 256, shared))
 
 
 @pytest.mark.parametrize("tokens", [1, 16])

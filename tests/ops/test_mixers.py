@@ -17,6 +17,8 @@ STEPS = [
 ]
 SHORT = [[(1, 0, 18)], [(1, 18, 1)]]
 FP16_CACHE = 2e-3  # a key or value on a rounding boundary may be stored either way
+FP8_CACHE = 5e-3  # the same, where a step is larger; not rounding at all would be off by 2e-2
+FP8 = torch.float8_e4m3fn
 
 
 def run_steps(ops, steps, inputs, width, op, **tables):
@@ -38,21 +40,22 @@ def attention_layer(heads, kv_heads, dim, turned=None, norms=False, **options):
     return Attention(heads, kv_heads, dim, 1.5 * dim**-0.5, 1e4 ** (-torch.arange(half) / half), **options)
 
 
-def check_attention(ops, layer, steps):
+def check_attention(ops, layer, steps, kv_dtype=None):
     per_row = max(first + count for spans in steps for _, first, count in spans) // PAGE + 1
     table = torch.cat((torch.zeros(1, per_row), 1 + torch.randperm(3 * per_row).view(3, -1)))
     width = layer.heads * layer.dim
     inputs = step_inputs(steps, width * (1 + layer.gated) + 2 * layer.kv_heads * layer.dim)
 
     def compute(ops):
-        cache = poison(ops, 3 * per_row + 1, 2, layer.kv_heads, PAGE * layer.dim, dtype=ops.kv_dtype)
+        shape = 3 * per_row + 1, 2, layer.kv_heads, PAGE * layer.dim
+        cache = poison(ops, *shape, dtype=kv_dtype or ops.kv_dtype)
 
         def op(out, qkv, step):
             ops.attention(out, qkv, on(ops, layer), cache, step)
 
         return run_steps(ops, steps, inputs, width, op, page_table=table)
 
-    assert_agrees(ops, compute, FP16_CACHE, stages=2)
+    assert_agrees(ops, compute, FP8_CACHE if kv_dtype == FP8 else FP16_CACHE, stages=2)
 
 
 @pytest.mark.parametrize(
@@ -66,19 +69,32 @@ def check_attention(ops, layer, steps):
     ],
     ids=["grouped", "normed", "windowed", "many heads on one", "gated"],
 )
-def test_attention(ops, layer):
-    check_attention(ops, attention_layer(**layer), STEPS)
+@pytest.mark.parametrize("kv_dtype", [None, FP8], ids=["16-bit", "fp8"])
+def test_attention(ops, layer, kv_dtype):
+    check_attention(ops, attention_layer(**layer), STEPS, kv_dtype)
+
+
+@pytest.mark.parametrize(
+    ("k_scale", "v_scale"),
+    [(0.0131, 0.0217), (0.00231, 0.00173), (171.3, 233.7)],
+    ids=["calibrated", "clamped", "subnormal"],
+)
+def test_attention_with_scales_on_an_fp8_cache(ops, k_scale, v_scale):
+    check_attention(ops, attention_layer(4, 2, 64, k_scale=k_scale, v_scale=v_scale), STEPS, FP8)
 
 
 @pytest.mark.parametrize("window", [0, 270])
-def test_attention_over_a_long_context(ops, window):
+@pytest.mark.parametrize("kv_dtype", [None, FP8], ids=["16-bit", "fp8"])
+def test_attention_over_a_long_context(ops, window, kv_dtype):
     steps = [[(1, 0, 300)], [(2, 0, 1), (1, 300, 290)], [(1, 590, 1), (2, 1, 1)]]
-    check_attention(ops, attention_layer(2, 1, 64, window=window), steps)
+    check_attention(ops, attention_layer(2, 1, 64, window=window), steps, kv_dtype)
 
 
 @pytest.mark.parametrize(("heads", "kv_heads"), [(16, 2), (24, 4)], ids=["35B", "27B"])
-def test_attention_at_real_shapes(ops, heads, kv_heads):
-    check_attention(ops, attention_layer(heads, kv_heads, 256, turned=64, norms=True, gated=True), SHORT)
+@pytest.mark.parametrize("kv_dtype", [None, FP8], ids=["16-bit", "fp8"])
+def test_attention_at_real_shapes(ops, heads, kv_heads, kv_dtype):
+    layer = attention_layer(heads, kv_heads, 256, turned=64, norms=True, gated=True)
+    check_attention(ops, layer, SHORT, kv_dtype)
 
 
 def delta_layer(key_heads, value_heads, dim):
