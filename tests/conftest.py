@@ -25,3 +25,11 @@ def small_qwen(tmp_path_factory):
     from tests.models.small import official_gptq
 
     return official_gptq(tmp_path_factory.mktemp("qwen"))
+
+
+@pytest.fixture(scope="session")
+def trained_qwen(real_configs):
+    """A small Qwen3.5 with an MTP head, trained on tests/models/trained_conversations.py."""
+    from tests.models.trained import load_or_train
+
+    return load_or_train(real_configs / "Qwen3.6-27B-FP8")
