@@ -11,6 +11,13 @@ from candelabra.files import read_json
 from candelabra.models.families import FAMILIES, Family
 
 T = TypeVar("T")
+QUANTIZATION_FILES = {
+    "quantization_config.json": "auto-round",
+    "quantize_config.json": "gptq",
+    "quant_config.json": "awq",
+    "hf_quant_config.json": "modelopt",
+}
+METHOD_ALIASES = {"auto_round": "auto-round", "intel/auto-round": "auto-round", "fbgemm_fp8": "fp8"}
 
 
 @dataclass(frozen=True)
@@ -113,8 +120,8 @@ def read_config(folder: Path, yarn_factor: float | None = None) -> ModelConfig:
         eps=entries.get("rms_norm_eps", float, 1e-6),
         context=entries.size("max_position_embeddings"),
         tied=Entries(text | outer, path).get("tie_word_embeddings", bool, False),
-        rope=_rope(entries, family) | ({"rope_type": "yarn", "factor": yarn_factor} if yarn_factor else {}),
-        quantization=entries.get("quantization_config", dict, {}) or _separate_quantization(folder),
+        rope=_rope(entries, family, yarn_factor),
+        quantization=_quantization(entries),
         embedding_scale=entries.get("embedding_multiplier", float, 1.0),
         residual_scale=entries.get("residual_multiplier", float, 1.0),
         attention_scale=entries.get("attention_multiplier", float, head_dim**-0.5),
@@ -171,15 +178,32 @@ def _moe(entries: Entries, family: Family) -> MoeConfig:
     )
 
 
-def _rope(entries: Entries, family: Family) -> dict[str, Any]:
+def _rope(entries: Entries, family: Family, yarn_factor: float | None) -> dict[str, Any]:
     """transformers 4 spread these over the config; transformers 5 keeps them together."""
     older = {
         "rope_theta": entries.get("rope_theta", float, 10000.0),
         "partial_rotary_factor": entries.get("partial_rotary_factor", float, family.rotary_share),
     }
-    return older | entries.get("rope_parameters", dict, {}) | entries.get("rope_scaling", dict, {})
+    rope = older | entries.get("rope_parameters", dict, {}) | entries.get("rope_scaling", dict, {})
+    rope["rope_type"] = rope.get("rope_type") or rope.get("type") or "default"
+    if not yarn_factor:
+        return rope
+    # The factor takes the place of one that YaRN has already. On top of another scaling it means nothing.
+    entries.require(
+        rope["rope_type"] in ("default", "mrope", "yarn"),
+        f"the model has `{rope['rope_type']}` rope scaling, which --yarn-scaling-factor cannot stretch",
+    )
+    return rope | {"rope_type": "yarn", "factor": yarn_factor, "attention_factor": None}
 
 
-def _separate_quantization(folder: Path) -> dict[str, Any]:
-    path = folder / "quantize_config.json"  # all that early AutoGPTQ wrote
-    return {"quant_method": "gptq"} | read_json(path) if path.exists() else {}
+def _quantization(entries: Entries) -> dict[str, Any]:
+    """config.json is the most complete where it has it. Older tools wrote only a file of their own."""
+    config = entries.get("quantization_config", dict, {}) or entries.get("compression_config", dict, {})
+    for name, method in QUANTIZATION_FILES.items():
+        if not config and (path := entries.path.with_name(name)).exists():
+            separate = read_json(path)
+            config = {"quant_method": method} | Entries(separate, path).get("quantization", dict, separate)
+    if not config:
+        return {}
+    method = str(config.get("quant_method") or ("modelopt" if "quant_algo" in config else None)).lower()
+    return config | {"quant_method": METHOD_ALIASES.get(method, method)}

@@ -27,7 +27,7 @@ class AttentionMixer:
         )
         keys, values = k.rows(span(kv_heads, dim)), v.rows(span(kv_heads, dim))
         if gated:  # on disk, each head's gate follows its query
-            rows = torch.arange(2 * config.heads * dim).view(-1, 2, dim)[span(heads)]
+            q, rows = q.rows(span(heads, 2 * dim)), torch.arange(2 * len(heads) * dim).view(-1, 2, dim)
             parts = [q.rows(rows[:, 0].flatten()), keys, values, q.rows(rows[:, 1].flatten())]
         else:
             parts = [q.rows(span(heads, dim)), keys, values]
@@ -47,6 +47,8 @@ class AttentionMixer:
             eps=config.eps,
             gated=gated,
             window=window,
+            k_scale=load.cache_scale(name, "k"),
+            v_scale=load.cache_scale(name, "v"),
         )
         self.cache = [Entry((2, len(kv_heads), PAGE * dim), self.ops.kv_dtype, paged=True)]
 

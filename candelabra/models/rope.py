@@ -21,7 +21,7 @@ def make_rope(config: ModelConfig) -> Rope:
     rope = config.rope
     dims = int(config.head_dim * rope["partial_rotary_factor"])
     plain = 1 / rope["rope_theta"] ** (torch.arange(0, dims, 2).float() / dims)
-    kind = rope.get("rope_type") or rope.get("type") or "default"
+    kind = rope["rope_type"]
     trained = rope.get("original_max_position_embeddings") or config.context
     factor = rope.get("factor") or config.context / trained
     magnitude, context = 1.0, config.context

@@ -1,75 +1,82 @@
 """Where a model's weights come from."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Protocol
 
-import torch
 from torch import Tensor
 
 from candelabra.errors import CandelabraError
+from candelabra.models import formats
 from candelabra.models.checkpoint import Checkpoint
 from candelabra.models.config import ModelConfig
-from candelabra.models.formats import gptq
+from candelabra.models.formats.module import FLOATS, Module
 from candelabra.models.stored import Stored
-from candelabra.ops.weight import Weight
 
-FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+# Activations are not quantized as the checkpoint suggests, and only an fp8 cache needs its scales.
+OPTIONAL = (
+    *(f".{of}_{what}" for of in ("input", "output", "q", "k", "v") for what in ("scale", "zero_point")),
+    *(".input_global_scale", ".kv_scale", ".prob_scale", ".weight_shape", "rotary_emb.inv_freq"),
+)
 
 
 class Source(Protocol):
     def has(self, module: str) -> bool: ...
 
     def tensor(self, name: str, *shape: int) -> Tensor:
-        """A small tensor, in fp32."""
+        """A small tensor, in fp32. With no shape, the largest value in it."""
 
     def matrix(self, module: str, *shape: int, bias: bool = False) -> Stored:
-        """A matrix [N, K] or a stack of them. It brings its bias if it has one, and must if `bias`."""
+        """A matrix [N, K] or a stack of them. It brings its bias if it has one, and must if `bias`.
+
+        A `*` in the name stacks the experts that are saved one by one, and fails if they differ in format.
+        """
 
     def release(self) -> None:
-        """What was returned so far has been copied."""
+        """What was read so far has been copied."""
 
 
 def check_format(config: ModelConfig) -> None:
-    method = config.quantization.get("quant_method")
-    if config.quantization and method != "gptq":
-        raise CandelabraError(f"the quantization format `{method}` is not supported, only gptq")
-    gptq.check(config.quantization)
+    formats.check(config.quantization)
 
 
 class Files:
-    """The weights of a checkpoint folder."""
+    """The weights of a checkpoint folder. If `dry`, its matrices are on `meta` and none is read."""
 
-    def __init__(self, folder: Path, config: ModelConfig) -> None:
+    def __init__(self, folder: Path, config: ModelConfig, dry: bool = False) -> None:
         check_format(config)
-        self._quantization = config.quantization
+        self._quantization, self._dry = config.quantization, dry
         self.checkpoint = Checkpoint(folder)
-        self.checkpoint.skip(*config.family.unused)
-        if config.tied:
-            self.checkpoint.skip("lm_head.weight")  # some exports save the embedding twice
+        self.checkpoint.skip(*config.family.unused, suffixes=OPTIONAL)
+        # Some exports save a tied embedding twice. A quantized copy is a head of its own.
+        own = any(
+            f"lm_head.{suffix}" in self.checkpoint
+            for suffix in ("qweight", "weight_scale", "weight_scale_inv")
+        )
+        self._has_head = own or not config.tied
+        if not self._has_head and "lm_head.weight" in self.checkpoint:
+            self.checkpoint.use("lm_head.weight")
 
     def has(self, module: str) -> bool:
-        return any(module + suffix in self.checkpoint for suffix in ("", ".weight", ".qweight"))
+        if module.startswith("lm_head"):
+            return self._has_head
+        return module in self.checkpoint or any(f"{module}.{end}" in self.checkpoint for end in formats.CODES)
 
     def tensor(self, name: str, *shape: int) -> Tensor:
-        return self._floats(name, shape).float()
+        tensor = self.checkpoint.tensor(name, *shape or self.checkpoint.entry(name).shape)
+        if tensor.dtype not in FLOATS:
+            raise CandelabraError(f"{name} holds {tensor.dtype}, where floats belong")
+        values = tensor.float().clone()
+        return values if shape else values.max()
 
     def matrix(self, module: str, *shape: int, bias: bool = False) -> Stored:
-        if f"{module}.qweight" in self.checkpoint:
-            stored = gptq.read(self.checkpoint, self._quantization, module, shape)
-        else:
-            name = module if module in self.checkpoint else f"{module}.weight"
-            stored = Stored(Weight("plain", self._floats(name, shape)))
-        if bias or f"{module}.bias" in self.checkpoint:
-            values = self.tensor(f"{module}.bias", *shape[:-1])
-            if values.any():  # AutoGPTQ gave every matrix a bias of zeros
-                return Stored(stored.weight.replace(bias=values), stored.group, stored.groups)
+        tensors = Module(self.checkpoint, module, shape, self._dry)
+        stored = formats.read(tensors, self._quantization)
+        if bias or tensors.has("bias"):
+            values = tensors.tensor("bias", tensors.rows).float()
+            if bias if self._dry else values.any():  # AutoGPTQ gave every matrix a bias of zeros
+                return replace(stored, weight=stored.weight.replace(bias=values))
         return stored
 
     def release(self) -> None:
         self.checkpoint.release()
-
-    def _floats(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        tensor = self.checkpoint.tensor(name, *shape)
-        if tensor.dtype not in FLOATS:
-            raise CandelabraError(f"{name} holds {tensor.dtype}, a weight format that is not supported")
-        return tensor

@@ -1,5 +1,6 @@
 """A matrix as it lies in a checkpoint, and how a rank cuts its shard from it. This holds for every format."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from math import gcd
 
@@ -16,39 +17,52 @@ PADDED_GROUP = 32  # uneven groups are padded to a multiple of this
 
 @dataclass(frozen=True)
 class Stored:
-    """`weight` holds views of the file, with columns in their natural order and groups as they come."""
+    """A matrix or a stack of them, with columns in their natural order and groups as they come."""
 
     weight: Weight
     group: int = 0  # column k is in group k // group; the last may be short
     groups: Tensor | None = None  # [K]: with act-order, each column's group
+    # If set, the codes are unread, and good only for taking views. This reads one.
+    fetch: Callable[[Tensor], Tensor] | None = None
+
+    def fetched(self) -> "Stored":
+        return replace(self, weight=self._fetch(self.weight.codes), fetch=None)
 
     def expert(self, index: int) -> "Stored":
-        """One matrix of a stack."""
+        """One matrix of a stack. It reads them all, so call `fetched` first to take several."""
         groups = None if self.groups is None else self.groups[index]
-        return replace(self, weight=self.weight.map(lambda tensor: tensor[index]), groups=groups)
+        return Stored(self.fetched().weight.map(lambda tensor: tensor[index]), self.group, groups)
 
     def rows(self, index: Index) -> "Stored":
-        return replace(self, weight=self.weight.map(lambda tensor: tensor[index]))
+        stored = self if isinstance(index, slice) else self.fetched()
+        stack = (ALL,) * (self.weight.codes.dim() - 2)
+        return replace(stored, weight=stored.weight.map(lambda tensor: tensor[*stack, index]))
 
     def columns(self, index: Index = ALL) -> Weight:
-        """These inputs alone, in the even groups that kernels need."""
+        """These inputs alone, in the even groups that kernels need. A stack must not have act-order."""
         weight = self.weight
         if weight.scales is None:
-            return weight.replace(codes=weight.codes[:, index])
+            if isinstance(index, slice):
+                return self._fetch(weight.codes[..., index])
+            return weight.replace(codes=self.fetched().weight.codes[..., index])
         if self.groups is None and isinstance(index, slice):
             start, stop, _ = index.indices(weight.columns)
             group = gcd(*(b - a for a, b in _pieces(start, stop, self.group)))
             if group % GROUP_UNIT == 0 and start % GROUP_UNIT == 0:
-                codes = weight.codes[:, start * weight.bits // 32 : stop * weight.bits // 32]
+                own = self._fetch(weight.codes[..., start * weight.bits // 32 : stop * weight.bits // 32])
                 if group == self.group:
-                    return _with_groups(weight, codes, slice(start // group, stop // group))
-                return _with_groups(weight, codes, torch.arange(start, stop, group) // self.group)
+                    return _with_groups(own, slice(start // group, stop // group))
+                return _with_groups(own, torch.arange(start, stop, group) // self.group)
         groups = torch.arange(weight.columns) // self.group if self.groups is None else self.groups
-        return _regroup(weight, unpack_fields(weight.codes, weight.bits)[:, index], groups[index])
+        fields = unpack_fields(self.fetched().weight.codes, weight.bits)
+        return _regroup(weight, fields[..., index], groups[index])
 
     def sorted_columns(self, span: slice) -> Index:
         """`span` of the columns once they are sorted by group. A shard cut that way needs no permutation."""
         return span if self.groups is None else self.groups.argsort(stable=True)[span]
+
+    def _fetch(self, codes: Tensor) -> Weight:
+        return self.weight.replace(codes=self.fetch(codes) if self.fetch else codes)
 
 
 def _pieces(start: int, stop: int, group: int) -> list[tuple[int, int]]:
@@ -57,9 +71,9 @@ def _pieces(start: int, stop: int, group: int) -> list[tuple[int, int]]:
     return [(start, first), (last, stop), (0, group * (last > first))]
 
 
-def _with_groups(weight: Weight, codes: Tensor, groups: Index, perm: Tensor | None = None) -> Weight:
-    scales, zeros = (None if t is None else t[:, groups] for t in (weight.scales, weight.zeros))
-    return weight.replace(codes=codes, scales=scales, zeros=zeros, perm=perm)
+def _with_groups(weight: Weight, groups: Index) -> Weight:
+    scales, zeros = (None if t is None else t[..., groups] for t in (weight.scales, weight.zeros))
+    return weight.replace(scales=scales, zeros=zeros)
 
 
 def _regroup(weight: Weight, fields: Tensor, groups: Tensor) -> Weight:  # fields [N, K], groups [K]
@@ -73,15 +87,16 @@ def _regroup(weight: Weight, fields: Tensor, groups: Tensor) -> Weight:  # field
     perm = torch.cat([F.pad(run, (0, -len(run) % size), value=-1) for run in runs])
     sources = ids.long().repeat_interleave((counts + size - 1) // size)
     natural = torch.equal(perm, torch.arange(len(groups)))
-    return _with_groups(
-        weight, pack_fields(fields[:, perm], weight.bits), sources, None if natural else perm.int()
+    return _with_groups(weight, sources).replace(
+        codes=pack_fields(fields[..., perm], weight.bits),
+        perm=None if natural else perm.int().expand(*fields.shape[:-2], -1),
     )
 
 
 def stack(experts: list[Weight]) -> Weight:
     """One weight with a leading axis of experts. Where they differ in grouping, all take the most general."""
     first = experts[0]
-    if any(_form(weight) != _form(first) for weight in experts):
+    if any(_form(weight) != _form(first) for weight in experts) and first.scales is not None:
         experts = _unify(experts)
     tensors = [weight.tensors() for weight in experts]
     return first.replace(**{name: _stack([each[name] for each in tensors]) for name in tensors[0]})
@@ -94,13 +109,14 @@ def _stack(tensors: list[Tensor]) -> Tensor:
 
 
 def _form(weight: Weight) -> object:
-    return weight.columns, weight.group, weight.zeros is None, weight.perm is None
+    return weight.columns, weight.group, weight.tensors().keys()
 
 
 def _unify(experts: list[Weight]) -> list[Weight]:
     group, columns = gcd(*(weight.group for weight in experts)), max(weight.columns for weight in experts)
     permuted = any(weight.perm is not None for weight in experts)
     asymmetric = any(weight.zeros is not None for weight in experts)
+    gained = any(weight.gain is not None for weight in experts)
 
     def general(weight: Weight) -> Weight:
         assert weight.scales is not None
@@ -108,9 +124,10 @@ def _unify(experts: list[Weight]) -> list[Weight]:
         perm = torch.arange(weight.columns, dtype=torch.int32) if weight.perm is None else weight.perm
         return weight.replace(
             codes=F.pad(weight.codes, (0, spare * weight.bits // 32)),
-            scales=F.pad(weight.scales, (0, spare // group)),
+            scales=F.pad(weight.scales.float(), (0, spare // group)).to(weight.scales.dtype),
             zeros=F.pad(weight.explicit_zeros(), (0, spare // group)) if asymmetric else None,
             perm=F.pad(perm, (0, spare), value=-1) if permuted else None,
+            gain=torch.ones(weight.rows) if gained and weight.gain is None else weight.gain,
         )
 
     return [general(weight.with_group(group)) for weight in experts]

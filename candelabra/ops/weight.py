@@ -83,7 +83,7 @@ class Weight:
             values = torch.tensor([*E2M1, *(-size for size in E2M1)], device=fields.device)[fields.int()]
         else:
             values = fields.float() - self.explicit_zeros()[..., None]
-        weights = (values * self.scales.float()[..., None]).flatten(-2)
+        weights: Tensor = (values * self.scales.float()[..., None]).flatten(-2)
         return weights if self.gain is None else weights * self.gain[..., None]
 
 
@@ -93,8 +93,11 @@ def unpack_fields(words: Tensor, bits: int) -> Tensor:  # [..., W] int32 -> [...
 
 
 def pack_fields(fields: Tensor, bits: int) -> Tensor:  # the inverse of unpack_fields
-    data = fields if bits == 8 else fields[..., ::2] | fields[..., 1::2] << 4
-    return data.contiguous().view(torch.int32)
+    data = fields.contiguous()
+    if bits == 4:
+        pairs = data.view(torch.int16)
+        data = (pairs | pairs >> 4).to(torch.uint8)
+    return data.view(torch.int32)
 
 
 def fuse(parts: Sequence[Weight]) -> list[Weight]:

@@ -1,1 +1,44 @@
 """Readers from each checkpoint format into `Stored`. The tensors decide a matrix's format, not the config."""
+
+from typing import Any
+
+import torch
+
+from candelabra.errors import CandelabraError
+from candelabra.models.formats import awq, compressed, fp4, fp8, gptq
+from candelabra.models.formats.module import FLOATS, Module
+from candelabra.models.stored import Stored
+from candelabra.ops.weight import Weight
+
+METHODS = ("gptq", "auto-round", "awq", "fp8", "modelopt", "compressed-tensors", "mxfp4")
+CODES = ("qweight", "weight_packed", "weight")  # every matrix has one of these
+
+
+def check(config: dict[str, Any]) -> None:
+    """Refuse what the tensors cannot show: other layouts under the same names and shapes."""
+    method = config.get("quant_method")
+    if config and method not in METHODS:
+        raise CandelabraError(f"the quantization format `{method}` is not one of {', '.join(METHODS)}")
+    if method == "gptq":
+        gptq.check(config)
+    if method == "awq":
+        awq.check(config)
+
+
+def read(module: Module, config: dict[str, Any]) -> Stored:
+    if module.has("qweight"):
+        if not config:
+            raise CandelabraError(f"{module.name} is quantized, but config.json has no `quantization_config`")
+        along_outputs = module.shape("qweight")[:1] == (module.columns,)
+        return awq.read(module, config) if along_outputs else gptq.read(module, config)
+    codes = "weight_packed" if module.has("weight_packed") else "weight"
+    dtype = module.dtype(codes)
+    if dtype in FLOATS:
+        return Stored(Weight("plain", module.codes(codes, module.rows, module.columns)), fetch=module.fetch)
+    if dtype in (torch.int32, torch.int8):
+        return compressed.read(module, codes)
+    if dtype == torch.uint8:
+        return fp4.read(module, codes)
+    if dtype == torch.float8_e4m3fn:
+        return fp8.read(module, codes, config)
+    raise CandelabraError(f"{module.name}.{codes} holds {dtype}, a weight format that is not supported")

@@ -1,14 +1,16 @@
 """GPTQ: int32 words packed along the inputs, with a scale and a zero point for each group of inputs."""
 
 import re
-from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from candelabra.errors import CandelabraError
-from candelabra.models.checkpoint import Checkpoint
+from candelabra.models.formats import auto_round
+from candelabra.models.formats.groups import act_order
+from candelabra.models.formats.module import Module
+from candelabra.models.formats.scales import group_size, narrowed
 from candelabra.models.stored import Stored
 from candelabra.ops.weight import Weight, unpack_fields
 
@@ -23,48 +25,34 @@ def check(config: dict[str, Any]) -> None:
 
 def settings_for(config: dict[str, Any], name: str) -> dict[str, Any] | None:
     """The config with this module's overrides; None if its `dynamic` map excludes the module."""
+    if config.get("quant_method") == "auto-round":
+        return auto_round.settings_for(config, name)
     for pattern, overrides in (config.get("dynamic") or {}).items():
         if re.match(pattern.removeprefix("-:").removeprefix("+:"), name):
             return None if pattern.startswith("-:") else config | overrides
     return config
 
 
-def read(checkpoint: Checkpoint, config: dict[str, Any], name: str, shape: tuple[int, ...]) -> Stored:
-    if not config:
-        raise CandelabraError(f"{name} is quantized, but config.json has no `quantization_config`")
-    *stack, rows, columns = shape
+def read(module: Module, config: dict[str, Any]) -> Stored:
+    name, rows, columns = module.name, module.rows, module.columns
     settings = settings_for(config, name) or config
-    words = checkpoint.tensor(f"{name}.qweight", *stack, None, rows)
+    words = module.codes("qweight", None, rows, dtypes=[torch.int32])
     bits = words.shape[-2] * 32 // columns
-    if bits not in ONES or words.dtype != torch.int32 or words.shape[-2] * 32 != bits * columns:
+    if bits not in ONES or words.shape[-2] * 32 != bits * columns:
         raise CandelabraError(
             f"{name}.qweight ({list(words.shape)}) is not 4-bit or 8-bit GPTQ for {columns} inputs; "
             f"the config says {settings.get('bits')} bits"
         )
-    scales = checkpoint.tensor(f"{name}.scales", *stack, None, rows)
-    count = scales.shape[-2]
-    zeros = checkpoint.tensor(f"{name}.qzeros", *stack, count, -(-rows * bits // 32))
+    scales, gain = narrowed(module.tensor("scales", None, rows).mT)
+    count = scales.shape[-1]
+    zeros = module.tensor("qzeros", count, -(-rows * bits // 32), dtypes=[torch.int32])
     points = _zero_points(zeros, bits, settings, name)
-    weight = Weight(
-        "int4" if bits == 4 else "int8",
-        codes=words.mT,
-        scales=scales.half().mT,
-        zeros=None if points is None else points[..., :rows].mT,
-    )
-
-    group = settings.get("group_size", -1)
-    if group <= 0 or -(-columns // group) != count:
-        group = -(-columns // count)
-    if f"{name}.g_idx" not in checkpoint:
-        if settings.get("desc_act") and count > 1:
-            raise CandelabraError(f"the checkpoint lacks the tensor {name}.g_idx, which `desc_act` needs")
-        return Stored(weight, group)
-    groups = checkpoint.tensor(f"{name}.g_idx", *stack, columns).int()
-    if torch.equal(groups, _in_order(columns, group).expand_as(groups)):
-        return Stored(weight, group)
-    if groups.min() < 0 or groups.max() >= count:
-        raise CandelabraError(f"{name}.g_idx names groups outside 0..{count - 1}")
-    return Stored(weight, group, groups)
+    points = None if points is None else points[..., :rows].mT
+    weight = Weight("int4" if bits == 4 else "int8", words.mT, scales, points, gain=gain)
+    group = group_size(name, columns, count, settings.get("group_size") or 0)
+    if settings.get("desc_act") and count > 1 and not module.has("g_idx"):
+        raise CandelabraError(f"the checkpoint lacks the tensor {name}.g_idx, which `desc_act` needs")
+    return Stored(weight, group, act_order(module, "g_idx", group), module.fetch)
 
 
 def _layout(config: dict[str, Any]) -> str:
@@ -73,17 +61,13 @@ def _layout(config: dict[str, Any]) -> str:
 
 
 def _zero_points(words: Tensor, bits: int, settings: dict[str, Any], name: str) -> Tensor | None:
-    if settings.get("sym", True):
+    if not settings.get("sym", True):
+        # v1 subtracts one from every field of the whole word, so a zero point of 0 borrows from the next.
+        return unpack_fields(words if _layout(settings) == "gptq_v2" else words + ONES[bits], bits)
+    if not words.is_meta:
         # Qwen's own uploads hold v2 zeros without saying so. Either way, a symmetric zero is the middle code.
         middle = ONES[bits] << bits - 1
         low, high = (int(word) & 0xFFFFFFFF for word in words.aminmax())
-        if low == high and low in (middle, middle - ONES[bits]):
-            return None
-        raise CandelabraError(f"{name}.qzeros is not symmetric, though the config says `sym`")
-    # v1 subtracts one from every field of the whole word, so a zero point of 0 borrows from its neighbour.
-    return unpack_fields(words if _layout(settings) == "gptq_v2" else words + ONES[bits], bits)
-
-
-@cache
-def _in_order(columns: int, group: int) -> Tensor:
-    return torch.arange(columns, dtype=torch.int32) // group
+        if low != high or low not in (middle, middle - ONES[bits]):
+            raise CandelabraError(f"{name}.qzeros is not symmetric, though the config says `sym`")
+    return None
