@@ -9,8 +9,8 @@ from candelabra.comm.gloo import Gloo
 from candelabra.comm.shared_memory import SharedMemory
 from candelabra.daemon import host
 from candelabra.daemon.runner import Runner
+from candelabra.daemon.shapes import ShapeOps
 from candelabra.errors import CandelabraError
-from candelabra.models.config import ModelConfig
 from candelabra.ops.cpu.backend import CpuOps
 from candelabra.ops.cpu.library import usable_isas
 from candelabra.ops.interface import Ops
@@ -21,12 +21,12 @@ NO_KERNELS = (
     "the tuned CPU kernels are missing, as no C++ compiler was found at installation, so plain torch runs in "
     "their place, many times slower. Install g++ or clang, then install Candelabra again with --no-cache-dir"
 )
-CACHE_SHARE = 0.25  # of free memory; the machine has other work too
 
 
 class CpuPlatform:
     max_num_seqs = 32
     max_num_batched_tokens = 512
+    cache_share = 0.25  # the machine has other work too
 
     def __init__(self, settings: Settings, rank: int) -> None:
         self._rank, self._ranks = rank, len(settings.devices)
@@ -45,14 +45,21 @@ class CpuPlatform:
             return SharedMemory(self.ops, directory, self._rank, self._ranks)
         return Gloo(directory, self._rank, self._ranks)
 
-    def preflight(self, config: ModelConfig) -> None:
+    def room(self, settings: Settings) -> int:
+        return host.free_memory() // len(settings.devices)
+
+    def describe_room(self, settings: Settings) -> str:
+        ranks = len(settings.devices)
+        return "in main memory" + f" for each of {ranks} ranks" * (ranks > 1)
+
+    def stand_in(self) -> Ops:
+        return ShapeOps()  # type: ignore[abstract]
+
+    def prepare(self, rehearsed: Runner) -> None:
         pass
 
     def warm_up(self, runner: Runner) -> None:
-        self.ops.record(runner.rehearsal(runner.largest_step))  # sizes the buffers, and computes nothing
-
-    def cache_budget(self) -> int:
-        return int(host.free_memory() * CACHE_SHARE / self._ranks)
+        runner.ops.record(runner.rehearsal(runner.largest_step))  # sizes the buffers, and computes nothing
 
     def finish(self, runner: Runner) -> None:
         self.ops.run(runner.rehearsal([1]))

@@ -7,16 +7,25 @@ from msgspec.structs import replace
 from candelabra.comm.messages import Capacity
 from candelabra.errors import CandelabraError
 from candelabra.limits import PAGE
+from candelabra.models.cache import Entry, entry_bytes
 from candelabra.settings import Settings
 from candelabra.units import show_size
 
 SPARE = 4  # with a prefix cache: slots for each running sequence, and the fewest contexts' worth of pages
+LEAST_CONTEXT = 1024  # a server that memory would hold to less is of no use, unless the user says so
 
 
 @dataclass(frozen=True)
 class Costs:
     page: int  # bytes, over all layers
     slot: int  # 0 for a model without recurrent state
+
+    @staticmethod
+    def of(layers: list[list[Entry]]) -> "Costs":
+        return Costs(entry_bytes(layers, paged=True), entry_bytes(layers, paged=False))
+
+    def total(self, capacity: Capacity) -> int:
+        return (1 + capacity.pages) * self.page + (1 + capacity.slots) * self.slot  # with the null entries
 
 
 def wishes(settings: Settings, vocab: int, context: int, seqs: int, tokens: int) -> Capacity:
@@ -35,13 +44,19 @@ def wishes(settings: Settings, vocab: int, context: int, seqs: int, tokens: int)
 
 
 def fit(settings: Settings, wished: Capacity, costs: Costs, budget: int) -> Capacity:
-    """Context and concurrency shrink to fit the budget, but for a context that the user asked for."""
-    least = -(-(settings.max_model_len or PAGE) // PAGE) * costs.page
+    """Context and concurrency shrink to fit the budget, but never below one sequence, even if that is more.
+
+    --cache-memory replaces the budget.
+    """
+    shortest = PAGE if settings.cache_memory else min(wished.max_model_len, LEAST_CONTEXT)
+    least = -(-(settings.max_model_len or shortest) // PAGE) * costs.page
+    smallest = least + costs.page + 2 * costs.slot
+    budget = settings.cache_memory or max(budget, smallest)
     for_entries = budget - costs.page - costs.slot  # the null entries take room too
-    if least + costs.slot > for_entries:
+    if budget < smallest:
         context = max(0, for_entries - costs.slot) // max(costs.page, 1) * PAGE
         remedy = f"--max-model-len {context}, " if context else ""
-        needed, free = show_size(least + costs.page + 2 * costs.slot), show_size(max(budget, 0))
+        needed, free = show_size(smallest), show_size(budget)
         raise CandelabraError(
             f"one sequence needs {needed} of cache and {free} is at hand: "
             f"try {remedy}a larger --cache-memory or more ranks"

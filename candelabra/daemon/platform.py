@@ -5,8 +5,8 @@ from typing import Protocol
 
 from candelabra.comm.collectives import Collectives
 from candelabra.daemon.runner import Runner
-from candelabra.models.config import ModelConfig
 from candelabra.ops.interface import Ops
+from candelabra.settings import Settings
 
 
 class Platform(Protocol):
@@ -14,18 +14,25 @@ class Platform(Protocol):
     notices: list[str]  # for the user
     max_num_seqs: int  # defaults that suit the device
     max_num_batched_tokens: int
+    cache_share: float  # of the room that is left beside the model
 
     def connect(self, directory: Path) -> Collectives:
         """Join the other ranks."""
 
-    def preflight(self, config: ModelConfig) -> None:
-        """Raise now, before any weight is read, if this model cannot run here."""
+    def room(self, settings: Settings) -> int:
+        """Bytes that this rank may still take, were these its settings."""
+
+    def describe_room(self, settings: Settings) -> str:
+        """Where that is: the end of "3 GiB is free ..."."""
+
+    def stand_in(self) -> Ops:
+        """A new backend that allocates as `ops` does, but on `meta`, and computes nothing."""
+
+    def prepare(self, rehearsed: Runner) -> None:
+        """Get ready the kernels that this runner's warm-up used on a stand-in."""
 
     def warm_up(self, runner: Runner) -> None:
-        """Make the runner allocate all that its steps will need."""
-
-    def cache_budget(self) -> int:
-        """Bytes that this rank's cache may take, after the warm-up."""
+        """Make the runner allocate all that its steps will need. Its backend may be a stand-in."""
 
     def finish(self, runner: Runner) -> None:
         """The runner has its cache. Do the last things that a first request should not wait for."""

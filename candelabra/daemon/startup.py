@@ -8,23 +8,27 @@ from candelabra.comm.collectives import Alone, Collectives
 from candelabra.comm.messages import Launch, Ready
 from candelabra.daemon import plan
 from candelabra.daemon.cpu import CpuPlatform
+from candelabra.daemon.gpu import GpuPlatform, open_gpu
+from candelabra.daemon.headers import Headers
 from candelabra.daemon.platform import Platform
+from candelabra.daemon.preflight import HALVINGS, Plan, Planner
 from candelabra.daemon.runner import Runner
 from candelabra.daemon.status import Status
 from candelabra.errors import CandelabraError
-from candelabra.models.cache import entry_bytes
 from candelabra.models.config import read_config
 from candelabra.models.decoder import Decoder
 from candelabra.models.loader import Loader
-from candelabra.models.rope import make_rope
 from candelabra.models.source import Files
 from candelabra.ops.interface import Ops
+from candelabra.settings import Settings
+from candelabra.units import show_size
 
 
 def open_platform(launch: Launch) -> Platform:
-    if launch.settings.cpu:
-        return CpuPlatform(launch.settings, launch.rank)
-    raise CandelabraError("there is no GPU")
+    settings, rank = launch.settings, launch.rank
+    if settings.cpu:
+        return CpuPlatform(settings, rank)
+    return GpuPlatform(settings, rank, open_gpu(settings.devices[rank]))
 
 
 def start(launch: Launch, status: Status) -> tuple[Runner, Ready]:
@@ -35,16 +39,18 @@ def start(launch: Launch, status: Status) -> tuple[Runner, Ready]:
     ops = platform.ops
     if settings.fp8_cache:
         ops.kv_dtype = torch.float8_e4m3fn
-    defaults = platform.max_num_seqs, platform.max_num_batched_tokens
-    wished = plan.wishes(settings, config.vocab, make_rope(config).context, *defaults)
     files = Files(folder, config)
     status.progress = lambda: (files.checkpoint.visited, files.checkpoint.total)
 
     status.phase = "connecting"
-    group = platform.connect(Path(launch.directory)) if ranks > 1 else Alone()
-    _meet(ops, group)
+    group = connect(platform, launch)
     status.phase = "preparing"
-    platform.preflight(config)
+    planner = Planner(platform, config, Headers(config, files))
+    planned = agree(planner, settings, group)
+    if not planned.fits:
+        raise planner.refusal(settings, planned)
+    platform.prepare(planned.footprint.runner)
+    meet(ops, group)  # no rank reads a weight unless all fit
 
     status.phase = "loading"
     load = Loader(config, files, ops, launch.rank, ranks, settings.isq)
@@ -52,11 +58,18 @@ def start(launch: Launch, status: Status) -> tuple[Runner, Ready]:
     files.checkpoint.finish()
 
     status.phase = "warming up"
-    runner = Runner(model, wished)
-    _meet(ops, group)  # ranks that share memory measure it once all have loaded
+    runner = Runner(model, planned.limits)
+    meet(ops, group)
     platform.warm_up(runner)
-    costs = plan.Costs(*(entry_bytes(model.cache_entries, paged) for paged in (True, False)))
-    capacity = plan.fit(settings, wished, costs, settings.cache_memory or platform.cache_budget())
+    room, costs = platform.room(settings), plan.Costs.of(model.cache_entries)
+    capacity = plan.fit(settings, planned.limits, costs, int(room * platform.cache_share))
+    if costs.total(capacity) > room:
+        raise CandelabraError(
+            f"the cache needs {show_size(costs.total(capacity))}, and after loading only "
+            f"{show_size(max(room, 0))} is free {platform.describe_room(settings)}: "
+            "end other programs that use it, or lower --max-model-len or --cache-memory"
+        )
+    meet(ops, group)  # ranks that share memory have all measured it
     runner.allocate_cache(capacity.pages, capacity.slots)
     platform.finish(runner)
     status.phase = "serving"
@@ -64,9 +77,28 @@ def start(launch: Launch, status: Status) -> tuple[Runner, Ready]:
     return runner, Ready(capacity, ops.description, *sizes, platform.notices, status.heartbeat())
 
 
-def _meet(ops: Ops, group: Collectives) -> None:
+def connect(platform: Platform, launch: Launch) -> Collectives:
+    group = platform.connect(Path(launch.directory)) if len(launch.settings.devices) > 1 else Alone()
+    meet(platform.ops, group)
+    return group
+
+
+def meet(ops: Ops, group: Collectives) -> None:
     """Wait for all ranks, and see that the collectives can add."""
-    total = ops.upload(torch.full([8], group.rank + 1.0))
+    total = _sum(ops, group, [group.rank + 1.0] * 8)
+    if total != [group.size * (group.size + 1) / 2] * 8:
+        raise CandelabraError(f"an all-reduce over {group.size} ranks gave a wrong sum: {total}")
+
+
+def agree(planner: Planner, settings: Settings, group: Collectives) -> Plan:
+    """This rank's plan, with steps of the size that the tightest rank chose: all must warm up alike."""
+    planned = planner.plan(settings, group.rank)
+    votes = _sum(planner.platform.ops, group, [float(planned.halvings > n) for n in range(HALVINGS)])
+    halvings = sum(map(bool, votes))
+    return planned if halvings == planned.halvings else planner.plan_with(settings, group.rank, halvings)
+
+
+def _sum(ops: Ops, group: Collectives, values: list[float]) -> list[float]:
+    total = ops.upload(torch.tensor(values))
     group.all_reduce(total)
-    if total.tolist() != [group.size * (group.size + 1) / 2] * 8:
-        raise CandelabraError(f"an all-reduce over {group.size} ranks gave a wrong sum: {total.tolist()}")
+    return total.tolist()

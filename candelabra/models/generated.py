@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from candelabra.errors import CandelabraError
+from candelabra.models import formats
 from candelabra.models.config import ModelConfig
 from candelabra.models.formats import gptq
 from candelabra.models.stored import Stored
@@ -29,6 +30,7 @@ class Scheme(NamedTuple):
     kind: Kind = "plain"
     group: int = 0  # columns that share a scale; 0 or less is all
     zeros: bool = False
+    dtype: torch.dtype = torch.bfloat16  # of a plain one
 
 
 PLAIN = Scheme()
@@ -45,15 +47,15 @@ class Generated:
     ) -> None:
         """`scheme` gives a module's format, where something better is known than what the config declares."""
         self._config, self._device = config, torch.device(device)
-        self._scheme = scheme or partial(declared_scheme, config.quantization)
+        self.scheme = scheme or partial(declared_scheme, config.quantization)
 
     def has(self, module: str) -> bool:
-        if module.startswith("model.language_model."):  # exports of the text model alone drop that level
+        if module == "model.language_model.embed_tokens":  # exports of the text model alone drop that level
             names = str(self._config.quantization)
             return self._config.family.hybrid and not re.search(r"\bmodel\.layers", names)
         if module.startswith("lm_head"):
-            return not self._config.tied or self._scheme("lm_head") != PLAIN
-        return True  # so experts come stacked
+            return not self._config.tied or self.scheme("lm_head").kind != "plain"
+        return not module.endswith("_scale")  # so experts come stacked, and an fp8 cache is not scaled
 
     def tensor(self, name: str, *shape: int) -> Tensor:
         """On the host even beside `meta`, as the loader computes with these."""
@@ -67,12 +69,14 @@ class Generated:
     def matrix(self, module: str, *shape: int, bias: bool = False) -> Stored:
         # Configs name the experts one by one.
         name = re.sub(r"experts\.(gate|down)(_up)?_proj$", r"experts.0.\1_proj", module)
-        kind, group, zeros = PLAIN if name.endswith(ALWAYS_PLAIN) else self._scheme(name)
+        kind, group, zeros, dtype = self.scheme(name)
+        if kind != "plain" and name.endswith(ALWAYS_PLAIN):
+            kind, group, zeros, dtype = PLAIN
         *rows, columns = shape
         group = min(group, columns) if group > 0 else columns
         empty = partial(torch.empty, *rows, device=self._device)
         if kind == "plain":
-            weight = Weight(kind, empty(columns, dtype=torch.bfloat16))
+            weight = Weight(kind, empty(columns, dtype=dtype))
         else:
             groups = -(-columns // group)
             weight = Weight(
@@ -121,15 +125,16 @@ def declared_scheme(config: Json, module: str) -> Scheme:
     """What `quantization_config` says of a module. It is a good guess; only the tensors are certain."""
     if not config:
         return PLAIN
-    config = config | config.get("quantization", {})  # as in hf_quant_config.json
-    method = config.get("quant_method") or "modelopt" * ("quant_algo" in config)
-    if method not in METHODS:
-        raise CandelabraError(f"the quantization format `{method}` is not one of {', '.join(METHODS)}")
+    formats.check(config)
     # Whole dotted segments: `mlp.gate` must not catch `mlp.gate_proj`.
     excluded = [*(config.get("modules_to_not_convert") or []), *(config.get("ignored_layers") or [])]
-    if any(f".{name}." in f".{module}." or fnmatchcase(module, name) for name in excluded):
+    dotted = f".{module}."
+    if any(
+        fnmatchcase(module, name) if "*" in name else name in module and f".{name}." in dotted
+        for name in excluded
+    ):
         return PLAIN
-    return METHODS[method](config, module)
+    return METHODS[config["quant_method"]](config, module)
 
 
 def _integers(bits: int, group: int, symmetric: bool) -> Scheme:
@@ -148,15 +153,9 @@ def _gptq(config: Json, module: str) -> Scheme:
 
 
 def _auto_round(config: Json, module: str) -> Scheme:
-    extras = config.get("extra_config") or {}
-    extra = extras.get(module) or next(
-        (extras[name] for name in extras if re.search(r"[*+\\^$|]", name) and re.search(name, module)), None
-    )
     blocks = config.get("block_name_to_quantize") or "model."
-    if not extra and not module.startswith(tuple(blocks.split(",") if isinstance(blocks, str) else blocks)):
-        return PLAIN
-    settings = config | (extra or {})
-    return _integers(settings.get("bits", 4), settings.get("group_size", -1), settings.get("sym", True))
+    inside = module.startswith(tuple(blocks.split(",") if isinstance(blocks, str) else blocks))
+    return _gptq(config | {"lm_head": True} | ({} if inside else {"bits": 16}), module)
 
 
 def _awq(config: Json, module: str) -> Scheme:

@@ -59,9 +59,12 @@ def test_stacked_experts_take_the_format_of_single_ones(real_configs):
     assert (weight.kind, weight.codes.shape) == ("int4", (256, 1024, 256))
 
 
-def test_both_of_modelopts_files_agree(real_configs):
+def test_both_of_modelopts_files_agree(real_configs, tmp_path):
     folder = real_configs / "Qwen3.6-27B-NVFP4"
-    separate = json.loads((folder / "hf_quant_config.json").read_text())
+    config = json.loads((folder / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"quantization_config": None}))
+    (tmp_path / "hf_quant_config.json").symlink_to(folder / "hf_quant_config.json")
+    separate = read_config(tmp_path).quantization
     for module, kind, *_ in matrices(folder):
         assert declared_scheme(separate, module).kind == kind
 

@@ -1,8 +1,9 @@
 """What the backend needs from a card. `Gpu` holds the only kernel code that needs a real driver."""
 
 import ctypes
+import sys
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -17,6 +18,17 @@ Function = Callable[[Dim3, Dim3, int, bytes, Sequence[Tensor]], None]
 
 # The most shared memory that a block may ask for, in KiB (CUDA programming guide, compute capabilities)
 SHARED_KIB = {70: 96, 75: 64, 80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 103: 227, 120: 99, 121: 99}
+# From cuda.h
+NO_DEVICE = 100
+COMPUTE_CAPABILITY = 75, 76  # the attributes of its major and minor number
+
+
+class Card(NamedTuple):
+    """What the driver says, which it does even when torch and CuPy cannot use it."""
+
+    name: str
+    arch: int
+    driver: tuple[int, int]  # the newest CUDA that the driver runs
 
 
 class Device(Protocol):
@@ -37,27 +49,34 @@ class Device(Protocol):
     def holds(self, tensor: Tensor) -> bool:
         return tensor.device == self.torch_device
 
+    def memory(self) -> tuple[int, int]:
+        """The card's free bytes once all its work is done, and its total."""
+
     def load(self, binary: Binary, signature: Signature) -> Function: ...
 
     def record(self, step: Callable[[], None]) -> Callable[[], None]:
         """Return a replay of `step`'s launches, with their pointers, scalars and grids frozen.
 
-        Recording runs none of them, and does not keep their tensors alive.
+        Recording runs none of them, and need not keep their tensors alive.
         """
 
 
 class AbsentGpu(Device):
     """A card that is only assumed. Its tensors take no memory, and launches on it must be dry."""
 
-    def __init__(self, arch: int, multiprocessors: int = 80) -> None:
-        if arch not in SHARED_KIB:
+    def __init__(self, arch: int, multiprocessors: int = 80, shared_limit: int = 0, size: int = 0) -> None:
+        if arch not in SHARED_KIB and not shared_limit:
             known = ", ".join(f"sm_{known}" for known in SHARED_KIB)
             raise CandelabraError(f"sm_{arch} is not a known architecture: choose from {known}")
-        self.name = f"assumed sm_{arch}"
+        self.name = "assumed GPU"
         self.arch = arch
         self.multiprocessors = multiprocessors
-        self.shared_limit = SHARED_KIB[arch] * 1024
+        self.shared_limit = shared_limit or SHARED_KIB[arch] * 1024
         self.torch_device = torch.device("meta")
+        self._size = size
+
+    def memory(self) -> tuple[int, int]:
+        return self._size, self._size
 
     def load(self, binary: Binary, signature: Signature) -> Function:
         raise CandelabraError(f"an {self.name} cannot run {signature.name}")
@@ -70,12 +89,9 @@ class Gpu(Device):
     """A real card, used from the thread that opened it."""
 
     def __init__(self, index: int) -> None:
-        self._driver = _import_driver()
-        if index >= torch.cuda.device_count():
-            raise CandelabraError(
-                f"there is no GPU {index}: torch {torch.__version__} sees {torch.cuda.device_count()}. "
-                "Check `nvidia-smi` and CUDA_VISIBLE_DEVICES"
-            )
+        from cupy.cuda import driver
+
+        self._driver = driver
         self.torch_device = torch.device("cuda", index)
         torch.cuda.set_device(index)
         torch.zeros(1, device=self.torch_device)  # makes torch's context current, which the driver calls use
@@ -85,6 +101,12 @@ class Gpu(Device):
         self.multiprocessors = properties.multi_processor_count
         self.shared_limit = properties.shared_memory_per_block_optin
         self._modules: dict[bytes, int] = {}
+        self._captured: list[Tensor] | None = None
+
+    def memory(self) -> tuple[int, int]:
+        torch.cuda.synchronize(self.torch_device)
+        torch.cuda.empty_cache()  # what torch merely keeps for later counts as free
+        return torch.cuda.mem_get_info(self.torch_device)
 
     def load(self, binary: Binary, signature: Signature) -> Function:
         driver, index = self._driver, self.torch_device.index
@@ -109,6 +131,8 @@ class Gpu(Device):
 
         def launch(grid: Dim3, block: Dim3, shared: int, packed: bytes, tensors: Sequence[Tensor]) -> None:
             values.raw = packed
+            if self._captured is not None:
+                self._captured += tensors
             # Capture switches the stream, so ask each time. Unlike the public call, this builds no object.
             stream = torch._C._cuda_getCurrentRawStream(index)
             driver.launchKernel(function, *grid, *block, shared, stream, ctypes.addressof(pointers), 0)
@@ -117,16 +141,56 @@ class Gpu(Device):
 
     def record(self, step: Callable[[], None]) -> Callable[[], None]:
         graph = torch.cuda.CUDAGraph()
-        # In the default mode, a CUDA call from any other thread (NCCL has some) would spoil the capture.
-        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
-            step()
-        return graph.replay
+        captured = self._captured = []
+        try:
+            # In the default mode, a CUDA call from any other thread (NCCL has some) would spoil the capture.
+            with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+                step()
+        finally:
+            self._captured = None
+        return _Replay(graph, captured)
 
 
-def _import_driver() -> Any:
+class _Replay(NamedTuple):
+    graph: torch.cuda.CUDAGraph
+    tensors: list[Tensor]  # a graph knows only addresses, and would write to whoever got them next
+
+    def __call__(self) -> None:
+        self.graph.replay()
+
+
+def find_card(index: int) -> Card:
+    """Ask the driver itself. It numbers the cards as torch does, CUDA_VISIBLE_DEVICES included."""
     try:
-        from cupy.cuda import driver
-    except ImportError as error:
-        extra = "cuda12" if (torch.version.cuda or "").startswith("12.") else "cuda13"
-        raise CandelabraError(f"cannot import CuPy: install candelabra[{extra}]\n{error}") from None
-    return driver
+        library = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        raise CandelabraError(
+            f"GPU {index} needs an NVIDIA driver, and none is installed: install one, give a container "
+            "`--gpus all`, or run on the CPU with --cpu"
+        ) from None
+
+    def ask(function: str, *arguments: object) -> int:
+        value = ctypes.c_int()
+        getattr(library, function)(ctypes.byref(value), *arguments)
+        return value.value
+
+    status = library.cuInit(0)
+    if status not in (0, NO_DEVICE):
+        reason = ctypes.c_char_p()
+        library.cuGetErrorString(status, ctypes.byref(reason))
+        raise CandelabraError(
+            f"the NVIDIA driver does not start (error {status}: {(reason.value or b'unknown').decode()}). "
+            "Check `nvidia-smi`; a driver that was just updated needs a reboot"
+        )
+    count = 0 if status else ask("cuDeviceGetCount")
+    if index >= count:
+        remedy = f"choose --d from {','.join(map(str, range(count)))}" if count else "run with --cpu"
+        raise CandelabraError(
+            f"there is no GPU {index}: the driver shows {count}. "
+            f"Check `nvidia-smi` and CUDA_VISIBLE_DEVICES, or {remedy}"
+        )
+    device, name = ask("cuDeviceGet", index), ctypes.create_string_buffer(256)
+    library.cuDeviceGetName(name, len(name), device)
+    major, minor = (ask("cuDeviceGetAttribute", attribute, device) for attribute in COMPUTE_CAPABILITY)
+    version = ask("cuDriverGetVersion")  # 12040 is 12.4
+    return Card(name.value.decode(), 10 * major + minor, (version // 1000, version % 1000 // 10))

@@ -77,6 +77,11 @@ class Launcher:
         finally:
             self._collected = outer
 
+    def stay_dry(self) -> list[Kernel]:
+        """As `dry`, but for good."""
+        self._collected = []
+        return self._collected
+
     def load(self, kernels: Iterable[Kernel]) -> None:
         """Compile in parallel, and load, those that are still missing."""
         missing = [kernel for kernel in dict.fromkeys(kernels) if kernel not in self._loaded]

@@ -2,17 +2,17 @@
 
 import ctypes
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
 
-import pytest
 import torch
 
 from candelabra.errors import CandelabraError
-from candelabra.ops.cuda.driver import Gpu
+from candelabra.ops.cuda.driver import Gpu, find_card
 from candelabra.ops.cuda.launcher import Launcher
 
 KERNEL = 'extern "C" __global__ void scale(bool flag, float* x, int count, float factor, const int* maybe) {}'
@@ -20,6 +20,7 @@ KERNEL = 'extern "C" __global__ void scale(bool flag, float* x, int count, float
 LIBCUDA = r"""
 #include <dlfcn.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #define SAY(...) (printf(__VA_ARGS__), fflush(stdout), 0)
 typedef unsigned U;
@@ -31,6 +32,12 @@ int cuGetProcAddress_v2(const char* name, void** function, int, unsigned long lo
 }
 int cuGetErrorName(int, const char** text) { *text = "CUDA_ERROR_NOT_FOUND"; return 0; }
 int cuGetErrorString(int, const char** text) { *text = "named symbol not found"; return 0; }
+int cuInit(U) { return atoi(getenv("STATUS")); }
+int cuDriverGetVersion(int* version) { *version = 12040; return 0; }
+int cuDeviceGetCount(int* count) { *count = 2; return 0; }
+int cuDeviceGet(int* device, int index) { *device = 40 + index; return 0; }
+int cuDeviceGetName(char* name, int size, int device) { snprintf(name, size, "card %d", device); return 0; }
+int cuDeviceGetAttribute(int* value, int key, int) { *value = key == 75 ? 8 : 6 * (key == 76); return 0; }
 int cuModuleLoadData(long* module, const char* image) { *module = 11; return SAY("load %.3s\n", image + 1); }
 int cuModuleGetFunction(long* function, long module, const char* name) {
     *function = module + 1;
@@ -54,13 +61,17 @@ int cuLaunchKernel(long function, U gx, U gy, U gz, U bx, U by, U bz, U shared, 
 def drive(folder):
     """Runs in its own process, since a process can load only one libcuda."""
     ctypes.CDLL(f"{folder}/libcuda.so.1")
+    for status, index in [(803, 0), (100, 0), (0, 2), (0, 1)]:
+        os.environ["STATUS"] = str(status)
+        try:
+            print(find_card(index))
+        except CandelabraError as error:
+            print(re.sub(r"\. Check.*?(, or|$)", "", str(error)))
     card = SimpleNamespace(name="card", major=8, minor=6, multi_processor_count=82)
     card.shared_memory_per_block_optin = 101376
     x, streams = torch.tensor([1.0, 2.5]), iter([70, 71])
     with (
-        patch.multiple(
-            torch.cuda, device_count=lambda: 2, set_device=print, get_device_properties={1: card}.get
-        ),
+        patch.multiple(torch.cuda, set_device=print, get_device_properties={1: card}.get),
         patch("torch.zeros"),
         patch.object(torch._C, "_cuda_getCurrentRawStream", lambda index: next(streams), create=True),
     ):
@@ -85,6 +96,10 @@ def test_what_reaches_the_driver(tmp_path):
         text=True,
     )
     assert output.splitlines() == [
+        "the NVIDIA driver does not start (error 803: named symbol not found)",
+        "there is no GPU 0: the driver shows 0 run with --cpu",
+        "there is no GPU 2: the driver shows 2 choose --d from 0,1",
+        "Card(name='card 41', arch=86, driver=(12, 4))",
         "1",
         "load ELF",
         "function 12 attribute 8 = 100376",
@@ -92,15 +107,3 @@ def test_what_reaches_the_driver(tmp_path):
         "function 12 <<<(9 1 1), (64 1 1), 0, 71>>> 0 2.5 8 2 0 0",
         "cannot load lost on card (sm_86): CUDA_ERROR_NOT_FOUND: named symbol not found",
     ]
-
-
-def test_a_card_that_is_not_there():
-    with pytest.raises(CandelabraError, match=r"there is no GPU 64.*nvidia-smi"):
-        Gpu(64)
-
-
-def test_without_cupy_the_error_names_the_extra(monkeypatch):
-    monkeypatch.setitem(sys.modules, "cupy.cuda", None)
-    monkeypatch.setattr(torch.version, "cuda", "12.6")
-    with pytest.raises(CandelabraError, match=r"install candelabra\[cuda12\]"):
-        Gpu(0)

@@ -103,7 +103,7 @@ def test_an_absent_card_collects_kernels_and_knows_its_shared_memory(file):
     huge = launch.device.empty([2**40], torch.float64)
     with launch.dry() as kernels:
         launch(file, "echo", {"EXTRA": 0}, 1, 1, huge, *ARGS, shared=64 * 1024)
-        with pytest.raises(CandelabraError, match="assumed sm_75 has 65536"):
+        with pytest.raises(CandelabraError, match="assumed GPU has 65536"):
             launch(file, "echo", {"EXTRA": 1}, 1, 1, huge, *ARGS, shared=64 * 1024 + 1)
     assert len(kernels) == 1
     with pytest.raises(CandelabraError, match="cannot run echo"):

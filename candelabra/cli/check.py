@@ -1,0 +1,109 @@
+"""`candelabra check`: run each rank's preflight in a process of its own, and print the memory plan."""
+
+import argparse
+import re
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+
+from candelabra import hub
+from candelabra.cli.flags import size
+from candelabra.comm.messages import Capacity, Launch
+from candelabra.errors import CandelabraError
+from candelabra.settings import Settings
+from candelabra.units import show_size
+
+CHECKER = [sys.executable, "-P", "-m", "candelabra.daemon.check"]
+
+
+class RankPlan(msgspec.Struct):
+    device: str
+    free: int
+    weights: int
+    working: int
+    cache: int
+    capacity: Capacity
+
+
+class Findings(msgspec.Struct):
+    """What a checker answers."""
+
+    plans: dict[int, RankPlan] = {}  # by rank
+    notices: list[str] = []
+    error: str = ""
+
+
+def add_check_flags(parser: argparse.ArgumentParser) -> None:
+    about = "plan and compile for such a card, which need not be here; --d says how many"
+    parser.add_argument("--assume-gpu", type=_card, metavar="sm_86:24GiB", help=about)
+
+
+def check(settings: Settings, assumed: tuple[int, int] | None) -> None:
+    """`assumed` is a card's architecture and memory."""
+    if not Path(settings.model).is_absolute():
+        settings = replace(settings, model=str(hub.download(settings.model, weights=False)))
+    findings = _ask_checkers(settings, assumed)
+    plans = {rank: plan for each in findings for rank, plan in each.plans.items()}
+    if plans:
+        print(_table(plans))
+    for notice in dict.fromkeys(notice for each in findings for notice in each.notices):
+        print(f"note: {notice}")
+    sys.stdout.flush()
+    for each in findings:
+        if each.error:
+            raise CandelabraError(each.error)
+    context = min(plan.capacity.max_model_len for plan in plans.values())
+    seqs = min(plan.capacity.max_num_seqs for plan in plans.values())
+    print(f"{settings.name} fits: context {context} tokens, {seqs} sequences at a time")
+
+
+def _ask_checkers(settings: Settings, assumed: tuple[int, int] | None) -> list[Findings]:
+    """Real GPUs must show that they can talk to each other. Otherwise one process plans for all ranks."""
+    count = 1 if assumed or settings.cpu else len(settings.devices)
+    command = [*CHECKER, *map(str, assumed or ())]
+    with tempfile.TemporaryDirectory(prefix="candelabra-") as directory, ThreadPoolExecutor(count) as pool:
+        pipe = subprocess.PIPE
+        checkers = [
+            subprocess.Popen(command, stdin=pipe, stdout=pipe, bufsize=0, start_new_session=True)
+            for _ in range(count)
+        ]
+        try:
+            asked = [
+                pool.submit(_ask, c, Launch(settings, rank, directory)) for rank, c in enumerate(checkers)
+            ]
+            for answer in as_completed(asked):
+                if not answer.result().plans:  # it left early, and the others would wait for it
+                    return [answer.result()]
+            return [answer.result() for answer in asked]
+        finally:
+            for checker in checkers:
+                checker.kill()
+                checker.wait()
+
+
+def _ask(checker: subprocess.Popen[bytes], launch: Launch) -> Findings:
+    assert checker.stdin and checker.stdout
+    checker.stdin.write(msgspec.json.encode(launch) + b"\n")  # the pipe stays open as a lifeline
+    if answer := checker.stdout.readline():
+        return msgspec.json.decode(answer, type=Findings)
+    return Findings(error=f"rank {launch.rank}: its process ended with status {checker.wait()}")
+
+
+def _table(plans: dict[int, RankPlan]) -> str:
+    rows = [("rank", "free", "weights", "working", "cache", "device")]
+    for rank, plan in sorted(plans.items()):
+        free, weights, working, cache = map(show_size, (plan.free, plan.weights, plan.working, plan.cache))
+        rows.append((str(rank), free, weights, working, cache, plan.device))
+    return "\n".join("{:>4} {:>11} {:>11} {:>11} {:>11}  {}".format(*row) for row in rows)
+
+
+def _card(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"sm_?(\d+):(.*[a-z])", text.strip().lower())
+    if not match:
+        raise argparse.ArgumentTypeError(f"{text!r} is not an architecture and a size such as sm_86:24GiB")
+    return int(match[1]), size(match[2])

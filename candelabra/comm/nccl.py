@@ -1,0 +1,67 @@
+"""Collectives between GPUs, through CuPy's binding. They go on torch's stream, so a graph can hold them."""
+
+import os
+import time
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from candelabra.errors import CandelabraError
+
+# All ranks are on this machine. Left to itself, NCCL listens outwards, and on a fixed port for monitors.
+ENVIRONMENT = {"NCCL_SOCKET_IFNAME": "=lo", "NCCL_RAS_ENABLE": "0"}
+
+
+class Nccl:
+    def __init__(self, directory: Path, rank: int, size: int, gpu: int) -> None:
+        """`gpu` must be the thread's current device. Returns once all ranks have come."""
+        self.rank, self.size, self._gpu = rank, size, gpu
+        for name, value in ENVIRONMENT.items():
+            os.environ.setdefault(name, value)
+        nccl = self._nccl = _import_nccl()
+        self._types = {
+            torch.float32: nccl.NCCL_FLOAT32,
+            torch.float16: nccl.NCCL_FLOAT16,
+            torch.bfloat16: nccl.NCCL_BFLOAT16,
+        }
+        path = directory / "nccl"
+        try:
+            if rank == 0:
+                path.with_suffix(".new").write_bytes(nccl.get_unique_id())
+                path.with_suffix(".new").replace(path)  # the others never see half of it
+            while not path.exists():
+                time.sleep(0.005)
+            self._communicator = nccl.NcclCommunicator(size, path.read_bytes(), rank)
+        except nccl.NcclError as error:
+            raise CandelabraError(
+                f"NCCL cannot join GPU {gpu} to the others: {error}. NCCL_DEBUG=INFO shows why. In a "
+                "container, the usual cause is too little shared memory: give it `--ipc=host` or `--shm-size=1g`"
+            ) from None
+
+    def all_reduce(self, x: Tensor) -> None:
+        at, kind = x.data_ptr(), self._types[x.dtype]
+        self._communicator.allReduce(at, at, x.numel(), kind, self._nccl.NCCL_SUM, self._stream())
+
+    def all_gather(self, x: Tensor) -> None:
+        # NCCL works in place when what a rank sends is its own part of the result.
+        own = x[self.rank]
+        self._communicator.allGather(
+            own.data_ptr(), x.data_ptr(), own.nbytes, self._nccl.NCCL_UINT8, self._stream()
+        )
+
+    def _stream(self) -> int:
+        return torch._C._cuda_getCurrentRawStream(self._gpu)  # capture switches it, so ask each time
+
+
+def _import_nccl() -> Any:
+    with warnings.catch_warnings(action="ignore"):  # CuPy's advice would replace the library that torch needs
+        from cupy.cuda import nccl
+    if not nccl.available:
+        raise CandelabraError(
+            "several GPUs need NCCL, and CuPy cannot load libnccl.so.2. It comes with torch's CUDA builds "
+            "for Linux: reinstall torch, or use one GPU"
+        )
+    return nccl

@@ -1,0 +1,116 @@
+"""The process behind `candelabra check`. It reads a `Launch`, and answers with one line of findings."""
+
+import os
+import sys
+import threading
+from pathlib import Path
+from typing import Any, NoReturn
+
+import msgspec
+
+from candelabra.comm.messages import Launch
+from candelabra.daemon import startup
+from candelabra.daemon.gpu import GpuPlatform
+from candelabra.daemon.headers import Headers
+from candelabra.daemon.platform import Platform
+from candelabra.daemon.preflight import Plan, Planner
+from candelabra.daemon.runner import Runner
+from candelabra.errors import CandelabraError
+from candelabra.models.config import ModelConfig, read_config
+from candelabra.models.generated import Generated
+from candelabra.models.source import Files
+from candelabra.ops.cuda.compiler import compile_variants
+from candelabra.ops.cuda.driver import AbsentGpu
+
+CONNECT_LIMIT = 25  # seconds
+NO_WEIGHTS = "the weights are not here, so their formats are those that config.json declares"
+NO_ANSWER = (
+    f"the first all-reduce did not return in {CONNECT_LIMIT} s. The usual cause is peer-to-peer traffic "
+    "blocked by the IOMMU or ACS: try NCCL_P2P_DISABLE=1, and NCCL_DEBUG=INFO for details"
+)
+
+
+class AssumedPlatform(GpuPlatform):
+    def prepare(self, rehearsed: Runner) -> None:
+        compile_variants((kernel.variant for kernel in self._kernels[rehearsed.ops]), self._gpu.arch)
+
+
+class Checker:
+    def __init__(self, launch: Launch, assumed: list[int]) -> None:
+        self._launch, self._assumed = launch, assumed
+        self._findings: dict[str, Any] = {"plans": {}, "notices": []}  # the fields of cli.check.Findings
+        self._output = os.dup(1)
+        os.dup2(2, 1)  # NCCL logs to standard output
+
+    def run(self) -> NoReturn:
+        launch, settings = self._launch, self._launch.settings
+        try:
+            config = read_config(Path(settings.model), settings.yarn_factor)
+            platform = self._open()
+            self._findings["notices"] += platform.notices
+            planner = Planner(platform, config, self._source(config))
+            plans = self._plan_all(planner) if self._assumed or settings.cpu else self._plan_own(planner)
+            for rank, plan in plans.items():
+                self._findings["plans"][rank] = _describe(platform, plan)
+            for rank, plan in plans.items():
+                if not plan.fits:
+                    self._answer(f"rank {rank}: {planner.refusal(settings, plan)}")
+            for plan in plans.values():
+                platform.prepare(plan.footprint.runner)
+        except CandelabraError as error:
+            self._answer(f"rank {launch.rank}: {error}")
+        self._answer()
+
+    def _open(self) -> Platform:
+        if not self._assumed:
+            return startup.open_platform(self._launch)
+        arch, size = self._assumed
+        return AssumedPlatform(self._launch.settings, 0, AbsentGpu(arch, size=size))
+
+    def _source(self, config: ModelConfig) -> Generated:
+        folder = Path(self._launch.settings.model)
+        if any(folder.glob("*.safetensors")):
+            return Headers(config, Files(folder, config))
+        self._findings["notices"].append(NO_WEIGHTS)
+        return Generated(config)
+
+    def _plan_all(self, planner: Planner) -> dict[int, Plan]:
+        settings = self._launch.settings
+        plans = [planner.plan(settings, rank) for rank in range(len(settings.devices))]
+        most = max(plan.halvings for plan in plans)
+        return {
+            r: p if p.halvings == most else planner.plan_with(settings, r, most) for r, p in enumerate(plans)
+        }
+
+    def _plan_own(self, planner: Planner) -> dict[int, Plan]:
+        rank = self._launch.rank
+        deadline = threading.Timer(CONNECT_LIMIT, self._answer, [f"rank {rank}: {NO_ANSWER}"])
+        deadline.start()
+        group = startup.connect(planner.platform, self._launch)
+        deadline.cancel()
+        return {rank: startup.agree(planner, self._launch.settings, group)}
+
+    def _answer(self, error: str = "") -> NoReturn:
+        os.write(self._output, msgspec.json.encode(self._findings | {"error": error}) + b"\n")
+        _exit_with_parent()  # the other ranks may still be inside a collective with this one
+
+
+def _describe(platform: Platform, plan: Plan) -> dict[str, object]:
+    sizes = {"weights": plan.footprint.weights, "working": plan.footprint.working, "cache": plan.cache}
+    return {"device": platform.ops.description, "free": max(plan.room, 0), "capacity": plan.capacity, **sizes}
+
+
+def _exit_with_parent() -> NoReturn:
+    while os.read(0, 1):
+        pass
+    os._exit(0)
+
+
+def main() -> NoReturn:
+    launch = msgspec.json.decode(sys.stdin.buffer.readline(), type=Launch)
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    Checker(launch, [int(word) for word in sys.argv[1:]]).run()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,137 @@
+"""Decide by arithmetic, before any weight is read, whether a model fits, and if not, what would."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import chain
+
+from msgspec.structs import replace
+
+from candelabra.comm.messages import Capacity
+from candelabra.daemon import plan
+from candelabra.daemon.footprint import Footprint, measure
+from candelabra.daemon.platform import Platform
+from candelabra.errors import CandelabraError
+from candelabra.models.config import ModelConfig
+from candelabra.models.generated import Generated
+from candelabra.models.rope import make_rope
+from candelabra.settings import Settings
+from candelabra.units import show_size
+
+HALVINGS = 3  # how often the default size of a step may be halved to leave room for the cache
+WORKING_SHARE = 0.25  # of what the weights leave, that a step of the default size may take
+MOST_RANKS = 8  # that are ever suggested
+MOST_UTILIZATION = 0.98
+
+
+@dataclass(frozen=True)
+class Plan:
+    room: int
+    footprint: Footprint
+    halvings: int
+    limits: Capacity  # with memory no object
+    capacity: Capacity  # if the model does not fit: the least that it would need
+
+    @property
+    def cache(self) -> int:
+        return self.footprint.costs.total(self.capacity)
+
+    @property
+    def needed(self) -> int:
+        return self.footprint.weights + self.footprint.working + self.cache
+
+    @property
+    def fits(self) -> bool:
+        return self.needed <= self.room
+
+
+@dataclass(frozen=True)
+class Planner:
+    platform: Platform
+    config: ModelConfig
+    source: Generated
+
+    def plan(self, settings: Settings, rank: int) -> Plan:
+        """With the largest steps that leave a fair cache."""
+        result = self.plan_with(settings, rank, 0)
+        while result.halvings < HALVINGS:
+            left = result.room - result.footprint.weights
+            if result.fits and result.footprint.working <= WORKING_SHARE * left:
+                break
+            result = self.plan_with(settings, rank, result.halvings + 1 if left > 0 else HALVINGS)
+        return result
+
+    def plan_with(self, settings: Settings, rank: int, halvings: int) -> Plan:
+        platform, room = self.platform, self.platform.room(settings)
+        defaults = platform.max_num_seqs >> halvings, platform.max_num_batched_tokens >> halvings
+        limits = plan.wishes(settings, self.config.vocab, make_rope(self.config).context, *defaults)
+        footprint = measure(platform, self.config, self.source, settings, rank, limits)
+        budget = int((room - footprint.weights - footprint.working) * platform.cache_share)
+        return Plan(room, footprint, halvings, limits, plan.fit(settings, limits, footprint.costs, budget))
+
+    def refusal(self, settings: Settings, failed: Plan) -> CandelabraError:
+        footprint, context = failed.footprint, failed.capacity.max_model_len
+        cache = "--cache-memory" if settings.cache_memory else f"a cache of {context} tokens"
+        remedies = list(self._remedies(settings))
+        advice = f"What would fit: {'; or '.join(remedies)}" if remedies else "Try a smaller model"
+        return CandelabraError(
+            f"the model needs {show_size(failed.needed)} and {show_size(max(failed.room, 0))} is free "
+            f"{self.platform.describe_room(settings)}. It takes {show_size(footprint.weights)} for weights, "
+            f"{show_size(footprint.working)} for working memory and {show_size(failed.cache)} for {cache}. "
+            f"{advice}"
+        )
+
+    def _remedies(self, settings: Settings) -> Iterator[str]:
+        """Each change that is enough by itself, or else the fewest that are together. Then more cards."""
+        changes = dict(_changes(settings))
+        alone = [self._try(settings, {flag: change}) for flag, change in changes.items()]
+        if any(alone):
+            yield from filter(None, alone)
+        elif self._try(settings, changes):
+            for flag in reversed(list(changes)):
+                if self._try(settings, fewer := {name: c for name, c in changes.items() if name != flag}):
+                    changes = fewer
+            yield self._try(settings, changes)
+        for ranks in range(len(settings.devices) + 1, 0 if settings.cpu else MOST_RANKS + 1):
+            flag = f"{ranks} such cards (--d {','.join(map(str, range(ranks)))})"
+            if remedy := self._try(settings, {flag: {"devices": tuple(range(ranks))}}):
+                yield remedy
+                return
+
+    def _try(self, settings: Settings, changes: dict[str, dict[str, object]]) -> str:
+        """These changes in words, if every rank fits under them."""
+        changed = replace(settings, **dict(chain(*(change.items() for change in changes.values()))))
+        contexts = []
+        for rank in range(len(changed.devices)):
+            try:
+                result = self.plan(changed, rank)
+            except CandelabraError:  # not every number of ranks can share a model
+                return ""
+            if not result.fits:
+                return ""
+            contexts.append(result.capacity.max_model_len)
+        safe = max(
+            1, min(contexts) * 9 // 10
+        )  # a context that is asked for cannot give way to a poor estimate
+        words = " with ".join(changes).replace("--max-model-len N", f"--max-model-len {safe}")
+        return words if "--max-model-len" in words else f"{words}, for a context of {min(contexts)}"
+
+
+def _changes(settings: Settings) -> Iterator[tuple[str, dict[str, object]]]:
+    """What could save memory or find more, those that cost least first. A later one overrides an earlier."""
+    if settings.cache_memory:
+        yield "no --cache-memory", {"cache_memory": None}
+    if settings.max_num_seqs or settings.max_num_batched_tokens:
+        change: dict[str, object] = {"max_num_seqs": None, "max_num_batched_tokens": None}
+        yield "no --max-num-seqs or --max-num-batched-tokens", change
+    if settings.max_model_len:
+        yield "--max-model-len N", {"max_model_len": None}
+    if settings.cpu and len(settings.devices) > 1:
+        yield "--d 0", {"devices": (0,)}
+    if not settings.cpu and settings.gpu_memory_utilization < MOST_UTILIZATION:
+        yield f"--gpu-memory-utilization {MOST_UTILIZATION}", {"gpu_memory_utilization": MOST_UTILIZATION}
+    if not settings.fp8_cache:
+        yield "--kv-cache-dtype fp8", {"fp8_cache": True}
+    if not settings.isq:
+        yield "--isq int8", {"isq": "int8"}
+    if settings.isq != "int4":
+        yield "--isq int4", {"isq": "int4"}

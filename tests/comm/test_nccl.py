@@ -1,0 +1,91 @@
+"""`Nccl` through the real CuPy, down to a libnccl that only prints what it is asked to do."""
+
+import ctypes
+import os
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import pytest
+import torch
+
+from candelabra.comm.nccl import Nccl
+from candelabra.errors import CandelabraError
+
+LIBNCCL = r"""
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#define SAY(...) (printf(__VA_ARGS__), fflush(stdout), 0)
+struct Id { char bytes[128]; };
+extern "C" {
+const char* ncclGetErrorString(int) { return "unhandled system error"; }
+int ncclGetVersion(int* version) { *version = 23007; return 0; }
+int ncclGetUniqueId(Id* id) {
+    memset(id, 0, sizeof *id);
+    id->bytes[127] = -3;
+    return SAY("listen on %s, monitor %s\n", getenv("NCCL_SOCKET_IFNAME"), getenv("NCCL_RAS_ENABLE"));
+}
+int ncclCommInitRankConfig(long* comm, int size, Id id, int rank, void*) {
+    *comm = 50 + rank;
+    return rank == 2 ? 2 : SAY("rank %d of %d, id %d\n", rank, size, id.bytes[127]);
+}
+int ncclAllReduce(char* from, char* to, size_t count, int type, int op, long comm, long stream) {
+    return SAY("%ld on %ld: reduce %zu of type %d, op %d, at %td\n", comm, stream, count, type, op, from - to);
+}
+int ncclAllGather(char* from, char* to, size_t count, int type, long comm, long stream) {
+    return SAY("%ld on %ld: gather %zu of type %d, at %td\n", comm, stream, count, type, from - to);
+}
+"""
+UNUSED = (
+    "Bcast Broadcast CommAbort CommCount CommCuDevice CommDestroy CommGetAsyncError CommInitAll CommSplit"
+)
+UNUSED += " CommUserRank GroupEnd GroupStart Recv Reduce ReduceScatter Send"
+
+
+def drive(folder):
+    """Runs in its own process, since a process can load only one libnccl."""
+    ctypes.CDLL(f"{folder}/libnccl.so.2")
+    streams = iter(range(70, 80))
+    with patch.object(torch._C, "_cuda_getCurrentRawStream", lambda gpu: next(streams), create=True):
+        first, second = (Nccl(Path(folder), rank, 3, gpu=rank) for rank in range(2))
+        for dtype in torch.float32, torch.float16, torch.bfloat16:
+            first.all_reduce(torch.zeros(3, 5, dtype=dtype))
+        second.all_gather(torch.zeros(3, 2, 5))
+    try:
+        Nccl(Path(folder), 2, 3, gpu=6)
+    except CandelabraError as error:
+        print(str(error).split(". ")[0])
+
+
+def test_what_reaches_nccl(tmp_path):
+    source = LIBNCCL + "".join(f"int nccl{name}() {{ return 0; }}" for name in UNUSED.split()) + "}"
+    command = ["g++", "-shared", "-fPIC", "-Wl,-soname,libnccl.so.2", "-x", "c++", "-", "-o", "libnccl.so.2"]
+    subprocess.run(command, input=source, text=True, cwd=tmp_path, check=True)
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("NCCL")}
+    output = subprocess.check_output(
+        [sys.executable, "-uc", f"from tests.comm.test_nccl import drive; drive({str(tmp_path)!r})"],
+        cwd=Path(__file__).parents[2],
+        env=environment | {"NCCL_RAS_ENABLE": "the user's"},
+        text=True,
+    )
+    # The numbers of the types and of the sum are those of nccl.h.
+    assert output.splitlines() == [
+        "listen on =lo, monitor the user's",
+        "rank 0 of 3, id -3",
+        "rank 1 of 3, id -3",
+        "50 on 70: reduce 15 of type 7, op 0, at 0",
+        "50 on 71: reduce 15 of type 6, op 0, at 0",
+        "50 on 72: reduce 15 of type 9, op 0, at 0",
+        "51 on 73: gather 40 of type 1, at 40",
+        "NCCL cannot join GPU 6 to the others: NCCL_ERROR_SYSTEM_ERROR: unhandled system error",
+    ]
+
+
+def test_without_the_library_the_error_says_where_it_comes_from(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "environ", {})
+    monkeypatch.setitem(sys.modules, "cupy.cuda", SimpleNamespace(nccl=SimpleNamespace(available=False)))
+    with pytest.raises(CandelabraError, match="reinstall torch, or use one GPU"):
+        Nccl(tmp_path, 0, 2, gpu=0)

@@ -1,0 +1,180 @@
+"""Memory plans: against what loads really take, and for the real models on cards that are assumed."""
+
+import random
+import re
+import shlex
+from argparse import ArgumentParser
+
+import pytest
+import torch
+from msgspec.structs import replace
+
+from candelabra.cli.flags import add_flags, make_settings
+from candelabra.comm.collectives import Alone
+from candelabra.daemon import host, plan
+from candelabra.daemon.cpu import CpuPlatform
+from candelabra.daemon.gpu import GpuPlatform
+from candelabra.daemon.headers import Headers
+from candelabra.daemon.preflight import Planner
+from candelabra.daemon.runner import Runner
+from candelabra.daemon.shapes import Ledger
+from candelabra.models.config import read_config
+from candelabra.models.decoder import Decoder
+from candelabra.models.generated import Generated
+from candelabra.models.loader import Loader
+from candelabra.models.source import Files
+from candelabra.ops.cuda.driver import AbsentGpu
+from candelabra.settings import Settings
+from tests.daemon.emulated import EmulatedPlatform
+from tests.models import small
+
+GIB = 1 << 30
+GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 64, "sym": False}
+AUTO_ROUND, MOE = "Qwen3.6-27B-int4-AutoRound", "Qwen3.5-35B-A3B-GPTQ-Int4"
+
+
+@pytest.fixture(autouse=True)
+def one_thread(monkeypatch):
+    monkeypatch.setattr(torch, "set_num_threads", lambda count: None)
+
+
+@pytest.fixture(scope="module")
+def checkpoints(small_qwen, tmp_path_factory):
+    root = tmp_path_factory.mktemp("checkpoints")
+    return {
+        "official": small_qwen.folder,
+        # Its config does not say that attention was left alone.
+        "misleading": small.quantized(root / "a", "qwen3_moe", "mlp.*_proj", GPTQ).folder,
+        "tied fp32": small.plain(root / "b", "granitemoe", torch.float32).folder,
+    }
+
+
+def really_taken(platform, load):
+    """The bytes that the backend allocates for the model."""
+    taken, owner = [], getattr(platform, "card", platform.ops)
+    empty = owner.empty
+    owner.empty = lambda *what: taken.append(tensor := empty(*what)) or tensor
+    model = Decoder(load, Alone(load.rank, load.ranks))
+    return model, sum(tensor.nbytes for tensor in taken)
+
+
+@pytest.mark.parametrize("kind", [CpuPlatform, EmulatedPlatform])
+@pytest.mark.parametrize(
+    "name, ranks, isq",
+    [("official", 1, None), ("official", 3, "int4"), ("misleading", 2, None), ("tied fp32", 1, "int8")],
+)
+def test_weights_are_predicted_within_three_percent(checkpoints, kind, name, ranks, isq):
+    folder, rank = checkpoints[name], ranks - 1
+    settings = Settings(model=str(folder), devices=tuple(range(ranks)), isq=isq, threads=1)
+    config, platform = read_config(folder), kind(settings, rank)
+    files = Files(folder, config)
+    predicted = Planner(platform, config, Headers(config, files)).plan(settings, rank).footprint
+    model, taken = really_taken(platform, Loader(config, files, platform.ops, rank, ranks, isq))
+    print(f"{name} on {kind.__name__}: predicted {predicted.weights / taken:.4f} of what it took")
+    assert predicted.weights == pytest.approx(taken, rel=0.03)
+    assert predicted.costs == plan.Costs.of(model.cache_entries)
+
+
+def planner_for(folder, flags, size=None, arch=86):
+    parser = ArgumentParser()
+    add_flags(parser)
+    settings = make_settings(parser.parse_args(["--w", str(folder), "--d", "0", *shlex.split(flags)]))
+    platform = (
+        CpuPlatform(settings, 0) if settings.cpu else GpuPlatform(settings, 0, AbsentGpu(arch, size=size))
+    )
+    config = read_config(folder)
+    return Planner(platform, config, Generated(config)), settings
+
+
+def refusal_and_remedies(folder, flags, size=None):
+    """The message. Each remedy in it is typed as a user would, and must then fit on every rank."""
+    planner, settings = planner_for(folder, flags, size)
+    failed = planner.plan(settings, 0)
+    assert not failed.fits
+    message = str(planner.refusal(settings, failed))
+    for remedy in message.partition("What would fit: ")[2].split("; or "):
+        if remedy:
+            more = " ".join(re.findall(r"--[\w-]+ [\w.]+(?:,\d)*", remedy))
+            planner, settings = planner_for(folder, f"{flags} {more}", size)
+            assert all(planner.plan(settings, rank).fits for rank in range(len(settings.devices))), remedy
+    return message
+
+
+def test_the_27b_autoround_model_on_a_10_gib_card(real_configs):
+    message = refusal_and_remedies(real_configs / AUTO_ROUND, "", 10 * GIB)
+    # 15,139 MB that a step reads, and the embedding's 2,543 MB.
+    assert re.search(r"needs 1[67]\.\d\d GiB and 8\.25 GiB is free .* 16\.4\d GiB for weights", message)
+    assert "3 such cards (--d 0,1,2)" in message
+    assert "--isq" not in message
+
+
+def test_a_context_that_was_asked_for_is_not_shortened(real_configs):
+    message = refusal_and_remedies(real_configs / AUTO_ROUND, "--max-model-len 65536", 24 * GIB)
+    assert re.search(r"a cache of 65536 tokens.*--max-model-len \d+;.*--kv-cache-dtype fp8", message)
+
+
+def test_changes_are_combined_when_none_is_enough(real_configs):
+    message = refusal_and_remedies(real_configs / AUTO_ROUND, "", int(16.75 * GIB))
+    assert "--gpu-memory-utilization 0.98 with --isq int4, for" in message
+
+
+def test_cpu_ranks_are_refused_too(real_configs, monkeypatch):
+    monkeypatch.setattr(host, "free_memory", lambda: 24 * GIB)
+    message = refusal_and_remedies(real_configs / "Qwen3.5-35B-A3B", "--cpu")
+    assert re.search(
+        r"24\.00 GiB is free in main memory.*would fit: --isq int4, for a context of \d+$", message
+    )
+    monkeypatch.setattr(host, "free_memory", lambda: 8 * GIB)
+    assert refusal_and_remedies(real_configs / MOE, "--cpu").endswith("Try a smaller model")
+
+
+def test_defaults_shrink_to_the_memory_at_hand(real_configs):
+    planner, settings = planner_for(real_configs / MOE, "", 80 * GIB)
+    roomy = planner.plan(settings, 0)
+    assert roomy.capacity.max_model_len == 262144
+    assert (roomy.capacity.max_num_seqs, roomy.capacity.max_num_batched_tokens) == (128, 4096)
+
+    six_states = 6 * roomy.footprint.costs.slot
+    size = 80 * GIB - int((roomy.room - roomy.footprint.weights - six_states) / 0.9)
+    planner, settings = planner_for(real_configs / MOE, "", size)
+    tight = planner.plan(settings, 0)
+    assert tight.fits
+    assert tight.footprint.working < roomy.footprint.working / 2
+    assert 1 <= tight.capacity.max_num_seqs < 6
+    assert tight.capacity.max_model_len >= plan.LEAST_CONTEXT
+
+
+@pytest.mark.parametrize(
+    "flags", ["", "--max-num-seqs 200 --max-num-batched-tokens 200", "--max-num-batched-tokens 11 --d 0,1"]
+)
+def test_no_step_needs_a_kernel_or_a_buffer_that_the_warm_up_did_not(real_configs, flags):
+    planner, settings = planner_for(real_configs / MOE, flags, 80 * GIB)
+    planned, rng = planner.plan(settings, 0), random.Random(0)
+    limits = planned.limits
+    with Ledger() as ledger:
+        runner = Runner(planned.footprint.runner.model, limits)
+        runner.ops._buffers.clear()
+        with runner.ops.launch.dry() as warmed:
+            planner.platform.warm_up(runner)
+        before = ledger.nbytes
+        with runner.ops.launch.dry() as used:
+            for _ in range(150):
+                total = round(limits.max_num_batched_tokens ** rng.random())
+                cuts = rng.sample(range(1, total), round(min(total, limits.max_num_seqs) ** rng.random()) - 1)
+                ends = [0, *sorted(cuts), total]
+                runner.rehearsal(sorted(map(int.__sub__, ends[1:], ends)))()
+        assert ledger.nbytes == before
+    assert set(used) <= set(warmed)
+
+
+def test_a_cache_never_outgrows_its_budget_but_for_one_sequence():
+    rng, settings = random.Random(0), Settings(model="")
+    wished = plan.wishes(settings, vocab=9, context=5000, seqs=8, tokens=64)
+    for _ in range(300):
+        costs = plan.Costs(rng.randint(1, 50), rng.choice([0, rng.randint(1, 5000)]))
+        budget, asked = rng.randint(-100, 60000), rng.choice([None, 3000])
+        capacity = plan.fit(replace(settings, max_model_len=asked), wished, costs, budget)
+        assert capacity.max_model_len >= (asked or plan.LEAST_CONTEXT)
+        assert capacity.max_num_seqs >= 1
+        least = capacity.slots <= 1 and capacity.pages == -(-(asked or plan.LEAST_CONTEXT) // 16)
+        assert costs.total(capacity) <= budget or least

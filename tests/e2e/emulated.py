@@ -1,0 +1,33 @@
+"""The real command with its GPU ranks on the emulator: `python -m tests.e2e.emulated FLAGS`."""
+
+import os
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+COMMAND = sys.executable, "-m", "tests.e2e.emulated"
+ENVIRONMENT = os.environ | {"PYTHONPATH": str(ROOT)}
+
+
+def run_rank(module):
+    import importlib
+
+    from candelabra.daemon import startup
+    from tests.daemon.emulated import EmulatedPlatform
+
+    startup.open_platform = lambda launch: EmulatedPlatform(launch.settings, launch.rank)
+    del sys.argv[1:3]
+    importlib.import_module(module).main()
+
+
+def run_command():
+    from candelabra.cli import check, main
+    from candelabra.runtime import supervisor
+
+    supervisor.DAEMON = [*COMMAND, "rank", "candelabra.daemon.main"]
+    check.CHECKER = [*COMMAND, "rank", "candelabra.daemon.check"]
+    main.main()
+
+
+if __name__ == "__main__":
+    run_rank(sys.argv[2]) if sys.argv[1] == "rank" else run_command()

@@ -1,0 +1,70 @@
+"""`candelabra check`, as a user runs it."""
+
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.e2e import emulated
+from tests.e2e.server import SMOL
+
+
+def check(*flags, command=(sys.executable, "-m", "candelabra"), **environment):
+    arguments = [*command, "check", *map(str, flags)]
+    return subprocess.run(arguments, capture_output=True, text=True, env=emulated.ENVIRONMENT | environment)
+
+
+def ranks_in(result):
+    return re.findall(r"^ +(\d+)(?: +[\d.]+ [GM]iB){4}  \w", result.stdout, re.MULTILINE)
+
+
+def test_a_card_is_assumed_and_the_config_is_enough(small_qwen, tmp_path):
+    shutil.copy(small_qwen.folder / "config.json", tmp_path)
+    result = check(
+        "--w", tmp_path, "--assume-gpu", "sm_90:24GiB", "--d", "0,1", "--max-num-batched-tokens", 8
+    )
+    assert result.returncode == 0, result.stderr
+    assert ranks_in(result) == ["0", "1"]
+    assert "the weights are not here" in result.stdout
+    assert "fits: context 1024 tokens, 8 sequences" in result.stdout
+
+
+def test_a_model_that_does_not_fit_fails_with_its_plan(real_configs):
+    result = check("--w", real_configs / "Qwen3.6-27B-int4-AutoRound", "--assume-gpu", "sm_86:10GiB")
+    assert result.returncode == 1
+    assert ranks_in(result) == ["0"]
+    assert re.fullmatch(r"error: rank 0: the model needs .* What would fit: .*\n", result.stderr)
+
+
+def test_a_hub_model_is_checked_without_its_weights(tmp_path):
+    result = check("--m", SMOL, "--cpu", "--d", "0,1,2", HF_HUB_CACHE=str(tmp_path))
+    assert result.returncode == 0, result.stderr
+    assert ranks_in(result) == ["0", "1", "2"]
+    assert list(tmp_path.rglob("config.json"))
+    assert not list(tmp_path.rglob("*.safetensors"))
+
+
+def test_a_gpu_that_is_not_there_is_one_message(small_qwen):
+    result = check("--w", small_qwen.folder, "--d", "64")
+    assert result.returncode == 1
+    assert re.fullmatch(r"error: rank 0: .*GPU 64.*\n", result.stderr)
+
+
+@pytest.mark.parametrize("flags", [["sm_86"], ["sm_86:24"], ["ampere:1GiB"], ["sm_86:24GiB", "--cpu"]])
+def test_a_malformed_card_is_a_usage_error(small_qwen, flags):
+    result = check("--w", small_qwen.folder, "--assume-gpu", *flags)
+    assert result.returncode == 2
+    assert "--assume-gpu" in result.stderr
+
+
+@pytest.mark.slow
+def test_real_ranks_connect_and_load_their_kernels(small_qwen):
+    result = check(
+        "--w", small_qwen.folder, "--d", "0,1", "--max-num-batched-tokens", 8, command=emulated.COMMAND
+    )
+    assert result.returncode == 0, result.stderr
+    assert ranks_in(result) == ["0", "1"]
+    assert "emulated sm_90" in result.stdout
+    assert "note" not in result.stdout
