@@ -1,0 +1,151 @@
+"""Downloads, from a mock of the hub. huggingface_hub reads its settings once, so each runs in a process."""
+
+import json
+import os
+import random
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from candelabra import hub as candelabra_hub
+from candelabra.errors import CandelabraError
+from tests.e2e.server import serve, wait_until
+from tests.models.mock_hub import mock_hub
+
+SCRIPT = """
+import logging, sys
+from candelabra import errors, hub
+logging.basicConfig(format="%(message)s")
+logging.getLogger("candelabra").setLevel(logging.INFO)
+for name in sys.argv[1:]:
+    try:
+        print(hub.download(name))
+    except errors.CandelabraError as error:
+        print(*str(error).split())
+"""
+INDEX = json.dumps({"weight_map": {"a": "one.safetensors", "b": "two.safetensors"}}).encode()
+SMALL = {"config.json": b"{}", "tokenizer.json": b"{ }", "chat_template.jinja": b"hi"}
+NEEDED = SMALL | {"model.safetensors.index.json": INDEX, "one.safetensors": b"1", "two.safetensors": b"2"}
+SPARE = ["consolidated.safetensors", "model.gguf", "trainer_state.json", "original/config.json", "README.md"]
+LARGE = random.Random(0).randbytes(24 << 20)
+REPOS = {
+    "a/sharded": NEEDED | dict.fromkeys(SPARE, b"spare"),
+    "a/single": SMALL | {"model.safetensors": b"3", "consolidated.safetensors": b"spare"},
+    "a/stale-index": SMALL | {"model.safetensors": b"3", "model.safetensors.index.json": INDEX},
+    "a/large": SMALL | {"model.safetensors": LARGE},
+    "a/gguf": {"model-Q4_0.gguf": b"GGUF"},
+    "a/pickled": SMALL | {"pytorch_model.bin": b"4"},
+}
+
+
+@pytest.fixture
+def hub(tmp_path):
+    with mock_hub(REPOS) as hub:
+        others = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
+        hub.environment = others | {"HF_HOME": str(tmp_path), "HF_ENDPOINT": hub.url, "NO_PROXY": "127.0.0.1"}
+        yield hub
+
+
+def download(hub, *names, **environment):
+    """Each name's folder or error, and all that was shown meanwhile."""
+    command = [sys.executable, "-c", SCRIPT, *names]
+    done = subprocess.run(command, env=hub.environment | environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.splitlines(), done.stderr
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+
+
+def test_only_what_is_needed_is_fetched_and_only_once(hub):
+    names = "a/sharded", "a/single", "a/stale-index"
+    folders, shown = download(hub, *names)
+    assert contents(folders[0]) == NEEDED
+    assert contents(folders[1]) == SMALL | {"model.safetensors": b"3"}
+    assert contents(folders[2]) == REPOS["a/stale-index"]
+    assert not {name for name, _ in hub.fetched} & set(SPARE)
+    assert "downloading a/sharded: " in shown
+
+    hub.fetched.clear()
+    assert download(hub, *names) == (folders, "")
+    assert download(hub, *names, HF_HUB_OFFLINE="1") == (folders, "")
+    assert not hub.fetched
+
+    (Path(folders[0]) / "two.safetensors").unlink()
+    hub.shutdown()
+    hub.server_close()
+    [unfinished, *whole], _ = download(hub, *names)
+    assert whole == folders[1:]
+    assert "a/sharded is not whole in the cache" in unfinished
+
+
+def test_an_interrupted_download_goes_on_from_where_it_stopped(hub, tmp_path):
+    hub.stall_after["model.safetensors"] = 22 << 20
+    with serve("a/large", ready=False, env=hub.environment) as server:
+        server.wait_for_log(r"downloading a/large: .* of 24\.0 MiB")
+        wait_until(lambda: any(p.stat().st_size >= 20 << 20 for p in tmp_path.rglob("*.partial")), "20 MiB")
+        server.process.send_signal(signal.SIGINT)
+        server.process.wait(60)
+        assert "Traceback" not in server.log()
+    hub.stall_after.clear()
+    [partial] = tmp_path.rglob("*.partial")
+    kept = partial.read_bytes()
+
+    [folder], _ = download(hub, "a/large")
+    assert hub.fetched[-1] == ("model.safetensors", len(kept))
+    assert contents(folder)["model.safetensors"] == LARGE
+
+    # After a power cut, the partial file may hold what was never downloaded.
+    link = Path(folder, "model.safetensors")
+    link.resolve().unlink()
+    link.unlink()
+    partial.write_bytes(bytes(len(kept)))
+    download(hub, "a/large")
+    assert link.read_bytes() == LARGE
+
+
+def test_a_repository_that_cannot_serve_says_why(hub):
+    causes = {
+        "a/gguf": "model-Q4_0.gguf is a GGUF file",
+        "a/pickled": "pytorch_model.bin is a pickle file",
+        "a/gated": "is gated",
+        "a/absent": "neither a folder nor a model",
+        "not a name": "neither a folder nor a model",
+    }
+    messages, _ = download(hub, *causes)
+    for cause, message in zip(causes.values(), messages, strict=True):
+        assert cause in message
+
+
+def test_a_folder_may_be_spelled_in_any_way(tmp_path, monkeypatch):
+    folder = tmp_path / "my models" / "modèle [1]"
+    folder.mkdir(parents=True)
+    (folder / "config.json").write_text("{}")
+    (tmp_path / "link").symlink_to(folder)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    for spelling in folder, f"{folder}/", "~/my models/modèle [1]", "my models/modèle [1]", "link", "./link/":
+        assert not candelabra_hub.is_hub_name(str(spelling))
+        assert candelabra_hub.local_folder(str(spelling)).samefile(folder)
+
+
+@pytest.mark.parametrize(
+    ("file", "named", "cause"),
+    [
+        ("m.gguf", "m.gguf", "m.gguf is a GGUF file"),
+        ("m.gguf", "", "m.gguf is a GGUF file"),
+        ("model.safetensors", "model.safetensors", "give the folder"),
+        ("config.json.part", "", "download is unfinished"),
+        ("snapshots/abc/config.json", "", "try .*snapshots/abc$"),
+        ("config.json", "absent", "does not exist"),
+    ],
+)
+def test_a_path_that_is_no_checkpoint_says_what_it_is(tmp_path, file, named, cause):
+    (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
+    (tmp_path / file).touch()
+    with pytest.raises(CandelabraError, match=cause):
+        candelabra_hub.local_folder(str(tmp_path / named))
