@@ -3,7 +3,7 @@
 import argparse
 import logging
 import sys
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
 from typing import NoReturn
 
 from candelabra.cli.check import add_check_flags, check
@@ -31,7 +31,7 @@ def main() -> NoReturn:
             "Serve a language model over HTTP. `candelabra check` tries the same flags without loading it."
         )
         parser = Parser(prog="candelabra", description=about, allow_abbrev=False)
-    parser.add_argument("--version", action="version", version=version("candelabra"))
+    parser.add_argument("--version", action="version", version=_version())
     add_flags(parser)
     args = parser.parse_args(words[1:] if checking or words[:1] == ["serve"] else words)
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
@@ -53,3 +53,10 @@ def main() -> NoReturn:
     except KeyboardInterrupt:
         sys.exit(130)
     sys.exit(0)
+
+
+def _version() -> str:
+    try:
+        return version("candelabra")
+    except PackageNotFoundError:
+        return "not installed, and running from its source"

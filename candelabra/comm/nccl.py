@@ -38,7 +38,7 @@ class Nccl:
         except nccl.NcclError as error:
             raise CandelabraError(
                 f"NCCL cannot join GPU {gpu} to the others: {error}. NCCL_DEBUG=INFO shows why. In a "
-                "container, the usual cause is too little shared memory: give it `--ipc=host` or `--shm-size=1g`"
+                "container, the usual cause is too little shared memory: try `--shm-size=1g`"
             ) from None
 
     def all_reduce(self, x: Tensor) -> None:

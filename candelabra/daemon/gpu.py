@@ -43,9 +43,10 @@ def open_gpu(index: int) -> Gpu:
 
 def _check_versions(card: Card) -> None:
     if card.arch < OLDEST_ARCH or card.driver[0] < min(DRIVERS):
+        remedy = "use another card" if card.arch < OLDEST_ARCH else "update the driver"
         raise CandelabraError(
             f"Candelabra needs sm_{OLDEST_ARCH} or newer, and driver {DRIVERS[min(DRIVERS)]} (CUDA 12) or "
-            f"newer: {'use another card' if card.arch < OLDEST_ARCH else 'update the driver'}, or run with --cpu"
+            f"newer: {remedy}, or run with --cpu"
         )
     best = 13 if card.driver[0] >= 13 and card.arch > 72 else 12  # CUDA 13 dropped Volta
     remedy = f"install a torch built for CUDA {best}, then candelabra[cuda{best}]"

@@ -33,7 +33,8 @@ int ncclCommInitRankConfig(long* comm, int size, Id id, int rank, void*) {
     return rank == 2 ? 2 : SAY("rank %d of %d, id %d\n", rank, size, id.bytes[127]);
 }
 int ncclAllReduce(char* from, char* to, size_t count, int type, int op, long comm, long stream) {
-    return SAY("%ld on %ld: reduce %zu of type %d, op %d, at %td\n", comm, stream, count, type, op, from - to);
+    return SAY("%ld on %ld: reduce %zu of type %d, op %d, at %td\n",
+               comm, stream, count, type, op, from - to);
 }
 int ncclAllGather(char* from, char* to, size_t count, int type, long comm, long stream) {
     return SAY("%ld on %ld: gather %zu of type %d, at %td\n", comm, stream, count, type, from - to);

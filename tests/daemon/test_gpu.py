@@ -86,13 +86,12 @@ def start(llama, monkeypatch, tmp_path):
 
 
 def test_the_cache_takes_what_the_utilization_leaves(start):
-    card = EmulatedCard(size=2 * gpu.RESERVE + (16 << 20))
-    runner, ready = start(card, gpu_memory_utilization=0.5, max_num_seqs=4, max_model_len=None)
+    card = EmulatedCard(size=2 * gpu.RESERVE + (4 << 20))
+    runner, ready = start(card, gpu_memory_utilization=0.5, max_num_seqs=4)
     assert ready.capacity.max_model_len == 1024
     page = runner.cache.nbytes / (1 + ready.capacity.pages)
     spare = card.size // 2 - gpu.RESERVE - card.taken()
-    assert spare >= 0
-    assert spare <= 2 * page or ready.capacity.pages == 4 * 1024 // 16
+    assert 0 <= spare <= 2 * page
 
 
 def test_kernels_load_before_weights_and_never_after_ready(start):

@@ -1,7 +1,11 @@
 """The backends that the op suite holds to the reference."""
 
-import pytest
+from functools import cache
 
+import pytest
+import torch
+
+from candelabra.daemon.gpu import open_gpu
 from candelabra.ops.cpu.backend import CpuOps
 from candelabra.ops.cpu.library import usable_isas
 from candelabra.ops.cuda.backend import CudaOps
@@ -14,10 +18,22 @@ def cpu(isa):
     return CpuOps(threads=2, isa=isa)
 
 
+@cache
+def _first_gpu():
+    return open_gpu(0)
+
+
+def real_gpu():
+    if not torch.cuda.is_available():
+        pytest.skip("there is no GPU")
+    return CudaOps(_first_gpu())
+
+
 BACKENDS = {
     "cpu-avx2": lambda: cpu("avx2"),
     "cpu-portable": lambda: cpu("portable"),
     # Before Ampere: fp16, and no cp.async. The second runs its blocks and warps last to first.
     "cuda-sm75": lambda: CudaOps(Emulator(75, multiprocessors=40)),
     "cuda-sm90": lambda: CudaOps(Emulator(90, multiprocessors=132, reverse=True)),
+    "real-gpu": real_gpu,
 }
