@@ -28,6 +28,8 @@ class Settings(Struct, frozen=True, kw_only=True):
     max_num_batched_tokens: int | None = None
     cache_memory: int | None = None  # bytes on each rank
     prefix_cache: bool = True
+    mtp_drafts: int | None = None  # None: limits.USUAL_DRAFTS, if the checkpoint has the head
+    lookup_drafts: int = 0
 
     host: str = "127.0.0.1"
     port: int = 8000

@@ -27,7 +27,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     devices("--d", "--devices", dest="devices", type=_ids, metavar="0,1", help="one rank for each GPU named")
     devices("--cpu", action="store_true", help="run the ranks on the CPU (the default without a GPU)")
     devices("--threads", type=_positive, metavar="N", help="for each CPU rank (default: cores / ranks)")
-    kernels = ["auto", "avx2", "portable", "reference"]
+    kernels = ["auto", "avx512", "avx2", "portable", "reference"]
     devices("--cpu-kernels", choices=kernels, default="auto", help="default: the fastest that can run")
     devices("--disable-cuda-graph", action="store_true", help="launch a GPU's decode kernels one by one")
     dtypes = ["auto", "bfloat16", "float16", "half"]

@@ -56,5 +56,8 @@ class RankEnd:
         socket = self._steps if threading.current_thread() is self._owner else self._beats
         socket.send(msgspec.msgpack.encode(report))
 
+    def has_step(self) -> bool:
+        return bool(self._steps.poll(0))
+
     def receive(self) -> Step:
         return self._decoder.decode(self._steps.recv())

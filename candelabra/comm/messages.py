@@ -48,20 +48,22 @@ class Admit(Struct):
     row: int
     slot: int  # where its recurrent state lives
     sampling: Sampling
-    prompt: list[int]  # the tokens so far, sent only when a penalty needs them
-    reply: list[int]
+    prompt: list[int]
+    reply: list[int]  # so far
+    stop_tokens: frozenset[int] = frozenset()
 
 
 class Advance(Struct, array_like=True):
     """Advance one sequence by some tokens."""
 
     row: int
-    start: int  # position of the first token
+    start: int  # position of the first token; only the rank knows that of LAST_SAMPLED
     tokens: list[int]  # LAST_SAMPLED stands for a token that the main process has not seen yet
     first_page: int  # `pages` replaces the row's page table from this index on
     pages: list[int]
     # One entry for each of the last len(targets) tokens: the following token, to be scored, or SAMPLE.
     targets: list[int]
+    drafts: int = 0  # the most to verify now, and to make for the next step; the pages have room for both
 
 
 LAST_SAMPLED = -1
@@ -77,6 +79,7 @@ class Step(Struct, tag=True):
     page_copies: list[tuple[int, int]]  # (from, to)
     slot_copies: list[tuple[int, int]]
     advances: list[Advance]
+    price: float = 1  # a draft is worth verifying if it is likelier than this to become a token
 
 
 class Logprobs(Struct, array_like=True):
@@ -87,11 +90,15 @@ class Logprobs(Struct, array_like=True):
 
 
 class StepResult(Struct, tag=True):
-    """One entry for each target of the step, in order. Only rank 0 sends it."""
+    """Only rank 0 sends it."""
 
     number: int
-    tokens: list[int]
+    tokens: list[int]  # one for each target of the step, and one more for each accepted draft
     logprobs: list[Logprobs | None]
+    drafted: list[int] = []  # for each advance
+    accepted: list[int] = []
+    errors: dict[int, str] = {}  # by row
+    seconds: float = 0  # of a step that only decoded
 
 
 Phase = Literal["starting", "checking", "connecting", "preparing", "loading", "warming up", "serving"]

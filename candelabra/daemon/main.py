@@ -12,7 +12,7 @@ from typing import NoReturn
 import msgspec
 
 from candelabra.comm.channel import RankEnd
-from candelabra.comm.messages import Fault, Launch
+from candelabra.comm.messages import Fault, Launch, StepResult
 from candelabra.daemon.status import Status
 from candelabra.errors import CandelabraError
 
@@ -35,16 +35,29 @@ def main() -> NoReturn:
 
 
 def _serve(launch: Launch, channel: RankEnd, status: Status) -> NoReturn:
+    from candelabra.daemon.guide import Guides
     from candelabra.daemon.startup import start  # torch takes a second to import: the heartbeat goes first
 
     runner, ready = start(launch, status)
+    runner.guides = Guides(Path(launch.settings.model), ready.capacity.vocab)
+    runner.lookups = launch.settings.lookup_drafts
     channel.send(ready)
-    while True:
-        step = channel.receive()
-        result = runner.run(step)
-        status.step = step.number
+
+    def report(result: StepResult) -> None:
+        status.step = result.number
         if launch.rank == 0:
             channel.send(result)
+
+    flight = None
+    while True:
+        while flight and not flight.done() and not channel.has_step():
+            pass  # whichever comes first; the wait is as short as a step
+        if flight and flight.done():
+            report(flight.result)
+            flight = None
+        before, flight = flight, runner.launch(channel.receive())
+        if before:
+            report(before.result)
 
 
 def _beat(channel: RankEnd, status: Status) -> None:

@@ -1,79 +1,108 @@
-"""Turn a step into ops. A decode step is recorded once for its size and replayed."""
+"""Turn a step into ops. A decode step is recorded once for its size and replayed.
 
-from itertools import accumulate
+The host runs ahead of the device: it queues a step before it has the result of the one before, unless that
+result decides what to queue. While it waits, the device is then busy drafting, or with the forward pass.
+"""
+
+import time
+from collections.abc import Iterator
+from functools import partial
 
 import torch
-from torch import Tensor
 
-from candelabra.comm.messages import Advance, Capacity, Step, StepResult
+from candelabra.comm.messages import LAST_SAMPLED, SAMPLE, Capacity, Step, StepResult
+from candelabra.daemon.drafter import Drafter
+from candelabra.daemon.flight import Flight, Part
+from candelabra.daemon.guide import Guides, Mask
+from candelabra.daemon.lookup import Lookup, Odds
+from candelabra.daemon.row import Row
 from candelabra.daemon.sampler import Pick, Sampler
-from candelabra.limits import NULL, PAGE
+from candelabra.daemon.staging import Span, Staging
+from candelabra.limits import PAGE
 from candelabra.models.cache import Cache
 from candelabra.models.decoder import Decoder
 from candelabra.ops.interface import Program
-from candelabra.ops.operands import Batch
 
-PADDING = Advance(row=NULL, start=0, tokens=[0], first_page=0, pages=[], targets=[])
+ROOM_FOR_DRAFTS = 32  # a decode step may have this many tokens, however few sequences are allowed
 
 
 class Runner:
-    def __init__(self, model: Decoder, limits: Capacity) -> None:
-        self.model, self.ops = model, model.ops
+    def __init__(
+        self, model: Decoder, limits: Capacity, guides: Guides | None = None, lookups: int = 0
+    ) -> None:
+        """`lookups` is the most drafts to take from a sequence's context."""
+        self.model, self.ops, self.guides, self.lookups = model, model.ops, guides, lookups
         ops, rows = self.ops, 1 + limits.max_num_seqs
-        self.buckets = sorted({ops.bucket(count) for count in range(1, rows)})
+        self._most_singles = max(limits.max_num_seqs, min(ROOM_FOR_DRAFTS, limits.max_num_batched_tokens))
+        self._most_tokens = limits.max_num_batched_tokens
+        self.buckets = sorted({ops.bucket(count + 1) for count in range(self._most_singles)})
         # The most tokens and the most sequences that a step can have, both at once.
-        seqs = min(limits.max_num_seqs, limits.max_num_batched_tokens)
+        seqs = min(self._most_singles, limits.max_num_batched_tokens)
         self.largest_step = [1] * (seqs - 1) + [limits.max_num_batched_tokens - seqs + 1]
         tokens = max(limits.max_num_batched_tokens, self.buckets[-1])
 
-        self._inputs = ops.empty([4 * tokens + 1], torch.int32)
         self._hidden = ops.empty([tokens, model.config.hidden], ops.dtype)
         # A rehearsal runs in the null row, and may be longer than the context.
         pages = -(-max(limits.max_model_len, tokens) // PAGE)
         self._page_table = ops.empty([rows, pages], torch.int32).zero_()
         self._slots = ops.empty([rows], torch.int32).zero_()
         self.sampler = Sampler(model, self._hidden, rows)
+        tables = self._page_table, self._slots, self.sampler.tables.last_tokens
+        self._staging = Staging(ops, tokens, *tables, links=model.mtp is not None)
+        self._drafter = model.mtp and Drafter(model, self.sampler.tables, self._page_table, self._slots)
+        self._rows: dict[int, Row] = {}
+        self._odds = Odds()
+        self._unsettled: Flight | None = None
         self.allocate_cache(0, 0)
 
     def allocate_cache(self, pages: int, slots: int) -> None:
         self.cache = Cache(self.ops, self.model.cache_entries, pages, slots)
-        self._decodes: dict[int, Program] = {}
+        self._decodes: dict[tuple[int, bool], Program] = {}
+        if self._drafter:
+            self._drafter.use(self.cache)
 
     def run(self, step: Step) -> StepResult:
-        for admit in step.admits:
-            self._slots[admit.row].fill_(admit.slot)
-            self.sampler.admit(admit)
-        self.cache.copy(step.page_copies, paged=True)
-        self.cache.copy(step.slot_copies, paged=False)
-        picks: list[Pick] = []
-        end = 0
-        for advance in step.advances:
-            if advance.pages:
-                self._write(self._page_table[advance.row, advance.first_page :], advance.pages)
-            end += len(advance.tokens)
-            after = advance.start + len(advance.tokens) + 1
-            for back, target in enumerate(advance.targets, -len(advance.targets)):
-                picks.append(Pick(end + back, advance.row, after + back, target))
+        return self.launch(step).result
 
-        count = len(step.advances)
-        if end == count:
-            bucket = self.ops.bucket(count)
-            self._stage(step.advances + [PADDING] * (bucket - count))
-            self.decode(bucket)()
+    def launch(self, step: Step) -> Flight:
+        """Queue the step. When this returns, the one before it is done."""
+        if self._needs_last_result(step):
+            self._settle()
+        started = time.perf_counter()
+        self._prepare(step)
+        parts = self._parts(step)
+        spans = [span for part in parts for span in _spans(part)]
+        decoding = all(len(part.tokens) == 1 for part in parts)
+        drafting = any(span.depth or span.folds for span in spans)
+        if decoding:
+            bucket = self.ops.bucket(len(spans))
+            self._staging.write(spans + [Span([0])] * (bucket - len(spans)))
+            self.decode(bucket, drafting)()
         else:
-            self._stage(step.advances)
-            self.ops.run(self._forward([len(advance.tokens) for advance in step.advances]))
-        return StepResult(step.number, *self.sampler.run(picks))
+            self._staging.write(spans)
+            self.ops.run(self._forward([len(span.tokens) for span in spans], drafting))
 
-    def decode(self, bucket: int) -> Program:
-        if bucket not in self._decodes:
-            self._decodes[bucket] = self.ops.record(self._forward([1] * bucket))
-        return self._decodes[bucket]
+        if any(part.row.guide for part in parts):
+            self._settle()
+        answers = self.sampler.run(*self._picks(parts))
+        passes = self._drafter.draft(parts, step.price) if self._drafter else 0
+        if self._settle():
+            started = time.perf_counter()  # the device has only now come to this step
+        for part in parts:
+            part.row.position, part.row.last, part.row.folds = part.start + len(part.tokens), None, 0
+        typical = decoding and not step.admits and (len(spans) > len(parts) or not passes)
+        self._unsettled = Flight(step.number, parts, answers, started if typical else None)
+        return self._unsettled
+
+    def decode(self, bucket: int, drafting: bool = False) -> Program:
+        if (bucket, drafting) not in self._decodes:
+            self._decodes[bucket, drafting] = self.ops.record(self._forward([1] * bucket, drafting))
+        return self._decodes[bucket, drafting]
 
     def rehearsal(self, lengths: list[int]) -> Program:
         """Stage a step of sequences this long in the null row. Returns its ops, the sampler's included."""
-        self._stage([Advance(NULL, 0, [0] * length, 0, [], []) for length in lengths])
-        forward, sample = self._forward(lengths), self.sampler.rehearsal(sum(lengths))
+        self._staging.write([Span([0] * length) for length in lengths])
+        forward, sample = self._forward(lengths, False), self.sampler.rehearsal(sum(lengths))
 
         def step() -> None:
             forward()
@@ -81,21 +110,83 @@ class Runner:
 
         return step
 
-    def _stage(self, advances: list[Advance]) -> None:
-        tokens = [token for a in advances for token in a.tokens]
-        positions = [p for a in advances for p in range(a.start, a.start + len(a.tokens))]
-        rows = [a.row for a in advances for _ in a.tokens]
-        starts = accumulate((len(a.tokens) for a in advances), initial=0)
-        self._write(self._inputs, [*tokens, *positions, *rows, *starts])
+    def _needs_last_result(self, step: Step) -> bool:
+        """This depends on no clock, as every rank must draft alike."""
+        if not self.ops.asynchronous or (self._unsettled and self._unsettled.drafted):
+            return True
+        rows = (self._rows.get(advance.row) for advance in step.advances if advance.drafts)
+        return any(row and (row.predicted or row.lookup.drafts(1, step.price)) for row in rows)
 
-    def _forward(self, lengths: list[int]) -> Program:
-        """The ops for what `_stage` wrote."""
-        count = sum(lengths)
-        tokens, positions, rows = self._inputs[: 3 * count].view(3, count)
-        starts = self._inputs[3 * count :][: len(lengths) + 1]
-        tables = self._page_table, self._slots, self.sampler.tables.last_tokens
-        batch = Batch(tokens, positions, rows, starts, lengths.count(1), max(lengths), *tables)
-        return lambda: self.model.forward(self._hidden[:count], batch, self.cache)
+    def _settle(self) -> bool:
+        flight, self._unsettled = self._unsettled, None
+        if flight:
+            flight.settle()
+        return flight is not None
 
-    def _write(self, target: Tensor, values: list[int]) -> None:
-        self.ops.write(target[: len(values)], torch.tensor(values, dtype=torch.int32))
+    def _prepare(self, step: Step) -> None:
+        for admit in step.admits:
+            lookup = Lookup(admit.prompt + admit.reply, self._odds, self.lookups)
+            self._rows[admit.row] = Row(admit, self.guides, lookup)
+            self._slots[admit.row].fill_(admit.slot)
+            self.sampler.admit(admit)
+            if self._drafter:
+                self._drafter.admit(admit)
+        self.cache.copy(step.page_copies, paged=True)
+        self.cache.copy(step.slot_copies, paged=False)
+        for advance in step.advances:
+            if advance.pages:
+                table = self._page_table[advance.row, advance.first_page :][: len(advance.pages)]
+                self.ops.write(table, torch.tensor(advance.pages, dtype=torch.int32))
+
+    def _parts(self, step: Step) -> list[Part]:
+        lengths = [len(advance.tokens) for advance in step.advances]
+        room = min(self._most_singles - lengths.count(1), self._most_tokens - sum(lengths))
+        parts = []
+        for advance in step.advances:
+            row = self._rows[advance.row]
+            part = Part(row, advance, advance.start, advance.tokens, [])
+            if advance.tokens == [LAST_SAMPLED]:  # accepted drafts have moved it on, unknown to the scheduler
+                part.start, part.tokens = row.position, [LAST_SAMPLED if row.last is None else row.last]
+            if row.last is not None and advance.drafts:
+                part.drafts = row.drafts(min(advance.drafts, room), step.price)
+                room -= len(part.drafts)
+            row.predicted = 0
+            parts.append(part)
+        return parts
+
+    def _picks(self, parts: list[Part]) -> tuple[list[Pick], dict[int, Mask]]:
+        picks: list[Pick] = []
+        masks: dict[int, Mask] = {}
+        end = 0
+        for part in parts:
+            row, targets = part.row, part.advance.targets
+            end += len(part.tokens)
+            after = part.start + len(part.tokens) + 1
+            for back, target in enumerate(targets[: len(targets) - part.samples], -len(targets)):
+                picks.append(Pick(end + back, row.index, after + back, target))
+            if not part.samples:
+                continue
+            drafts = part.drafts
+            if row.guide and self._drafter and drafts and drafts[0] < 0:
+                drafts = self._drafter.read(row.index, len(drafts))
+            for depth, (draft, mask) in enumerate(zip([0, *drafts], row.masks(drafts), strict=True)):
+                index = end - 1 + depth
+                picks.append(
+                    Pick(index, row.index, after - 1 + depth, SAMPLE, depth, draft, mask is not None)
+                )
+                if mask is not None:
+                    masks[index] = mask
+            end += len(drafts)
+        return picks, masks
+
+    def _forward(self, lengths: list[int], drafting: bool) -> Program:
+        """The ops for what was staged."""
+        batch, links = self._staging.view(lengths, drafting)
+        return partial(self.model.forward, self._hidden[: sum(lengths)], batch, self.cache, links)
+
+
+def _spans(part: Part) -> Iterator[Span]:
+    row = part.row
+    yield Span(part.tokens, part.start, row.index, row.slot, 0, row.folds)
+    for depth, draft in enumerate(part.drafts, 1):
+        yield Span([draft], part.start + depth, row.index, row.slot, depth)

@@ -8,6 +8,7 @@ an op says otherwise. Activations have the backend's `dtype`.
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from math import prod
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,12 +19,34 @@ from candelabra.ops.weight import Weight
 Program = Callable[[], None]
 
 
+class Reading:
+    """A copy of a tensor that is on its way to the host."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._event = None
+        if tensor.is_cuda:
+            self._copy = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
+            self._copy.copy_(tensor, non_blocking=True)
+            self._event = torch.cuda.current_stream().record_event()
+        else:
+            self._copy = tensor.clone()
+
+    def done(self) -> bool:
+        return self._event is None or self._event.query()
+
+    def values(self) -> list[Any]:
+        if self._event:
+            self._event.synchronize()
+        return self._copy.tolist()
+
+
 class Ops(ABC):
     description: str
     device = torch.device("cpu")
     dtype = torch.float32  # of activations and of the convolution window
     kv_dtype = torch.float16  # every backend also takes a cache of float8_e4m3fn
     logit_rows = 32  # the LM head and the sampler take this many rows at a time
+    asynchronous = False  # whether ops are only queued when they return
 
     def __init__(self) -> None:
         self._buffers: dict[tuple[str, torch.dtype], Tensor] = {}
@@ -40,6 +63,10 @@ class Ops(ABC):
     def write(self, target: Tensor, values: Tensor) -> None:
         """Copy from the host, in order with the ops and without waiting for them."""
         target.copy_(values.pin_memory() if target.is_cuda else values, non_blocking=True)
+
+    def read(self, tensor: Tensor) -> Reading:
+        """The same in the other direction."""
+        return Reading(tensor)
 
     def buffer(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         """Scratch memory, shared by all who ask for it under this name.
@@ -105,18 +132,36 @@ class Ops(ABC):
 
     @abstractmethod
     def delta_net(
-        self, out: Tensor, x: Tensor, layer: DeltaNet, window: Tensor, state: Tensor, batch: Batch
+        self,
+        out: Tensor,
+        x: Tensor,
+        layer: DeltaNet,
+        window: Tensor,
+        state: Tensor,
+        batch: Batch,
+        pending: Tensor | None = None,
     ) -> None:
         """Causal convolution, gated delta rule and gated norm.
 
         x [T, ...] holds q, k, v, z, b and a. out is [T, value_heads * dim]. window [slots, 3 * channels]
         and state [slots, value_heads, dim * dim] fp32 are ordered inside their last axis as the backend
         likes. A sequence at position 0 starts from zeros, whatever its slot holds.
+
+        A draft leaves window and state alone. Its x, less z, waits in pending [slots, MAX_DRAFTS, ...] for
+        the next step, whose token first takes in the `batch.folds` that were accepted.
         """
 
     @abstractmethod
     def gather(self, out: Tensor, x: Tensor, index: Tensor) -> None:
-        """out [R, H] = x [T, H] at index [R]."""
+        """out [R, H] = x [T, H] at index [R], where that is not negative. `out` may be fp32."""
+
+    def scatter(self, out: Tensor, x: Tensor, index: Tensor) -> None:
+        """out [T, H] at index [R], where that is not negative, = x [R, H]."""
+        raise NotImplementedError
+
+    def add_accepted(self, values: Tensor, rows: Tensor, tables: SamplingTables) -> None:
+        """values [K, R] int32 += tables.accepted at rows [R]."""
+        raise NotImplementedError
 
     @abstractmethod
     def sample(self, logits: Tensor, tables: SamplingTables, picks: Picks) -> None:

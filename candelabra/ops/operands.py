@@ -10,13 +10,14 @@ from typing import Any
 from torch import Tensor
 
 Matrix = Any  # what a backend's `pack` returned; only that backend looks inside
+REJECTED = -2  # in place of a token that would follow a wrong draft
 
 
 @dataclass(frozen=True)
 class Batch:
     """The tokens of one step, sequence after sequence. A padding token is a sequence in the null row."""
 
-    tokens: Tensor  # [T]; a negative one stands for last_tokens[row]
+    tokens: Tensor  # [T]; a negative one, t, stands for last_tokens[-1 - t, row]
     positions: Tensor  # [T], consecutive within a sequence
     rows: Tensor  # [T]: each token's row in the three tables below
     starts: Tensor  # [S + 1]: sequence s owns tokens starts[s] to starts[s + 1]
@@ -25,7 +26,12 @@ class Batch:
 
     page_table: Tensor  # [rows, pages]: position p is entry p % PAGE of page page_table[row, p // PAGE]
     slots: Tensor  # [rows]: where the recurrent state is
-    last_tokens: Tensor  # [rows]: written by `sample`
+    last_tokens: Tensor  # [1 + MAX_DRAFTS, rows]: each row's last sampled token, then its drafts
+
+    # A draft is a sequence of one token. It follows the token before it, in the batch and in its row.
+    # Both tensors are None if they would hold only zeros, and are zero for longer sequences.
+    depths: Tensor | None = None  # [S]: 0 for a real token, then 1, 2, ... for its drafts
+    folds: Tensor | None = None  # [S]: at depth 0, how many of the row's last drafts were accepted
 
 
 @dataclass(frozen=True)
@@ -46,6 +52,7 @@ class Attention:
     # An fp8 cache holds keys and values divided by these, and clamped to its range. Other caches get 1.
     k_scale: float = 1.0
     v_scale: float = 1.0
+    first: int = 0  # no query sees an earlier position than this, but for its own
 
 
 @dataclass(frozen=True)
@@ -90,12 +97,14 @@ class SamplingTables:
     bias_tokens: Tensor  # [rows, MAX_LOGIT_BIAS], all different
     bias_values: Tensor  # [rows, MAX_LOGIT_BIAS] fp32
     seen: Tensor  # [rows, vocab]: 2 * (count in the reply) + (is in the prompt); kept only under a penalty
-    last_tokens: Tensor  # [rows]
+    last_tokens: Tensor  # [..., rows]: `sample` writes the first line
+    accepted: Tensor | None = None  # [rows]: the depth of the last token sampled
 
 
 @dataclass(frozen=True)
 class Picks:
-    """What `sample` is asked, and where it answers. A row is sampled once at most, but scored freely."""
+    """What `sample` is asked, and where it answers. A row is scored freely, but sampled only for one
+    token and its drafts, which are neighbours."""
 
     rows: Tensor  # [R]
     positions: Tensor  # [R]: of the token to choose
@@ -103,3 +112,10 @@ class Picks:
 
     tokens: Tensor  # [R, 1 + MAX_LOGPROBS]: the token (-1 if a logit is not finite), then the likeliest
     logprobs: Tensor  # [R, 1 + MAX_LOGPROBS] fp32; in both, only the entries asked for are written
+
+    # All four or none. A pick at depth 1 or more goes ahead if the one before it sampled its draft.
+    # Otherwise its token is REJECTED, and it changes nothing.
+    depths: Tensor | None = None  # [R]
+    drafts: Tensor | None = None  # [R]: negative as in `Batch.tokens`
+    masked: Tensor | None = None  # [R]: whether to sample only among the tokens of its mask; there is one
+    masks: Tensor | None = None  # [>= R, ceil(vocab / 32)]: bit t % 32 of word t // 32 allows token t

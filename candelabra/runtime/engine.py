@@ -2,11 +2,15 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import AsyncGenerator
+from typing import NoReturn
 
 from msgspec.structs import astuple
 
 from candelabra.comm.messages import Capacity, Heartbeat, Ready, StepResult
+from candelabra.limits import USUAL_DRAFTS
+from candelabra.runtime.metrics import Metrics, Timing
 from candelabra.runtime.request import Output, Request
 from candelabra.runtime.scheduler import Scheduler
 from candelabra.runtime.sequence import Sequence
@@ -15,6 +19,7 @@ from candelabra.settings import Settings
 from candelabra.units import show_size
 
 log = logging.getLogger("candelabra")
+REPORT_EVERY = 10  # seconds
 
 
 class Engine:
@@ -26,12 +31,19 @@ class Engine:
         self.heartbeats = [Heartbeat("starting", 0, 0, 0) for _ in settings.devices]
         self.failure: str | None = None
         self.ready = asyncio.Event()
-        self._prefix_cache = settings.prefix_cache
-        self._queues: dict[Sequence, asyncio.Queue[Output]] = {}
+        self.metrics = Metrics(settings.name)
+        self._settings = settings
+        self._open: dict[Sequence, tuple[asyncio.Queue[Output], Timing]] = {}
+
+    @property
+    def load(self) -> int:
+        """Requests that are running or waiting."""
+        return len(self._open)
 
     async def run(self, settings: Settings) -> None:
         """Start the ranks and serve until one fails or this is cancelled. Either way, no rank is left."""
         self._supervisor = Supervisor(settings, self.heartbeats)
+        reporting = asyncio.create_task(self._report())
         try:
             await self._supervisor.run(self._on_ready, self._on_result)
         except Exception as error:
@@ -39,8 +51,9 @@ class Engine:
             raise
         finally:
             self.failure = self.failure or "the server is shutting down"
+            reporting.cancel()
             self._supervisor.close()
-            for queue in self._queues.values():
+            for queue, _ in self._open.values():
                 queue.put_nowait(Output(token=0, finish="error", error=self.failure))
 
     async def generate(self, request: Request) -> AsyncGenerator[Output, None]:
@@ -49,18 +62,23 @@ class Engine:
             yield Output(token=0, finish="error", error=self.failure)
             return
         seq = self._scheduler.add(request)
-        queue = self._queues[seq] = asyncio.Queue()
+        queue, timing = self._open[seq] = asyncio.Queue(), Timing()
         loop = asyncio.get_running_loop()
         loop.call_soon(self._send_steps)  # not at once: requests that arrive together share their first step
+        finish: str | None = None
         try:
-            while True:
+            while not finish:
                 output = await queue.get()
+                finish = output.finish
                 yield output
-                if output.finish:
-                    return
         finally:
-            del self._queues[seq]
+            del self._open[seq]
             self._scheduler.end(seq)
+            if not finish and (task := asyncio.current_task()) and task.cancelling():
+                finish, replied = "abort", len(seq.tokens) - len(request.prompt)
+                log.info("a request ended after %d tokens: its client left", replied)
+            self.metrics.end(seq, timing, finish or "stop")  # at a stop string, the reader just closes this
+            loop.call_soon(self._send_steps)  # those that waited for it may be all that is left
 
     def _on_ready(self, ranks: list[Ready]) -> None:
         # Shards are unequal, and so is what fits beside them.
@@ -71,16 +89,51 @@ class Engine:
             sizes = show_size(rank.weight_bytes), show_size(rank.cache_bytes)
             log.info("rank %d: %s; %s of weights, %s of cache", index, rank.device, *sizes)
         log.info("context %d tokens, %d sequences at a time", capacity.max_model_len, capacity.max_num_seqs)
-        self._scheduler = Scheduler(capacity, self._prefix_cache)
+        settings = self._settings
+        drafts = max(
+            settings.lookup_drafts, USUAL_DRAFTS if settings.mtp_drafts is None else settings.mtp_drafts
+        )
+        self._scheduler = Scheduler(capacity, settings.prefix_cache, drafts)
         self.capacity = capacity
         self.ready.set()
 
     def _on_result(self, result: StepResult) -> None:
         outputs = self._scheduler.complete(result)
         self._send_steps()
+        now, metrics = time.monotonic(), self.metrics
         for seq, output in outputs:
-            self._queues[seq].put_nowait(output)
+            queue, timing = self._open[seq]
+            queue.put_nowait(output)
+            if not output.error:
+                metrics.token(seq, timing, now)
+        if drafted := sum(result.drafted):
+            metrics.counts["spec_decode_num_drafts"] += len(result.drafted) - result.drafted.count(0)
+            metrics.counts["spec_decode_num_draft_tokens"] += drafted
+            metrics.counts["spec_decode_num_accepted_tokens"] += sum(result.accepted)
 
     def _send_steps(self) -> None:
-        while not self.failure and (step := self._scheduler.schedule()):
+        scheduler, metrics = self._scheduler, self.metrics
+        while not self.failure and (step := scheduler.schedule()):
             self._supervisor.channel.send(step)
+            metrics.histograms["iteration_tokens_total"].add(sum(len(a.tokens) for a in step.advances))
+            for seq in scheduler.running if step.admits else ():
+                self._note_start(seq)
+        metrics.counts["num_preemptions"] = scheduler.preemptions
+        metrics.gauges.update(
+            num_requests_running=len(scheduler.running),
+            num_requests_waiting=len(scheduler.waiting),
+            kv_cache_usage_perc=1 - scheduler.cache.spare_pages / scheduler.capacity.pages,
+        )
+
+    def _note_start(self, seq: Sequence) -> None:
+        _, timing = self._open[seq]
+        if not timing.scheduled:
+            timing.scheduled = time.monotonic()
+            why = f": {seq.miss}" if seq.miss else ""
+            log.debug("%d of a prompt's %d tokens were cached%s", seq.cached, len(seq.request.prompt), why)
+
+    async def _report(self) -> NoReturn:
+        while True:
+            await asyncio.sleep(REPORT_EVERY)
+            if line := self.metrics.summary(REPORT_EVERY):
+                log.info("%s", line)

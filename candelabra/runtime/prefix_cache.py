@@ -8,6 +8,7 @@ from bisect import bisect_left, insort
 from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from math import log2
 from operator import attrgetter
 
 from candelabra.limits import PAGE
@@ -24,18 +25,25 @@ class Page:
     tokens: Tokens = ()
     parent: "Page | None" = None  # None until it is published
     children: list["Page"] = field(default_factory=list)  # sorted by their tokens
-    snapshots: dict[Tokens, int] = field(
-        default_factory=dict
-    )  # the slot with the state this far past the page
+    snapshots: dict[Tokens, int] = field(default_factory=dict)  # slots, by how far past the page they are
     holders: int = 0
 
     def nearest_child(self, tokens: Tokens) -> tuple["Page | None", int]:
         """The child that agrees longest with these tokens, and for how many. It sorts next to them."""
         index = bisect_left(self.children, tokens, key=by_tokens)
         near = [
-            (child, _common(child.tokens, tokens)) for child in self.children[max(0, index - 1) : index + 1]
+            (child, common_length(child.tokens, tokens))
+            for child in self.children[max(0, index - 1) : index + 1]
         ]
         return max(near, key=lambda pair: pair[1], default=(None, 0))
+
+
+@dataclass(slots=True)
+class Snapshot:
+    page: Page
+    tail: Tokens
+    head_start: float  # in the race against eviction
+    used: int
 
 
 @dataclass(frozen=True)
@@ -51,10 +59,10 @@ class PrefixCache:
         self._root = Page(0)
         self._free_pages = list(range(pages, 0, -1))
         self._free_slots = list(range(slots, 0, -1))
-        self._stateful = slots > 0
+        self._slots, self._clock = slots, 0
         # Least recently used first. A child is never used later than its parent, so the first is a leaf.
         self._idle: OrderedDict[Page, None] = OrderedDict()
-        self._snapshots: OrderedDict[int, tuple[Page, Tokens]] = OrderedDict()
+        self._snapshots: dict[int, Snapshot] = {}
 
     @property
     def spare_pages(self) -> int:
@@ -73,7 +81,7 @@ class PrefixCache:
                 break
             path.append(child)
             shared += common
-        length, slot = self._last_snapshot(path, tokens, shared) if self._stateful else (shared, None)
+        length, slot = self._last_snapshot(path, tokens, shared) if self._slots else (shared, None)
         return Hit(length, path[1 : 1 + -(-length // PAGE)], slot, shared)
 
     def hold(self, pages: list[Page]) -> None:
@@ -118,15 +126,16 @@ class PrefixCache:
     def take_slot(self) -> int:
         if self._free_slots:
             return self._free_slots.pop()
-        slot, (page, tail) = self._snapshots.popitem(last=False)
-        del page.snapshots[tail]
+        slot = min(self._snapshots, key=lambda s: self._snapshots[s].used + self._snapshots[s].head_start)
+        evicted = self._snapshots.pop(slot)
+        del evicted.page.snapshots[evicted.tail]
         return slot
 
     def release_slot(self, slot: int) -> None:
         self._free_slots.append(slot)
 
     def touch_snapshot(self, slot: int) -> None:
-        self._snapshots.move_to_end(slot)
+        self._snapshots[slot].used = self._clock
 
     def keep_snapshot(self, slot: int, pages: list[Page], tokens: Sequence[int], length: int) -> None:
         """Take over a slot that holds the state after tokens[:length], whose pages are published."""
@@ -136,7 +145,10 @@ class PrefixCache:
             self._free_slots.append(page.snapshots[tail])
             del self._snapshots[page.snapshots[tail]]
         page.snapshots[tail] = slot
-        self._snapshots[slot] = page, tail
+        # Twice the length outlives one more turnover of all slots, so that side requests evict each other
+        # before they evict a long conversation.
+        self._clock += 1
+        self._snapshots[slot] = Snapshot(page, tail, self._slots * log2(length), self._clock)
 
     def forget(self) -> None:
         """Nothing published so far will be found again. Its memory comes back as it ages."""
@@ -159,7 +171,10 @@ def _unlink(page: Page) -> None:
         page.parent = None
 
 
-def _common(a: Tokens, b: Tokens) -> int:
-    if a == b:
-        return len(a)
-    return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
+def common_length(a: Sequence[int], b: Sequence[int]) -> int:
+    """Of two lists or two tuples. Slices are compared at the speed of C."""
+    low, high = 0, min(len(a), len(b))
+    while low < high:
+        middle = min(low + 1024, (low + high + 1) // 2)
+        low, high = (middle, high) if a[low:middle] == b[low:middle] else (low, middle - 1)
+    return low

@@ -27,5 +27,7 @@ class Output(Struct, kw_only=True):
     finish: Finish | None = None
     error: str = ""
     cached_tokens: int = 0  # of the prompt
+    drafted: int = 0  # tokens, so far
+    accepted: int = 0
     # With the first token, for score_prompt: one entry for each prompt token after the first.
     prompt_logprobs: list[Logprobs] = []

@@ -4,31 +4,38 @@ The oldest sequence is served first and preempted last, and one always fits alon
 """
 
 from collections import deque
+from itertools import islice
 
 from candelabra.comm.messages import NOT_FINITE, SAMPLE, Advance, Capacity, Step, StepResult
 from candelabra.limits import NULL, PAGE
-from candelabra.runtime.prefix_cache import PrefixCache
+from candelabra.runtime.prefix_cache import Hit, PrefixCache, common_length
+from candelabra.runtime.prices import Prices
 from candelabra.runtime.request import Output, Request
 from candelabra.runtime.sequence import Sequence
 
 DEPTH = 2  # steps in flight: the next is queued while one runs
+NEIGHBOURS = 8  # earlier prompts that a new one is compared with
 
 
 class Scheduler:
-    def __init__(self, capacity: Capacity, prefix_cache: bool = True) -> None:
+    def __init__(self, capacity: Capacity, prefix_cache: bool = True, drafts: int = 0) -> None:
         self.capacity = capacity
         self.cache = PrefixCache(capacity.pages, capacity.slots)
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first
         self.preemptions = 0
-        self._caching = prefix_cache
+        self.prices = Prices()
+        self._caching, self._drafts = prefix_cache, drafts
         self._rows = list(range(capacity.max_num_seqs, 0, -1))
         self._in_flight: deque[list[tuple[Sequence, Advance]]] = deque()
         self._next = Step(1, [], [], [], [])
 
     def add(self, request: Request) -> Sequence:
-        self.waiting.append(Sequence(request, self.capacity.max_model_len))
-        return self.waiting[-1]
+        seq = Sequence(request, self.capacity.max_model_len)
+        if self._caching:
+            self._find_leader(seq)
+        self.waiting.append(seq)
+        return seq
 
     def end(self, seq: Sequence, resumable: bool = False) -> None:
         """Finish or abort. What is still in flight for the sequence will be dropped."""
@@ -48,17 +55,17 @@ class Scheduler:
         budget, index = self.capacity.max_num_batched_tokens, 0
         while index < len(self.running) or (budget and self._admit()):
             seq, index = self.running[index], index + 1
-            count = min(
-                seq.wanted(), budget - (len(self.running) - index)
-            )  # a token is kept for each later one
-            if count and self._grow(seq, seq.computed + count):
-                work.append((seq, seq.advance(count)))
+            later = len(self.running) - index  # a token is kept for each of them
+            count = min(seq.wanted(), budget - later)
+            if count and self._grow(seq, seq.computed + seq.slack + count):
+                work.append((seq, seq.advance(count, self._allow_drafts(seq, count))))
                 budget -= count
         if not work:
             return None
         work.sort(key=lambda item: len(item[1].tokens))
         step, self._next = self._next, Step(self._next.number + 1, [], [], [], [])
         step.advances = [advance for _, advance in work]
+        step.price = self.prices.quote(len(work))
         self._in_flight.append(work)
         for seq, _ in work:
             self._publish(seq)
@@ -70,30 +77,64 @@ class Scheduler:
 
     def complete(self, result: StepResult) -> list[tuple[Sequence, Output]]:
         """Take in the result of the oldest step in flight."""
-        asked = [(seq, target) for seq, advance in self._in_flight.popleft() for target in advance.targets]
-        outputs = []
-        for (seq, target), token, logprobs in zip(asked, result.tokens, result.logprobs, strict=True):
+        self.prices.observe(result)
+        outputs, end = [], 0
+        work = zip(self._in_flight.popleft(), result.drafted, result.accepted, strict=True)
+        for (seq, advance), drafted, accepted in work:
+            start, end = end, end + len(advance.targets) + accepted
             if seq.done:
                 continue
-            if token == NOT_FINITE:
+            tokens, error = result.tokens[start:end], result.errors.get(advance.row)
+            if NOT_FINITE in tokens:
+                error = "the model's logits are not finite"
+            if error:
                 self.end(seq)
-                self.cache.forget()  # the sequence may have published NaN
-                outputs.append(
-                    (seq, Output(token=0, finish="error", error="the model's logits are not finite"))
-                )
-            elif target == SAMPLE:
-                output = seq.append(token, logprobs)
+                if NOT_FINITE in tokens:
+                    self.cache.forget()  # the sequence may have published NaN
+                outputs.append((seq, Output(token=0, finish="error", error=error)))
+                continue
+            sampled = start + len(advance.targets)
+            if advance.targets[-1:] == [SAMPLE]:
+                seq.settle(advance.drafts, drafted, accepted)
+                sampled -= 1
+            seq.prompt_logprobs += filter(None, result.logprobs[start:sampled])
+            for index in range(sampled, end):
+                output = seq.append(result.tokens[index], result.logprobs[index])
                 outputs.append((seq, output))
                 if output.finish:
                     self.end(seq, resumable=output.finish == "stop")
-            elif logprobs:
-                seq.prompt_logprobs.append(logprobs)
+                    break
         return outputs
+
+    def _find_leader(self, seq: Sequence) -> None:
+        """Prompts that arrive together are not in the cache yet. One computes what they share."""
+        earlier = [*islice(reversed(self.waiting), NEIGHBOURS), *self.running[-NEIGHBOURS:]]
+        best = PAGE - 1
+        for other in earlier:
+            if best < len(other.request.prompt) > other.published:
+                shared = min(common_length(seq.request.prompt, other.request.prompt), seq.reusable)
+                if shared >= best and shared > other.published:
+                    seq.leader, best = (other, shared), shared
+        if seq.leader and self.capacity.slots:
+            seq.leader[0].guess_mark(best)
+
+    def _allow_drafts(self, seq: Sequence, count: int) -> int:
+        """Pages must hold this step's drafts and the next one's, and nobody is preempted for them."""
+        if not self._drafts or not seq.samples_after(count):
+            return 0
+        end = seq.computed + seq.slack + count
+        room = min(seq.limit, (len(seq.pages) + max(0, self.cache.spare_pages - len(self.running))) * PAGE)
+        drafts = min(self._drafts, (room - end) // 2)
+        self._grow(seq, end + 2 * drafts)
+        return drafts
 
     def _admit(self) -> bool:
         if not self.waiting or not self._rows or self.waiting[0].unseen:
             return False
         seq, cache = self.waiting[0], self.cache
+        if seq.leader and seq.leader[0].row != NULL and seq.leader[0].published < seq.leader[1]:
+            return False
+        seq.leader = None
         hit = cache.find(seq.tokens, seq.reusable)
         whole = hit.pages[: hit.length // PAGE]
         needed = -(-len(seq.tokens) // PAGE) - sum(page.holders > 0 for page in whole)
@@ -103,9 +144,9 @@ class Scheduler:
         self.running.append(self.waiting.popleft())
         cache.hold(whole)
         seq.row, seq.pages, seq.synced = self._rows.pop(), whole, 0
-        seq.computed, seq.published = hit.length, len(whole) * PAGE
+        seq.computed, seq.published, seq.unfolded = hit.length, len(whole) * PAGE, 0
         if seq.cached is None:
-            seq.cached = hit.length
+            seq.cached, seq.miss = hit.length, _why_missed(seq, hit) if self._caching else "the cache is off"
         if self.capacity.slots:
             if hit.slot:
                 cache.touch_snapshot(hit.slot)
@@ -136,7 +177,7 @@ class Scheduler:
     def _stop(self, seq: Sequence, resumable: bool) -> None:
         self._publish(seq)
         if seq.slot and resumable and 0 < seq.published == seq.computed:
-            self.cache.keep_snapshot(seq.slot, seq.pages, seq.tokens, seq.computed)
+            self.cache.keep_snapshot(seq.slot, seq.pages, seq.tokens, seq.computed - seq.unfolded)
         elif seq.slot:
             self.cache.release_slot(seq.slot)
         self.cache.release(seq.pages)
@@ -152,3 +193,15 @@ class Scheduler:
             page = self.cache.publish(seq.pages, index, tuple(seq.tokens[index * PAGE : seq.published]))
             if page is not seq.pages[index]:
                 seq.pages[index], seq.synced = page, min(seq.synced, index)
+
+
+def _why_missed(seq: Sequence, hit: Hit) -> str:
+    if hit.length == len(seq.tokens) - 1:
+        return ""
+    if seq.reusable < len(seq.tokens) - 1:
+        return "logprobs of the prompt need all of it computed"
+    if hit.length < hit.shared:
+        return (
+            f"{hit.shared} tokens match a cached prompt, but no recurrent state was kept after {hit.length}"
+        )
+    return f"no cached prompt goes on as this one does at token {hit.shared}"

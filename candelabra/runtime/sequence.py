@@ -18,14 +18,21 @@ class Sequence:
         self.cached: int | None = None  # prompt tokens that the first admission found
         self.scored = 0 if request.score_prompt else len(self.tokens) - 1  # positions scheduled for it
         self.prompt_logprobs: list[Logprobs] = []
+        self.miss = ""  # why the cache did not supply more
+        self.drafted = self.accepted = 0
+        self.leader: tuple[Sequence, int] | None = (
+            None  # an earlier one that is yet to compute this many of ours
+        )
+        self.marks: set[int] = set()  # where a chunk must end, for a snapshot
 
         # While it runs:
         self.row = self.slot = NULL
         self.pages: list[Page] = []
-        self.computed = 0  # tokens scheduled so far
+        self.computed = 0  # tokens scheduled so far, without the drafts in flight
+        self.slack = 0  # the most that those drafts can add
+        self.unfolded = 0  # of `computed`: accepted drafts that only the next step takes into the state
         self.published = 0  # tokens that others can find
         self.synced = 0  # pages that the ranks' table has right
-        self.marks: set[int] = set()  # where a chunk must end, for a snapshot
 
     @property
     def reusable(self) -> int:
@@ -42,32 +49,48 @@ class Sequence:
     def place_marks(self, branch: int) -> None:
         """`branch` is where this sequence leaves a path that an earlier one took."""
         last = len(self.request.prompt) - 1
-        self.marks = {*self.request.marks, *range(MARK_EVERY, last, MARK_EVERY)}
-        for mark in branch, last:  # guesses, so only worth a slot if no snapshot is just before them
-            if not any(0 <= mark - other < PAGE for other in (self.computed, *self.marks)):
-                self.marks.add(mark)
+        self.marks |= {mark for mark in self.request.marks if mark <= last + 1}
+        self.marks.update(range(MARK_EVERY, last, MARK_EVERY))
+        self.guess_mark(branch)
+        self.guess_mark(last)
+
+    def guess_mark(self, mark: int) -> None:
+        """A guess is only worth a slot if no snapshot is just before it."""
+        if not any(0 <= mark - other < PAGE for other in (self.computed, *self.marks, *self.request.marks)):
+            self.marks.add(mark)
 
     def admission(self) -> Admit:
-        prompt, sampling = self.request.prompt, self.request.sampling
-        history = (prompt, self.tokens[len(prompt) :]) if sampling.penalised else ([], [])
-        return Admit(self.row, self.slot, sampling, *history)
+        request = self.request
+        reply = self.tokens[len(request.prompt) :]
+        return Admit(self.row, self.slot, request.sampling, request.prompt, reply, request.stop_tokens)
 
-    def advance(self, count: int) -> Advance:
+    def samples_after(self, count: int) -> bool:
+        return self.computed + count == len(self.tokens) + self.unseen
+
+    def advance(self, count: int, drafts: int = 0) -> Advance:
         start, end, prompt = self.computed, self.computed + count, self.request.prompt
         targets = prompt[self.scored + 1 : end + 1]
         self.scored += len(targets)
-        if end == len(self.tokens) + self.unseen:
+        if self.samples_after(count):
             targets.append(SAMPLE)
             self.unseen += 1
         pages = [page.id for page in self.pages[self.synced :]]
         advance = Advance(
-            self.row, start, self.tokens[start:end] or [LAST_SAMPLED], self.synced, pages, targets
+            self.row, start, self.tokens[start:end] or [LAST_SAMPLED], self.synced, pages, targets, drafts
         )
         self.computed, self.synced = end, len(self.pages)
+        self.slack, self.unfolded = self.slack + drafts, 0
         return advance
 
-    def append(self, token: int, logprobs: Logprobs | None) -> Output:
+    def settle(self, allowed: int, drafted: int, accepted: int) -> None:
+        """A step that sampled for it has come back."""
         self.unseen -= 1
+        self.slack -= allowed
+        self.computed += accepted
+        self.unfolded = 0 if self.unseen else accepted
+        self.drafted, self.accepted = self.drafted + drafted, self.accepted + accepted
+
+    def append(self, token: int, logprobs: Logprobs | None) -> Output:
         self.tokens.append(token)
         finish: Finish | None = None
         if token in self.request.stop_tokens:
@@ -80,5 +103,7 @@ class Sequence:
             logprobs=logprobs,
             finish=finish,
             cached_tokens=self.cached or 0,
+            drafted=self.drafted,
+            accepted=self.accepted,
             prompt_logprobs=scores,
         )

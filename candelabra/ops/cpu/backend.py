@@ -55,7 +55,7 @@ class CpuOps(Ops):
             self._recording.append(kernel, *arguments)
 
     def embed(self, out: Tensor, table: PackedMatrix, first: int, scale: float, batch: Batch) -> None:
-        self.call("embed", out, table, first, float(scale), _sized(batch))
+        self.call("embed", out, table, first, float(scale), len(batch.slots), _sized(batch))
 
     def add_norm(
         self, out: Tensor, residual: Tensor, x: Tensor | None, scale: float, weight: Tensor, eps: float
@@ -77,20 +77,35 @@ class CpuOps(Ops):
             raise CandelabraError(
                 f"attention heads must be a multiple of 16 wide, up to 512, not {layer.dim}"
             )
-        self.call("attention", out, qkv, layer, len(layer.frequencies), cache, _sized(batch))
+        self.call(
+            "attention", out, qkv, layer, len(layer.frequencies), cache, cache.element_size(), _sized(batch)
+        )
 
     def delta_net(
-        self, out: Tensor, x: Tensor, layer: DeltaNet, window: Tensor, state: Tensor, batch: Batch
+        self,
+        out: Tensor,
+        x: Tensor,
+        layer: DeltaNet,
+        window: Tensor,
+        state: Tensor,
+        batch: Batch,
+        pending: Tensor | None = None,
     ) -> None:
-        if layer.dim % 32:
-            raise CandelabraError(f"DeltaNet heads must be a multiple of 32 wide, not {layer.dim}")
-        self.call("delta_net", out, x, layer, window, state, _sized(batch))
+        if layer.dim % 32 or layer.dim > 512:
+            raise CandelabraError(f"DeltaNet heads must be a multiple of 32 wide, up to 512, not {layer.dim}")
+        self.call("delta_net", out, x, layer, window, state, pending, _sized(batch))
 
     def gather(self, out: Tensor, x: Tensor, index: Tensor) -> None:
-        self.call("gather", out, x, index, out.shape)
+        self.call("move_rows", out, None, x, index, out.shape)
+
+    def scatter(self, out: Tensor, x: Tensor, index: Tensor) -> None:
+        self.call("move_rows", out, index, x, None, x.shape)
+
+    def add_accepted(self, values: Tensor, rows: Tensor, tables: SamplingTables) -> None:
+        self.call("add_accepted", values, values.shape, rows, tables.accepted)
 
     def sample(self, logits: Tensor, tables: SamplingTables, picks: Picks) -> None:
-        widths = tables.seen.shape[1], tables.bias_tokens.shape[1], picks.tokens.shape[1]
+        widths = tables.seen.shape, tables.bias_tokens.shape[1], picks.tokens.shape[1]
         self.call("sample", logits, logits.shape[1:], widths, tables, picks)
 
 

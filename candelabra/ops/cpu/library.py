@@ -10,7 +10,9 @@ def usable_isas() -> list[str]:
     portable = load("portable")
     if portable is None:
         return []
-    return ["avx2", "portable"] if portable.has_avx2() and load("avx2") else ["portable"]
+    return [isa for isa in ("avx512", "avx2") if getattr(portable, f"has_{isa}")() and load(isa)] + [
+        "portable"
+    ]
 
 
 @cache

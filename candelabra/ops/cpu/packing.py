@@ -10,7 +10,7 @@ from candelabra.ops.interface import Ops
 from candelabra.ops.weight import Weight
 
 TILE = 16
-KINDS = [torch.bfloat16, torch.float16, torch.float32, "int4", "int8"]
+KINDS = [torch.bfloat16, torch.float16, torch.float32, "fp8", "int4", "int8", "fp4"]
 SIGN_BITS = -0x7F7F7F80  # 0x80808080
 
 
@@ -23,14 +23,18 @@ class PackedMatrix(Words):
 
 
 def _part(ops: Ops, weight: Weight) -> tuple[object, ...]:
-    codes = _tiles(ops, _narrowest(weight.codes))
+    codes = _tiles(ops, _bytes(weight.codes) if weight.kind == "fp8" else _narrowest(weight.codes))
     if weight.kind == "int8":
         codes ^= SIGN_BITS
-    bias = None if weight.bias is None else weight.bias[:, None]
-    scales, zeros, bias = (None if t is None else _tiles(ops, t) for t in (weight.scales, weight.zeros, bias))
+    scales, zeros = (None if t is None else _tiles(ops, t) for t in (weight.scales, weight.zeros))
+    bias, gain = (None if t is None else _tiles(ops, t[..., None]) for t in (weight.bias, weight.gain))
     perm = None if weight.perm is None else ops.upload(weight.perm)
     kind = KINDS.index(codes.dtype if weight.kind == "plain" else weight.kind)
-    return kind, weight.rows, weight.columns, weight.group, codes, scales, zeros, perm, bias
+    return kind, weight.rows, weight.columns, weight.group, codes, scales, zeros, perm, bias, gain
+
+
+def _bytes(words: Tensor) -> Tensor:
+    return (words if words.stride(-1) == 1 else words.contiguous()).view(torch.uint8)
 
 
 def _narrowest(codes: Tensor) -> Tensor:

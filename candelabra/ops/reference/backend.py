@@ -20,7 +20,8 @@ class ReferenceOps(Ops):
 
     def embed(self, out: Tensor, table: list[Weight], first: int, scale: float, batch: Batch) -> None:
         [weight] = table
-        index = torch.where(batch.tokens < 0, batch.last_tokens[batch.rows], batch.tokens) - first
+        known = batch.last_tokens.view(-1, len(batch.slots))[(-1 - batch.tokens).clamp(min=0), batch.rows]
+        index = torch.where(batch.tokens < 0, known, batch.tokens) - first
         held = (index >= 0) & (index < weight.rows)
         out.zero_()
         out[held] = scale * weight.codes[index[held]].float()
@@ -73,39 +74,49 @@ class ReferenceOps(Ops):
             stored = entries[pages[context // PAGE], context % PAGE].float() * scales
             keys, values = stored.repeat_interleave(layer.heads // layer.kv_heads, 2).unbind(1)
             age = new[:, None] - context
-            unseen = (age < 0) | (age >= (layer.window or len(context)))
+            unseen = (age < 0) | (age >= (layer.window or len(context))) | (age > 0) & (context < layer.first)
             scores = torch.einsum("thd,chd->htc", q[tokens], keys) * layer.scale
             y = torch.einsum("htc,chd->thd", scores.masked_fill(unseen, -torch.inf).softmax(-1), values)
             out[tokens] = (y * gate[tokens].sigmoid() if layer.gated else y).flatten(1)
 
     def delta_net(
-        self, out: Tensor, x: Tensor, layer: DeltaNet, window: Tensor, state: Tensor, batch: Batch
+        self,
+        out: Tensor,
+        x: Tensor,
+        layer: DeltaNet,
+        window: Tensor,
+        state: Tensor,
+        batch: Batch,
+        pending: Tensor | None = None,
     ) -> None:
-        keys, heads, dim = layer.key_heads, layer.value_heads, layer.dim
-        for tokens, row in sequences(batch):
+        heads, dim = layer.value_heads, layer.dim
+        u, z, gates = x.split([layer.conv.shape[1], heads * dim, 2 * heads], 1)
+        inputs = torch.cat((u, gates), 1)
+        for s, (tokens, row) in enumerate(sequences(batch)):
             slot = int(batch.slots[row])
-            past, memory = window[slot].view(3, -1), state[slot].view(heads, dim, dim)  # [head, key, value]
+            depth, folds = (0 if t is None else int(t[s]) for t in (batch.depths, batch.folds))
+            if not depth:
+                past, memory = window[slot].view(3, -1), state[slot].view(heads, dim, dim)
             if batch.positions[tokens.start] == 0:
                 past.zero_()
                 memory.zero_()
-            u, z, b, a = x[tokens].split([past.shape[1], heads * dim, heads, heads], 1)
-            u = torch.cat((past, u))
-            past.copy_(u[-3:])
-            mixed = F.silu((u.unfold(0, 4, 1) * layer.conv.T).sum(-1))
-            q, k, v = mixed.unflatten(1, (-1, dim)).split([keys, keys, heads], 1)
-            q = (unit(q) * dim**-0.5).repeat_interleave(heads // keys, 1)
-            k = unit(k).repeat_interleave(heads // keys, 1)
-            alpha, beta = torch.exp(layer.decay * F.softplus(a + layer.dt_bias)), b.sigmoid()
-            y = torch.empty_like(v)
-            for t in range(len(v)):
-                memory *= alpha[t, :, None, None]
-                delta = beta[t, :, None] * (v[t] - torch.einsum("hkv,hk->hv", memory, k[t]))
-                memory += k[t, :, :, None] * delta[:, None, :]
-                y[t] = torch.einsum("hkv,hk->hv", memory, q[t])
-            out[tokens] = (rms(y, layer.eps) * layer.norm).flatten(1) * F.silu(z)
+            if pending is not None and folds:
+                delta_rule(pending[slot, :folds], layer, past, memory)
+            if pending is not None and depth:
+                past, memory = past.clone(), memory.clone()
+                pending[slot, depth - 1] = inputs[tokens.start]
+            y = delta_rule(inputs[tokens], layer, past, memory)
+            out[tokens] = (rms(y, layer.eps) * layer.norm).flatten(1) * F.silu(z[tokens])
 
     def gather(self, out: Tensor, x: Tensor, index: Tensor) -> None:
-        out.copy_(x[index])
+        out[index >= 0] = x[index[index >= 0]]
+
+    def scatter(self, out: Tensor, x: Tensor, index: Tensor) -> None:
+        out[index[index >= 0]] = x[index >= 0]
+
+    def add_accepted(self, values: Tensor, rows: Tensor, tables: SamplingTables) -> None:
+        assert tables.accepted is not None
+        values += tables.accepted[rows]
 
     def sample(self, logits: Tensor, tables: SamplingTables, picks: Picks) -> None:
         sample(logits, tables, picks)
@@ -123,6 +134,26 @@ def rms(x: Tensor, eps: float) -> Tensor:
 
 def unit(x: Tensor) -> Tensor:
     return x * torch.rsqrt(x.square().sum(-1, keepdim=True) + 1e-6)
+
+
+def delta_rule(x: Tensor, layer: DeltaNet, past: Tensor, memory: Tensor) -> Tensor:
+    """x [T, q k v b a] -> [T, heads, dim]. Moves on past [3, channels] and memory [heads, key, value]."""
+    keys, heads, dim = layer.key_heads, layer.value_heads, layer.dim
+    u, b, a = x.split([past.shape[1], heads, heads], 1)
+    u = torch.cat((past, u))
+    past.copy_(u[-3:])
+    mixed = F.silu((u.unfold(0, 4, 1) * layer.conv.T).sum(-1))
+    q, k, v = mixed.unflatten(1, (-1, dim)).split([keys, keys, heads], 1)
+    q = (unit(q) * dim**-0.5).repeat_interleave(heads // keys, 1)
+    k = unit(k).repeat_interleave(heads // keys, 1)
+    alpha, beta = torch.exp(layer.decay * F.softplus(a + layer.dt_bias)), b.sigmoid()
+    y = torch.empty_like(v)
+    for t in range(len(v)):
+        memory *= alpha[t, :, None, None]
+        delta = beta[t, :, None] * (v[t] - torch.einsum("hkv,hk->hv", memory, k[t]))
+        memory += k[t, :, :, None] * delta[:, None, :]
+        y[t] = torch.einsum("hkv,hk->hv", memory, q[t])
+    return y
 
 
 def rotate(x: Tensor, positions: Tensor, layer: Attention) -> Tensor:  # [T, heads, dim]

@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from candelabra.ops.operands import Picks, SamplingTables
+from candelabra.ops.operands import REJECTED, Picks, SamplingTables
 
 GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 HUGE = 1e37  # an extreme repetition penalty must not overflow
@@ -17,11 +17,19 @@ def sample(logits: Tensor, tables: SamplingTables, picks: Picks) -> None:
     vocab = tables.seen.shape[1]
     for r, raw in enumerate(logits.transpose(0, 1).flatten(1)[:, :vocab]):
         row, token = int(picks.rows[r]), int(picks.targets[r])
+        depth = 0 if picks.depths is None else int(picks.depths[r])
+        if depth and picks.drafts is not None:
+            draft = int(picks.drafts[r])
+            if picks.tokens[r - 1, 0] != (draft if draft >= 0 else tables.last_tokens[-1 - draft, row]):
+                picks.tokens[r, 0] = REJECTED
+                continue
         if not raw.isfinite().all():
             picks.tokens[r, 0] = -1
             continue
         if token < 0:
-            token = choose(raw.clone(), tables, row, int(picks.positions[r]))
+            token = choose(raw.clone(), allowed(picks, r, vocab), tables, row, int(picks.positions[r]))
+            if tables.accepted is not None:
+                tables.accepted[row] = depth
         picks.tokens[r, 0] = token
         alternatives = int(tables.ints[row, 2])
         if alternatives >= 0:
@@ -30,7 +38,13 @@ def sample(logits: Tensor, tables: SamplingTables, picks: Picks) -> None:
             picks.logprobs[r, : 1 + alternatives] = raw.log_softmax(0)[picks.tokens[r, : 1 + alternatives]]
 
 
-def choose(x: Tensor, tables: SamplingTables, row: int, position: int) -> int:  # x [vocab]
+def allowed(picks: Picks, r: int, vocab: int) -> Tensor:  # [vocab] bool
+    if picks.masks is None or picks.masked is None or not picks.masked[r]:
+        return torch.ones(vocab, dtype=torch.bool)
+    return (picks.masks[r, :, None] >> torch.arange(32) & 1).flatten()[:vocab].bool()
+
+
+def choose(x: Tensor, mask: Tensor, tables: SamplingTables, row: int, position: int) -> int:  # both [vocab]
     temperature, top_p, min_p, presence, frequency, repetition = tables.floats[row].tolist()
     seed, top_k, _, biases = tables.ints[row].tolist()
     x[tables.bias_tokens[row, :biases]] += tables.bias_values[row, :biases]
@@ -39,11 +53,12 @@ def choose(x: Tensor, tables: SamplingTables, row: int, position: int) -> int:  
         seen = tables.seen[row]
         x = torch.where(seen == 0, x, torch.where(x > 0, x / repetition, x * repetition)).clamp(-HUGE, HUGE)
         x -= frequency * (seen // 2) + presence * (seen >= 2)
+    x = x.masked_fill(~mask, -math.inf)
     if temperature:
         x = truncate((x - x.max()) / temperature, top_k, top_p, min_p)
         x = x + torch.from_numpy(gumbel(seed, position, len(x)))
     token = int(x.argmax())  # the first of equals
-    tables.last_tokens[row] = token
+    tables.last_tokens.view(-1)[row] = token
     if penalised:
         tables.seen[row, token] += 2
     return token

@@ -1,4 +1,4 @@
-// Paged attention on an fp16 cache.
+// Paged attention on an fp16 or fp8 cache.
 //
 // A page of keys is [dim][PAGE] and a page of values is [dim / TILE][PAGE][TILE]. Both are then tiles, and the
 // matmul's inner loop serves for scores and for outputs. The context is taken in chunks at fixed positions, and a
@@ -24,22 +24,34 @@ struct Attention {
   double magnitude;
   const float *q_norm, *k_norm;
   double eps;
-  long gated, window, frequency_count;
-  Half* cache;
+  long gated, window;
+  double k_scale, v_scale;
+  long first, frequency_count;
+  void* cache;
+  long entry_bytes;
   Batch batch;
 
   float* head(long token, long index) const {  // queries, then keys, values and gates
     return qkv + (token * ((1 + gated) * heads + 2 * kv_heads) + index) * dim;
   }
-  Half* keys(long row, long position, long kv_head) const {
+  template <class Entry>
+  Entry* keys(long row, long position, long kv_head) const {
     long page = batch.page_table[row * batch.table_width + position / PAGE];
-    return cache + (page * 2 * kv_heads + kv_head) * PAGE * dim;
+    return (Entry*)cache + (page * 2 * kv_heads + kv_head) * PAGE * dim;
   }
-  Half* values(long row, long position, long kv_head) const { return keys(row, position, kv_heads + kv_head); }
+  template <class Entry>
+  Entry* values(long row, long position, long kv_head) const {
+    return keys<Entry>(row, position, kv_heads + kv_head);
+  }
 };
 
-Vec within_fp16(Vec x) { return min(splat(65504), max(splat(-65504), x)); }
+template <class Entry>
+void store_clamped(Entry* to, Vec x) {
+  constexpr float most = sizeof(Entry) == 1 ? 448 : 65504;
+  store(to, min(splat(most), max(splat(-most), x)));
+}
 
+template <class Entry>
 void rotate_and_store(const Attention& a, long token) {
   const long position = a.batch.positions[token], row = a.batch.rows[token], half = a.frequency_count;
   float cos[MAX_DIM / 2], sin[MAX_DIM / 2];
@@ -59,11 +71,11 @@ void rotate_and_store(const Attention& a, long token) {
   }
   for (long h = 0, entry = position % PAGE; h < a.kv_heads; h++) {
     const float *k = a.head(token, a.heads + h), *v = a.head(token, a.heads + a.kv_heads + h);
-    Half *keys = a.keys(row, position, h), *values = a.values(row, position, h), rounded[LANES];
+    Entry *keys = a.keys<Entry>(row, position, h), *values = a.values<Entry>(row, position, h), rounded[LANES];
     for (long d = 0; d < a.dim; d += LANES) {
-      store(rounded, within_fp16(load(k + d)));
+      store_clamped(rounded, load(k + d) / float(a.k_scale));
       for (long i = 0; i < LANES; i++) keys[(d + i) * PAGE + entry] = rounded[i];
-      store(values + (d / TILE * PAGE + entry) * TILE + d % TILE, within_fp16(load(v + d)));
+      store_clamped(values + (d / TILE * PAGE + entry) * TILE + d % TILE, load(v + d) / float(a.v_scale));
     }
   }
 }
@@ -92,11 +104,14 @@ struct Softmax {
   }
 };
 
-void prefetch_page(const Half* page, long dim) {
-  for (long i = 0; i < PAGE * dim; i += 32) __builtin_prefetch(page + i, 0, 2);
+template <class Entry>
+void prefetch_page(const Entry* page, long dim) {
+  for (long i = 0; i < PAGE * dim; i += 64 / sizeof(Entry)) __builtin_prefetch(page + i, 0, 2);
 }
 
+template <class Entry>
 void attend(const Attention& a, const Task& task) {
+  constexpr float unit = sizeof(Entry) == 1 ? E4M3_UNIT : 1;
   const long group = a.heads / a.kv_heads, row = a.batch.rows[task.first_token], count = task.count, dim = a.dim;
   alignas(64) float scores[QUERIES][CHUNK + LANES];
   const float *queries[QUERIES], *weights[QUERIES], *gates[QUERIES];
@@ -116,34 +131,34 @@ void attend(const Attention& a, const Task& task) {
   const long end = ends[count - 1], window = a.window ? a.window : end;
   for (long base = std::max(0L, ends[0] - window) / CHUNK * CHUNK; base < end; base += CHUNK) {
     const long length = std::min(CHUNK, end - base);
-    const Half* values[CHUNK / PAGE];
+    const Entry* values[CHUNK / PAGE];
     for (long p = 0; p < length; p += PAGE) {
-      const Half* keys = a.keys(row, base + p, task.kv_head);
-      prefetch_page(values[p / PAGE] = a.values(row, base + p, task.kv_head), dim);
-      if (base + p + PAGE < end) prefetch_page(a.keys(row, base + p + PAGE, task.kv_head), dim);
-      in_runs<6>(count, [&](long first, auto n) {
-        Vec sums[n][2] = {};
+      const Entry* keys = a.keys<Entry>(row, base + p, task.kv_head);
+      prefetch_page(values[p / PAGE] = a.values<Entry>(row, base + p, task.kv_head), dim);
+      if (base + p + PAGE < end) prefetch_page(a.keys<Entry>(row, base + p + PAGE, task.kv_head), dim);
+      in_runs<FLOAT_ROWS>(count, [&](long first, auto n) {
+        Vec sums[n][SIDES] = {};
         accumulate<n>(sums, keys, queries + first, 0, dim);
-        UNROLL for (int m = 0; m < n; m++) {
-          UNROLL for (int h = 0; h < 2; h++) store(scores[first + m] + p + h * LANES, sums[m][h]);
+        UNROLL for (int m = 0; m < n.value; m++) {
+          UNROLL for (int h = 0; h < SIDES; h++) store(scores[first + m] + p + h * LANES, sums[m][h]);
         }
       });
     }
     for (long i = 0; i < count; i++) {
-      long to = ends[i] - base;
-      fades[i] = softmax[i].update(scores[i], ceil_div(length, PAGE) * PAGE, to - window, to, a.scale);
+      long from = std::max(ends[i] - window, std::min(a.first, ends[i] - 1)), padded = ceil_div(length, PAGE) * PAGE;
+      fades[i] = softmax[i].update(scores[i], padded, from - base, ends[i] - base, a.scale * a.k_scale * unit);
     }
     for (long d = 0; d < dim; d += TILE) {
-      in_runs<6>(count, [&](long first, auto n) {
-        Vec sums[n][2];
-        UNROLL for (int m = 0; m < n; m++) {
-          UNROLL for (int h = 0; h < 2; h++) sums[m][h] = load(outs[first + m] + d + h * LANES) * fades[first + m];
+      in_runs<FLOAT_ROWS>(count, [&](long first, auto n) {
+        Vec sums[n][SIDES];
+        UNROLL for (int m = 0; m < n.value; m++) {
+          UNROLL for (int h = 0; h < SIDES; h++) sums[m][h] = load(outs[first + m] + d + h * LANES) * fades[first + m];
         }
         for (long p = 0; p < length; p += PAGE) {
           accumulate<n>(sums, values[p / PAGE] + d * PAGE, weights + first, p, std::min(PAGE, length - p));
         }
-        UNROLL for (int m = 0; m < n; m++) {
-          UNROLL for (int h = 0; h < 2; h++) store(outs[first + m] + d + h * LANES, sums[m][h]);
+        UNROLL for (int m = 0; m < n.value; m++) {
+          UNROLL for (int h = 0; h < SIDES; h++) store(outs[first + m] + d + h * LANES, sums[m][h]);
         }
       });
     }
@@ -151,7 +166,7 @@ void attend(const Attention& a, const Task& task) {
 
   for (long i = 0; i < count; i++) {
     for (long d = 0; d < dim; d += LANES) {
-      Vec y = load(outs[i] + d) / softmax[i].total;
+      Vec y = load(outs[i] + d) * float(a.v_scale * unit / softmax[i].total);
       store(outs[i] + d, a.gated ? y * sigmoid(load(gates[i] + d)) : y);
     }
   }
@@ -160,17 +175,18 @@ void attend(const Attention& a, const Task& task) {
 void attention(const Attention& a) {
   static std::vector<Task> tasks;
   const Batch& batch = a.batch;
-  parallel_for(batch.token_count, [&](long token) { rotate_and_store(a, token); });
+  const bool fp8 = a.entry_bytes == 1;
+  parallel_for(batch.token_count, [&](long t) { (fp8 ? rotate_and_store<E4M3> : rotate_and_store<Half>)(a, t); });
   // A task reads its KV head once for all its queries, so they are split further only to give each thread some.
   const long size = std::min(QUERIES, ceil_div(batch.token_count * a.heads, thread_count()));
   tasks.clear();
-  for (long s = 0; s < batch.sequence_count; s++) {
-    long queries = (batch.starts[s + 1] - batch.starts[s]) * (a.heads / a.kv_heads);
+  for (long s = 0; s < batch.sequence_count; s = batch.next(s)) {
+    long queries = (batch.starts[batch.next(s)] - batch.starts[s]) * (a.heads / a.kv_heads);
     for (long h = 0; h < a.kv_heads; h++) {
       for (long i = 0; i < queries; i += size) tasks.push_back({batch.starts[s], h, i, std::min(size, queries - i)});
     }
   }
-  parallel_for(tasks.size(), [&](long i) { attend(a, tasks[i]); });
+  parallel_for(tasks.size(), [&](long i) { (fp8 ? attend<E4M3> : attend<Half>)(a, tasks[i]); });
 }
 
 }  // namespace

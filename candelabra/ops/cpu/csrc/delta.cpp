@@ -8,8 +8,10 @@
 
 namespace {
 
-constexpr int VECS = 4;
-constexpr long STRIP = VECS * LANES;
+constexpr long STRIP = 32;
+constexpr int VECS = STRIP / LANES;
+constexpr int WAYS = 8 / VECS;  // sums kept apart, as each addition waits for the one before
+constexpr long MAX_DIM = 512;
 
 struct DeltaNet {
   float* out;
@@ -17,34 +19,42 @@ struct DeltaNet {
   long key_heads, value_heads, dim;
   const float *conv, *decay, *dt_bias, *norm;
   double eps;
-  float *window, *state;
+  float *window, *state, *pending;
   Batch batch;
 
   long channels() const { return (2 * key_heads + value_heads) * dim; }
   const float* inputs(long token) const { return x + token * (channels() + value_heads * (dim + 2)); }
+  const float* gates(long token) const { return inputs(token) + channels() + value_heads * dim; }
+  float* waiting(long slot, long i) const { return pending + (slot * MAX_DRAFTS + i) * (channels() + 2 * value_heads); }
 };
 
+// Tokens `first` to `end` of the step, of which those from `drafts` on must not change the slot. Before them
+// come the accepted drafts of the step before, which are numbered from `start`.
 struct Sequence {
-  long first, end, slot;
+  long start, first, drafts, end, slot;
   bool fresh;
+  float* mixed;  // [heads of q, k and v][end - start][dim]
 
-  Sequence(const Batch& batch, long s)
-      : first(batch.starts[s]), end(batch.starts[s + 1]), slot(batch.slots[batch.rows[first]]),
-        fresh(batch.positions[first] == 0) {}
+  float* head(const DeltaNet& a, long index, long t) const {
+    return mixed + (index * (end - start) + t - start) * a.dim;
+  }
 };
 
-// The convolution of one head of q, k or v, into mixed [heads][tokens][dim]. Queries and keys get their length.
-void convolve(const DeltaNet& a, const Sequence& seq, long head, float* mixed) {
+// The convolution of one head of q, k or v. Queries and keys get their length.
+void convolve(const DeltaNet& a, const Sequence& seq, long head) {
   const long channels = a.channels(), dim = a.dim;
-  mixed += head * a.batch.token_count * dim;
   float* window = a.window + seq.slot * 3 * channels + head * dim;
   const float* taps = a.conv + head * dim;
   for (long i = 0; seq.fresh && i < 3; i++) std::fill_n(window + i * channels, dim, 0.0f);
-  auto input = [&](long t) { return t < seq.first ? window + (t - seq.first + 3) * channels : a.inputs(t) + head * dim; };
+  auto input = [&](long t) {
+    if (t >= seq.first) return a.inputs(t) + head * dim;
+    return (const float*)(t < seq.start ? window + (t - seq.start + 3) * channels
+                                        : a.waiting(seq.slot, t - seq.start) + head * dim);
+  };
 
-  for (long t = seq.first; t < seq.end; t++) {
+  for (long t = seq.start; t < seq.end; t++) {
     const float* u[4] = {input(t - 3), input(t - 2), input(t - 1), input(t)};
-    float* y = mixed + t * dim;
+    float* y = seq.head(a, head, t);
     for (long d = 0; d < dim; d += LANES) {
       Vec total = {};
       UNROLL for (int i = 0; i < 4; i++) total = fma(load(u[i] + d), load(taps + i * channels + d), total);
@@ -54,65 +64,91 @@ void convolve(const DeltaNet& a, const Sequence& seq, long head, float* mixed) {
     float scale = 1 / std::sqrt((sum_of_squares(y, dim) + 1e-6f) * (head < a.key_heads ? dim : 1));
     for (long d = 0; d < dim; d += LANES) store(y + d, load(y + d) * scale);
   }
-  for (long i = 0; i < 3; i++) std::copy_n(input(seq.end - 3 + i), dim, window + i * channels);
+  for (long i = 0; i < 3; i++) std::copy_n(input(seq.drafts - 3 + i), dim, window + i * channels);
 }
 
-// One token's update of one strip. Its output replaces v.
-INLINE void update(float* strip, long dim, const float* q, const float* k, float* v, float alpha, float beta) {
-  Vec recalled[2][VECS] = {}, delta[VECS], out[VECS] = {};  // two sums, as each addition waits for the one before
-  for (long i = 0; i < dim; i += 2) {
-    UNROLL for (int j = 0; j < 2 * VECS; j++) {
-      Vec& total = recalled[j / VECS][j % VECS];
-      total = fma(load(strip + i * STRIP + j * LANES), splat(k[i + j / VECS]), total);
-    }
-  }
-  UNROLL for (int j = 0; j < VECS; j++) delta[j] = beta * (load(v + j * LANES) - alpha * (recalled[0][j] + recalled[1][j]));
-  for (long i = 0; i < dim; i++) {
-    Vec key = splat(k[i]), query = splat(q[i]);
-    UNROLL for (int j = 0; j < VECS; j++) {
-      Vec memory = fma(key, delta[j], alpha * load(strip + i * STRIP + j * LANES));
-      store(strip + i * STRIP + j * LANES, memory);
-      out[j] = fma(query, memory, out[j]);
-    }
-  }
-  UNROLL for (int j = 0; j < VECS; j++) store(v + j * LANES, out[j]);
+INLINE Vec total(const Vec (&sums)[WAYS][VECS], int j) {
+  Vec all = sums[0][j];
+  UNROLL for (int w = 1; w < WAYS; w++) all += sums[w][j];
+  return all;
 }
 
-void run_head(const DeltaNet& a, const Sequence& seq, long head, float* mixed) {
+// One token's update of one strip, from `strip` into `next`. Its output replaces v.
+INLINE void update(const float* strip, float* next, long dim, const float* q, const float* k, float* v,
+                   float alpha, float beta) {
+  Vec recalled[WAYS][VECS] = {}, delta[VECS], out[WAYS][VECS] = {};
+  for (long i = 0; i < dim; i += WAYS) {
+    UNROLL for (int j = 0; j < WAYS * VECS; j++) {
+      Vec& sum = recalled[j / VECS][j % VECS];
+      sum = fma(load(strip + i * STRIP + j * LANES), splat(k[i + j / VECS]), sum);
+    }
+  }
+  UNROLL for (int j = 0; j < VECS; j++) delta[j] = beta * (load(v + j * LANES) - alpha * total(recalled, j));
+  for (long i = 0; i < dim; i += WAYS) {
+    UNROLL for (int j = 0; j < WAYS * VECS; j++) {
+      Vec memory = fma(splat(k[i + j / VECS]), delta[j % VECS], alpha * load(strip + i * STRIP + j * LANES));
+      store(next + i * STRIP + j * LANES, memory);
+      Vec& sum = out[j / VECS / 2][j % VECS];
+      sum = fma(splat(q[i + j / VECS]), memory, sum);
+    }
+  }
+  UNROLL for (int j = 0; j < VECS; j++) store(v + j * LANES, total(out, j));
+}
+
+void run_head(const DeltaNet& a, const Sequence& seq, long head) {
   static thread_local Scratch<float> scratch;
-  const long dim = a.dim, key_head = head / (a.value_heads / a.key_heads), plane = a.batch.token_count * dim;
-  const float *q = mixed + key_head * plane, *k = q + a.key_heads * plane;
-  float* v = mixed + (2 * a.key_heads + head) * plane;
-  float *alpha = scratch(2 * seq.end), *beta = alpha + seq.end;
-  for (long t = seq.first; t < seq.end; t++) {
-    const float* b = a.inputs(t) + a.channels() + a.value_heads * dim + head;
+  const long dim = a.dim, key_head = head / (a.value_heads / a.key_heads), count = seq.end - seq.start;
+  const float *q = seq.head(a, key_head, seq.start), *k = seq.head(a, a.key_heads + key_head, seq.start);
+  float* v = seq.head(a, 2 * a.key_heads + head, seq.start);
+  float *alpha = scratch(2 * count), *beta = alpha + count;
+  for (long i = 0, t = seq.start; i < count; i++, t++) {
+    const float* b = (t < seq.first ? a.waiting(seq.slot, i) + a.channels() : a.gates(t)) + head;
     float rate = b[a.value_heads] + a.dt_bias[head];
-    alpha[t] = std::exp(a.decay[head] * (rate > 20 ? rate : std::log1p(std::exp(rate))));
-    beta[t] = 1 / (1 + std::exp(-*b));
+    alpha[i] = std::exp(a.decay[head] * (rate > 20 ? rate : std::log1p(std::exp(rate))));
+    beta[i] = 1 / (1 + std::exp(-*b));
   }
 
   float* state = a.state + (seq.slot * a.value_heads + head) * dim * dim;
+  alignas(64) float tentative[MAX_DIM * STRIP];
   if (seq.fresh) std::fill_n(state, dim * dim, 0.0f);
   for (long d = 0; d < dim; d += STRIP) {
-    for (long t = seq.first; t < seq.end; t++) {
-      update(state + d * dim, dim, q + t * dim, k + t * dim, v + t * dim + d, alpha[t], beta[t]);
+    float* strip = state + d * dim;
+    for (long i = 0; i < count; i++) {
+      float* next = seq.start + i < seq.drafts ? strip : tentative;
+      update(strip, next, dim, q + i * dim, k + i * dim, v + i * dim + d, alpha[i], beta[i]);
+      strip = next;
     }
   }
 
   for (long t = seq.first; t < seq.end; t++) {
     float* out = a.out + (t * a.value_heads + head) * dim;
     const float* z = a.inputs(t) + a.channels() + head * dim;
-    rms_norm(out, v + t * dim, a.norm, dim, a.eps);
+    rms_norm(out, v + (t - seq.start) * dim, a.norm, dim, a.eps);
     for (long d = 0; d < dim; d += LANES) store(out + d, load(out + d) * silu(load(z + d)));
   }
 }
 
 void delta_net(const DeltaNet& a) {
   static Scratch<float> scratch;
-  float* mixed = scratch(a.batch.token_count * a.channels());
-  const long count = a.batch.sequence_count;
-  parallel_for(count * a.channels() / a.dim, [&](long i) { convolve(a, {a.batch, i % count}, i / count, mixed); });
-  parallel_for(count * a.value_heads, [&](long i) { run_head(a, {a.batch, i % count}, i / count, mixed); });
+  static std::vector<Sequence> sequences;
+  const Batch& batch = a.batch;
+  float* mixed = scratch((batch.token_count + (batch.folds ? batch.singles * MAX_DRAFTS : 0)) * a.channels());
+  sequences.clear();
+  for (long s = 0; s < batch.sequence_count; s = batch.next(s)) {
+    long first = batch.starts[s], start = first - (batch.folds ? batch.folds[s] : 0);
+    long end = batch.starts[batch.next(s)], slot = batch.slots[batch.rows[first]];
+    sequences.push_back({start, first, batch.starts[s + 1], end, slot, batch.positions[first] == 0, mixed});
+    mixed += (end - start) * a.channels();
+  }
+  const long count = sequences.size();
+  parallel_for(count * a.channels() / a.dim, [&](long i) { convolve(a, sequences[i % count], i / count); });
+  parallel_for(count * a.value_heads, [&](long i) { run_head(a, sequences[i % count], i / count); });
+  for (const Sequence& seq : sequences) {
+    for (long t = seq.drafts; t < seq.end; t++) {
+      float* gates = std::copy_n(a.inputs(t), a.channels(), a.waiting(seq.slot, t - seq.drafts));
+      std::copy_n(a.gates(t), 2 * a.value_heads, gates);
+    }
+  }
 }
 
 }  // namespace

@@ -2,18 +2,27 @@
 #pragma once
 
 using Shorts = uint16_t __attribute__((vector_size(16)));
-using Bytes = uint8_t __attribute__((vector_size(8)));
+
+constexpr int FLOAT_ROWS = 6, INTEGER_ROWS = 4;  // inputs whose sums fit the registers
+constexpr int INT8_ZERO = 0;  // what `dot_block` takes an int8 code of 0 for
 
 INLINE Vec fma(Vec a, Vec b, Vec c) { return a * b + c; }
 INLINE Ints widen(const void* from) { return __builtin_convertvector(read<Shorts>(from), Ints); }
 INLINE Vec load(const BFloat* from) { return (Vec)(widen(from) << 16); }
 INLINE Vec load(const uint8_t* from) { return to_float(__builtin_convertvector(read<Bytes>(from), Ints)); }
 
-INLINE Vec load(const Half* from) {
-  Ints bits = widen(from), size = bits & 0x7fff;
+INLINE Vec from_half(Ints bits) {
+  Ints size = bits & 0x7fff;
   Ints subnormal = (size - 0x400) >> 31, special = (0x7bff - size) >> 31;  // masks
   Ints value = (subnormal & (Ints)(to_float(size) * 0x1p-24f)) | (~subnormal & ((size << 13) + (112 << 23)));
   return (Vec)(value | (special & 0x7f800000) | (bits & 0x8000) << 16);
+}
+
+INLINE Vec load(const Half* from) { return from_half(widen(from)); }
+
+INLINE Vec load(const E4M3* from) {
+  Ints bits = __builtin_convertvector(read<Bytes>(from), Ints);
+  return from_half((bits & 127) << 7 | (bits & 128) << 8);
 }
 
 // x is NaN or within the range of fp16.
@@ -44,13 +53,15 @@ INLINE void store_inputs(int8_t* to, Vec x) {
 }
 
 // dots[m] = a tile's codes times x[m][first .. first + Block). int4 codes are unsigned, int8 codes signed.
-template <int Bits, int Block, int M>
-INLINE void dot_block(Ints (&dots)[M][2], const int32_t* words, const int8_t* const* x, long first) {
+template <Kind K, int Block, int M>
+INLINE void dot_block(Ints (&dots)[M][SIDES], const int32_t* words, const int8_t* const* x, long first) {
+  constexpr int Bits = bits_of(K);
   int16_t codes[TILE][Block];
   for (int n = 0; n < TILE; n++) {
     for (int k = 0; k < Block; k += 4) {
       auto bytes = (const int8_t*)(words + k * Bits / 32 * TILE + n);
       for (int i = 0; i < 4; i++) codes[n][k + i] = Bits == 4 ? bytes[i] >> k % 8 & 15 : bytes[i];
+      for (int i = 0; K == FP4 && i < 4; i++) codes[n][k + i] = FP4_CODES[codes[n][k + i]];
     }
   }
   for (int m = 0; m < M; m++) {

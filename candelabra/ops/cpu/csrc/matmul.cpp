@@ -98,7 +98,7 @@ void linear(const Linear& a) {
     multiply_tile(*span->part, 0, tile, span->inputs + run.first, run.count, y);
     for (long m = 0; m < run.count; m++) {
       float* out = a.out + (run.first + m) * a.out_width + span->first_output;
-      for (long h = 0, n = tile * TILE; h < 2; h++, n += LANES) store(out + n, y[m][h], span->part->rows - n);
+      for (long h = 0, n = tile * TILE; h < SIDES; h++, n += LANES) store(out + n, y[m][h], span->part->rows - n);
     }
   });
 }
@@ -130,7 +130,7 @@ void add_experts(const Tokens& tokens, const Mlp& mlp, const Routing& routing) {
     multiply_tile(up, run.expert, tile, x_up + run.first, run.count, u);
     for (long m = 0; m < run.count; m++) {
       float* out = inner + (run.first + m) * width + tile * TILE;
-      for (int h = 0; h < 2; h++) store(out + h * LANES, silu(g[m][h]) * u[m][h]);
+      for (int h = 0; h < SIDES; h++) store(out + h * LANES, silu(g[m][h]) * u[m][h]);
     }
   });
 
@@ -145,7 +145,7 @@ void add_experts(const Tokens& tokens, const Mlp& mlp, const Routing& routing) {
         for (long m = 0; m < run.count; m++) {
           const Routing::Pair& pair = routing.pairs[run.first + m];
           float* out = tokens.out + pair.token * hidden;
-          for (long h = 0, n = tile * TILE; h < 2; h++, n += LANES) {
+          for (long h = 0, n = tile * TILE; h < SIDES; h++, n += LANES) {
             store(out + n, fma(d[m][h], splat(pair.weight), load(out + n, hidden - n)), hidden - n);
           }
         }

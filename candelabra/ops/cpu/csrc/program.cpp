@@ -12,11 +12,12 @@ VISIBLE void run_program(const int64_t* words, long count, long threads) {
   }
 }
 
-// Ask the portable build.
-VISIBLE int has_avx2() {
 #ifdef __x86_64__
-  return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");  // every such processor has F16C
+#define HAS(feature) __builtin_cpu_supports(feature)
 #else
-  return 0;
+#define HAS(feature) 0
 #endif
-}
+
+// Ask the portable build. A processor with these features has the others that each build uses.
+VISIBLE int has_avx2() { return HAS("avx2") && HAS("fma"); }
+VISIBLE int has_avx512() { return HAS("avx512vnni") && HAS("avx512bw"); }

@@ -14,12 +14,18 @@ struct Op {
 #define EXPORT(name, Arguments) \
   VISIBLE const Op op_##name = {sizeof(Arguments) / 8, [](const void* a) { name(*(const Arguments*)a); }}
 
-constexpr long PAGE = 16;  // as in limits.py
+constexpr long PAGE = 16, MAX_DRAFTS = 8;  // as in limits.py
 
 // As in ops/operands.py.
 struct Batch {
   const int32_t *tokens, *positions, *rows, *starts;
   long singles, longest;
-  const int32_t *page_table, *slots, *last_tokens;
+  const int32_t *page_table, *slots, *last_tokens, *depths, *folds;
   long token_count, sequence_count, table_width;
+
+  // The sequence after s and its drafts.
+  long next(long s) const {
+    while (++s < sequence_count && depths && depths[s]) {}
+    return s;
+  }
 };

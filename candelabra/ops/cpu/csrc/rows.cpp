@@ -9,6 +9,7 @@ struct Embed {
   Matrix table;
   long first;
   double scale;
+  long table_rows;
   Batch batch;
 };
 
@@ -23,7 +24,8 @@ void embed(const Embed& a) {
   const Part& table = *a.table.parts;
   auto read = table.kind == BF16 ? read_row<BFloat> : table.kind == FP16 ? read_row<Half> : read_row<float>;
   parallel_for(a.batch.token_count, [&](long t) {
-    long token = a.batch.tokens[t], row = (token < 0 ? a.batch.last_tokens[a.batch.rows[t]] : token) - a.first;
+    long token = a.batch.tokens[t];
+    long row = (token < 0 ? a.batch.last_tokens[~token * a.table_rows + a.batch.rows[t]] : token) - a.first;
     float* out = a.out + t * table.columns;
     if (row >= 0 && row < table.rows) return read(out, table, row, a.scale);
     std::fill_n(out, table.columns, 0.0f);
@@ -47,19 +49,34 @@ void add_norm(const AddNorm& a) {
   });
 }
 
-struct Gather {
+struct MoveRows {  // an index that is null counts up
   float* out;
+  const int32_t* to;
   const float* x;
-  const int32_t* index;
+  const int32_t* from;
   long count, width;
 };
 
-void gather(const Gather& a) {
-  for (long r = 0; r < a.count; r++) std::copy_n(a.x + a.index[r] * a.width, a.width, a.out + r * a.width);
+void move_rows(const MoveRows& a) {
+  for (long r = 0; r < a.count; r++) {
+    long from = a.from ? a.from[r] : r, to = a.to ? a.to[r] : r;
+    if (from >= 0 && to >= 0) std::copy_n(a.x + from * a.width, a.width, a.out + to * a.width);
+  }
+}
+
+struct AddAccepted {
+  int32_t* values;
+  long lines, count;
+  const int32_t *rows, *accepted;
+};
+
+void add_accepted(const AddAccepted& a) {
+  for (long i = 0; i < a.lines * a.count; i++) a.values[i] += a.accepted[a.rows[i % a.count]];
 }
 
 }  // namespace
 
 EXPORT(embed, Embed);
 EXPORT(add_norm, AddNorm);
-EXPORT(gather, Gather);
+EXPORT(move_rows, MoveRows);
+EXPORT(add_accepted, AddAccepted);

@@ -13,16 +13,20 @@ struct Longs { int64_t seed, top_k, alternatives, biases; };
 
 struct Sample {
   float* logits;
-  long count, shard, vocab, bias_width, answer_width;
+  long count, shard, table_rows, vocab, bias_width, answer_width;
   const Floats* floats;
   const Longs* longs;
   const int32_t* bias_tokens;
   const float* bias_values;
-  int32_t *seen, *last_tokens;
+  int32_t *seen, *last_tokens, *accepted;
   const int32_t *rows, *positions, *targets;
   int32_t* tokens;
   float* logprobs;
+  const int32_t *depths, *drafts, *masked;
+  const uint32_t* masks;
 };
+
+constexpr int32_t NOT_FINITE = -1, REJECTED = -2;
 
 // Gumbel noise lies between -3.7 and 36.8, so a token this far below the best can never win.
 constexpr float HOPELESS = -41;
@@ -132,7 +136,8 @@ long gumbel_max(const Row& row, float floor, uint64_t seed, long position) {
   return winner;
 }
 
-long choose(const Sample& a, const Row& row, long index, long position) {
+long choose(const Sample& a, const Row& row, long r) {
+  const long index = a.rows[r];
   const Floats& f = a.floats[index];
   const Longs& n = a.longs[index];
   float* x = row.x;
@@ -145,6 +150,11 @@ long choose(const Sample& a, const Row& row, long index, long position) {
     x[t] -= f.frequency * (seen[t] / 2) + f.presence * (seen[t] >= 2);
   }
 
+  if (a.masked && a.masked[r]) {
+    const uint32_t* mask = a.masks + r * ceil_div(a.vocab, 32);
+    for (long t = 0; t < a.vocab; t++) x[t] = mask[t / 32] >> t % 32 & 1 ? x[t] : -INFINITY;
+  }
+
   long token;
   if (f.temperature == 0) {
     token = *row.likeliest(1);
@@ -153,9 +163,10 @@ long choose(const Sample& a, const Row& row, long index, long position) {
     for (long i = 0; i < a.vocab; i += LANES) store(x + i, (load(x + i) - top) / f.temperature);
     if (n.top_k > 0 && n.top_k < a.vocab) floor = std::max(floor, x[row.likeliest(n.top_k)[n.top_k - 1]]);
     if (f.top_p < 1) floor = nucleus_floor(row, floor, f.top_p);
-    token = gumbel_max(row, floor, n.seed, position);
+    token = gumbel_max(row, floor, n.seed, a.positions[r]);
   }
   a.last_tokens[index] = token;
+  if (a.accepted) a.accepted[index] = a.depths ? a.depths[r] : 0;
   if (penalised) seen[token] += 2;
   return token;
 }
@@ -169,18 +180,27 @@ void sample_row(const Sample& a, long r) {
 
   int32_t* tokens = a.tokens + r * a.answer_width;
   if (!row.finite()) {
-    tokens[0] = -1;
+    tokens[0] = NOT_FINITE;
     return;
   }
   const long index = a.rows[r], alternatives = std::min<long>(a.longs[index].alternatives, a.vocab);
   const float norm = alternatives >= 0 ? row.log_sum_exp() : 0;
   if (alternatives > 0) std::copy_n(row.likeliest(alternatives), alternatives, tokens + 1);
-  tokens[0] = a.targets[r] >= 0 ? a.targets[r] : choose(a, row, index, a.positions[r]);
+  tokens[0] = a.targets[r] >= 0 ? a.targets[r] : choose(a, row, r);
   for (long i = 0; i <= alternatives; i++) a.logprobs[r * a.answer_width + i] = *logit(tokens[i]) - norm;
 }
 
 void sample(const Sample& a) {
-  parallel_for(a.count, [&](long r) { sample_row(a, r); });
+  auto is_draft = [&](long r) { return r < a.count && a.depths && a.depths[r]; };
+  parallel_for(a.count, [&](long r) {
+    if (is_draft(r)) return;
+    sample_row(a, r);
+    while (is_draft(++r)) {
+      long draft = a.drafts[r] < 0 ? a.last_tokens[~a.drafts[r] * a.table_rows + a.rows[r]] : a.drafts[r];
+      a.tokens[r * a.answer_width] = REJECTED;
+      if (a.tokens[(r - 1) * a.answer_width] == draft) sample_row(a, r);
+    }
+  });
 }
 
 }  // namespace

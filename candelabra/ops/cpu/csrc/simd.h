@@ -1,4 +1,4 @@
-// Vectors of eight lanes. What needs particular instructions is in one isa_*.h; the rest is written once.
+// Vectors. What needs particular instructions is in one isa_*.h; the rest is written once.
 #pragma once
 
 #include <cstdint>
@@ -9,13 +9,29 @@
 #define INLINE inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
 
-using Vec = float __attribute__((vector_size(32)));
-using Ints = int32_t __attribute__((vector_size(32)));
+#ifdef __AVX512F__
+constexpr int LANES = 16;
+#else
 constexpr int LANES = 8;
-constexpr int TILE = 2 * LANES;  // outputs that a matrix keeps side by side
+#endif
+constexpr int TILE = 16;  // outputs that a matrix keeps side by side
+constexpr int SIDES = TILE / LANES;
+
+using Vec = float __attribute__((vector_size(4 * LANES)));
+using Ints = int32_t __attribute__((vector_size(4 * LANES)));
+using Bytes = uint8_t __attribute__((vector_size(LANES)));
+
+enum Kind : long { BF16, FP16, FP32, FP8, INT4, INT8, FP4 };  // of weights
+constexpr int bits_of(Kind kind) { return kind == FP32 ? 32 : kind < FP8 ? 16 : kind == INT4 || kind == FP4 ? 4 : 8; }
+
+// Twice an fp4 value is a whole number. Raised by FP4_ZERO, it can be multiplied as an int4 code is.
+constexpr int FP4_ZERO = 12;
+alignas(16) constexpr int8_t FP4_CODES[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
 
 struct Half { uint16_t bits; };
 struct BFloat { uint16_t bits; };
+struct E4M3 { uint8_t bits; };  // loaded by moving its bits into a Half, which divides it by E4M3_UNIT
+constexpr float E4M3_UNIT = 256;
 
 template <class T>
 INLINE T read(const void* from) {
@@ -24,12 +40,14 @@ INLINE T read(const void* from) {
   return value;
 }
 
-INLINE Vec splat(float x) { return Vec{x, x, x, x, x, x, x, x}; }
+INLINE Vec splat(float x) { return x - Vec{}; }
 INLINE Vec load(const float* from) { return read<Vec>(from); }
 INLINE void store(float* to, Vec x) { std::memcpy(to, &x, sizeof x); }
 INLINE Vec to_float(Ints x) { return __builtin_convertvector(x, Vec); }
 
-#ifdef __AVX2__
+#if defined(__AVX512F__)
+#include "isa_avx512.h"
+#elif defined(__AVX2__)
 #include "isa_avx2.h"
 #else
 #include "isa_portable.h"
@@ -38,6 +56,14 @@ INLINE Vec to_float(Ints x) { return __builtin_convertvector(x, Vec); }
 INLINE Vec abs(Vec x) { return (Vec)((Ints)x & 0x7fffffff); }
 INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }  // b, if either is NaN
 INLINE Vec min(Vec a, Vec b) { return a < b ? a : b; }
+
+// x is within the range of E4M3.
+INLINE void store(E4M3* to, Vec x) {
+  Ints size = (Ints)abs(x), normal = (size - (120 << 23) + 0x7ffff + (size >> 20 & 1)) >> 20;
+  Ints subnormal = (Ints)(abs(x) + 0x1p14f) & 15;  // next to 2^14, floats are 2^-9 apart
+  Bytes bytes = __builtin_convertvector((size < (121 << 23) ? subnormal : normal) | ((Ints)x >> 24 & 128), Bytes);
+  std::memcpy(to, &bytes, sizeof bytes);
+}
 
 // To the nearest integer, for |x| below 2^22.
 INLINE Vec round(Vec x) { return x + 12582912.0f - 12582912.0f; }
@@ -83,14 +109,14 @@ INLINE void rms_norm(float* out, const float* x, const float* weight, long n, fl
 
 // sums[m] += the sum over k < depth of x[m][first + k] * w[k][0..TILE): the inner loop of every float product.
 template <int M, class W>
-INLINE void accumulate(Vec (&sums)[M][2], const W* w, const float* const* x, long first, long depth) {
+INLINE void accumulate(Vec (&sums)[M][SIDES], const W* w, const float* const* x, long first, long depth) {
   for (long k = first; k < first + depth; k++, w += TILE) {
     if (M <= 2) __builtin_prefetch(w + 2048 / sizeof(W));
-    Vec low = load(w), high = load(w + LANES);
+    Vec weights[SIDES];
+    UNROLL for (int h = 0; h < SIDES; h++) weights[h] = load(w + h * LANES);
     UNROLL for (int m = 0; m < M; m++) {
       Vec input = splat(x[m][k]);
-      sums[m][0] = fma(input, low, sums[m][0]);
-      sums[m][1] = fma(input, high, sums[m][1]);
+      UNROLL for (int h = 0; h < SIDES; h++) sums[m][h] = fma(input, weights[h], sums[m][h]);
     }
   }
 }

@@ -23,51 +23,75 @@ void quantize(const Part& part, const float* x, char* room) {
   }
 }
 
-template <int Bits, int Block, int M>
-__attribute__((noinline)) void integer_tile(const Part& part, long tile, const Input* inputs, Vec (*out)[2]) {
-  constexpr int BLOCK_WORDS = Block * Bits / 32 * TILE;
+template <Kind K, int Block, int M>
+__attribute__((noinline)) void integer_tile(const Part& part, long tile, const Input* inputs, Vec (*out)[SIDES]) {
+  constexpr int BLOCK_WORDS = Block * bits_of(K) / 32 * TILE;
   const long groups = part.columns / part.group, blocks = part.columns / Block, per_group = part.group / Block;
   auto words = (const int32_t*)part.codes + tile * blocks * BLOCK_WORDS;
+  auto scales = (const std::conditional_t<K == FP4, E4M3, Half>*)part.scales;
   const int8_t* x[M];
   UNROLL for (int m = 0; m < M; m++) x[m] = (const int8_t*)inputs[m];
   auto factor = [&, columns = part.columns](int m, long i) { return splat(read<float>(x[m] + columns + 4 * i)); };
 
-  Vec totals[M][2] = {};
+  Vec totals[M][SIDES] = {};
   for (long group = 0, block = 0; group < groups; group++) {
-    Vec sums[M][2] = {};
+    Vec sums[M][SIDES] = {};
     for (long end = block + per_group; block < end; block++, words += BLOCK_WORDS) {
       UNROLL for (int line = 0; line < BLOCK_WORDS; line += 16) __builtin_prefetch(words + 512 + line);
-      Ints dots[M][2];
-      dot_block<Bits, Block, M>(dots, words, x, block * Block);
+      Ints dots[M][SIDES];
+      dot_block<K, Block, M>(dots, words, x, block * Block);
       UNROLL for (int m = 0; m < M; m++) {
-        UNROLL for (int h = 0; h < 2; h++) sums[m][h] = fma(to_float(dots[m][h]), factor(m, block), sums[m][h]);
+        UNROLL for (int h = 0; h < SIDES; h++) sums[m][h] = fma(to_float(dots[m][h]), factor(m, block), sums[m][h]);
       }
     }
-    UNROLL for (int h = 0; h < 2; h++) {
+    UNROLL for (int h = 0; h < SIDES; h++) {
       long at = (tile * groups + group) * TILE + h * LANES;
-      __builtin_prefetch(part.scales + at + 8 * TILE);
-      Vec scale = load(part.scales + at), zero = part.zeros ? load(part.zeros + at) : splat(1 << (Bits - 1));
-      Vec offset = (Bits == 8 ? 128.0f : 0.0f) - zero;
+      __builtin_prefetch(scales + at + 8 * TILE);
+      Vec scale = load(scales + at) * (K == FP4 ? E4M3_UNIT / 2 : 1), offset = splat(-FP4_ZERO);
+      if (K != FP4) {
+        Vec zero = part.zeros ? load(part.zeros + at) : splat(1 << (bits_of(K) - 1));
+        offset = (K == INT8 ? 128.0f - INT8_ZERO : 0.0f) - zero;
+      }
       UNROLL for (int m = 0; m < M; m++) {
         totals[m][h] = fma(fma(offset, factor(m, blocks + group), sums[m][h]), scale, totals[m][h]);
       }
     }
   }
-  UNROLL for (int m = 0; m < M; m++) out[m][0] = totals[m][0], out[m][1] = totals[m][1];
+  std::memcpy(out, totals, sizeof totals);
 }
 
-template <int Bits, int Block>
+template <Kind K, int Block>
 void integer_tiles(const Part& part, long tile, const Input* inputs, long count, TileResult& out) {
-  in_runs<4>(count, [&](long m, auto n) { integer_tile<Bits, Block, n>(part, tile, inputs + m, out + m); });
+  in_runs<INTEGER_ROWS>(count, [&](long m, auto n) { integer_tile<K, Block, n>(part, tile, inputs + m, out + m); });
 }
 
 template <class W>
 void float_tiles(const Part& part, long tile, const Input* inputs, long count, TileResult& out) {
   auto w = (const W*)part.codes + tile * part.columns * TILE;
-  in_runs<6>(count, [&](long first, auto n) {
-    Vec sums[n][2] = {};
+  in_runs<FLOAT_ROWS>(count, [&](long first, auto n) {
+    Vec sums[n][SIDES] = {};
     accumulate<n>(sums, w, (const float* const*)inputs + first, 0, part.columns);
-    UNROLL for (int m = 0; m < n; m++) out[first + m][0] = sums[m][0], out[first + m][1] = sums[m][1];
+    std::memcpy(out + first, sums, sizeof sums);
+  });
+}
+
+// Sums start afresh every 16 columns, whatever the group, so that the processor can overlap several.
+void fp8_tiles(const Part& part, long tile, const Input* inputs, long count, TileResult& out) {
+  auto w = (const E4M3*)part.codes + tile * part.columns * TILE;
+  in_runs<FLOAT_ROWS>(count, [&](long first, auto n) {
+    auto scales = (const Half*)part.scales + tile * (part.columns / part.group) * TILE;
+    Vec totals[n][SIDES] = {};
+    for (long k = 0; k < part.columns; scales += TILE) {
+      for (long end = k + part.group; k < end; k += 16) {
+        Vec sums[n][SIDES] = {};
+        accumulate<n>(sums, w + k * TILE, (const float* const*)inputs + first, k, 16);
+        UNROLL for (int h = 0; h < SIDES; h++) {
+          Vec scale = load(scales + h * LANES) * E4M3_UNIT;
+          UNROLL for (int m = 0; m < n.value; m++) totals[m][h] = fma(sums[m][h], scale, totals[m][h]);
+        }
+      }
+    }
+    std::memcpy(out + first, totals, sizeof totals);
   });
 }
 
@@ -92,20 +116,26 @@ Input prepare_input(const Part& part, long expert, const float* x, char* room) {
   }
   if (!part.integer()) return x;
   bool wide = part.block() == 32;
-  if (part.kind == INT4) (wide ? quantize<4, 32> : quantize<4, 16>)(part, x, room);
+  if (part.kind != INT8) (wide ? quantize<4, 32> : quantize<4, 16>)(part, x, room);
   if (part.kind == INT8) (wide ? quantize<8, 32> : quantize<8, 16>)(part, x, room);
   return room;
 }
 
 void multiply_tile(const Part& part, long expert, long tile, const Input* inputs, long count, TileResult& out) {
   bool wide = part.block() == 32;
-  auto kernel = part.kind == INT4   ? (wide ? integer_tiles<4, 32> : integer_tiles<4, 16>)
-                : part.kind == INT8 ? (wide ? integer_tiles<8, 32> : integer_tiles<8, 16>)
+  auto kernel = part.kind == INT4   ? (wide ? integer_tiles<INT4, 32> : integer_tiles<INT4, 16>)
+                : part.kind == INT8 ? (wide ? integer_tiles<INT8, 32> : integer_tiles<INT8, 16>)
+                : part.kind == FP4  ? integer_tiles<FP4, 16>
+                : part.kind == FP8  ? fp8_tiles
                 : part.kind == BF16 ? float_tiles<BFloat>
                 : part.kind == FP16 ? float_tiles<Half>
                                     : float_tiles<float>;
-  kernel(part, expert * part.tiles() + tile, inputs, count, out);
-  for (long m = 0; part.bias && m < count; m++) {
-    for (int h = 0; h < 2; h++) out[m][h] += load(part.bias + tile * TILE + h * LANES);
+  tile += expert * part.tiles();
+  kernel(part, tile, inputs, count, out);
+  for (long m = 0; (part.gain || part.bias) && m < count; m++) {
+    for (int h = 0; h < SIDES; h++) {
+      if (part.gain) out[m][h] *= load(part.gain + tile * TILE + h * LANES);
+      if (part.bias) out[m][h] += load(part.bias + tile * TILE + h * LANES);
+    }
   }
 }

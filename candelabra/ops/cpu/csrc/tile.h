@@ -8,21 +8,20 @@
 #include "pool.h"
 #include "simd.h"
 
-enum Kind : long { BF16, FP16, FP32, INT4, INT8 };
-
 struct Part {  // a Weight of ops/weight.py
   Kind kind;
   long rows, columns, group;
   const char* codes;      // int8 codes are signed: the field less 128
-  const Half* scales;     // [tiles][groups][TILE]
+  const void* scales;     // [tiles][groups][TILE]: Half, or for fp4 E4M3
   const uint8_t* zeros;   // the same, or null
   const int32_t* perm;    // [experts][columns], or null
   const float* bias;      // [tiles][TILE], or null
+  const float* gain;      // the same
 
   bool integer() const { return kind >= INT4; }
   long tiles() const { return ceil_div(rows, TILE); }
-  long tile_bytes() const { return columns * TILE * (kind == INT4 ? 4 : kind == INT8 ? 8 : kind == FP32 ? 32 : 16) / 8; }
-  long block() const { return group % 32 ? 16 : 32; }  // inputs that share one int8 scale
+  long tile_bytes() const { return columns * TILE * bits_of(kind) / 8; }
+  long block() const { return group % 32 || kind == FP4 ? 16 : 32; }  // inputs that share one int8 scale
 };
 
 struct Matrix {
@@ -39,6 +38,6 @@ bool same_input(const Part& a, const Part& b);
 Input prepare_input(const Part& part, long expert, const float* x, char* room);
 
 constexpr long MAX_INPUTS = 48;  // for one call of multiply_tile
-using TileResult = Vec[MAX_INPUTS][2];
+using TileResult = Vec[MAX_INPUTS][SIDES];
 
 void multiply_tile(const Part& part, long expert, long tile, const Input* inputs, long count, TileResult& out);

@@ -1,0 +1,97 @@
+"""Which tokens a constrained reply may go on with."""
+
+from concurrent.futures import ThreadPoolExecutor
+from copy import copy
+from pathlib import Path
+
+import numpy as np
+from llguidance import LLMatcher, LLTokenizer
+from numpy.typing import NDArray
+
+from candelabra.comm.messages import Constraint
+from candelabra.errors import RequestError
+from candelabra.files import read_text
+
+Mask = NDArray[np.int32]  # [ceil(vocab / 32)]: bit t % 32 of word t // 32 allows token t
+
+
+class Guides:
+    """Indexing a large vocabulary takes a second, so it goes on beside the loading of the weights."""
+
+    def __init__(self, folder: Path, vocab: int) -> None:
+        self.vocab = vocab
+        self._worker = ThreadPoolExecutor(1)
+        self._tokenizer = self._worker.submit(self._index, folder / "tokenizer.json")
+
+    def _index(self, path: Path) -> LLTokenizer:
+        # Requests differ in their stop tokens, so the library's own is one that the model lacks.
+        return LLTokenizer(read_text(path), n_vocab=self.vocab + 1, eos_token=self.vocab)
+
+    def matcher(self, grammar: str) -> LLMatcher:
+        try:
+            return LLMatcher(self._tokenizer.result(), grammar, log_level=0)
+        except ValueError as error:
+            raise RequestError(f"this model's tokenizer cannot follow a grammar: {error}") from None
+
+
+class Guide:
+    def __init__(self, guides: Guides, constraint: Constraint, reply: list[int]) -> None:
+        self._constraint, self._vocab = constraint, guides.vocab
+        self._matcher = None if constraint.grammar is None else guides.matcher(constraint.grammar)
+        self._reasoning = constraint.reasoning_end is not None
+        self._length = 0
+        for token in reply:
+            self.take(token)
+
+    def take(self, token: int) -> None:
+        self._length += 1
+        if self._reasoning:
+            self._reasoning = token != self._constraint.reasoning_end
+        elif self._matcher and token not in self._constraint.stop_tokens:
+            self._matcher.consume_token(token)
+
+    def masks(self, drafts: list[int]) -> list[Mask | None]:
+        """For the next token, and for the one after each draft. None allows all.
+
+        A draft that its mask forbids cannot be sampled, so nothing that follows it matters.
+        """
+        masks, ahead = [self._mask()], self._fork() if drafts else self
+        for token in drafts:
+            if masks[-1] is not None and not masks[-1][token // 32] >> token % 32 & 1:
+                break
+            ahead.take(token)
+            masks.append(ahead._mask())
+        return masks + [None] * (1 + len(drafts) - len(masks))
+
+    def _fork(self) -> "Guide":
+        fork = copy(self)
+        fork._matcher = self._matcher and self._matcher.deep_copy()
+        return fork
+
+    def _mask(self) -> Mask | None:
+        end, budget, matcher = (
+            self._constraint.reasoning_end,
+            self._constraint.reasoning_budget,
+            self._matcher,
+        )
+        words = self._vocab // 32 + 1
+        if self._reasoning and end is not None and budget is not None and self._length >= budget:
+            return self._with(np.zeros(words, np.uint32), (end,), allowed=True)
+        if matcher is None:
+            return None
+        if self._reasoning:
+            return self._with(~np.zeros(words, np.uint32), self._constraint.stop_tokens, allowed=False)
+        bits = np.frombuffer(matcher.compute_bitmask(), np.uint32).copy()
+        if matcher.is_error():
+            raise RequestError(f"the grammar cannot be followed: {matcher.get_error().splitlines()[0]}")
+        mask = self._with(bits, self._constraint.stop_tokens, allowed=matcher.is_accepting())
+        if not mask.any():
+            raise RequestError("the grammar allows none of the model's tokens here")
+        return mask
+
+    def _with(self, bits: NDArray[np.uint32], tokens: tuple[int, ...], allowed: bool) -> Mask:
+        for token in tokens:
+            bit = np.uint32(1 << token % 32)
+            bits[token // 32] = bits[token // 32] | bit if allowed else bits[token // 32] & ~bit
+        bits[self._vocab // 32] &= (1 << self._vocab % 32) - 1
+        return bits[: -(-self._vocab // 32)].view(np.int32)

@@ -1,0 +1,99 @@
+"""A rank in plain Python. Its pages and slots hold the prefixes that they were computed from, so reading the
+wrong one, or a stale one, is caught at once."""
+
+import random
+from collections import deque
+from dataclasses import dataclass
+from zlib import crc32
+
+from candelabra.comm.messages import LAST_SAMPLED, SAMPLE, Admit, Logprobs, StepResult
+from candelabra.limits import PAGE
+
+VOCAB = 7
+
+
+def digest(tokens):
+    return crc32(bytes(tokens))
+
+
+def next_token(tokens, seed):
+    return digest([*tokens, seed]) % VOCAB
+
+
+def reply_to(request, max_model_len):
+    tokens = list(request.prompt)
+    while len(tokens) < min(max_model_len, len(request.prompt) + request.max_tokens):
+        tokens.append(next_token(tokens, request.sampling.seed))
+        if tokens[-1] in request.stop_tokens:
+            break
+    return tokens[len(request.prompt) :]
+
+
+@dataclass
+class Row:
+    admit: Admit
+    tokens: list[int]
+    pages: list[int]
+    folds: int = 0
+
+
+class Rank:
+    def __init__(self, capacity, seed=0):
+        self.capacity, self.random = capacity, random.Random(seed)
+        self.rows, self.slots, self.results = {}, {}, deque()
+        self.pages = {page: [None] * PAGE for page in range(1, capacity.pages + 1)}
+        self.computed = 0
+
+    def run(self, step):
+        for admit in step.admits:
+            self.rows[admit.row] = Row(admit, admit.prompt + admit.reply, [])
+        for source, target in step.page_copies:
+            self.pages[target] = list(self.pages[source])
+        for source, target in step.slot_copies:
+            self.slots[target] = self.slots[source]
+        lengths = [len(advance.tokens) for advance in step.advances]
+        assert sum(lengths) <= self.capacity.max_num_batched_tokens
+        assert lengths[: lengths.count(1)] == [1] * lengths.count(1)
+        result = StepResult(step.number, [], [])
+        for advance in step.advances:
+            self._advance(self.rows[advance.row], advance, result)
+        self.results.append(result)
+
+    def _advance(self, row, advance, result):
+        row.pages[advance.first_page :] = advance.pages or row.pages[advance.first_page :]
+        start = len(row.tokens) - 1 if advance.tokens == [LAST_SAMPLED] else advance.start
+        end = start + len(advance.tokens)
+        assert advance.tokens in ([LAST_SAMPLED], row.tokens[start:end])
+        for position in range(start):
+            assert self._entries(row, position)[position % PAGE] == digest(row.tokens[: position + 1])
+        if self.capacity.slots:
+            assert not start or self.slots[row.admit.slot] == digest(row.tokens[: start - row.folds])
+            self.slots[row.admit.slot] = digest(row.tokens[:end])
+        self.computed += end - start
+
+        samples = advance.targets[-1:] == [SAMPLE]
+        for position, target in enumerate(advance.targets, end + 1 - len(advance.targets)):
+            if target != SAMPLE:
+                result.tokens.append(target)
+                result.logprobs.append(Logprobs(digest([*row.tokens[:position], target]), []))
+        decoding = end > len(row.admit.prompt + row.admit.reply)
+        drafted = self.random.randint(0, advance.drafts) if decoding else 0
+        row.folds = 0
+        for depth in range(1 + self.random.randint(0, drafted) if samples else 0):
+            if depth and row.tokens[-1] in row.admit.stop_tokens:
+                break
+            row.tokens.append(next_token(row.tokens, row.admit.sampling.seed))
+            row.folds = depth
+            result.tokens.append(row.tokens[-1])
+            result.logprobs.append(None)
+        for position in range(start, end + 2 * advance.drafts):  # rejected drafts leave rubbish
+            right = position < end + row.folds
+            self._entries(row, position)[position % PAGE] = (
+                digest(row.tokens[: position + 1]) if right else None
+            )
+        result.drafted.append(drafted)
+        result.accepted.append(row.folds)
+
+    def _entries(self, row, position):
+        assert position < self.capacity.max_model_len
+        return self.pages[row.pages[position // PAGE]]
