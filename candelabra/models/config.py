@@ -17,6 +17,10 @@ QUANTIZATION_FILES = {
     "quant_config.json": "awq",
     "hf_quant_config.json": "modelopt",
 }
+ROPE_NUMBERS = (
+    *("rope_theta", "partial_rotary_factor", "factor", "original_max_position_embeddings"),
+    *("beta_fast", "beta_slow", "attention_factor", "low_freq_factor", "high_freq_factor"),
+)
 METHOD_ALIASES = {"auto_round": "auto-round", "intel/auto-round": "auto-round", "fbgemm_fp8": "fp8"}
 
 
@@ -83,8 +87,12 @@ class Entries:
 
     def size(self, name: str, default: int | None = None) -> int:
         value = self.get(name, int, default)
-        if value < 1:
-            raise CandelabraError(f"{self.path}: `{name}` is {value}, and must be positive")
+        self.positive(name, default)
+        return value
+
+    def positive(self, name: str, default: float | None = None) -> float:
+        value = self.get(name, float, default)
+        self.require(value > 0, f"`{name}` is {value:g}, and must be positive")
         return value
 
     def require(self, condition: bool, what: str) -> None:
@@ -107,6 +115,9 @@ def read_config(folder: Path, yarn_factor: float | None = None) -> ModelConfig:
     kv_heads, head_dim = entries.size("num_key_value_heads", heads), entries.size("head_dim", hidden // heads)
     entries.require(heads % kv_heads == 0, f"{heads} attention heads cannot share {kv_heads} KV heads evenly")
     layers = _layers(entries, family)
+    rope, context = _rope(entries, family, yarn_factor), entries.size("max_position_embeddings")
+    if yarn_factor:  # the config's own context may be stretched already
+        context = rope.get("original_max_position_embeddings") or context
     return ModelConfig(
         family=family,
         vocab=entries.size("vocab_size"),
@@ -118,14 +129,14 @@ def read_config(folder: Path, yarn_factor: float | None = None) -> ModelConfig:
         attention_bias=family.qkv_bias or entries.get("attention_bias", bool, False),
         mlp_width=0 if all(layer.moe for layer in layers) else entries.size("intermediate_size"),
         eps=entries.get("rms_norm_eps", float, 1e-6),
-        context=entries.size("max_position_embeddings"),
+        context=context,
         tied=Entries(text | outer, path).get("tie_word_embeddings", bool, False),
-        rope=_rope(entries, family, yarn_factor),
+        rope=rope,
         quantization=_quantization(entries),
         embedding_scale=entries.get("embedding_multiplier", float, 1.0),
         residual_scale=entries.get("residual_multiplier", float, 1.0),
         attention_scale=entries.get("attention_multiplier", float, head_dim**-0.5),
-        logit_scale=1 / entries.get("logits_scaling", float, 1.0),
+        logit_scale=1 / entries.positive("logits_scaling", 1.0),
     )
 
 
@@ -186,6 +197,8 @@ def _rope(entries: Entries, family: Family, yarn_factor: float | None) -> dict[s
     }
     rope = older | entries.get("rope_parameters", dict, {}) | entries.get("rope_scaling", dict, {})
     rope["rope_type"] = rope.get("rope_type") or rope.get("type") or "default"
+    for name in ROPE_NUMBERS:
+        Entries(rope, entries.path).positive(name, 1.0)
     if not yarn_factor:
         return rope
     # The factor takes the place of one that YaRN has already. On top of another scaling it means nothing.
@@ -205,5 +218,8 @@ def _quantization(entries: Entries) -> dict[str, Any]:
             config = {"quant_method": method} | Entries(separate, path).get("quantization", dict, separate)
     if not config:
         return {}
-    method = str(config.get("quant_method") or ("modelopt" if "quant_algo" in config else None)).lower()
+    method = str(config.get("quant_method") or "modelopt" * ("quant_algo" in config)).lower()
+    entries.require(
+        bool(method), "its quantization names no `quant_method`; MLX's, for one, is not supported"
+    )
     return config | {"quant_method": METHOD_ALIASES.get(method, method)}

@@ -51,7 +51,7 @@ def quantize(weight: Weight, kind: Isq, device: torch.device | None = None) -> W
 
 
 def _round(x: Tensor, middle: int, reaches: Tensor) -> tuple[Tensor, Tensor]:  # [G, group] -> uint8, [G, 1]
-    """Round at each reach, fit the step to those codes by least squares, and keep the step that errs least."""
+    """Round at each reach, fit the step to those codes by least squares, and keep the best step."""
     low, high = x.amin(-1, keepdim=True), x.amax(-1, keepdim=True)
     # The codes reach one step further below the middle than above: give that end to the larger extreme.
     extremes = torch.where(high > -low, high, low)

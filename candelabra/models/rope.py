@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -43,8 +44,14 @@ def make_rope(config: ModelConfig) -> Rope:
             first, last = math.floor(first), math.ceil(last)
         first, last = max(first, 0), min(last, dims - 1)
         slowed = (torch.arange(dims // 2) - first) / max(last - first, 1e-3)
-        magnitude = rope.get("attention_factor") or 1 + 0.1 * math.log(max(factor, 1))
+        magnitude = rope.get("attention_factor") or _yarn_magnitude(rope, factor)
         context = max(context, int(trained * factor))
     else:
         raise CandelabraError(f"the rope scaling `{kind}` is not one of linear, llama3 and yarn")
     return Rope(torch.lerp(plain, plain / factor, slowed.clamp(0, 1)), magnitude, context)
+
+
+def _yarn_magnitude(rope: dict[str, Any], factor: float) -> float:
+    above, below = rope.get("mscale"), rope.get("mscale_all_dim")
+    growth = 0.1 * math.log(max(factor, 1))
+    return float((1 + above * growth) / (1 + below * growth)) if above and below else 1 + growth

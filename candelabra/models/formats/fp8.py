@@ -22,10 +22,7 @@ def read(module: Module, codes: str, config: dict[str, Any]) -> Stored:
     declared = [0, 0] if down == module.rows else _block(config)
     height = group_size(module.name, module.rows, down, declared[0])
     group = group_size(module.name, module.columns, across, declared[1])
-    if across == 1:
-        scales, gain = torch.ones_like(blocks, dtype=torch.float16), blocks[..., 0].float()
-    else:
-        scales, gain = normalized(blocks)
+    scales, gain = normalized(blocks)
     scales = scales.repeat_interleave(height, -2)[..., : module.rows, :]
     gain = gain.repeat_interleave(height, -1)[..., : module.rows]
     return Stored(Weight("fp8", words, scales, gain=gain), group, fetch=module.fetch)

@@ -21,6 +21,11 @@ def check(config: dict[str, Any]) -> None:
     layout = _layout(config)
     if layout not in ("gptq", "gptq_v2"):
         raise CandelabraError(f"the GPTQ layout `{layout}` is not supported, only gptq and gptq_v2")
+    for pattern in config.get("dynamic") or {}:
+        try:
+            re.compile(pattern.removeprefix("-:").removeprefix("+:"))
+        except re.error:
+            raise CandelabraError(f"`{pattern}` in the `dynamic` map is not a regular expression") from None
 
 
 def settings_for(config: dict[str, Any], name: str) -> dict[str, Any] | None:

@@ -12,6 +12,8 @@ from candelabra.models.formats.module import FLOATS, Module
 def normalized(scales: Tensor) -> tuple[Tensor, Tensor]:  # [N, G] -> [N, G] fp16, [N] fp32
     """The gain is the power of two that brings a row's largest scale just under 1, where fp16 has room."""
     scales = scales.float()
+    if scales.shape[-1] == 1:  # or else the row's only scale itself
+        return torch.ones_like(scales, dtype=torch.float16), scales[..., 0]
     gain = scales.abs().amax(-1).frexp().exponent.float().exp2()
     return (scales / gain[..., None]).half(), gain
 
@@ -21,7 +23,8 @@ def narrowed(scales: Tensor) -> tuple[Tensor, Tensor | None]:
     half = scales.half()
     if scales.dtype == torch.float16 or scales.is_meta:
         return half, None
-    survive = torch.allclose(half.float(), scales.float(), rtol=2**-11, atol=0)
+    rounding = 2**-11 if scales.shape[-1] > 1 else 0  # what `normalized` would cost too
+    survive = torch.allclose(half.float(), scales.float(), rtol=rounding, atol=0)
     return (half, None) if survive else normalized(scales)
 
 
