@@ -1,6 +1,7 @@
 """A `Device` whose memory is CPU tensors and whose kernels are emulated."""
 
 import ctypes
+import mmap
 import weakref
 from contextlib import contextmanager
 from math import prod
@@ -16,6 +17,7 @@ from tests.emulator.runtime import Job
 MAX_GRID = 2**31 - 1, 65535, 65535
 MAX_BLOCK = 1024, 1024, 64
 REGISTERS, THREADS = 65536, 1024  # per multiprocessor, on the smallest of the cards
+MAP_NORESERVE = 0x4000  # Linux's, which Python names only from 3.13
 
 
 class Emulator(Device):
@@ -37,6 +39,13 @@ class Emulator(Device):
         """Every bit is set, so a float that was never written is a NaN."""
         tensor = torch.empty(tuple(shape), dtype=dtype)
         ctypes.memset(tensor.data_ptr(), 0xFF, tensor.nbytes)
+        self._memory.add(tensor.untyped_storage())
+        return tensor
+
+    def sparse(self, shape, dtype):
+        """Zeros that take memory only where they are written, for tensors as large as a card."""
+        flags = mmap.MAP_PRIVATE | MAP_NORESERVE
+        tensor = torch.frombuffer(mmap.mmap(-1, prod(shape) * dtype.itemsize, flags), dtype=dtype).view(shape)
         self._memory.add(tensor.untyped_storage())
         return tensor
 

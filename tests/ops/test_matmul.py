@@ -49,6 +49,11 @@ def test_linear(ops, form, tokens):
     check_linear(ops, tokens, 192, [weight(rows=77, columns=192, **FORMS[form])])
 
 
+@pytest.mark.parametrize("form", FORMS)
+def test_linear_in_a_long_prefill(ops, form):
+    check_linear(ops, 1030, 192, [weight(rows=19, columns=192, **FORMS[form])], spare=2)
+
+
 @pytest.mark.parametrize("tokens", [1, 2, 3, 4, 5, 6, 8, 13, 16, 17, 150])
 @pytest.mark.parametrize("form", [INT4, BF16, FP8, FP4], ids=["int4", "bf16", "fp8", "fp4"])
 def test_linear_at_each_batch_size(ops, form, tokens):
@@ -109,6 +114,23 @@ def test_linear_writes_only_its_columns_of_a_wider_fp32_output(ops, tokens):
 )
 def test_linear_at_real_shapes(ops, form, rows, columns):
     check_linear(ops, 1, columns, [weight(rows=rows, columns=columns, **form)])
+
+
+WHOLE = {  # the inputs, and each part's form and rows
+    "35B delta in": (2048, [(BF16, 12352)]),
+    "35B attention in": (2048, [(BF16, 9216)]),
+    "35B out": (4096, [(BF16, 2048)]),
+    "27B delta in, block fp8": (5120, [(FP8, 16384), (BF16, 96)]),
+    "27B attention in, int4": (5120, [(INT4, 14336)]),
+    "27B out, fp8": (6144, [({"kind": "fp8", "gain": True}, 5120)]),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "tokens"), [*((name, 2) for name in WHOLE), ("27B out, fp8", 17)])
+def test_linear_at_real_shapes_on_one_rank(ops, name, tokens):
+    columns, parts = WHOLE[name]
+    check_linear(ops, tokens, columns, [weight(rows=rows, columns=columns, **form) for form, rows in parts])
 
 
 @pytest.mark.parametrize("tokens", [1, 11, 70, 140])
@@ -184,6 +206,15 @@ def test_mlp_at_the_27b_shape_on_8_ranks(ops):
     check_mlp(ops, 1, 5120, mlp_weights(5120, 2176, INT4))
 
 
+@pytest.mark.slow
+def test_mlp_at_the_27b_shape_on_one_rank(ops):
+    check_mlp(ops, 1, 5120, mlp_weights(5120, 17408, FP4))
+
+
+def test_mlp_in_a_long_prefill(ops):
+    check_mlp(ops, 1030, 128, mlp_weights(128, 48, FP8, down=FP4))
+
+
 def check_moe(ops, tokens, hidden, experts, top_k, renormalize=True, shared=None, router=None):
     count = len(experts[0].codes)
     router = router or weight("bf16", count + bool(shared), hidden)
@@ -234,7 +265,10 @@ def test_moe_with_wide_experts(ops, tokens, shared):
     check_moe(ops, tokens, 640, experts, 3, shared=mlp_weights(640, 512, shared))
 
 
-@pytest.mark.parametrize(("tokens", "count", "top_k"), [(150, 3, 2), (4, 70, 1), (16, 70, 20), (20, 70, 20)])
+@pytest.mark.parametrize(
+    ("tokens", "count", "top_k"),
+    [(150, 3, 2), (4, 70, 1), (16, 70, 20), (20, 70, 20), (2, 256, 8), (2, 512, 10), (17, 300, 2)],
+)
 def test_moe_with_crowded_and_with_many_experts(ops, tokens, count, top_k):
     check_moe(ops, tokens, 64, mlp_weights(64, 64, BF16, experts=count), top_k, renormalize=False)
 
@@ -251,9 +285,16 @@ def test_moe_gives_a_tie_to_the_lower_expert(ops):
     check_moe(ops, 3, 64, mlp_weights(64, 32, BF16, experts=6), top_k=2, router=router)
 
 
+@pytest.mark.slow
 def test_moe_at_the_35b_shape_on_8_ranks(ops):
     experts = mlp_weights(2048, 64, INT4, down={"kind": "int4", "group": 64}, experts=256)
     check_moe(ops, 2, 2048, experts, top_k=8, shared=mlp_weights(2048, 64, BF16))
+
+
+@pytest.mark.parametrize("tokens", [2, pytest.param(20, marks=pytest.mark.slow)])
+def test_moe_at_the_35b_widths_with_fewer_experts(ops, tokens):
+    experts = mlp_weights(2048, 512, INT4, experts=12)
+    check_moe(ops, tokens, 2048, experts, top_k=8, shared=mlp_weights(2048, 512, BF16))
 
 
 @pytest.mark.parametrize("tokens", [2, 40])

@@ -11,13 +11,13 @@ from candelabra.errors import CandelabraError
 from candelabra.ops.cuda import matmul
 from candelabra.ops.cuda.matmul import DECODE_TOKENS, DecodeGrid, Routes, capacity, defines
 from candelabra.ops.cuda.packing import CHUNK, TILE, Packed
-from candelabra.ops.cuda.signature import Argument
 from candelabra.ops.operands import Moe
 
 if TYPE_CHECKING:
     from candelabra.ops.cuda.backend import CudaOps
 
 MAX_TOP_K = 32  # a lane for each
+MAX_EXPERTS = 512
 DOWN_WARPS = 16
 
 
@@ -33,14 +33,12 @@ class Routing(NamedTuple):
     chosen: Tensor  # [T, top_k]
     weights: Tensor  # [T, top_k + 1] fp32
 
-    @property
-    def per_lane(self) -> int:
-        return -(-self.experts // 32)
-
 
 def moe(ops: CudaOps, out: Tensor, x: Tensor, moe: Moe) -> None:
     if moe.top_k > MAX_TOP_K:
         raise CandelabraError(f"the GPU kernels give a token up to {MAX_TOP_K} experts, not {moe.top_k}")
+    if moe.count > MAX_EXPERTS:
+        raise CandelabraError(f"the GPU kernels choose among up to {MAX_EXPERTS} experts, not {moe.count}")
     tokens, stride = len(x), TILE * sum(part.tiles for part in moe.router)
     logits = ops.buffer("moe.logits", tokens, stride, dtype=torch.float32)
     chosen = ops.buffer("moe.chosen", tokens, moe.top_k, dtype=torch.int32)
@@ -80,7 +78,7 @@ def _decode(ops: CudaOps, out: Tensor, x: Tensor, moe: Moe, routing: Routing) ->
             into = ops.buffer("moe.shared_arranged", DECODE_TOKENS, shared.chunks * CHUNK)[:tokens]
             shared_hidden = matmul.arrange(ops, shared_hidden, shared, into=into)
     terms = moe.top_k * slices + shared_slices
-    variant = defines(ops, FORM=down.form, SHARED=shared.form, TOKENS=capacity(tokens))
+    variant = defines(ops, TOKENS=capacity(tokens))
     arguments = (
         *(out, down.rows, tokens, moe.top_k, routes.groups, routing.weights),
         *(*down.arguments, hidden, slices),
@@ -101,7 +99,7 @@ def _decode_route(ops: CudaOps, x: Tensor, moe: Moe, routing: Routing, routes: R
             grid = matmul.decode_grid(ops, gate_up, gated=True)
         else:
             matmul.gate_up(ops, hidden, x, moe.shared)
-    variant = defines(ops, SHARED=gate_up.form, TOKENS=capacity(len(x)), PER_LANE=routing.per_lane)
+    variant = defines(ops, TOKENS=capacity(len(x)))
     counter = ops.counters(grid.strips + 1)[grid.strips :]  # the first ones are the strips'
     arguments = (
         *(*routing, routes.groups, counter, *router.arguments, x, len(x)),
@@ -121,7 +119,7 @@ def _slices(part: Packed, warps: int) -> int:
 def _batch(ops: CudaOps, out: Tensor, x: Tensor, moe: Moe, routing: Routing) -> None:
     """Any batch and any form of weights, a step at a time."""
     (tokens, columns), pairs, size = out.shape, routing.chosen.numel(), capacity(len(x))
-    variant = defines(ops, PER_LANE=routing.per_lane)
+    variant = defines(ops)
     matmul.linear(ops, routing.logits, x, moe.router)
     ops.launch("batch_route.cu", "choose_experts", variant, -(-tokens // 4), 128, *routing, tokens)
 

@@ -1,11 +1,12 @@
 """`linear` and `mlp`: which kernel multiplies, and on what grid.
 
-A few tokens go to the decode kernel and more to the batch kernel. A long prefill with plain weights goes to
-cuBLAS. Grids depend only on shapes, so every launch can be recorded.
+A few tokens go to the decode kernel and more to the batch kernel. A long prefill through a dense matrix goes
+to cuBLAS. Grids depend only on shapes, so every launch can be recorded.
 """
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
 
 DECODE_TOKENS = 16  # the most that the decode kernels take
 CUBLAS_TOKENS = 128  # the most that stay with our kernels when cuBLAS could take them
+UNPACK_TOKENS = 1024  # the same for packed weights, which cuBLAS must get as a 16-bit copy
+UNPACKED = 1 << 25  # weights in that copy at a time
 DECODE_WARPS = 8
 BATCH_TOKENS, BATCH_TILES = 64, 8  # what a block of the batch kernel multiplies
 BATCH_SUMS = BATCH_TOKENS * BATCH_TILES * TILE
@@ -165,13 +168,31 @@ def _stage_bytes(part: Packed) -> int:
 
 
 def _suits_cublas(ops: CudaOps, x: Tensor, part: Packed, routes: Routes | None) -> bool:
+    # Our kernels do not use Volta's tensor cores, so there the copy pays at once.
+    most = CUBLAS_TOKENS if part.kind == "plain" or ops.gpu.arch < 75 else UNPACK_TOKENS
     # A recording may not allocate, and cuBLAS wants a workspace for each stream that it meets.
-    return len(x) > CUBLAS_TOKENS and part.scales is None and not routes and not ops.is_recording
+    return len(x) > most and not routes and not ops.is_recording
 
 
 def _cublas(ops: CudaOps, out: Tensor, x: Tensor, part: Packed) -> None:
-    if ops.launch.is_dry:
-        return
-    torch.mm(x, part.codes[: part.rows].T, out=out)
-    if part.bias is not None:
+    for first, weights in _plain_slabs(ops, part):
+        if not ops.launch.is_dry:
+            rows = weights[: part.rows - first]
+            torch.mm(x, rows.T, out=out[:, first : first + len(rows)])
+    if part.bias is not None and not ops.launch.is_dry:
         out += part.bias[: part.rows]
+
+
+def _plain_slabs(ops: CudaOps, part: Packed) -> Iterator[tuple[int, Tensor]]:
+    """Runs of rows in the activation type, each with its first row. The next may overwrite the last."""
+    if part.kind == "plain":
+        yield 0, part.codes
+        return
+    columns, variant = part.chunks * CHUNK, defines(ops, FORM=part.form)
+    slabs = -(-part.tiles * TILE * columns // UNPACKED)
+    size = -(-part.tiles // slabs)  # all alike: a thin last one would leave most of the card idle
+    for first in range(0, part.tiles, size):
+        grid = min(size, part.tiles - first), -(-part.chunks // 4)
+        slab = ops.buffer("matmul.unpacked", grid[0] * TILE, columns)
+        ops.launch("unpack_weights.cu", "unpack_weights", variant, grid, 128, slab, *part.arguments, first)
+        yield first * TILE, slab

@@ -4,18 +4,27 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
-from math import gcd
 
 import torch
 from torch import Tensor
 
 from candelabra.ops.cuda.driver import Device
 from candelabra.ops.cuda.signature import Argument
-from candelabra.ops.weight import Weight, pack_fields, unpack_fields
+from candelabra.ops.weight import BITS, Kind, Weight, pack_fields, unpack_fields
 
 TILE = 16  # rows
 CHUNK = 64  # columns
 SLAB = 1 << 24  # bytes reordered at a time, which bounds the memory that packing borrows
+
+# The types that unpack weights, as kernels/forms.cuh lists them, by kind and span: the columns that one scale
+# must cover. A matrix gets the longest span that divides its groups.
+FORMS = {
+    ("plain", CHUNK): "Plain",
+    **{("int4", span): f"Int4<{span}>" for span in (16, 32, 64)},
+    **{("int8", span): f"Int8<{span}>" for span in (16, 64)},
+    **{("fp8", span): f"Fp8<{span}>" for span in (16, 64)},
+    ("fp4", 16): "Fp4",
+}
 
 # A row of a tile is (r, g) and a column of a chunk is (h, t, s, p, e). Lane (g, t) of a warp holds the field
 # in element e of register (p, r) of mma (h, s). All axes have 2 entries, but g has 8 and t has 4.
@@ -26,14 +35,23 @@ FIELD_ORDER = {4: "gthsepr", 8: "hgtsper"}
 class Packed:
     """A matrix, or a stack of them, padded with zeros to whole tiles and chunks."""
 
-    bits: int  # 16 is plain
+    kind: Kind
     rows: int  # before padding
     group: int
     codes: Tensor
-    scales: Tensor | None
-    zeros: Tensor | None
-    perm: Tensor | None  # as in Weight, but for the padded columns
-    bias: Tensor | None
+    perm: Tensor | None = None  # as in Weight, but for the padded columns
+    bias: Tensor | None = None
+    gain: Tensor | None = None
+    scales: Tensor | None = None  # those that are fp16
+    bytes: Tensor | None = None  # fp4's scales, or zero points: [TILE] if they are all in the middle
+
+    @property
+    def nbytes(self) -> int:
+        return sum(value.nbytes for value in vars(self).values() if isinstance(value, Tensor))
+
+    @property
+    def bits(self) -> int:
+        return BITS.get(self.kind, 16)
 
     @cached_property
     def tiles(self) -> int:
@@ -43,27 +61,26 @@ class Packed:
     def chunks(self) -> int:
         return self.codes.shape[-1] * self.codes.element_size() * 8 // self.bits // CHUNK
 
-    @property
-    def span(self) -> int:
-        """The columns that are summed before a scale applies."""
-        return gcd(self.group, 32 if self.bits == 8 else CHUNK)
-
     @cached_property
+    def span(self) -> int:
+        return max(span for kind, span in FORMS if kind == self.kind and self.group % span == 0)
+
+    @property
     def form(self) -> str:
-        """The type that unpacks it, in kernels/weights.cuh."""
-        zeros = "" if self.zeros is None else "Zeros"
-        return "Plain" if self.scales is None else f"Int{self.bits}{zeros}<{self.span}>"
+        return FORMS[self.kind, self.span]
 
     @property
     def depth(self) -> int:
         """The most chunks that a warp of a decode kernel has in flight."""
-        return 4 if self.bits == 4 and self.span == CHUNK else 2
+        return 4 if self.form in ("Int4<64>", "Fp4") else 2
 
     @cached_property
     def arguments(self) -> tuple[Argument, ...]:
         """What a kernel declares as MATRIX_PARAMETERS."""
         groups, reciprocal = -(-self.chunks * CHUNK // self.group), -(-(1 << 32) // self.group)
-        return self.codes, self.scales, self.zeros, self.tiles, self.chunks, groups, reciprocal
+        mask = -1 if self.bytes is not None and self.bytes.dim() > 1 else 0
+        tensors = self.codes, self.scales, self.bytes, mask, self.gain
+        return list(FORMS.values()).index(self.form), *tensors, self.tiles, self.chunks, groups, reciprocal
 
 
 def pack(device: Device, dtype: torch.dtype, parts: Sequence[Weight]) -> list[Packed]:
@@ -77,31 +94,37 @@ def pack(device: Device, dtype: torch.dtype, parts: Sequence[Weight]) -> list[Pa
 def _pack_run(device: Device, dtype: torch.dtype, run: list[Weight]) -> Packed:
     first, rows = run[0], sum(part.rows for part in run)
     stack, columns = first.codes.shape[:-2], _round_up(first.columns, CHUNK)
+    present = first.tensors()
 
-    def join(name: str, width: int, dtype: torch.dtype) -> Tensor:
-        joined, row = device.empty([*stack, _round_up(rows, TILE), width], dtype).zero_(), 0
+    def join(name: str, dtype: torch.dtype, *width: int) -> Tensor:
+        """One copy for each part, straight to its place."""
+        joined, row = device.empty([*stack, _round_up(rows, TILE), *width], dtype).zero_(), 0
         for part in run:
             tensor = part.tensors()[name]
-            joined[..., row : row + part.rows, : tensor.shape[-1]].copy_(tensor)
+            if not tensor.is_contiguous():  # the device transposes far faster than the host would
+                tensor = tensor.to(joined.device)
+            place = joined.narrow(len(stack), row, part.rows)[..., : tensor.shape[-1]]
+            place.copy_(tensor.view(dtype) if dtype == torch.uint8 else tensor)
             row += part.rows
         return joined
 
-    perm = bias = scales = zeros = None
+    tensors = {name: join(name, torch.float32) for name in ("bias", "gain") if name in present}
     if first.perm is not None:
-        perm = device.empty([*stack, columns], torch.int32).fill_(-1)
-        perm[..., : first.columns].copy_(first.perm)
-    if first.bias is not None:
-        bias = device.empty([_round_up(rows, TILE)], torch.float32).zero_()
-        bias[:rows].copy_(torch.cat([part.tensors()["bias"] for part in run]))
+        tensors["perm"] = device.empty([*stack, columns], torch.int32).fill_(-1)
+        tensors["perm"][..., : first.columns].copy_(first.perm)
     if first.kind == "plain":
-        return Packed(16, rows, columns, join("codes", columns, dtype), scales, zeros, perm, bias)
+        return Packed("plain", rows, columns, join("codes", dtype, columns), **tensors)
 
-    bits, groups = first.bits, -(-columns // first.group)
-    codes = _reorder(join("codes", columns * bits // 32, torch.int32), lambda t: _by_lane(t, bits))
-    scales = _reorder(join("scales", groups, torch.float16), _by_group)
-    if first.zeros is not None:
-        zeros = _reorder(join("zeros", groups, torch.uint8), _by_group)
-    return Packed(bits, rows, first.group, codes, scales, zeros, perm, bias)
+    bits, group = first.bits, columns if first.group == first.columns else first.group
+    groups = -(-columns // group)
+    codes = _reorder(join("codes", torch.int32, columns * bits // 32), lambda t: _by_lane(t, bits))
+    if first.kind != "fp4":
+        tensors["scales"] = _reorder(join("scales", torch.float16, groups), _by_group)
+    if (name := "scales" if first.kind == "fp4" else "zeros") in present:
+        tensors["bytes"] = _reorder(join(name, torch.uint8, groups), _by_group)
+    elif first.kind != "fp8":
+        tensors["bytes"] = device.empty([TILE], torch.uint8).fill_(1 << bits - 1)
+    return Packed(first.kind, rows, group, codes, **tensors)
 
 
 def _reorder(matrix: Tensor, order: Callable[[Tensor], Tensor]) -> Tensor:

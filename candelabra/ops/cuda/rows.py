@@ -14,7 +14,8 @@ if TYPE_CHECKING:
     from candelabra.ops.cuda.backend import CudaOps
 
 THREADS = 256
-PIECE = 8  # the elements that a thread moves at a time
+PIECE = 4  # the elements that a thread moves at a time
+WIDTHS = 2048, 8192, 16384  # a row gets the kernel for the first of these that holds it
 
 
 def embed(ops: "CudaOps", out: Tensor, table: list[Packed], first: int, scale: float, batch: Batch) -> None:
@@ -35,9 +36,10 @@ def gather(ops: "CudaOps", out: Tensor, x: Tensor, index: Tensor) -> None:
 
 def _launch(ops: "CudaOps", name: str, out: Tensor, *arguments: Argument) -> None:
     count, width = out.shape
-    if width % PIECE:
+    if width % PIECE or width > WIDTHS[-1]:
         raise CandelabraError(
-            f"the GPU kernels take a hidden size that is a multiple of {PIECE}, not {width}"
+            f"the GPU kernels take a hidden size that is a multiple of {PIECE} up to {WIDTHS[-1]}, not {width}"
         )
-    defines = {"BF16": ops.dtype == torch.bfloat16, "ROUNDS": -(-width // (PIECE * THREADS))}
+    rounds = min(most for most in WIDTHS if width <= most) // (PIECE * THREADS)
+    defines = {"BF16": ops.dtype == torch.bfloat16, "ROUNDS": rounds}
     ops.launch("rows.cu", name, defines, count, THREADS, out, width, *arguments)

@@ -7,12 +7,14 @@ import pytest
 import torch
 
 from candelabra.errors import CandelabraError
+from candelabra.ops.cuda import matmul
 from candelabra.ops.cuda.backend import CudaOps
 from candelabra.ops.cuda.driver import AbsentGpu
 from candelabra.ops.operands import Moe
+from candelabra.ops.weight import BITS
 from tests.emulator import Counts, Emulator
 from tests.ops.cases import REFERENCE, activations, poison, randn, weight
-from tests.ops.test_matmul import BF16, FORMS, INT4, INT8, mlp_weights, packed
+from tests.ops.test_matmul import BF16, FORMS, FP4, FP8, INT4, INT8, check_linear, mlp_weights, packed
 
 MULTIPROCESSORS = 132
 
@@ -106,11 +108,19 @@ def test_a_large_batch_gives_the_same_bits_in_any_order(name):
 
 
 @pytest.mark.parametrize("tokens", [2, 20])
-@pytest.mark.parametrize("form", [name for name in FORMS if name.startswith("int")])
-def test_integer_weights_lose_no_bits_under_bf16(form, tokens):
+@pytest.mark.parametrize("form", [name for name in FORMS if FORMS[name]["kind"] in BITS])
+def test_packed_weights_lose_no_bits_under_bf16(form, tokens):
     ops, layer, x = emulated(), Linear(32, 192, FORMS[form]), randn(tokens, 192)
     got, wanted = (run(each, layer, layer.bind(each), x, torch.float32) for each in (ops, REFERENCE))
     assert (got - wanted).abs().max() < 1e-5 * wanted.abs().max()
+
+
+def test_cublas_gets_a_large_packed_matrix_in_slabs(monkeypatch):
+    monkeypatch.setattr(matmul, "UNPACKED", 48 * 128)
+    ops = emulated()
+    with ops.gpu.count() as launches:
+        check_linear(ops, matmul.UNPACK_TOKENS + 1, 128, [weight(rows=100, columns=128, bias=True, **FP4)])
+    assert [counts.name for counts in launches] == ["unpack_weights"] * 3
 
 
 @pytest.mark.parametrize(("name", "tokens"), [("moe", 4), ("moe", 32), ("plain", 144)])
@@ -141,7 +151,9 @@ REAL = {
     "35B delta out": (lambda: Linear(2048, 4096, BF16), 1),
     "35B moe, 32 experts": (lambda: Mixture(2048, 512, count=32, top_k=8), 3),
     "27B attention out / 4, int8": (lambda: Linear(5120, 1536, INT8), 1),
+    "27B attention out / 4, fp8": (lambda: Linear(5120, 1536, FP8), 1),
     "27B mlp / 8, int4": (lambda: Dense(5120, 2176, INT4), 2),
+    "27B down / 8, fp4": (lambda: Linear(5120, 2176, FP4), 1),
 }
 
 
@@ -160,7 +172,7 @@ def test_one_token_reads_each_weight_once(name):
 
 
 @pytest.mark.parametrize("tokens", [16, 64])
-@pytest.mark.parametrize("form", [BF16, INT4, INT8], ids=["bf16", "int4", "int8"])
+@pytest.mark.parametrize("form", [BF16, INT4, INT8, FP8, FP4], ids=lambda form: form["kind"])
 def test_a_batch_reads_each_weight_once_without_bank_conflicts(form, tokens):
     layer = Linear(512, 2048, form)
     counts = count(layer, tokens)
@@ -231,18 +243,29 @@ def test_one_token_has_a_block_for_nearly_every_multiprocessor(name, ranks):
 )
 def test_a_warm_up_finds_every_kernel_and_buffer(make):
     dry = DryRun(make)
-    kernels = {kernel for tokens in (1024, *dry.ops.warm_up_tokens) for kernel, _ in dry(tokens)}
+    kernels = {kernel for tokens in (2048, *dry.ops.warm_up_tokens) for kernel, _ in dry(tokens)}
     buffers = dict(dry.ops._buffers)
-    for tokens in [*range(1, 19), 64, 65, 128, 129, 1023]:
+    for tokens in [*range(1, 19), 64, 65, 128, 129, 1024, 1025]:
         assert {kernel for kernel, _ in dry(tokens)} <= kernels
     assert all(buffers.get(key) is buffer for key, buffer in dry.ops._buffers.items())
 
 
-def test_packed_weights_take_no_more_memory_than_stored_ones():
-    for form in BF16, INT4, {**INT8, "zeros": True}:
-        stored = weight(rows=64, columns=256, experts=3, **form)
-        [part] = emulated().pack([stored])
-        assert sum(each.nbytes for each in vars(part).values() if torch.is_tensor(each)) == stored.nbytes
+@pytest.mark.parametrize(
+    "form", [BF16, INT4, {**INT8, "zeros": True}, FP8, FP4], ids=lambda form: form["kind"]
+)
+@pytest.mark.parametrize("device", [Emulator, AbsentGpu])
+def test_packed_weights_take_no_more_memory_than_stored_ones(device, form):
+    stored = weight(rows=64, columns=256, experts=3, **form)
+    [part] = CudaOps(device(90)).pack([stored])
+    assert part.nbytes == stored.nbytes + 16 * (form == INT4)  # one tile's zero points serve all
+
+
+def test_a_transposed_weight_packs_alike():
+    stored = weight(rows=40, columns=128, **FP4)
+    transposed = stored.replace(codes=stored.codes.T.contiguous().T, scales=stored.scales.T.contiguous().T)
+    [first], [second] = emulated().pack([stored]), emulated().pack([transposed])
+    assert torch.equal(first.codes, second.codes)
+    assert torch.equal(first.bytes, second.bytes)
 
 
 def test_parts_that_share_a_permutation_share_a_launch():
@@ -260,3 +283,5 @@ def test_what_the_kernels_cannot_do_is_named():
         CudaOps(AbsentGpu(75), torch.bfloat16)
     with pytest.raises(CandelabraError, match="up to 32 experts, not 33"):
         DryRun(lambda: Mixture(128, 128, count=40, top_k=33))(1)
+    with pytest.raises(CandelabraError, match="up to 512 experts, not 513"):
+        DryRun(lambda: Mixture(128, 128, count=513, top_k=2))(1)

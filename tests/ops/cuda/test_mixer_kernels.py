@@ -1,5 +1,5 @@
-"""What only the CUDA kernels of attention, the delta rule and sampling promise: sums that depend neither on the
-batch nor on the order of blocks, and memory traffic at the floor. Counts come from the emulator's model."""
+"""What only the CUDA kernels of attention, the delta rule and sampling promise: sums that depend neither on
+the batch nor on the order of blocks, and memory traffic at the floor. Counts come from the emulator's model."""
 
 import dataclasses
 from math import prod
@@ -16,11 +16,13 @@ from candelabra.ops.reference.sampling import gumbel
 from tests.emulator import Emulator
 from tests.ops.cases import activations, assert_agrees, batch, on, poison, randn
 from tests.ops.test_mixers import (
+    FP8,
     STEPS,
     attention_layer,
     check_attention,
     delta_layer,
     run_steps,
+    step_inputs,
 )
 from tests.ops.test_sample import check as check_sample
 from tests.ops.test_sample import sample
@@ -38,17 +40,19 @@ def ops(request):
 class Context:
     """An attention layer whose rows 1 and 2 have `length` random tokens cached, in the same pages."""
 
-    def __init__(self, layer, length):
+    def __init__(self, layer, length, kv_dtype=None):
         self.layer, self.length, pages = layer, length, length // PAGE
-        self.memory = [randn(pages + 3, 2, layer.kv_heads, PAGE * layer.dim)]
+        self.kv_dtype = kv_dtype
+        self.memory = [randn(pages + 3, 2, layer.kv_heads, PAGE * layer.dim).to(kv_dtype).float()]
         order = (3 + torch.randperm(pages)).tolist()
         self.tables = {"page_table": [[NULL] * (pages + 1), [*order, 1], [*order, 2]]}
         self.outputs = layer.heads * layer.dim
         self.inputs = self.outputs * (1 + layer.gated) + 2 * layer.kv_heads * layer.dim
 
     def step(self, ops, x, spans):
-        """The output and the cache after one step. The reference orders a page as the kernels do."""
-        out, cache = poison(ops, len(x), self.outputs), ops.upload(self.memory[0].to(ops.kv_dtype))
+        """The output and the cache after one step. The reference orders a 16-bit page as kernels do."""
+        out = poison(ops, len(x), self.outputs)
+        cache = ops.upload(self.memory[0].to(self.kv_dtype or ops.kv_dtype))
         ops.attention(out, activations(ops, x), on(ops, self.layer), cache, batch(ops, spans, **self.tables))
         return out, cache
 
@@ -82,6 +86,7 @@ def delta_35b(ranks=1):
 
 MIXERS = {
     "attention": lambda: Context(attention_layer(4, 2, 64), 40 * PAGE),
+    "fp8 attention": lambda: Context(attention_layer(4, 2, 64), 40 * PAGE, FP8),
     "delta": lambda: Recurrence(delta_layer(1, 2, 64)),
 }
 
@@ -94,7 +99,7 @@ def test_decode_gives_the_same_bits_in_any_batch_and_block_order(ops, mixer):
     ops.gpu.reverse = True
     together, *memory = mixer.step(ops, x, [(2, mixer.length, 1), own, *[PADDING] * 32])
     assert torch.equal(alone[0], together[1])
-    assert all(torch.equal(a[1], b[1]) for a, b in zip(memory_alone, memory, strict=True))
+    assert all(torch.equal(a[1].float(), b[1].float()) for a, b in zip(memory_alone, memory, strict=True))
     assert not ops.counters(1).any()
 
 
@@ -117,6 +122,70 @@ def test_attention_merges_many_splits_and_long_ones(ops, multiprocessors, window
 def test_attention_turns_accurately_by_a_million_radians(ops):
     layer = attention_layer(2, 1, 64)
     check_attention(ops, dataclasses.replace(layer, frequencies=layer.frequencies * 15_001.3), STEPS)
+
+
+def test_an_fp8_cache_rounds_every_activation_as_torch_does(ops):
+    """With one token to attend to, the output is its value as the cache holds it."""
+    values = torch.arange(1 << 16).to(torch.int16).view(ops.dtype).float()
+    values = values[(values.abs() > 1e-4) & (values.abs() < 1000)]
+    values = torch.cat((values, values[: -len(values) % 4096])).view(-1, 4096)
+    x, layer = torch.cat((torch.zeros(len(values), 8192), values), 1), attention_layer(64, 64, 64)
+    cache, spans = (
+        poison(ops, 1 + len(x), 2, 64, PAGE * 64, dtype=FP8),
+        [(1 + i, 0, 1) for i in range(len(x))],
+    )
+    ops.gpu.multiprocessors = 1
+    for _ in range(2):  # and then the mean of the stored value and its equal
+        out, step = (
+            poison(ops, *values.shape),
+            batch(ops, spans, page_table=torch.arange(len(cache))[:, None]),
+        )
+        ops.attention(out, activations(ops, x), on(ops, layer), cache, step)
+        assert torch.equal(out.float(), values.clamp(-448, 448).to(FP8).float())
+        spans = [(row, 1, 1) for row, _, _ in spans]
+
+
+FAR_STEPS = [[(1, 0, 20)], [(1, 20, 1)], [(1, 21, 3)]]
+
+
+def check_far_end(ops, width, inputs, op):
+    """`op(is_far, out, x, spans)` gives the same at the start of 60 GB as at their end."""
+    xs = [activations(ops, x) for x in step_inputs(FAR_STEPS, inputs)]
+    for spans, x in zip(FAR_STEPS, xs, strict=True):
+        near, far = (poison(ops, len(x), width) for _ in range(2))
+        op(False, near, ops.upload(x), spans)
+        op(True, far, x, spans)
+        assert torch.equal(near, far)
+
+
+@pytest.mark.parametrize("kv_dtype", [None, FP8], ids=["16-bit", "fp8"])
+def test_attention_reaches_the_end_of_a_60_gb_cache(ops, kv_dtype):
+    layer, dtype = on(ops, attention_layer(2, 1, 64)), kv_dtype or ops.kv_dtype
+    pages = 60 * 10**9 // (2 * PAGE * 64 * dtype.itemsize)
+    cache = ops.gpu.sparse([pages, 2, 1, PAGE * 64], dtype)
+
+    def op(is_far, out, x, spans):
+        table = [[NULL, NULL], [pages - 1, pages - 2] if is_far else [1, 2]]
+        ops.attention(out, x, layer, cache, batch(ops, spans, page_table=table))
+
+    check_far_end(ops, 128, 256, op)
+    assert torch.equal(cache[1].float(), cache[-1].float())
+
+
+def test_the_delta_rule_reaches_the_end_of_60_gb_of_states(ops):
+    layer, slots = on(ops, delta_layer(1, 2, 64)), 60 * 10**9 // (2 * 64 * 64 * 4)
+    window, state = (
+        ops.gpu.sparse([slots, 3 * 256], ops.dtype),
+        ops.gpu.sparse([slots, 2, 64**2], torch.float32),
+    )
+
+    def op(is_far, out, x, spans):
+        ops.delta_net(
+            out, x, layer, window, state, batch(ops, spans, slots=[NULL, slots - 1 if is_far else 1])
+        )
+
+    check_far_end(ops, 128, 256 + 128 + 4, op)
+    assert torch.equal(state[1], state[-1])
 
 
 def test_a_single_token_may_follow_a_longer_sequence(ops):
@@ -159,12 +228,14 @@ def decode_counts(ops, mixer):
     return counts
 
 
-def test_attention_decode_reads_the_35b_cache_once_in_one_launch(ops):
-    context = Context(attention_35b(), 2048)
-    cached = context.length * 2 * 2 * 256 * 2
+@pytest.mark.parametrize("kv_dtype", [None, FP8], ids=["16-bit", "fp8"])
+def test_attention_decode_reads_the_35b_cache_once_in_one_launch(ops, kv_dtype):
+    context = Context(attention_35b(), 2048, kv_dtype)
+    wide = context.length * 2 * 2 * 256 * 2
+    cached = wide // 2 if kv_dtype else wide  # the splits' results cost the same with either
     counts = decode_counts(ops, context)
-    assert cached < counts.distinct_read < 1.05 * cached
-    assert counts.read + counts.written < 1.25 * cached
+    assert cached < counts.distinct_read < cached + 0.05 * wide
+    assert counts.read + counts.written < cached + 0.25 * wide
 
 
 def test_delta_decode_moves_the_35b_state_once_in_one_launch(ops):
@@ -216,8 +287,9 @@ def test_a_mixed_step_runs_dry(mixer, launches):
         (lambda: Context(attention_layer(2, 1, 96), PAGE), "attention heads of size .*not 96"),
         (lambda: Context(attention_layer(2, 1, 64, turned=24), PAGE), "multiple of 16 dims.*not 24"),
         (lambda: Recurrence(delta_layer(1, 1, 32)), "DeltaNet heads of size .*not 32"),
+        (lambda: Context(attention_layer(2, 1, 64), PAGE, torch.float32), "KV cache as .*not torch.float32"),
     ],
-    ids=["attention", "rotation", "delta"],
+    ids=["attention", "rotation", "delta", "cache"],
 )
 def test_an_unsupported_size_is_named(mixer, message):
     with pytest.raises(CandelabraError, match=message):

@@ -1,7 +1,7 @@
-// What decode and prefill attention share: the cache, and the norm and rotation of a head.
-// Defines: DIM, the head size; PAGE, the entries of a page; NULL_PAGE.
+// What decode and prefill attention share: the norm and rotation of a head, and the gate.
+// One more define than the cache's: NULL_PAGE.
 #pragma once
-#include "common.cuh"
+#include "kv_cache.cuh"
 
 constexpr int LANES = DIM / 8;  // outside the products, this many lanes hold a head, 8 dims each
 constexpr float NO_SCORE = -1e30f;  // a running maximum starts here; being finite, it never makes a NaN
@@ -11,29 +11,6 @@ DEVICE float power_of_2(float x) {
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;
 }
-
-// ---- The cache is [pages, 2, kv_heads, PAGE, DIM]. Only these lines know the type of its elements. ----
-
-using cached = act;
-
-// As 8 activations. Unlike `load16_once`, it stays on its side of a barrier.
-DEVICE uint4 load_cached(const cached* from) {
-    uint4 v;
-    asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
-                 : "l"(from));
-    return v;
-}
-DEVICE void copy_cached(act* to, const cached* from) { cp_async(to, from); }
-DEVICE void store_cached(cached* to, uint4 activations) { store16(to, activations); }
-
-// Where a position's key starts. Its value is `value_offset` further on.
-DEVICE i64 key_offset(int page, int position, int kv_head, int kv_heads) {
-    return (((i64)page * 2 * kv_heads + kv_head) * PAGE + (u32)position % PAGE) * DIM;
-}
-DEVICE int value_offset(int kv_heads) { return kv_heads * PAGE * DIM; }
-
-// ---- Heads ----
 
 DEVICE int first_seen(int position, int window) { return window ? max(position - window + 1, 0) : 0; }
 
@@ -50,16 +27,20 @@ DEVICE void load8_by_pairs(float (&x)[8], const float* from) {
     }
 }
 
-// The norm and the rotation of one token's queries and keys, for the 8 dims from `dim` on. Their partners in
-// the rotation are all in one other lane.
+enum Role { QUERY, KEY, VALUE };
+
+// What happens to one token's heads before they meet, for the 8 dims from `dim` on: queries and keys are
+// normalised and rotated, and keys and values rounded as the cache holds them. The dims' partners in the
+// rotation are all in one other lane.
 struct HeadTransform {
-    float q_gain[8] = {}, k_gain[8] = {}, cos[8], sin[8], eps;
+    float q_gain[8] = {}, k_gain[8] = {}, cos[8], sin[8], eps, k_inverse, v_inverse;
     bool is_normed;
     int partner;
 
     DEVICE HeadTransform(int position, int dim, const float* q_norm, const float* k_norm, float eps,
-                         const float* frequencies, int count, float magnitude)
-        : eps(eps), is_normed(q_norm) {
+                         const float* frequencies, int count, float magnitude, float k_inverse,
+                         float v_inverse)
+        : eps(eps), k_inverse(k_inverse), v_inverse(v_inverse), is_normed(q_norm) {
         if (is_normed) load8_by_pairs(q_gain, q_norm + dim), load8_by_pairs(k_gain, k_norm + dim);
         const bool turns = dim < 2 * count, first = dim < count;
         partner = lane_id() + (first ? count / 8 : turns ? -count / 8 : 0);
@@ -76,18 +57,27 @@ struct HeadTransform {
     }
 
     // The whole warp must call it.
-    DEVICE uint4 operator()(uint4 packed, bool is_query) const {
+    DEVICE uint4 operator()(uint4 packed, Role role) const {
         float x[8], squares = 0;
         unpack8(x, packed);
         UNROLL for (int i = 0; i < 8; i++) squares += x[i] * x[i];
         const float inverse = rsqrtf(warp_sum<LANES>(squares) / DIM + eps);
         UNROLL for (int i = 0; i < 8; i++) {
-            if (is_normed) x[i] *= inverse * (is_query ? q_gain[i] : k_gain[i]);
-            x[i] = x[i] * cos[i] + __shfl_sync(ALL_LANES, x[i], partner) * sin[i];
+            const float y = is_normed ? x[i] * inverse * (role == QUERY ? q_gain[i] : k_gain[i]) : x[i];
+            const float turned = y * cos[i] + __shfl_sync(ALL_LANES, y, partner) * sin[i];
+            const float stored = as_cached(role == KEY ? turned : x[i], role == KEY ? k_inverse : v_inverse);
+            x[i] = role == QUERY ? turned : stored;
         }
         return pack8(x);
     }
 };
+
+// Kernels take no structs. These match `transform` in attention.py.
+#define TRANSFORM_PARAMETERS                                                                   \
+    const float *q_norm, const float *k_norm, float eps, const float *frequencies, int turned, \
+        float magnitude, float k_inverse, float v_inverse
+#define TRANSFORM(position, dim) \
+    HeadTransform(position, dim, q_norm, k_norm, eps, frequencies, turned, magnitude, k_inverse, v_inverse)
 
 DEVICE void apply_gate(float (&y)[8], const act* gates) {
     float gate[8];

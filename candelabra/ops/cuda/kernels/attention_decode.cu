@@ -14,11 +14,10 @@ constexpr int WARPS = 4, THREADS = 32 * WARPS;
 constexpr int HEADS = 8;
 constexpr int MIN_SPLIT = 2 * WARPS;  // pages
 constexpr int MERGED_AT_ONCE = 16;  // splits whose loads are in flight together
-static_assert(PAGE == 16, "a page is the depth of one mma");
 
 // The new token: the tile's queries, then its key and value. The padding keeps two rows in different banks.
-constexpr int KEY = HEADS, VALUE = HEADS + 1;
-using NewHeads = act[VALUE + 1][DIM + 32];
+constexpr int NEW_KEY = HEADS, NEW_VALUE = HEADS + 1;
+using NewHeads = act[NEW_VALUE + 1][DIM + 32];
 
 // A warp's running softmax. Lane (g, t) has `peak` and its share of `total` for head g, and in sum[j][w]
 // dims 64j + 8g + 2w and the next one, each for heads 2t and 2t + 1.
@@ -27,27 +26,24 @@ struct Softmax {
     float sum[DIM / 64][4][4] = {};
 };
 
-DEVICE u32 word(uint4 x, int w) { return w == 0 ? x.x : w == 1 ? x.y : w == 2 ? x.z : x.w; }
-
-// Add the entries `first` to `last` of a page. The others may hold NaN, so they read the nearest of these.
+// Add the entries `first` to `last` of a page.
 DEVICE void add_page(Softmax& softmax, const NewHeads& fresh, const cached* keys, const cached* values,
                      int first, int last, float scale) {
     const int g = lane_id() / 4, t = lane_id() % 4;
     const auto entry = [&](int i) { return 2 * t + i % 2 + i / 2 * 8; };  // of this lane's scores and values
-    const auto row = [&](int entry) { return min(max(entry, first), last) * DIM; };
-    uint4 k[DIM / 32][2], v[DIM / 64][4];
-    UNROLL for (int j = 0; j < DIM / 32; j++)
-        UNROLL for (int n = 0; n < 2; n++) k[j][n] = load_cached(keys + row(g + 8 * n) + 8 * t + 32 * j);
+    TwoPieces k[DIM / 32], v[DIM / 64][2];
+    UNROLL for (int j = 0; j < DIM / 32; j++) k[j].load(keys, g, 8 * t + 32 * j, first, last);
     UNROLL for (int j = 0; j < DIM / 64; j++)
-        UNROLL for (int i = 0; i < 4; i++) v[j][i] = load_cached(values + row(entry(i)) + 8 * g + 64 * j);
+        UNROLL for (int i = 0; i < 2; i++) v[j][i].load(values, entry(i), 8 * g + 64 * j, first, last);
     __syncwarp();  // or the assembler saves registers by loading the values later, and waits for memory twice
 
     float dots[2][4] = {};
     UNROLL for (int j = 0; j < DIM / 32; j++) {
         const uint4 q = load16(&fresh[g][8 * t + 32 * j]);
         UNROLL for (int n = 0; n < 2; n++) {
-            mma(dots[n], {q.x, 0, q.y, 0}, k[j][n].x, k[j][n].y);
-            mma(dots[n], {q.z, 0, q.w, 0}, k[j][n].z, k[j][n].w);
+            const uint4 key = k[j][n];
+            mma(dots[n], {q.x, 0, q.y, 0}, key.x, key.y);
+            mma(dots[n], {q.z, 0, q.w, 0}, key.z, key.w);
         }
     }
 
@@ -68,7 +64,7 @@ DEVICE void add_page(Softmax& softmax, const NewHeads& fresh, const cached* keys
         UNROLL for (int w = 0; w < 4; w++) {
             u32 a[4];  // pairs of dims become pairs of entries
             UNROLL for (int i = 0; i < 4; i++) {
-                a[i] = __byte_perm(word(v[j][i & 2], w), word(v[j][i | 1], w), i % 2 ? 0x7632 : 0x5410);
+                a[i] = __byte_perm(word(v[j][0][i / 2], w), word(v[j][1][i / 2], w), i % 2 ? 0x7632 : 0x5410);
                 softmax.sum[j][w][i] *= fades[i % 2];
             }
             mma(softmax.sum[j][w], a, early, late);
@@ -116,11 +112,11 @@ DEVICE void store_split(const Softmax& softmax, act* means, float* log_weights) 
 
 // 8 dims of one head's result, from the new token and the splits. The whole warp must call it.
 DEVICE void merge(float (&y)[8], const NewHeads& fresh, int head, int dim, const act* means,
-                  const float* log_weights, int splits, float scale) {
+                  const float* log_weights, int splits, float scale, float v_scale) {
     float q[8], k[8], dot = 0;
     load8(q, &fresh[head][dim]);
-    load8(k, &fresh[KEY][dim]);
-    load8(y, &fresh[VALUE][dim]);
+    load8(k, &fresh[NEW_KEY][dim]);
+    load8(y, &fresh[NEW_VALUE][dim]);
     UNROLL for (int i = 0; i < 8; i++) dot += q[i] * k[i];
     float peak = warp_sum<LANES>(dot) * scale, total = 1;
     ROLLED for (int first = 0; first < splits; first += MERGED_AT_ONCE) {
@@ -144,14 +140,13 @@ DEVICE void merge(float (&y)[8], const NewHeads& fresh, int head, int dim, const
             UNROLL for (int i = 0; i < 8; i++) y[i] += weight * x[i];
         }
     }
-    UNROLL for (int i = 0; i < 8; i++) y[i] *= __fdividef(1, total);
+    UNROLL for (int i = 0; i < 8; i++) y[i] *= __fdividef(v_scale, total);
 }
 
 KERNEL(THREADS, 2) attention_decode(
     act* out, const act* qkv, int stride, cached* cache, const int* positions, const int* rows,
     const int* page_table, int pages_per_row, int heads, int kv_heads,
-    const float* q_norm, const float* k_norm, float eps, const float* frequencies, int turned,
-    float magnitude, float scale, int window, int gated,
+    TRANSFORM_PARAMETERS, float scale, float v_scale, int window, int gated,
     act* means,  // [sequences, gridDim.y, max_splits, HEADS, DIM]
     float* log_weights,  // the same without DIM
     int max_splits, u32* counters) {
@@ -177,18 +172,18 @@ KERNEL(THREADS, 2) attention_decode(
     const auto look_up = [&](int page) { return page_table[min(page, position / PAGE)]; };
     int next = look_up(first_page + blockIdx.x * split_pages + warp_id());
 
-    constexpr int SLOTS = THREADS / LANES, ROUNDS = ceil_div(VALUE + 1, SLOTS);
+    constexpr int SLOTS = THREADS / LANES, ROUNDS = ceil_div(NEW_VALUE + 1, SLOTS);
     uint4 raw[ROUNDS];
     UNROLL for (int round = 0; round < ROUNDS; round++) {
         const int i = round * SLOTS + slot;  // a short tile repeats its last head
         const int query = first_head + min(i, tile_heads - 1), key = heads + kv_head;
-        raw[round] = load16(qkv + (i < KEY ? query : i == KEY ? key : key + kv_heads) * DIM);
+        raw[round] = load16(qkv + (i < NEW_KEY ? query : i == NEW_KEY ? key : key + kv_heads) * DIM);
     }
-    const HeadTransform transform(position, dim, q_norm, k_norm, eps, frequencies, turned, magnitude);
+    const HeadTransform transform = TRANSFORM(position, dim);
     UNROLL for (int round = 0; round < ROUNDS; round++) {
         const int i = round * SLOTS + slot;
-        const uint4 prepared = transform(raw[round], i < KEY);
-        if (i <= VALUE) store16(&fresh[i][dim], i == VALUE ? raw[round] : prepared);
+        const uint4 prepared = transform(raw[round], i < NEW_KEY ? QUERY : i == NEW_KEY ? KEY : VALUE);
+        if (i <= NEW_VALUE) store16(&fresh[i][dim], prepared);
     }
     __syncthreads();
 
@@ -197,7 +192,7 @@ KERNEL(THREADS, 2) attention_decode(
         const int end = min(start + split_pages, first_page + pages);
         Softmax softmax;
         ROLLED for (int page = start + warp_id(); page < end; page += WARPS) {
-            const cached* keys = cache + key_offset(next, 0, kv_head, kv_heads);
+            const cached* keys = cache + key_offset(next, kv_head, kv_heads);
             next = look_up(page + WARPS);
             add_page(softmax, fresh, keys, keys + value_offset(kv_heads), oldest - page * PAGE,
                      position - 1 - page * PAGE, scale);
@@ -209,13 +204,13 @@ KERNEL(THREADS, 2) attention_decode(
     if (!is_last_block(counters + task, blocks)) return;
 
     if (tile == 0 && slot < 2 && new_page != NULL_PAGE) {  // padding tokens would race for the null page
-        cached* key = cache + key_offset(new_page, position, kv_head, kv_heads) + dim;
-        store_cached(key + slot * value_offset(kv_heads), load16(&fresh[KEY + slot][dim]));
+        cached* page = cache + key_offset(new_page, kv_head, kv_heads) + slot * value_offset(kv_heads);
+        store_piece(page, (u32)position % PAGE, dim, load16(&fresh[NEW_KEY + slot][dim]));
     }
     ROLLED for (int first = 0; first < tile_heads; first += SLOTS) {
         const int i = min(first + slot, tile_heads - 1), head = first_head + i;
         float y[8];
-        merge(y, fresh, i, dim, means, log_weights, splits, scale);
+        merge(y, fresh, i, dim, means, log_weights, splits, scale, v_scale);
         if (gated) apply_gate(y, qkv + (heads + 2 * kv_heads + head) * DIM);
         if (first + slot < tile_heads) store8(out + ((i64)token * heads + head) * DIM + dim, y);
     }

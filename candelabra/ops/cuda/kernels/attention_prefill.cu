@@ -8,21 +8,19 @@ constexpr int STORE_THREADS = 256;
 // One block a token: queries are normalised and rotated in place, keys and values go to the cache.
 KERNEL(STORE_THREADS) attention_store(
     int first_token, act* qkv, int stride, cached* cache, const int* positions, const int* rows,
-    const int* page_table, int pages_per_row, int heads, int kv_heads,
-    const float* q_norm, const float* k_norm, float eps, const float* frequencies, int turned,
-    float magnitude) {
+    const int* page_table, int pages_per_row, int heads, int kv_heads, TRANSFORM_PARAMETERS) {
     const int token = first_token + blockIdx.x, position = positions[token], dim = threadIdx.x % LANES * 8;
     const int page = page_table[(i64)rows[token] * pages_per_row + position / PAGE];
-    const HeadTransform transform(position, dim, q_norm, k_norm, eps, frequencies, turned, magnitude);
+    const HeadTransform transform = TRANSFORM(position, dim);
     ROLLED for (int first = 0; first < heads + 2 * kv_heads; first += STORE_THREADS / LANES) {
         const int head = first + threadIdx.x / LANES, key = head - heads, value = key - kv_heads;
         act* x = qkv + (i64)token * stride + head * DIM + dim;
         const uint4 raw = value < kv_heads ? load16(x) : uint4{};
-        const uint4 prepared = transform(raw, key < 0);
+        const uint4 prepared = transform(raw, key < 0 ? QUERY : value < 0 ? KEY : VALUE);
         if (key < 0) {
             store16(x, prepared);
         } else if (value < kv_heads) {  // the values of a page follow its keys like further heads
-            store_cached(cache + key_offset(page, position, key, kv_heads) + dim, value < 0 ? prepared : raw);
+            store_piece(cache + key_offset(page, key, kv_heads), (u32)position % PAGE, dim, prepared);
         }
     }
 }
@@ -39,6 +37,41 @@ struct Rows {
     }
     DEVICE act* tile(int row, int dim) const { return at(row + tile_row(), dim + tile_column()); }
 };
+
+// A thread's part in bringing KEYS keys, or their values, into shared memory. `find` says where in the cache
+// to `start`. After `land` and a barrier, they are there.
+#if FP8_CACHE
+// Bytes must become activations on the way, so they wait in registers.
+struct Copier {
+    static constexpr int PER_PAIR = 2 * THREADS / KEYS;  // threads to entries e and e + 8
+    const int pair = threadIdx.x / PER_PAIR, entry = pair + pair / 8 * 8, dim = threadIdx.x % PER_PAIR * 8;
+    TwoPieces held[LANES / PER_PAIR];
+
+    DEVICE int find(int) const { return piece_offset(pair % 8, dim); }
+    DEVICE void start(Rows, const cached* from) {
+        UNROLL for (int i = 0; i < LANES / PER_PAIR; i++) held[i].load(from, 0, 8 * PER_PAIR * i);
+        cp_commit();  // the queries
+    }
+    DEVICE void land(Rows to) const {
+        UNROLL for (int i = 0; i < LANES / PER_PAIR; i++)
+            UNROLL for (int n = 0; n < 2; n++)
+                store16(to.at(entry + 8 * n, dim + 8 * PER_PAIR * i), held[i][n]);
+        cp_wait<0>();
+    }
+};
+#else
+struct Copier {
+    static constexpr int PER_ENTRY = THREADS / KEYS;
+    const int entry = threadIdx.x / PER_ENTRY, dim = threadIdx.x % PER_ENTRY * 8;
+
+    DEVICE int find(int position) const { return piece_offset((u32)position % PAGE, dim); }
+    DEVICE void start(Rows to, const cached* from) const {
+        UNROLL for (int i = 0; i < DIM; i += 8 * PER_ENTRY) cp_async(to.at(entry, dim + i), from + i);
+        cp_commit();
+    }
+    DEVICE void land(Rows) const { cp_wait<0>(); }
+};
+#endif
 
 // A warp's running softmax over its 16 rows. A lane has `peak` and its share of `total` for two of them.
 struct Softmax {
@@ -72,7 +105,7 @@ struct Softmax {
 KERNEL(THREADS, 1) attention_prefill(
     act* out, const int* starts, const act* qkv, int stride, const cached* cache, const int* positions,
     const int* rows, const int* page_table, int pages_per_row, int heads, int kv_heads,
-    float scale, int window, int gated) {
+    float scale, float v_scale, int window, int gated) {
     extern __shared__ __align__(128) act shared[];
     const int start = starts[blockIdx.z], group = heads / kv_heads, kv_head = blockIdx.y;
     const int row_count = (starts[blockIdx.z + 1] - start) * group;
@@ -90,17 +123,10 @@ KERNEL(THREADS, 1) attention_prefill(
     const int own[] = {position_of(first_row + Tile::row(0)), position_of(first_row + Tile::row(2))};
     page_table += (i64)rows[start] * pages_per_row;
 
-    // A thread copies pieces of one key and its value. Unseen entries may hold NaN, so the nearest stands in.
-    constexpr int COPIERS = THREADS / KEYS;
-    const int entry = threadIdx.x / COPIERS, piece = threadIdx.x % COPIERS * 8;
-    const auto find = [&](int first_key) {
-        const int position = min(max(first_key + entry, oldest), newest);
-        return cache + key_offset(page_table[position / PAGE], position, kv_head, kv_heads) + piece;
-    };
-    const auto fetch = [&](const Rows& to, const cached* from) {
-        UNROLL for (int dim = 0; dim < DIM; dim += 8 * COPIERS)
-            copy_cached(to.at(entry, piece + dim), from + dim);
-        cp_commit();
+    Copier copier;
+    const auto find = [&](int first_key) {  // unseen entries may hold NaN, so the nearest stands in
+        const int position = min(max(first_key + copier.entry, oldest), newest);
+        return cache + key_offset(page_table[position / PAGE], kv_head, kv_heads) + copier.find(position);
     };
 
     ROLLED for (int i = lane_id(); i < 16 * LANES; i += 32) {
@@ -110,14 +136,14 @@ KERNEL(THREADS, 1) attention_prefill(
     }
     int first_key = oldest / KEYS * KEYS;
     const cached* source = find(first_key);
-    fetch(keys, source);
+    copier.start(keys, source);
 
     Softmax softmax;
     ROLLED for (; first_key <= newest; first_key += KEYS) {
         const bool sees = first_row < row_count && first_key <= warp_last;
-        cp_wait<0>();
+        copier.land(keys);
         __syncthreads();
-        fetch(values, source + value_offset(kv_heads));
+        copier.start(values, source + value_offset(kv_heads));
         source = find(first_key + KEYS);
 
         Tile scores[KEYS / 16] = {};
@@ -129,9 +155,9 @@ KERNEL(THREADS, 1) attention_prefill(
                         add_dots(scores[k], q, keys.tile(16 * k, dim) + outer);
                 }
         }
-        cp_wait<0>();
+        copier.land(values);
         __syncthreads();
-        if (first_key + KEYS <= newest) fetch(keys, source);
+        if (first_key + KEYS <= newest) copier.start(keys, source);
         if (!sees) continue;
 
         UNROLL for (Tile& tile : scores) FOR_TILE(n, i) tile.at[n][i] *= scale;
@@ -153,7 +179,7 @@ KERNEL(THREADS, 1) attention_prefill(
 
     // The results pass through the place of the warp's queries, to leave in 16-byte pieces.
     UNROLL for (int r = 0; r < 2; r++) {
-        const float inverse = __fdividef(1, warp_sum<4>(softmax.total[r]));
+        const float inverse = __fdividef(v_scale, warp_sum<4>(softmax.total[r]));
         UNROLL for (int n = 0; n < DIM / 8; n++) {
             const float* y = softmax.sum[n / 2].at[n % 2] + 2 * r;
             act* to = queries.at(Tile::row(2 * r), 8 * n) + Tile::column(0, 0);

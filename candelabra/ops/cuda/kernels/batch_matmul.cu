@@ -12,13 +12,13 @@ constexpr int TOKENS = 64, WARPS = 4, THREADS = 32 * WARPS, TILES = 2 * WARPS;
 
 struct Scaling {
     u32 scales[8];
-    unsigned short zeros[8];
+    unsigned short bytes[8];
 };
 
 struct Stage {  // `matmul._stage_bytes` is its size
     uint4 x[TOKENS * 8];
     uint4 codes[TILES][8 * Form::BITS];
-    Scaling scaling[TILES][SCALES<Form>];
+    Scaling scaling[TILES][Form::SPANS ? Form::SPANS : 1];
 };
 
 // Where 16-byte unit `unit` of a 128-byte row lies. Both one unit of 8 rows (ldmatrix) and four units of two
@@ -27,18 +27,18 @@ DEVICE int swizzled(int row, int unit) { return row * 8 + (unit ^ (row % 2 * 4 +
 
 // One warp: start to copy a chunk of `tile` into place `i` of the stage.
 template <class F>
-DEVICE void fetch_weights(Stage& stage, int i, const Matrix<F>& matrix, int tile, int chunk) {
+DEVICE void fetch_weights(Stage& stage, int i, const Matrix& matrix, int tile, int chunk) {
     const int lane = lane_id();
     UNROLL for (int j = 0; j < F::BITS / 4; j++) {
         const int row = 4 * j + lane / 8, unit = lane % 8;
         const int to = F::SPANS ? 32 * j + lane : swizzled(row, unit);
         const int from = F::SPANS ? chunk * 8 * F::BITS + to : (row * matrix.chunks + chunk) * 8 + unit;
-        cp_async(&stage.codes[i][to], matrix.codes_of(tile) + from);
+        cp_async(&stage.codes[i][to], matrix.codes_of<F>(tile) + from);
     }
-    const int span = lane / 3, piece = lane % 3;  // two pieces of scales, one of zeros
-    if (span < F::SPANS && (piece < 2 || F::ZEROS)) {
-        const u32 at = 8 * (tile * matrix.groups + matrix.group_of(chunk, span));
-        const void* from = piece < 2 ? (const void*)(matrix.scales + at + 4 * piece) : matrix.zeros + at;
+    const int span = lane / 3, piece = lane % 3;  // two pieces of scales, one of bytes
+    if (span < F::SPANS && (piece < 2 ? F::IS_SCALED : F::HAS_BYTES)) {
+        const u32 at = 8 * (tile * matrix.groups + matrix.group_of<F>(chunk, span));
+        const void* from = piece < 2 ? (const void*)(matrix.scales + at + 4 * piece) : matrix.bytes_at(at);
         cp_async(reinterpret_cast<uint4*>(stage.scaling[i]) + lane, from);
     }
 }
@@ -51,13 +51,12 @@ template <class F> DEVICE Operands<F> read_weights(const Stage& stage, int i) {
             ldmatrix(operands.a[m], &stage.codes[i][swizzled(lane % 16, 2 * m + lane / 16)]);
         return operands;
     } else {
-        Chunk<F> chunk;
+        Chunk<F> chunk = {};
         UNROLL for (int j = 0; j < F::BITS / 4; j++) chunk.codes[j] = stage.codes[i][32 * j + lane];
-        UNROLL for (int span = 0; span < F::SPANS; span++) {
-            const Scaling& scaling = stage.scaling[i][span];
-            chunk.scales[span] = scaling.scales[lane / 4];
-            chunk.zeros[span] = F::ZEROS ? scaling.zeros[lane / 4] : 0;
-        }
+        UNROLL for (int span = 0; span < F::IS_SCALED * F::SPANS; span++)
+            chunk.scales[span] = stage.scaling[i][span].scales[lane / 4];
+        UNROLL for (int h = 0; h < F::HAS_BYTES * BYTES<F>; h++)
+            chunk.bytes[h] = stage.scaling[i][own_span<F>(h)].bytes[lane / 4];
         return unpack(chunk);
     }
 }
@@ -78,7 +77,7 @@ batch_matmul(OUTPUT_PARAMETERS(out), MATRIX_PARAMETERS(w), const uint4* x, int t
     const Group<TOKENS> group(groups, blockIdx.z, tokens);
     if (!group.count) return;
     const Output out = OUTPUT(out);
-    const Matrix<Form> matrix = MATRIX(Form, w);
+    const Matrix matrix = MATRIX(w);
     const Place place = place_in_grid();
 
     // A thread copies one unit of one token in each run of 16. Slots past the group repeat its last token.
@@ -100,7 +99,7 @@ batch_matmul(OUTPUT_PARAMETERS(out), MATRIX_PARAMETERS(w), const uint4* x, int t
             Stage& stage = stages[next % STAGES];
             const int chunk = first + next;
             UNROLL for (int i = 0; i < 2; i++)
-                fetch_weights(stage, 2 * warp_id() + i, matrix, tiles[i], chunk);
+                fetch_weights<Form>(stage, 2 * warp_id() + i, matrix, tiles[i], chunk);
             UNROLL for (int run = 0; run < TOKENS / 16; run++) {
                 if (16 * run < group.count)
                     cp_async(&stage.x[128 * run + swizzled(slot, unit)], x + inputs[run] + chunk * 8);
@@ -119,12 +118,16 @@ batch_matmul(OUTPUT_PARAMETERS(out), MATRIX_PARAMETERS(w), const uint4* x, int t
         }
     }
 
+    const Gain gains[] = {matrix.gain_of(tiles[0]), matrix.gain_of(tiles[1])};
     cp_wait<0>();
     __syncthreads();
     const Sums sums{reinterpret_cast<float*>(stages), TILES * TILE, 1, TILES * TILE};
     UNROLL for (int octet = 0; octet < TOKENS / 8; octet++) {
         if (octet % 2 == 0 && 8 * octet >= group.count) break;
-        UNROLL for (int i = 0; i < 2; i++) sums.put(8 * octet, (2 * warp_id() + i) * TILE, c[octet][i]);
+        UNROLL for (int i = 0; i < 2; i++) {
+            gains[i].apply<Form>(c[octet][i]);
+            sums.put(8 * octet, (2 * warp_id() + i) * TILE, c[octet][i]);
+        }
     }
     out.write<THREADS>(sums, group, place);
 }

@@ -1,4 +1,4 @@
-// A large batch's mixture of experts, but for its matrix products. Define: PER_LANE.
+// A large batch's mixture of experts, but for its matrix products.
 #include "routing.cuh"
 
 // A warp for each token.
@@ -10,9 +10,9 @@ KERNEL(128) choose_experts(ROUTING_PARAMETERS(routing), int tokens) {
 // One block: a counting sort of the pairs by expert, into the table that `Group` reads. The atomics decide
 // only which tokens share a group, and no token's result depends on that.
 KERNEL(1024) group_pairs(int* groups, int group_count, u32 capacity, const int* chosen, int pairs) {
-    __shared__ u32 counts[32 * PER_LANE], slots[32 * PER_LANE];
+    __shared__ u32 counts[MAX_EXPERTS], slots[MAX_EXPERTS];
     const int thread = threadIdx.x, threads = blockDim.x, width = 2 + capacity;
-    ROLLED for (int expert = thread; expert < 32 * PER_LANE; expert += threads) counts[expert] = 0;
+    ROLLED for (int expert = thread; expert < MAX_EXPERTS; expert += threads) counts[expert] = 0;
     ROLLED for (int group = thread; group < group_count; group += threads)
         groups[group * width] = groups[group * width + 1] = 0;
     __syncthreads();
@@ -20,7 +20,7 @@ KERNEL(1024) group_pairs(int* groups, int group_count, u32 capacity, const int* 
     __syncthreads();
     if (warp_id() == 0) {
         int used = 0;
-        ROLLED for (int expert = thread; expert < 32 * PER_LANE; expert += 32) {
+        ROLLED for (int expert = thread; expert < MAX_EXPERTS; expert += 32) {
             const int count = counts[expert], needed = (count + capacity - 1) / capacity;
             int through = needed;
             UNROLL for (int step = 1; step < 32; step *= 2) {

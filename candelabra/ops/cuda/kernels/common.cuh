@@ -66,10 +66,14 @@ DEVICE uint4 pack8(const float (&x)[8]) {
     return {pack2(x[0], x[1]), pack2(x[2], x[3]), pack2(x[4], x[5]), pack2(x[6], x[7])};
 }
 
+DEVICE void operator+=(float4& a, float4 b) { a.x += b.x, a.y += b.y, a.z += b.z, a.w += b.w; }
+
 DEVICE float sigmoid(float x) { return __fdividef(1, 1 + __expf(-x)); }
 DEVICE float silu(float x) { return x * sigmoid(x); }
 
 // ---- Accesses of 16 bytes, which must be aligned to 16 bytes. ----
+
+DEVICE u32 word(uint4 v, int i) { return i == 0 ? v.x : i == 1 ? v.y : i == 2 ? v.z : v.w; }
 
 DEVICE uint4 load16(const void* from) { return *static_cast<const uint4*>(from); }
 DEVICE void store16(void* to, uint4 value) { *static_cast<uint4*>(to) = value; }

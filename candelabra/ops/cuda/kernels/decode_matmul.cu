@@ -2,7 +2,7 @@
 #include "decode_matmul.cuh"
 
 // With three blocks on each multiprocessor, a matrix of 5,120 rows is one wave and has no slow tail.
-constexpr bool IS_LEAN = TOKENS == 8 && FORM::SPANS < 4 && __CUDA_ARCH__ >= 800;
+constexpr bool IS_LEAN = TOKENS == 8 && FORM::IS_SCALED * FORM::SPANS < 4 && __CUDA_ARCH__ >= 800;
 constexpr int REGISTERS = IS_LEAN ? 80 : 128;
 
 KERNEL(DECODE_THREADS, IS_LEAN ? 3 : 2)
@@ -11,5 +11,6 @@ decode_matmul(OUTPUT_PARAMETERS(out), MATRIX_PARAMETERS(w), const act* x, int to
     __shared__ __align__(16) float sums[TOKENS * DECODE_WARPS * TILE];
     const Group<TOKENS> group(groups, blockIdx.z, tokens);
     if (!group.count) return;
-    multiply_strip<REGISTERS>(sums, OUTPUT(out), MATRIX(FORM, w), tiles, x, group, share, place_in_grid());
+    const Place place = place_in_grid();
+    multiply_strip<REGISTERS, OneOf<FORM>>(sums, OUTPUT(out), MATRIX(w), tiles, x, group, share, place);
 }

@@ -22,19 +22,18 @@ template <class Form> struct Cursor {
         uint4 x[OCTETS][2];
     };
 
-    const Matrix<Form>& matrix;
+    const Matrix& matrix;
     int chunk;
     const uint4 *codes, *x[OCTETS];
     u32 scales;
 
     // A group's slot reads row `group.row(slot) / share` of `inputs`. Lanes past the group repeat its last.
-    DEVICE Cursor(const Matrix<Form>& matrix, int tile, int chunk, const act* inputs,
-                  const Group<TOKENS>& group, u32 share)
+    DEVICE Cursor(const Matrix& matrix, int tile, int chunk, const act* inputs, const Group<TOKENS>& group,
+                  u32 share)
         : matrix(matrix), chunk(chunk) {
         const int g = lane_id() / 4, t = lane_id() % 4;
-        tile += group.expert * matrix.tiles;
         const int mine = Form::SPANS ? lane_id() : g * matrix.chunks * 8 + t;
-        codes = matrix.codes_of(tile) + (chunk * STEP + mine);
+        codes = matrix.codes_of<Form>(tile) + (chunk * STEP + mine);
         scales = 8 * tile * matrix.groups + g;
         UNROLL for (int o = 0; o < OCTETS; o++) {
             const u32 row = group.row(min(8 * o + g, group.count - 1)) / share;
@@ -47,11 +46,11 @@ template <class Form> struct Cursor {
             const uint4* row = Form::SPANS ? codes : codes + i % 2 * 64 * matrix.chunks;  // g or g + 8
             to.weights.codes[i] = load16_once(row + (ahead * STEP + (Form::SPANS ? 32 * i : i / 2 * 4)));
         }
-        UNROLL for (int span = 0; span < Form::SPANS; span++) {
-            const u32 at = scales + 8 * matrix.group_of(chunk + ahead, span);
-            to.weights.scales[span] = __ldg(matrix.scales + at);
-            to.weights.zeros[span] = Form::ZEROS ? __ldg(matrix.zeros + at) : 0;
-        }
+        const auto place = [&](int span) { return scales + 8 * matrix.group_of<Form>(chunk + ahead, span); };
+        UNROLL for (int span = 0; span < Form::IS_SCALED * Form::SPANS; span++)
+            to.weights.scales[span] = __ldg(matrix.scales + place(span));
+        UNROLL for (int h = 0; h < Form::HAS_BYTES * BYTES<Form>; h++)
+            to.weights.bytes[h] = __ldg(matrix.bytes_at(place(own_span<Form>(h))));
         UNROLL for (int i = 0; i < 2 * OCTETS; i++)
             to.x[i / 2][i % 2] = __ldg(x[i / 2] + (8 * ahead + i % 2 * 4));
     }
@@ -64,24 +63,20 @@ template <class Form> struct Cursor {
 
 // The chunks that fit in a thread's registers without spills. It has no effect on results.
 template <class Form> DEVICE constexpr int ring_depth(int registers) {
-    if (__CUDA_ARCH__ < 800) return Form::SPANS < (__CUDA_ARCH__ < 750 ? 2 : 4) ? 2 : 1;  // hungrier mmas
-    const int each = Form::BITS + Form::SPANS * (1 + Form::ZEROS) + 8 * OCTETS;
+    constexpr int SUMS = Form::IS_SCALED * Form::SPANS;  // each needs an accumulator of its own
+    if (__CUDA_ARCH__ < 800) return SUMS < (__CUDA_ARCH__ < 750 ? 2 : 4) ? 2 : 1;  // hungrier mmas
+    if (SUMS == 4) return Form::BITS + 4 * OCTETS < 16 ? 2 : 1;
+    const int each = Form::BITS + SUMS + Form::HAS_BYTES * BYTES<Form> + 8 * OCTETS;
     const int fitting = (registers - 16 - 20 * OCTETS) / each;
     return fitting < 2 ? 2 : fitting < 4 ? fitting : 4;
 }
 
-// One warp: c [octet][16 rows, 8 tokens] += part `slice` of a tile's columns, times x.
-// `slices` is a power of two.
-template <int REGISTERS, class Form>
-DEVICE void multiply_slice(float (&c)[OCTETS][4], const Matrix<Form>& matrix, int tile, int slice, int slices,
-                           const act* x, const Group<TOKENS>& group, u32 share) {
-    constexpr int DEPTH = ring_depth<Form>(REGISTERS);
-    const int first = matrix.chunks * slice >> log2_of(slices);
-    const int end = matrix.chunks * (slice + 1) >> log2_of(slices);
-    Cursor<Form> cursor(matrix, tile, first, x, group, share);
+// Add the chunks from the cursor's to `end`.
+template <int DEPTH, class Form>
+DEVICE void multiply_chunks(float (&c)[OCTETS][4], Cursor<Form> cursor, int end) {
     typename Cursor<Form>::Loaded ring[DEPTH] = {};
     UNROLL for (int d = 0; d < DEPTH; d++) {
-        if (first + d < end) cursor.load(ring[d], d);
+        if (cursor.chunk + d < end) cursor.load(ring[d], d);
     }
     ROLLED for (; cursor.chunk < end; cursor.advance(DEPTH)) {
         UNROLL for (int d = 0; d < DEPTH; d++) {
@@ -94,15 +89,33 @@ DEVICE void multiply_slice(float (&c)[OCTETS][4], const Matrix<Form>& matrix, in
     }
 }
 
+// One warp: c [octet][16 rows, 8 tokens], which starts as zeros, becomes part `slice` of a tile's columns,
+// times x. `slices` is a power of two.
+template <int REGISTERS, int INDEX = 0, class Form, class... Others>
+DEVICE void multiply_slice(OneOf<Form, Others...>, float (&c)[OCTETS][4], const Matrix& matrix, int tile,
+                           int slice, int slices, const act* x, const Group<TOKENS>& group, u32 share) {
+    if constexpr (sizeof...(Others) > 0) {
+        if (matrix.form != INDEX)
+            return multiply_slice<REGISTERS, INDEX + 1>(OneOf<Others...>{}, c, matrix, tile, slice, slices, x,
+                                                        group, share);
+    }
+    const int first = matrix.chunks * slice >> log2_of(slices);
+    const int end = matrix.chunks * (slice + 1) >> log2_of(slices);
+    tile += group.expert * matrix.tiles;
+    const Gain gain = matrix.gain_of(tile);  // asked early, so that nothing waits for it
+    multiply_chunks<ring_depth<Form>(REGISTERS)>(c, Cursor<Form>(matrix, tile, first, x, group, share), end);
+    UNROLL for (int o = 0; o < OCTETS; o++) gain.apply<Form>(c[o]);
+}
+
 // One block: a strip of 1, 2, 4 or 8 `tiles`. The warps that share a tile split its columns.
-template <int REGISTERS, class Form>
-DEVICE void multiply_strip(float* shared, const Output& out, const Matrix<Form>& matrix, int tiles,
-                           const act* x, const Group<TOKENS>& group, int share, Place place) {
+template <int REGISTERS, class Forms>
+DEVICE void multiply_strip(float* shared, const Output& out, const Matrix& matrix, int tiles, const act* x,
+                           const Group<TOKENS>& group, int share, Place place) {
     const int shift = log2_of(tiles), slices = DECODE_WARPS >> shift;
     const int tile = out.tile(place.strip, tiles, warp_id() & (tiles - 1));
     const int slice = place.split * slices + (warp_id() >> shift);
     float c[OCTETS][4] = {};
-    multiply_slice<REGISTERS>(c, matrix, tile, slice, place.splits * slices, x, group, share);
+    multiply_slice<REGISTERS>(Forms{}, c, matrix, tile, slice, place.splits * slices, x, group, share);
     const Sums sums{shared, DECODE_WARPS * TILE, slices, tiles * TILE};
     UNROLL for (int o = 0; o < OCTETS; o++) sums.put(8 * o, warp_id() * TILE, c[o]);
     out.write<DECODE_THREADS>(sums, group, place);

@@ -1,5 +1,5 @@
 // The first of the three launches of a small batch's mixture of experts: all that needs no routed weights.
-// Defines: SHARED (a form), TOKENS, PER_LANE.
+// Define: TOKENS.
 //
 // The first blocks multiply by the router, a tile each, and the last of them to finish chooses the experts
 // and groups the tokens. Meanwhile the others keep the memory busy with the shared expert's gate and up.
@@ -30,12 +30,12 @@ decode_route(ROUTING_PARAMETERS(routing), int* groups, u32* counter, MATRIX_PARA
     const Group<TOKENS> all(nullptr, 0, tokens);
     if (const int block = (int)blockIdx.x - router_tiles; block >= 0) {
         const Place place{block / splits, block % splits, splits, block / splits};
-        multiply_strip<128>(sums, OUTPUT(hidden), MATRIX(SHARED, gate_up), tiles, x, all, 1, place);
+        multiply_strip<128, AnyForm>(sums, OUTPUT(hidden), MATRIX(gate_up), tiles, x, all, 1, place);
         return;
     }
     const Routing routing = ROUTING(routing);
     const Output logits{routing_logits, routing.stride, routing.stride, true};
-    multiply_strip<128>(sums, logits, MATRIX(Plain, router), 1, x, all, 1, {(int)blockIdx.x, 0, 1});
+    multiply_strip<128, OneOf<Plain>>(sums, logits, MATRIX(router), 1, x, all, 1, {(int)blockIdx.x, 0, 1});
     if (!is_last_block(counter, router_tiles)) return;
     ROLLED for (int token = warp_id(); token < tokens; token += DECODE_WARPS) {
         const int expert = routing.choose(token);

@@ -37,8 +37,6 @@ DEVICE Place place_in_grid() {
     return {(int)blockIdx.x, (int)blockIdx.y, (int)gridDim.y, int(blockIdx.z * gridDim.x + blockIdx.x)};
 }
 
-DEVICE void operator+=(float4& a, float4 b) { a.x += b.x, a.y += b.y, a.z += b.z, a.w += b.w; }
-
 // Sums in shared memory: for each token, `terms` runs of `width` columns (a power of two) side by side.
 struct Sums {
     float* data;

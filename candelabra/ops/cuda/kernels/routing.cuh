@@ -1,6 +1,8 @@
-// The choice of a token's experts. Define: PER_LANE, the number of experts over 32, rounded up.
+// The choice of a token's experts.
 #pragma once
 #include "common.cuh"
+
+constexpr int MAX_EXPERTS = 512;
 
 struct Routing {
     const float* logits;  // [tokens][stride]: the experts', then the shared expert's
@@ -10,10 +12,13 @@ struct Routing {
     float* weights;  // [tokens][top_k + 1]: the last is the shared expert's
 
     // One warp. Lane k < top_k returns the k-th expert.
-    //
+    DEVICE int choose(int token) const {
+        return experts <= 256 ? choose_among<256 / 32>(token) : choose_among<MAX_EXPERTS / 32>(token);
+    }
+
     // Lanes hold runs of logits as integers that sort alike, so even NaNs give distinct, valid experts.
     // The lowest lane with the largest key has the lowest such expert: a round needs one reduction, not two.
-    DEVICE int choose(int token) const {
+    template <int PER_LANE> DEVICE int choose_among(int token) const {
         const int lane = lane_id();
         const float* row = logits + token * stride;
         const float gate = shared ? __ldcg(row + experts) : 0;

@@ -1,53 +1,55 @@
-// The ops that treat each token alone: one block a row, 8 elements a thread at a time.
-// The define ROUNDS says how many times a block must go round to cover a row.
+// The ops that treat each token alone: one block a row. A thread takes 4 elements at a time, so that a warp's
+// accesses to fp32 are contiguous. The define ROUNDS says how often a block may have to go round a row.
 #include "common.cuh"
 
 constexpr int THREADS = 256;
 
 #define FOR_PIECES(round, i, width) \
     UNROLL for (int round = 0; round < ROUNDS; round++) \
-        if (const int i = 8 * (round * THREADS + threadIdx.x); i < width)
+        if (const int i = round * THREADS + threadIdx.x; i < width / 4)
 
-KERNEL(THREADS) embed(float* out, int width, const act* table, int stride, int first, int count, float scale,
-                      const int* tokens, const int* rows, const int* last_tokens) {
+using Four = uint2;  // activations
+
+DEVICE float4 scaled(Four x, float scale) {
+    const float2 a = unpack2(x.x), b = unpack2(x.y);
+    return {scale * a.x, scale * a.y, scale * b.x, scale * b.y};
+}
+
+KERNEL(THREADS) embed(float4* out, int width, const Four* table, int stride, int first, int count,
+                      float scale, const int* tokens, const int* rows, const int* last_tokens) {
     const int token = tokens[blockIdx.x];
     const i64 index = (token < 0 ? last_tokens[rows[blockIdx.x]] : token) - first;
-    FOR_PIECES(round, i, width) {
-        float x[8] = {};
-        if (0 <= index && index < count) load8(x, table + index * stride + i);
-        UNROLL for (int j = 0; j < 8; j++) x[j] *= scale;
-        store8(out + (i64)blockIdx.x * width + i, x);
-    }
+    const bool is_held = 0 <= index && index < count;
+    out += (i64)blockIdx.x * width / 4, table += index * stride / 4;
+    FOR_PIECES(round, i, width) out[i] = is_held ? scaled(table[i], scale) : float4{};
 }
 
 // In decode this is all latency, so all loads are issued before any is awaited, and made only once.
-KERNEL(THREADS) add_norm(act* out, int width, float* residual, const act* x, float scale, const float* weight,
-                         float eps) {
-    const i64 row = (i64)blockIdx.x * width;
-    float sum[ROUNDS][8], gain[ROUNDS][8], squares = 0;
-    uint4 packed[ROUNDS] = {};
+KERNEL(THREADS) add_norm(Four* out, int width, float4* residual, const Four* x, float scale,
+                         const float4* weight, float eps) {
+    const i64 row = (i64)blockIdx.x * width / 4;
+    float4 sum[ROUNDS], gain[ROUNDS];
+    Four added[ROUNDS] = {};
+    float squares = 0;
     FOR_PIECES(round, i, width) {
-        load8(sum[round], residual + row + i);
-        load8(gain[round], weight + i);
-        if (x) packed[round] = load16(x + row + i);
+        sum[round] = residual[row + i], gain[round] = weight[i];
+        if (x) added[round] = x[row + i];
     }
     FOR_PIECES(round, i, width) {
-        float added[8];
-        unpack8(added, packed[round]);
-        UNROLL for (int j = 0; j < 8; j++) {
-            sum[round][j] += scale * added[j];
-            squares += sum[round][j] * sum[round][j];
-        }
-        if (x) store8(residual + row + i, sum[round]);
+        float4& y = sum[round];
+        y += scaled(added[round], scale);
+        squares += y.x * y.x + y.y * y.y + y.z * y.z + y.w * y.w;
+        if (x) residual[row + i] = y;
     }
     const float inverse = rsqrtf(block_sum<THREADS>(squares) / width + eps);
     FOR_PIECES(round, i, width) {
-        UNROLL for (int j = 0; j < 8; j++) sum[round][j] *= inverse * gain[round][j];
-        store8(out + row + i, sum[round]);
+        const float4 y = sum[round], g = gain[round];
+        out[row + i] = {pack2(y.x * inverse * g.x, y.y * inverse * g.y),
+                        pack2(y.z * inverse * g.z, y.w * inverse * g.w)};
     }
 }
 
-KERNEL(THREADS) gather(act* out, int width, const act* x, const int* index) {
-    x += (i64)index[blockIdx.x] * width;
-    FOR_PIECES(round, i, width) store16(out + (i64)blockIdx.x * width + i, load16(x + i));
+KERNEL(THREADS) gather(Four* out, int width, const Four* x, const int* index) {
+    out += (i64)blockIdx.x * width / 4, x += (i64)index[blockIdx.x] * width / 4;
+    FOR_PIECES(round, i, width) out[i] = x[i];
 }

@@ -1,0 +1,89 @@
+// The forms that weights take in a kernel: how a form's fields become activations for the tensor cores.
+//
+// The mma only ever gets numbers that both activation types hold exactly, so a weight loses no bit:
+// an integer less its zero point, an fp8 value, or an fp4 value times its fp8 scale. An fp16 scale would not
+// fit, so it multiplies the fp32 sum of a span of columns, at one FMA for up to four mmas.
+//
+//   BITS       of a field
+//   SPANS      the runs of columns in a chunk that may lie in different groups; 0 for plain weights
+//   IS_SCALED  each row of a group has an fp16 scale
+//   HAS_BYTES  each row of a group has a byte: a zero point, or an fp8 scale
+//   UNIT       what the sums must still be multiplied by
+//   prepare    turns the byte at the bottom of each half of a word into an activation
+//   values     the fields at `bit` of each half of a word, given their row's prepared byte in both halves
+#pragma once
+#include "small_floats.cuh"
+
+constexpr int TILE = 16, CHUNK = 64;
+
+struct Plain {
+    static constexpr int BITS = 16, SPANS = 0;
+    static constexpr bool IS_SCALED = false, HAS_BYTES = false;
+};
+
+// SPAN divides the group size.
+template <int FIELD_BITS, int SPAN> struct Integer {
+    static constexpr int BITS = FIELD_BITS, SPANS = CHUNK / SPAN, UNIT = 1;
+    static constexpr bool IS_SCALED = true, HAS_BYTES = true;
+
+    static DEVICE u32 values(u32 fields, int bit, u32 zero) { return subtract(prepare(fields >> bit), zero); }
+
+    // The field plus a constant, with no conversion: put into the mantissa of BASE, it adds to BASE.
+    static DEVICE u32 prepare(u32 fields) {
+        if constexpr (BITS <= ACT_MANTISSA) return mask_xor(fields, ((1 << BITS) - 1) * 0x10001, BASE);
+        // bf16 has room for 7 bits. The eighth lands on an exponent, where it turns 256 into 128.
+        // The difference is the field less 128.
+        return subtract(mask_xor(fields, 0x007f007f, BASE), mask_xor(fields, 0x00800080, BASE | 0x00800080));
+    }
+
+  private:
+    static constexpr u32 BASE = powers_of_2(ACT_MANTISSA);  // its last bit is worth 1
+
+    // (a & b) ^ c. Left to itself, the compiler spends an instruction on each constant.
+    static DEVICE u32 mask_xor(u32 a, u32 b, u32 c) {
+        asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(a) : "r"(b), "r"(c));
+        return a;
+    }
+
+    static DEVICE u32 subtract(u32 a, u32 b) {
+#if BF16
+        asm("fma.rn.bf16x2 %0, %1, %2, %0;" : "+r"(a) : "r"(b), "r"(0xbf80bf80));  // sm_80 has no bf16 sub
+#else
+        asm("sub.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+#endif
+        return a;
+    }
+};
+
+// Names without commas, which a define cannot hold.
+template <int SPAN> using Int4 = Integer<4, SPAN>;
+template <int SPAN> using Int8 = Integer<8, SPAN>;
+
+template <int SPAN> struct Fp8 {
+    static constexpr int BITS = 8, SPANS = CHUNK / SPAN, UNIT = 1;
+    static constexpr bool IS_SCALED = true, HAS_BYTES = false;
+
+    static DEVICE u32 prepare(u32) { return 0; }
+    static DEVICE u32 values(u32 fields, int bit, u32) { return from_fp8(fields, bit); }
+};
+
+// One multiplication both applies the scale and makes up the difference of the biases, but for UNIT: with all
+// of it, a scale of 448 would overflow. Each lane scales its own columns, so any group size costs the same.
+struct Fp4 {
+    static constexpr int BITS = 4, SPANS = 4, UNIT = 1 << 7;
+    static constexpr bool IS_SCALED = false, HAS_BYTES = true;
+
+    static DEVICE u32 prepare(u32 scales) {
+        return multiply2(from_fp8(scales, 0), powers_of_2(ACT_BIAS - FP4_BIAS - 7));
+    }
+    static DEVICE u32 values(u32 fields, int bit, u32 scales) {
+        return multiply2(widen<4>(fields, bit), scales);
+    }
+};
+
+// The forms that a kernel is compiled for. One that takes two matrices picks their forms as it runs, or there
+// would be a variant of it for every pair.
+template <class... Forms> struct OneOf {};
+
+// In the order of `packing.FORMS`.
+using AnyForm = OneOf<Plain, Int4<16>, Int4<32>, Int4<64>, Int8<16>, Int8<64>, Fp8<16>, Fp8<64>, Fp4>;
