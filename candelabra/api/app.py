@@ -1,38 +1,76 @@
-"""The table of routes, and those that only report on the server."""
-
-import time
-from functools import partial
+"""The table of routes, and what stands before them."""
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
-from starlette.routing import Route
 
-from candelabra.api.openai.chat import chat_completions
-from candelabra.api.openai.completions import completions
-from candelabra.api.openai.errors import error_response
+from candelabra.api import status
+from candelabra.api.access import KeyCheck
+from candelabra.api.anthropic.body import MessagesBody
+from candelabra.api.anthropic.messages import count_tokens, messages
+from candelabra.api.endpoint import Endpoint
+from candelabra.api.errors import error_response
+from candelabra.api.openai import extras
+from candelabra.api.openai.chat import chat_batch, chat_completions
+from candelabra.api.openai.chat_body import ChatBatchBody, ChatBody
+from candelabra.api.openai.completions import CompletionBody, completions
+from candelabra.api.openapi import openapi_routes
 from candelabra.api.page import page_routes
-from candelabra.api.service import Failed, Loading, Service
-from candelabra.api.tokens import detokenize, tokenize, tokenizer_info
-from candelabra.api.transport import JsonResponse, note_departure
+from candelabra.api.responses.body import ResponsesBody
+from candelabra.api.responses.routes import Responses
+from candelabra.api.service import Service
+from candelabra.api.transport import note_departure
 from candelabra.errors import CandelabraError
 
-STARTED = int(time.time())
+
+def endpoints() -> list[Endpoint]:
+    responses = Responses()
+    return [
+        Endpoint("POST", "/v1/chat/completions", chat_completions, (ChatBody,)),
+        Endpoint("POST", "/v1/completions", completions, (CompletionBody,)),
+        Endpoint("POST", "/v1/responses", responses.create, (ResponsesBody,)),
+        Endpoint("GET", "/v1/responses/{id}", responses.retrieve),
+        Endpoint("POST", "/v1/responses/{id}/cancel", responses.cancel),
+        Endpoint("POST", "/v1/messages", messages, (MessagesBody,)),
+        Endpoint("POST", "/v1/messages/count_tokens", count_tokens, (MessagesBody,)),
+        Endpoint("POST", "/v1/chat/completions/batch", chat_batch, (ChatBatchBody,)),
+        Endpoint("POST", "/v1/chat/completions/render", extras.render_chat, (ChatBody,)),
+        Endpoint("POST", "/v1/completions/render", extras.render_completions, (CompletionBody,)),
+        Endpoint("POST", "/invocations", extras.invocations, (ChatBody, CompletionBody)),
+        Endpoint("POST", "/tokenize", extras.tokenize, (extras.TokenizeBody, ChatBody)),
+        Endpoint("POST", "/detokenize", extras.detokenize, (extras.DetokenizeBody,)),
+        Endpoint("GET", "/tokenizer_info", extras.tokenizer_info),
+        Endpoint("GET", "/v1/models", status.models),
+        Endpoint("GET", "/health", status.health),
+        Endpoint("GET POST", "/ping", status.health),
+        Endpoint("GET", "/load", status.load),
+        Endpoint("GET", "/metrics", status.metrics),
+        Endpoint("GET", "/version", status.version),
+    ]
 
 
 def create_app(service: Service) -> Starlette:
+    settings, table, page = service.settings, endpoints(), page_routes(service.settings.ui)
+    middleware = []
+    if settings.allowed_origins:  # first, because a browser's preflight carries no key
+        middleware.append(
+            Middleware(
+                CORSMiddleware, settings.allowed_origins, allow_methods=["GET", "POST"], allow_headers=["*"]
+            )
+        )
+    if settings.api_keys:
+        open_paths = {"/health", "/ping", *(route.path for route in page)}
+        middleware.append(Middleware(KeyCheck, settings.api_keys, open_paths))
     return Starlette(
         routes=[
-            Route("/v1/chat/completions", partial(chat_completions, service), methods=["POST"]),
-            Route("/v1/completions", partial(completions, service), methods=["POST"]),
-            Route("/v1/models", partial(models, service)),
-            Route("/tokenize", partial(tokenize, service), methods=["POST"]),
-            Route("/detokenize", partial(detokenize, service), methods=["POST"]),
-            Route("/tokenizer_info", partial(tokenizer_info, service)),
-            Route("/health", partial(health, service)),
-            *page_routes(service.settings.ui),
+            *(endpoint.route(service) for endpoint in table),
+            *openapi_routes(table, bool(settings.api_keys)),
+            *page,
         ],
+        middleware=middleware,
         exception_handlers={
             CandelabraError: error_response,
             HTTPException: error_response,
@@ -40,32 +78,6 @@ def create_app(service: Service) -> Starlette:
             Exception: error_response,  # Starlette raises these again afterwards, for the log
         },
     )
-
-
-async def models(service: Service, request: Request) -> Response:
-    capacity = service.engine.capacity
-    model = {
-        "id": service.settings.name,
-        "object": "model",
-        "created": STARTED,
-        "owned_by": "candelabra",
-        "max_model_len": capacity.max_model_len if capacity else None,
-    }
-    return JsonResponse({"object": "list", "data": [model]})
-
-
-async def health(service: Service, request: Request) -> Response:
-    try:
-        service.ready()
-    except Failed as failure:
-        return JsonResponse({"status": "failed", "cause": str(failure)}, 503)
-    except Loading:
-        ranks = [
-            {"rank": rank, "phase": beat.phase, "loaded": beat.loaded, "total": beat.total}
-            for rank, beat in enumerate(service.engine.heartbeats)
-        ]
-        return JsonResponse({"status": "loading", "ranks": ranks}, 503)
-    return JsonResponse({"status": "ready"})
 
 
 async def client_left(request: Request, error: Exception) -> Response:

@@ -1,27 +1,34 @@
 """What the HTTP layer reads from a model's folder."""
 
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
+from msgspec.structs import replace
 
+from candelabra.api.conversation import Json
+from candelabra.api.history import Fitter
 from candelabra.api.sampling import SamplingOptions
 from candelabra.api.template import ChatTemplate
 from candelabra.api.tokenizer import Tokenizer
 from candelabra.comm.messages import Sampling
 from candelabra.errors import CandelabraError
 from candelabra.files import read_json, read_text
+from candelabra.settings import Settings
 
 T = TypeVar("T")
 
 
-class Checkpoint(Struct, frozen=True):
+class Checkpoint(Struct, frozen=True, kw_only=True):
     tokenizer: Tokenizer
+    special_tokens: dict[str, str]
     template: ChatTemplate | None
+    fitter: Fitter | None  # for that template
+    variables: Json  # its defaults
     defaults: Sampling
     stop_tokens: frozenset[int]
-    special_tokens: dict[str, str]
+    max_tokens: int | None  # of any reply
 
 
 class TextConfig(Struct):
@@ -36,6 +43,14 @@ class GenerationConfig(SamplingOptions):
     eos_token_id: int | list[int] | None = None
     do_sample: bool | None = None
 
+    def over(self, defaults: Sampling) -> Sampling:
+        sampling = super().over(defaults)
+        return replace(sampling, temperature=0.0) if self.do_sample is False else sampling
+
+
+class Overrides(GenerationConfig, forbid_unknown_fields=True):
+    max_new_tokens: Annotated[int, Meta(ge=1)] | None = None
+
 
 class NamedTemplate(Struct):
     name: str
@@ -46,7 +61,8 @@ class TemplateHolder(Struct):
     chat_template: str | list[NamedTemplate] | None = None
 
 
-def read_checkpoint(folder: Path) -> Checkpoint:
+def read_checkpoint(folder: Path, settings: Settings) -> Checkpoint:
+    overrides = convert(settings.generation_config, Overrides, "--override-generation-config")
     tokenizer = Tokenizer(folder / "tokenizer.json")
     config = read_as(Config, folder / "config.json", required=True)
     generation = read_as(GenerationConfig, folder / "generation_config.json")
@@ -55,6 +71,7 @@ def read_checkpoint(folder: Path) -> Checkpoint:
     # Each of these files is known to leave out a token that ends a turn.
     stop_tokens: set[int] = set()
     for ids in (
+        overrides.eos_token_id,
         generation.eos_token_id,
         config.eos_token_id,
         config.text_config.eos_token_id if config.text_config else None,
@@ -62,11 +79,21 @@ def read_checkpoint(folder: Path) -> Checkpoint:
     ):
         stop_tokens.update([ids] if isinstance(ids, int) else ids or [])
 
-    if generation.do_sample is False:
-        generation.temperature = 0.0
-    template = read_template(folder, special_tokens)
+    if overrides.do_sample:
+        generation.do_sample = True
+    if settings.chat_template is None:
+        template = read_template(folder, special_tokens)
+    else:
+        template = ChatTemplate(settings.chat_template, "--chat-template", special_tokens)
     return Checkpoint(
-        tokenizer, template, generation.over(Sampling()), frozenset(stop_tokens), special_tokens
+        tokenizer=tokenizer,
+        special_tokens=special_tokens,
+        template=template,
+        fitter=Fitter(template, settings.tool_format) if template else None,
+        variables=settings.chat_template_kwargs,
+        defaults=overrides.over(generation.over(Sampling())),
+        stop_tokens=frozenset(stop_tokens),
+        max_tokens=overrides.max_new_tokens,
     )
 
 
@@ -85,16 +112,21 @@ def read_template(folder: Path, special_tokens: dict[str, str]) -> ChatTemplate 
     if (path := folder / "chat_template.jinja").exists():
         return ChatTemplate(read_text(path), str(path), special_tokens)
     for path in (folder / "tokenizer_config.json", folder / "chat_template.json"):
-        source = read_as(TemplateHolder, path).chat_template
-        if isinstance(source, list):
-            source = next((named.template for named in source if named.name == "default"), None)
-        if source:
-            return ChatTemplate(source, str(path), special_tokens)
+        held = read_as(TemplateHolder, path).chat_template
+        sources = (
+            {named.name: named.template for named in held} if isinstance(held, list) else {"default": held}
+        )
+        if source := sources.get("default"):
+            return ChatTemplate(source, str(path), special_tokens, sources.get("tool_use"))
     return None
 
 
 def read_as(shape: type[T], path: Path, required: bool = False) -> T:
+    return convert(read_json(path) if required or path.exists() else {}, shape, str(path))
+
+
+def convert(fields: Json, shape: type[T], origin: str) -> T:
     try:
-        return msgspec.convert(read_json(path) if required or path.exists() else {}, shape)
+        return msgspec.convert(fields, shape)
     except msgspec.ValidationError as error:
-        raise CandelabraError(f"{path} holds a bad value: {error}") from None
+        raise CandelabraError(f"{origin} holds a bad value: {error}") from None

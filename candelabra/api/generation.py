@@ -3,38 +3,28 @@
 import asyncio
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
+from itertools import takewhile
+from typing import Literal
 
 from msgspec import Struct
 
-from candelabra.api.prompts import Prompt
-from candelabra.api.reasoning import ReasoningParser
+from candelabra.api.jobs import Job
+from candelabra.api.parsing.pieces import Kind, Piece, blocks
+from candelabra.api.parsing.reply import ReplyParser
 from candelabra.api.stops import StopScanner
-from candelabra.api.tokenizer import Detokenizer, Tokenizer
+from candelabra.api.tokenizer import Detokenizer
 from candelabra.comm.messages import Logprobs
 from candelabra.errors import CandelabraError
-from candelabra.runtime.request import Finish, Output, Request
+from candelabra.runtime.request import Output, Request
 
 Generate = Callable[[Request], AsyncGenerator[Output, None]]
+Finish = Literal["stop", "length", "tool_calls"]
 
 LONGEST_CHARACTER = 4  # in bytes, and so in tokens
 
 
 class GenerationError(CandelabraError):
     """The engine gave up on a request that it had accepted."""
-
-
-class Choice(Struct, frozen=True):
-    prompt: Prompt
-    request: Request
-
-
-class Job(Struct, frozen=True, kw_only=True):
-    choices: list[Choice]  # `n` in a row for each prompt
-    n: int = 1
-    stop_strings: tuple[str, ...] = ()
-    skip_special_tokens: bool = True
-    echo: bool = False
-    echo_only: bool = False  # the engine must generate a token, but nobody wants it
 
 
 class Token(Struct):
@@ -48,47 +38,53 @@ class Delta(Struct, kw_only=True):
 
     index: int
     first: bool = False
-    reasoning: str = ""
-    text: str = ""
+    pieces: list[Piece] = []
     echoed: list[Token] = []
     tokens: list[Token] = []
+    reasoning_tokens: int = 0  # of those
     finish: Finish | None = None
     stop: str | int | None = None  # the string or token that ended it
     cached_tokens: int = 0
+
+    def text(self, kind: Kind = "text") -> str:
+        return "".join(piece.text for piece in self.pieces if piece.kind == kind)
 
 
 class Usage:
     """Counts tokens as the deltas pass. A prompt counts once, however many choices it has."""
 
     def __init__(self, job: Job) -> None:
-        self._n = job.n
-        self.prompt = sum(len(choice.prompt.tokens) for choice in job.choices[:: job.n])
-        self.cached = 0
-        self.completion = 0
+        self._n = job.options.n
+        self.prompt = sum(len(choice.prompt.tokens) for choice in job.choices[:: self._n])
+        self.cached = self.completion = self.reasoning = 0
 
     def add(self, delta: Delta) -> None:
         self.completion += len(delta.tokens)
+        self.reasoning += delta.reasoning_tokens
         if delta.first and delta.index % self._n == 0:
             self.cached += delta.cached_tokens
 
 
 class Writer:
-    """Turns one choice's tokens into deltas: characters, then stop strings, then reasoning."""
+    """Turns one choice's tokens into deltas: characters, then stop strings, then reasoning and calls."""
 
-    def __init__(self, job: Job, index: int, tokenizer: Tokenizer) -> None:
-        self._job, self._index, self._tokenizer = job, index, tokenizer
-        self._prompt = job.choices[index].prompt
-        self._detokenizer = Detokenizer(tokenizer, job.skip_special_tokens)
-        self._stops = StopScanner(job.stop_strings)
-        self._parser = ReasoningParser(self._prompt.thinking) if self._prompt.chat else None
+    def __init__(self, job: Job, index: int) -> None:
+        self._job, self._index = job, index
+        self._prompt, rules = job.choices[index].prompt, job.choices[index].rules
+        tags = (*rules.syntax.openers, *rules.syntax.inner_tags) if rules and rules.syntax else ()
+        markup = set(map(job.tokenizer.added_token, tags))
+        self._detokenizer = Detokenizer(job.tokenizer, job.options.skip_special_tokens, keep=markup)
+        self._stops = StopScanner(job.options.stop_strings)
+        self._parser = ReplyParser(rules) if rules else None
+        self._one_call = rules and not rules.parallel
         self._first = True
         self._offset = 0
-        if not self._prompt.chat:  # the reply continues the prompt, perhaps in the middle of a character
+        if not rules:  # the reply continues the prompt, perhaps in the middle of a character
             for token in self._prompt.tokens[-LONGEST_CHARACTER:]:
                 self._detokenizer.feed(token)
 
     def echo(self, output: Output) -> Delta:
-        detokenizer = Detokenizer(self._tokenizer, skip_special=False)
+        detokenizer = Detokenizer(self._job.tokenizer, skip_special=False)
         pieces = [detokenizer.feed(token) for token in self._prompt.tokens]
         text = "".join(pieces) if self._prompt.text is None else self._prompt.text
         scores = iter([None, *output.prompt_logprobs])
@@ -97,46 +93,67 @@ class Writer:
         for token, piece in zip(self._prompt.tokens, pieces, strict=True):
             delta.echoed.append(Token(token, max(self._offset, 0), next(scores, None)))
             self._offset += len(piece)
-        delta.text = text
-        delta.finish = "length" if self._job.echo_only else None
+        delta.pieces = [Piece("text", text)]
+        # The engine must generate a token, but nobody wants it.
+        delta.finish = "length" if self._job.options.max_tokens == 0 else None
         return delta
 
     def write(self, output: Output) -> Delta:
         delta = self._begin(output)
         delta.tokens.append(Token(output.token, self._offset, output.logprobs))
-        piece = "" if output.finish == "stop" else self._detokenizer.feed(output.token)
-        self._offset += len(piece)
-        delta.text = self._stops.feed(piece)
+        text = "" if output.finish == "stop" else self._detokenizer.feed(output.token)
+        self._offset += len(text)
+        text = self._stops.feed(text)
         if self._stops.found:
             delta.finish, delta.stop = "stop", self._stops.found
         elif output.finish:
-            delta.text += self._stops.held
-            delta.finish, delta.stop = output.finish, output.token if output.finish == "stop" else None
+            text += self._stops.held
+            delta.finish, delta.stop = ("stop", output.token) if output.finish == "stop" else ("length", None)
         if self._parser:
-            delta.reasoning, delta.text = self._parser.feed(delta.text, last=delta.finish is not None)
+            self._parse(self._parser, text, delta)
+        else:
+            delta.pieces = [Piece("text", text)]
         return delta
+
+    def _parse(self, parser: ReplyParser, text: str, delta: Delta) -> None:
+        thinking, by_itself = parser.thinking, isinstance(delta.stop, int)
+        last = delta.finish is not None
+        delta.pieces = parser.feed(text, last, cut=last and not by_itself)
+        delta.reasoning_tokens = int(thinking or parser.thinking)
+        if self._one_call and len(parser.calls) > 1:
+            delta.pieces = list(takewhile(lambda piece: piece.call is not parser.calls[1], delta.pieces))
+            delta.finish, delta.stop = "tool_calls", None
+        elif by_itself and parser.calls:
+            delta.finish = "tool_calls"
 
     def _begin(self, output: Output) -> Delta:
         first, self._first = self._first, False
         return Delta(index=self._index, first=first, cached_tokens=output.cached_tokens)
 
 
-async def run(job: Job, generate: Generate, tokenizer: Tokenizer) -> AsyncGenerator[Delta, None]:
-    """The deltas of all choices, as they come. Closing the stream, or one choice's failure, ends them all."""
+async def run(
+    job: Job, generate: Generate, halt: asyncio.Future[Exception] | None = None
+) -> AsyncGenerator[Delta, None]:
+    """The deltas of all choices, as they come. Closing the stream, or one choice's failure, ends them all.
+
+    So does an exception given to `halt`, which is then raised here.
+    """
     queue: asyncio.Queue[Delta | Exception] = asyncio.Queue()
+    if halt is not None:
+        halt.add_done_callback(lambda _: queue.put_nowait(halt.result()))
 
     async def follow(index: int) -> None:
         try:
-            writer, echo = Writer(job, index, tokenizer), job.echo
+            writer, echo = Writer(job, index), job.options.echo
             async with aclosing(generate(job.choices[index].request)) as outputs:
                 async for output in outputs:
                     if output.finish == "error":
                         raise GenerationError(output.error)
                     if echo:
-                        queue.put_nowait(await asyncio.to_thread(writer.echo, output))
+                        queue.put_nowait(delta := await asyncio.to_thread(writer.echo, output))
                         echo = False
-                    if job.echo_only:
-                        return
+                        if delta.finish:
+                            return
                     queue.put_nowait(delta := writer.write(output))
                     if delta.finish:
                         return
@@ -171,10 +188,10 @@ async def collect(deltas: AsyncGenerator[Delta, None]) -> list[Delta]:
         Delta(
             index=index,
             first=True,
-            reasoning="".join(part.reasoning for part in parts),
-            text="".join(part.text for part in parts),
+            pieces=blocks(piece for part in parts for piece in part.pieces),
             echoed=parts[0].echoed,
             tokens=[token for part in parts for token in part.tokens],
+            reasoning_tokens=sum(part.reasoning_tokens for part in parts),
             finish=parts[-1].finish,
             stop=parts[-1].stop,
             cached_tokens=parts[0].cached_tokens,

@@ -3,81 +3,118 @@
 This work is slow for long inputs: call it from a thread.
 """
 
+from bisect import bisect_left
 from collections.abc import Collection, Iterator
 from contextlib import suppress
-from typing import Any
+from itertools import takewhile
 
 from msgspec import Struct
-from tokenizers import Encoding
 
 from candelabra.api.checkpoint import Checkpoint
-from candelabra.api.reasoning import OPEN
-from candelabra.api.template import ChatTemplate, Message
+from candelabra.api.conversation import CLOSE, OPEN, Conversation, Json, Message
+from candelabra.api.parsing.reply import Start
+from candelabra.api.template import ChatTemplate
 from candelabra.comm.messages import Capacity
 from candelabra.errors import RequestError
 
-PLACEHOLDER = "\U0010fffd"  # a private-use character
+PLACEHOLDER = "\udbff"  # half a surrogate pair, which no request can hold
+ALWAYS_COUNTED = 1 << 20  # characters
+
+# For a template that knows no levels of effort. The higher ones have no limit.
+EFFORT_BUDGETS = {"minimal": 256, "low": 2048, "medium": 8192}
+
+
+class Overflow(RequestError):
+    def __init__(self, tokens: int, window: int, param: str, exact: bool = True) -> None:
+        super().__init__(
+            f"this model's maximum context length is {window} tokens, reply included, "
+            f"but the prompt has {'' if exact else 'at least '}{tokens} tokens",
+            param,
+            "context_length_exceeded",
+        )
+        self.tokens, self.window = tokens, window
 
 
 class Prompt(Struct, frozen=True, kw_only=True):
     tokens: list[int]
     text: str | None = None  # of a raw prompt that came as text
-    chat: bool = False  # the reply is a text of its own, and may hold reasoning
-    thinking: bool = False  # the reply begins inside its reasoning
+    start: Start | None = None  # of the reply; None if it merely continues a raw prompt
+    may_think: bool = False  # the model is known to open its reasoning by itself
+    budget: int | None = None  # for the reasoning
     marks: tuple[int, ...] = ()
 
 
 class Prompter:
     def __init__(self, checkpoint: Checkpoint, capacity: Capacity) -> None:
-        self._tokenizer = checkpoint.tokenizer
-        self._template = checkpoint.template
-        self._capacity = capacity
+        self._checkpoint, self._tokenizer, self._capacity = checkpoint, checkpoint.tokenizer, capacity
 
     def raw(self, source: str | list[int], add_special_tokens: bool) -> Prompt:
         if isinstance(source, list):
-            return Prompt(tokens=self._checked(source, "prompt"))
-        tokens = self._encode(source, add_special_tokens, "prompt").ids
-        return Prompt(tokens=self._checked(tokens, "prompt"), text=source)
+            return Prompt(tokens=source)
+        self._check_size(source, "prompt")
+        return Prompt(tokens=self._tokenizer.encode(source, add_special_tokens).ids, text=source)
 
-    def chat(self, messages: list[Message], variables: dict[str, Any]) -> Prompt:
-        if self._template is None:
+    def chat(self, conversation: Conversation) -> Prompt:
+        template, fitter, quote = self._checkpoint.template, self._checkpoint.fitter, self._tokenizer.quote
+        if template is None or fitter is None:
             raise RequestError("this model has no chat template: use /v1/completions", "messages")
-        text = self._template.render(messages, variables, add_generation_prompt=True)
-        encoding = self._encode(text, False, "messages")  # a template writes its own special tokens
-        tokens = self._checked(encoding.ids, "messages")
-        marks: set[int | None] = set()
-        with suppress(RequestError):  # marks are only hints, and a template may refuse part of a conversation
-            marks.update(
-                map(encoding.char_to_token, branch_points(self._template, messages, variables, text))
-            )
+        specs = [tool.spec for tool in conversation.tools]
+        messages, tools = fitter.fit(quote(conversation.messages), quote(specs))
+        thinking = conversation.thinking
+        asked = {"enable_thinking": thinking.enabled, "reasoning_effort": thinking.effort, "tools": tools}
+        variables = (
+            self._checkpoint.variables
+            | {name: value for name, value in asked.items() if value is not None}
+            | quote(conversation.variables)
+        )
+        if conversation.ending == "continue":
+            text = continued(template, messages, variables)
+        else:
+            text = template.render(messages, variables, conversation.ending == "reply")
+        self._check_size(text, "messages")
+
+        start = start_of_reply(text, conversation)
+        may_think = (
+            start == "undecided" and template.can_think and variables.get("enable_thinking") is not False
+        )
+        budget = self._budget(conversation, template) if may_think or start == "reasoning" else None
+        if may_think and budget is not None:  # a budget can count only reasoning that is sure to begin
+            text, start, may_think = f"{text}{OPEN}\n", "reasoning", False
+
+        tokens, token_at = self._tokenizer.encode_quoted(text)
+        marks = {token_at(place) for place in branch_points(template, messages, variables, text)}
         return Prompt(
             tokens=tokens,
-            chat=True,
-            thinking=text.rstrip().endswith(OPEN),
-            marks=tuple(sorted(mark for mark in marks if mark)),
+            start=start,
+            may_think=may_think,
+            budget=budget,
+            marks=tuple(sorted(mark for mark in marks if 0 < mark < len(tokens))),
         )
 
-    def _encode(self, text: str, add_special_tokens: bool, param: str) -> Encoding:
-        # Tokenizing takes far more memory than the text, so refuse first what cannot possibly fit.
-        if len(text) > self._capacity.max_model_len * self._tokenizer.longest_token:
-            raise self._overflow(f"{len(text)} characters", param)
-        return self._tokenizer.encode(text, add_special_tokens)
-
-    def _checked(self, tokens: list[int], param: str) -> list[int]:
-        if not tokens:
+    def check(self, prompt: Prompt) -> None:
+        """Whether the engine can reply to it. One that is only counted need not pass."""
+        param = "prompt" if prompt.start is None else "messages"
+        if not prompt.tokens:
             raise RequestError("the prompt is empty", param)
-        if len(tokens) >= self._capacity.max_model_len:
-            raise self._overflow(f"{len(tokens)} tokens", param)
-        check_tokens(tokens, self._capacity.vocab, param)
-        return tokens
+        if len(prompt.tokens) >= self._capacity.max_model_len:
+            raise Overflow(len(prompt.tokens), self._capacity.max_model_len, param)
+        check_tokens(prompt.tokens, self._capacity.vocab, param)
 
-    def _overflow(self, size: str, param: str) -> RequestError:
-        return RequestError(
-            f"this model's maximum context length is {self._capacity.max_model_len} tokens, "
-            f"reply included, but the prompt has {size}",
-            param,
-            "context_length_exceeded",
-        )
+    def _check_size(self, text: str, param: str) -> None:
+        # Tokenizing takes far more memory than the text, so refuse first what cannot possibly fit.
+        window, least = self._capacity.max_model_len, len(text) // self._tokenizer.longest_token
+        if len(text) > ALWAYS_COUNTED and least > window:
+            raise Overflow(least, window, param, exact=False)
+
+    def _budget(self, conversation: Conversation, template: ChatTemplate) -> int | None:
+        thinking = conversation.thinking
+        if self._tokenizer.added_token(CLOSE) is None:
+            if thinking.budget is not None:
+                raise RequestError(f"a thinking budget needs a tokenizer in which {CLOSE} is one token")
+            return None
+        if thinking.budget is not None or "reasoning_effort" in template.source:
+            return thinking.budget
+        return EFFORT_BUDGETS.get(thinking.effort or "")
 
 
 def check_tokens(tokens: Collection[int], vocab: int, param: str) -> None:
@@ -86,35 +123,35 @@ def check_tokens(tokens: Collection[int], vocab: int, param: str) -> None:
             raise RequestError(f"token id {token} is outside the vocabulary, 0 to {vocab - 1}", param)
 
 
+def continued(template: ChatTemplate, messages: list[Message], variables: Json) -> str:
+    """The conversation up to the end of its last message's words."""
+    last = messages[-1] | {"content": messages[-1]["content"] + PLACEHOLDER}
+    text, found, _ = template.render([*messages[:-1], last], variables, False).partition(PLACEHOLDER)
+    if not found:
+        raise RequestError("the chat template does not show the last message, so it cannot go on", "messages")
+    return text
+
+
+def start_of_reply(text: str, conversation: Conversation) -> Start:
+    if text.rstrip().endswith(OPEN):
+        return "reasoning"
+    return "text" if conversation.ending == "continue" or text.rstrip().endswith(CLOSE) else "undecided"
+
+
 def branch_points(
-    template: ChatTemplate, messages: list[Message], variables: dict[str, Any], text: str
+    template: ChatTemplate, messages: list[Message], variables: Json, text: str
 ) -> Iterator[int]:
-    """The places in `text` where later prompts are likely to part from it.
+    """Where later prompts will part from `text`. Rendering two such prompts finds that for any template."""
+    user = {"role": "user", "content": PLACEHOLDER}
+    reply = {"role": "assistant", "content": PLACEHOLDER, "reasoning_content": PLACEHOLDER}
+    others = [[*messages, reply, user]]  # the next turn, for which many templates drop this one's reasoning
+    system = list(takewhile(lambda message: message["role"] == "system", messages))
+    if system or variables.get("tools"):
+        others.append([*system, user])  # another conversation of the same agent
+    for other in others:
+        with suppress(RequestError):  # marks are only hints
+            yield shared_length(text, template.render(other, variables, add_generation_prompt=True))
 
-    They are found by rendering the conversation's beginnings: a search for a message's words can be misled.
-    """
 
-    def render(part: list[Message]) -> str:
-        return template.render(part, variables, add_generation_prompt=False)
-
-    users = [i for i, message in enumerate(messages) if message["role"] == "user"]
-    if not users:
-        return
-
-    # Other conversations share the system prompt, up to the first user's words.
-    if messages[0]["role"] == "system":
-        head = render([*messages[: users[0]], {"role": "user", "content": PLACEHOLDER}]).rpartition(
-            PLACEHOLDER
-        )[0]
-        if text.startswith(head):
-            yield len(head)
-
-    # The next user message makes the template drop all the reasoning since this one.
-    head = render(messages[: users[-1] + 1])
-    if text.startswith(head) and (opening := text.find(OPEN, len(head))) >= 0:
-        yield opening
-        return
-    if users[-1] + 1 < len(messages):
-        head = render(messages)
-    if text.startswith(head):
-        yield len(head)
+def shared_length(one: str, other: str) -> int:
+    return bisect_left(range(len(one)), True, key=lambda index: not other.startswith(one[: index + 1]))

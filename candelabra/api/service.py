@@ -11,6 +11,10 @@ from candelabra.runtime.request import Output, Request
 from candelabra.settings import Settings
 
 
+class Metrics(Protocol):
+    def render(self) -> bytes: ...
+
+
 class Engine(Protocol):
     """As much of the runtime's engine as HTTP needs."""
 
@@ -20,6 +24,10 @@ class Engine(Protocol):
     def heartbeats(self) -> list[Heartbeat]: ...
     @property
     def failure(self) -> str | None: ...
+    @property
+    def load(self) -> int: ...
+    @property
+    def metrics(self) -> Metrics: ...
     def generate(self, request: Request) -> AsyncGenerator[Output, None]: ...
 
 
@@ -39,7 +47,11 @@ class Service:
 
     def load(self, folder: Path) -> None:
         """Slow: call it from a thread, while the routes already answer."""
-        self._checkpoint = read_checkpoint(folder)
+        self._checkpoint = read_checkpoint(folder, self.settings)
+
+    def model_name(self, asked: str | None) -> str:
+        """Any name gets the one model. A reply repeats the name only if it is one of the model's."""
+        return asked if asked and asked in self.settings.aliases else self.settings.name
 
     def ready(self) -> tuple[Checkpoint, Capacity]:
         """What a request needs, or the reason why none can be served."""

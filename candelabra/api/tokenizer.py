@@ -2,15 +2,20 @@
 
 import codecs
 import re
+from bisect import bisect_right
+from collections.abc import Callable, Collection
 from functools import cache
+from itertools import groupby
 from pathlib import Path
+from typing import Any
 
 import tokenizers
 
-from candelabra.api.reasoning import CLOSE, OPEN
+from candelabra.api.conversation import CLOSE, OPEN
 from candelabra.errors import CandelabraError
 from candelabra.files import read_text
 
+SURROGATES = 0xD800
 FALLBACK_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
 
 
@@ -22,6 +27,10 @@ def byte_level_alphabet() -> dict[str, int]:
 
 
 ALPHABET = byte_level_alphabet()
+
+
+def at_start_of(spelling: str) -> str:
+    return f"{re.escape(spelling[0])}(?={re.escape(spelling[1:])})"
 
 
 class Tokenizer:
@@ -41,8 +50,20 @@ class Tokenizer:
             for token, added in self._added.items()
             if added.special and added.content not in (OPEN, CLOSE)
         )
-        self.longest_token: int = max(map(len, self._inner.get_vocab()), default=0)  # in characters
+        self.longest_token: int = max(map(len, self._inner.get_vocab()), default=1)  # in characters
         self.piece = cache(self._piece)
+        self.spelling: Callable[[int], str | None] = self._inner.id_to_token
+        self.added_token = {added.content: token for token, added in self._added.items()}.get
+
+        spellings = [self._added[token].content for token in self.special]
+        self._special_start = re.compile("|".join(map(at_start_of, spellings)) or "(?!)")
+        initials = sorted({spelling[0] for spelling in spellings})
+        self._stand_ins = {initial: chr(SURROGATES + i) for i, initial in enumerate(initials)}
+        self._stand_in = re.compile("|".join(self._stand_ins.values()) or "(?!)")
+        self._restore = {SURROGATES + i: initial for i, initial in enumerate(initials)}
+        self._ordinary = tokenizers.Tokenizer(self._inner.model)  # the same vocabulary, without added tokens
+        for stage in "normalizer", "pre_tokenizer":
+            setattr(self._ordinary, stage, getattr(self._inner, stage))
 
     def encode(self, text: str, add_special_tokens: bool) -> tokenizers.Encoding:
         # The batch call releases the GIL; the single one does not.
@@ -50,6 +71,44 @@ class Tokenizer:
             [text], add_special_tokens=add_special_tokens
         )
         return encodings[0]
+
+    def quote(self, value: Any) -> Any:
+        """A copy of JSON data in which the spelling of a special token will be encoded as ordinary text.
+
+        Until `encode_quoted`, half a surrogate pair stands for its first character. No request can hold one.
+        """
+        if isinstance(value, str):
+            return self._special_start.sub(lambda found: self._stand_ins[found[0]], value)
+        if isinstance(value, dict):
+            return {self.quote(key): self.quote(item) for key, item in value.items()}
+        return [self.quote(item) for item in value] if isinstance(value, list) else value
+
+    def encode_quoted(self, text: str) -> tuple[list[int], Callable[[int], int]]:
+        """The tokens, and a function from a place in the text to the number of tokens wholly before it."""
+        masked, quoted = self._stand_in.subn("\ufffd", text)
+        encoding = self.encode(masked, False)
+        if not quoted:
+
+            def end_of(token: int) -> int:  # asked for one by one, as a list of them all is slow to make
+                return int((encoding.token_to_chars(token) or (0, 0))[1])
+
+            return encoding.ids, lambda at: bisect_right(range(len(encoding)), at, key=end_of)
+
+        # Added tokens cut a text into stretches that are encoded apart. Those with a stand-in are done again.
+        tokens: list[int] = []
+        ends: list[int] = []
+        start = 0
+        spans = zip(encoding.ids, encoding.offsets, strict=True)
+        for _, group in groupby(spans, lambda span: span[0] in self._added):
+            ids, offsets = map(list, zip(*group, strict=True))
+            end, shift = offsets[-1][1], 0
+            if self._stand_in.search(text, start, end):
+                (again,) = self._ordinary.encode_batch([text[start:end].translate(self._restore)])
+                ids, offsets, shift = again.ids, again.offsets, start
+            tokens += ids
+            ends += [shift + offset[1] for offset in offsets]
+            start = end
+        return tokens, lambda at: bisect_right(ends, at)
 
     def find(self, spelling: str) -> int | None:
         token: int | None = self._inner.token_to_id(spelling)
@@ -65,7 +124,7 @@ class Tokenizer:
 
     def _piece(self, token: int, first: bool = False) -> bytes:
         """The bytes that a token adds to a text. SentencePiece drops a space from the text's first token."""
-        spelling: str | None = self._inner.id_to_token(token)
+        spelling = self.spelling(token)
         if spelling is None:  # a model's vocabulary is often padded past its tokenizer's
             return b""
         if self._byte_level:
@@ -84,15 +143,15 @@ class Tokenizer:
 class Detokenizer:
     """Tokens in, whole characters out. A character that is never finished is never shown."""
 
-    def __init__(self, tokenizer: Tokenizer, skip_special: bool) -> None:
+    def __init__(self, tokenizer: Tokenizer, skip_special: bool, keep: Collection[int | None] = ()) -> None:
         self._tokenizer = tokenizer
-        self._skip_special = skip_special
+        self._skip_special, self._keep = skip_special, keep
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
         self._first = True
 
     def feed(self, token: int) -> str:
         special = token in self._tokenizer.special
-        if special and self._skip_special:
+        if special and self._skip_special and token not in self._keep:
             return ""
         piece = self._tokenizer.piece(token, self._first)
         self._first &= special

@@ -2,7 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator, Coroutine
+import re
+from collections.abc import AsyncGenerator, Callable, Coroutine
 from contextlib import aclosing
 from typing import Any, NoReturn, TypeVar
 
@@ -12,10 +13,10 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
+from candelabra.api.conversation import Json
 from candelabra.errors import RequestError
 
 T = TypeVar("T")
-Json = dict[str, Any]
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +36,23 @@ async def read_body(request: Request) -> Json:
         raise RequestError(f"the body is not a valid JSON object: {error}") from None
 
 
+def parse(fields: Json, shape: type[T], unsupported: dict[str, tuple[Any, ...]] | None = None) -> T:
+    """Ignoring an `unsupported` field would change the reply. It may be null, or have a listed value."""
+    for name, harmless in (unsupported or {}).items():
+        if fields.get(name) not in (None, *harmless):
+            raise RequestError(f"`{name}` is not supported", name, "unsupported_parameter")
+    try:
+        return msgspec.convert(fields, shape, str_keys=True)
+    except msgspec.ValidationError as error:
+        field = re.search(r"(?:`\$\.|^Object missing required field `(?=\w+`$))(\w+)", str(error))
+        raise RequestError(str(error), field[1] if field else None) from None
+
+
+def event(data: Json, named: bool = False) -> bytes:
+    name = f"event: {data['type']}\n".encode() if named else b""
+    return name + b"data: " + msgspec.json.encode(data) + b"\n\n"
+
+
 class JsonResponse(Response):
     media_type = "application/json"
 
@@ -45,7 +63,7 @@ class JsonResponse(Response):
 class EventStream(StreamingResponse):
     """Sends ready-framed events, and `keep_alive` through a silence, so that no client or proxy gives up."""
 
-    def __init__(self, events: AsyncGenerator[bytes, None], keep_alive: bytes) -> None:
+    def __init__(self, events: AsyncGenerator[bytes, None], keep_alive: Callable[[], bytes]) -> None:
         headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
         super().__init__(events, headers=headers, media_type="text/event-stream")
         self._events, self._keep_alive = events, keep_alive
@@ -61,16 +79,17 @@ class EventStream(StreamingResponse):
 
     async def _relay(self, send: Send) -> None:
         async with aclosing(self._events):
-            async for event in self._events:
-                self._silent = False
-                await send({"type": "http.response.body", "body": event, "more_body": True})
+            async for events in self._events:
+                if events:  # a token that the parser holds back is silence too
+                    self._silent = False
+                    await send({"type": "http.response.body", "body": events, "more_body": True})
 
     async def _break_silence(self, send: Send) -> NoReturn:
         while True:
             self._silent = True
             await asyncio.sleep(KEEP_ALIVE_SECONDS)
             if self._silent:
-                await send({"type": "http.response.body", "body": self._keep_alive, "more_body": True})
+                await send({"type": "http.response.body", "body": self._keep_alive(), "more_body": True})
 
 
 async def while_connected(receive: Receive, work: Coroutine[None, None, T]) -> T:

@@ -1,8 +1,11 @@
+from functools import partial
+
 import httpx
 import openai
 import pytest
 
-from tests.api.fake import serve_fake, wait_until
+from tests.api.dialects import WAYS, Clients
+from tests.api.fake import serve_agent, serve_fake, wait_until
 
 
 @pytest.fixture(scope="package")
@@ -11,11 +14,43 @@ def running_server(tmp_path_factory):
         yield server
 
 
+@pytest.fixture(scope="package")
+def running_agent(tmp_path_factory):
+    with serve_agent(tmp_path_factory.mktemp("agent")) as server:
+        yield server
+
+
+def lend(server):
+    server.engine.reset()
+    yield server
+    wait_until(lambda: server.engine.running == 0)  # no test may leave work in the engine
+
+
 @pytest.fixture
 def server(running_server):
-    running_server.engine.reset()
-    yield running_server
-    wait_until(lambda: running_server.engine.running == 0)  # no test may leave work in the engine
+    yield from lend(running_server)
+
+
+@pytest.fixture
+def agent(running_agent):
+    yield from lend(running_agent)
+
+
+@pytest.fixture(scope="package")
+def clients(running_agent):
+    with Clients(running_agent.url) as clients:
+        yield clients
+
+
+@pytest.fixture(params=WAYS, ids=str)
+def way(request):
+    return request.param
+
+
+@pytest.fixture
+def ask(agent, clients, way):
+    """Sends a conversation to the agent: in each dialect, streamed and not."""
+    return partial(clients.ask, way)
 
 
 @pytest.fixture(scope="package")

@@ -5,15 +5,18 @@ import socket
 import threading
 import time
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import uvicorn
+from msgspec.structs import replace
 
 from candelabra.api.app import create_app
 from candelabra.api.service import Service
+from candelabra.api.tokenizer import ALPHABET
 from candelabra.comm.messages import Capacity, Logprobs
 from candelabra.runtime.request import Output
 from candelabra.settings import Settings
-from tests.api.folders import THINKING_TEMPLATE, write_folder
+from tests.api.folders import AGENT_TEMPLATE, THINKING_TEMPLATE, agent_tokenizer, write_folder
 
 CAPACITY = Capacity(
     vocab=49160, max_model_len=256, max_num_seqs=8, max_num_batched_tokens=64, pages=64, slots=0
@@ -30,11 +33,15 @@ def score(token, alternatives):
 
 
 class FakeEngine:
-    def __init__(self):
+    metrics = SimpleNamespace(render=lambda: b"vllm:num_requests_running 0.0\n")
+    load = property(lambda self: self.running)
+
+    def __init__(self, capacity=CAPACITY):
+        self._capacity = capacity
         self.reset()
 
     def reset(self):
-        self.capacity, self.heartbeats, self.failure = CAPACITY, [], None
+        self.capacity, self.heartbeats, self.failure = self._capacity, [], None
         self.script = [EOS]  # or a function of the request
         self.requests = []
         self.running = 0
@@ -85,14 +92,28 @@ class FakeServer:
     def say(self, text, end=EOS):
         self.engine.script = [*self.tokens(text), end]
 
+    def one_byte_a_token(self, text):
+        letters = {byte: letter for letter, byte in ALPHABET.items()}
+        return [self.tokenizer.find(letters[byte]) for byte in text.encode()]
+
+    def prompt(self):
+        """The text of the last request's prompt."""
+        return b"".join(map(self.tokenizer.piece, self.engine.requests[-1].prompt)).decode()
+
+
+def serve_agent(folder, **settings):
+    """A model that thinks and calls tools as Qwen3.5 does."""
+    files = {"chat_template.jinja": AGENT_TEMPLATE, "tokenizer.json": agent_tokenizer()}
+    return serve_fake(folder, files, replace(CAPACITY, max_model_len=4096), **settings)
+
 
 @contextmanager
-def serve_fake(folder):
+def serve_fake(folder, files=(), capacity=CAPACITY, **settings):
     files = {
         "chat_template.jinja": THINKING_TEMPLATE,
         "generation_config.json": {"eos_token_id": EOS, "temperature": 0.6, "top_k": 20},
-    }
-    service = Service(Settings(model=str(folder), name="scripted", ui=True), FakeEngine())
+    } | dict(files)
+    service = Service(Settings(model=str(folder), name="scripted", ui=True, **settings), FakeEngine(capacity))
     service.load(write_folder(folder, files))
     server = uvicorn.Server(uvicorn.Config(create_app(service), log_config=None, timeout_graceful_shutdown=1))
     # asyncio turns off Nagle's algorithm only on sockets that name their protocol.

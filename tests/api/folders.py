@@ -4,11 +4,11 @@ import json
 from functools import cache
 from pathlib import Path
 
+import tokenizers
 from huggingface_hub import snapshot_download, try_to_load_from_cache
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
-CHECKPOINTS = Path(__file__).resolve().parents[3] / "shared" / "checkpoints"
 
 # Like Qwen3.5's: it opens the reply's reasoning itself, and drops the reasoning of earlier turns.
 THINKING_TEMPLATE = (
@@ -18,6 +18,48 @@ THINKING_TEMPLATE = (
     "{% if add_generation_prompt %}<|im_start|>assistant\n"
     "{% if enable_thinking %}<think>\n{% endif %}{% endif %}"
 )
+
+# Qwen3.5's manners in full, and its refusals, with a shorter guide to the tools.
+AGENT_TEMPLATE = """\
+{% set users = namespace(last=none) %}
+{% for m in messages if m.role == 'system' and m is not sameas messages[0] %}
+{{ raise_exception('late system message') }}
+{% endfor %}
+{% for m in messages %}{% if m.role == 'user' %}{% set users.last = loop.index0 %}{% endif %}{% endfor %}
+{% if users.last is none %}{{ raise_exception('no user') }}{% endif %}
+{% if tools %}<|im_start|>tools
+{{ tools | tojson }}<|im_end|>
+{% endif %}
+{% for m in messages %}<|im_start|>{{ m.role }}
+{% if m.role == 'assistant' and loop.index0 > users.last %}<think>
+{{ m.reasoning_content }}
+</think>
+
+{% endif %}{{ m.content }}{% for call in m.tool_calls %}
+{{ '\\n' if not loop.first else '\\n\\n' if m.content }}<tool_call>
+<function={{ call.function.name }}>
+{% for key, value in call.function.arguments | items %}<parameter={{ key }}>
+{{ value if value is string else value | tojson }}
+</parameter>
+{% endfor %}</function>
+</tool_call>{% endfor %}<|im_end|>
+{% endfor %}
+{% if add_generation_prompt %}<|im_start|>assistant
+<think>
+{% if enable_thinking is false %}
+
+</think>
+
+{% endif %}{% endif %}"""
+
+
+@cache
+def agent_tokenizer():
+    """SmolLM2's, with the tags of several models."""
+    tokenizer = tokenizers.Tokenizer.from_file(str(hub_folder(SMOLLM) / "tokenizer.json"))
+    tokenizer.add_tokens(["<think>", "</think>", "<tool_call>", "</tool_call>"])
+    tokenizer.add_special_tokens(["<|image_pad|>", "<|tool_call|>", "[TOOL_CALLS]", "[ARGS]"])
+    return tokenizer.to_str()
 
 
 @cache

@@ -6,7 +6,6 @@ import pytest
 from msgspec.structs import replace
 from openai.types.chat import ChatCompletion
 
-from candelabra.api.tokenizer import ALPHABET
 from candelabra.comm.messages import Sampling
 from tests.api.fake import CAPACITY, EOS, HANG
 
@@ -35,6 +34,7 @@ def test_a_plain_reply(server, chat):
         "completion_tokens": 3,
         "total_tokens": prompt + 3,
         "prompt_tokens_details": {"cached_tokens": 1},
+        "completion_tokens_details": {"reasoning_tokens": 0},
     }
 
 
@@ -49,11 +49,10 @@ def test_a_stream_ends_with_its_finish_and_then_its_usage(server, chat):
 
 def test_messages_reach_the_template(server, chat):
     parts = [{"type": "text", "text": "Hel"}, {"type": "text", "text": "lo"}]
-    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": '{"n": 4}'}}
     chat(
         [
             {"role": "developer", "content": "Be brief"},
-            {"role": "assistant", "content": None, "tool_calls": [call]},
+            {"role": "assistant", "content": None},
             {"role": "user", "content": parts},
         ],
         chat_template_kwargs={"enable_thinking": True, "messages": []},
@@ -151,14 +150,9 @@ def test_reasoning_is_split_from_content(server, chat, fields, output, reasoning
     assert (message.to_dict().get("reasoning_content"), message.content) == (reasoning, content)
 
 
-def one_byte_a_token(server, text):
-    letters = {byte: letter for letter, byte in ALPHABET.items()}
-    return [server.tokenizer.find(letters[byte]) for byte in text.encode()]
-
-
 def test_characters_split_over_tokens_arrive_whole(server, chat):
     text = "🦩 𠮷田 ë"
-    server.engine.script = [*one_byte_a_token(server, f"{text}</think>{text}"), EOS]
+    server.engine.script = [*server.one_byte_a_token(f"{text}</think>{text}"), EOS]
     deltas = [chunk.choices[0].delta.to_dict() for chunk in chat(stream=True, **THINK)]
     for field in ("reasoning_content", "content"):
         assert [delta[field] for delta in deltas if delta.get(field)] == list(text)

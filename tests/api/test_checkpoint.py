@@ -3,9 +3,11 @@
 import pytest
 
 from candelabra.api.checkpoint import read_checkpoint
+from candelabra.api.conversation import Conversation
 from candelabra.api.prompts import Prompter
 from candelabra.comm.messages import Sampling
 from candelabra.errors import CandelabraError, RequestError
+from candelabra.settings import Settings
 from tests.api.fake import CAPACITY
 from tests.api.folders import write_folder
 
@@ -14,7 +16,11 @@ TINY_TOKENIZER = {"model": {"type": "WordLevel", "vocab": {"a": 0, "</s>": 1}, "
 
 @pytest.fixture
 def read(tmp_path):
-    return lambda files: read_checkpoint(write_folder(tmp_path, {"tokenizer.json": TINY_TOKENIZER} | files))
+    def read(files, **settings):
+        folder = write_folder(tmp_path, {"tokenizer.json": TINY_TOKENIZER} | files)
+        return read_checkpoint(folder, Settings(model="", **settings))
+
+    return read
 
 
 def test_stop_tokens_come_from_every_file(read):
@@ -62,11 +68,29 @@ def test_the_template_is_found(read, files):
     assert read(files).template.render([], {}, True) == "right"
 
 
+def test_a_second_template_serves_conversations_with_tools(read):
+    named = [{"name": "default", "template": "plain"}, {"name": "tool_use", "template": "tools"}]
+    template = read({"tokenizer_config.json": {"chat_template": named}}).template
+    assert [template.render([], {"tools": tools}, True) for tools in (None, [{}])] == ["plain", "tools"]
+
+
+def test_settings_override_the_files(read):
+    files = {"generation_config.json": {"do_sample": False, "top_k": 20}, "chat_template.jinja": "wrong"}
+    overrides = {"temperature": 0.5, "max_new_tokens": 7}
+    checkpoint = read(files, generation_config=overrides, chat_template="right", tool_format="granite")
+    assert (checkpoint.defaults, checkpoint.max_tokens) == (Sampling(temperature=0.5, top_k=20), 7)
+    assert checkpoint.template.render([], {}, True) == "right"
+    assert checkpoint.fitter.syntax.openers[0] == "<|tool_call|>"
+    for bad in {"top_p": 2}, {"num_beams": 4}:
+        with pytest.raises(CandelabraError, match=f"--override-generation-config.*{next(iter(bad))}"):
+            read({}, generation_config=bad)
+
+
 def test_a_model_without_a_template_takes_only_raw_prompts(read):
     prompter = Prompter(read({}), CAPACITY)
     assert prompter.raw("a", True).tokens == [0]
     with pytest.raises(RequestError, match="no chat template"):
-        prompter.chat([{"role": "user", "content": "a"}], {})
+        prompter.chat(Conversation(messages=[{"role": "user", "content": "a"}]))
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,15 @@
 """Bad requests, and failures of the engine."""
 
+import json
+
+import anthropic
 import openai
 import pytest
 
 from candelabra.api import transport
+from tests.api.dialects import PATHS, body_for, function, xml_call
 from tests.api.fake import CAPACITY, CRASH, FAIL, HANG
+from tests.models.trained_conversations import assistant, call, result, tool
 
 CHAT, RAW = "/v1/chat/completions", "/v1/completions"
 USER = {"role": "user", "content": "Hello"}
@@ -33,12 +38,22 @@ BAD_FOR_BOTH = {
     "logit_bias": [{"x": 1}, {"-1": 1}, {str(CAPACITY.vocab): 1}, {"1": 101}, dict.fromkeys(range(1025), 1)],
     "stop": [5, [None], ["a"] * 65, "a" * 1025],
     "stop_token_ids": [[-1], [10**30]],
-    "tools": [[{"type": "function", "function": {"name": "f"}}]],
-    "response_format": [{"type": "json_object"}],
+    "tools": [[{"type": "function", "function": {}}], [{"type": "function", "function": {"name": "a b"}}]],
+    "response_format": [
+        {"type": "xml"},
+        {"type": "json_schema"},
+        {"type": "json_schema", "schema": {"type": 5}},
+    ],
+    "structured_outputs": [{"json": "{"}, {"regex": "("}, {"choice": []}, {"regex": "a", "choice": ["a"]}],
+    "guided_regex": ["(?<=a)b"],
+    "guided_grammar": ["start: x"],
 }
 BAD_FOR_CHAT = {
     "top_logprobs": [2, 21],
     "chat_template_kwargs": [[]],
+    "tool_choice": ["always", "required", {"type": "function", "function": {"name": "absent"}}],
+    "reasoning_effort": ["some"],
+    "thinking_token_budget": [-1],
     "messages": [
         None,
         [],
@@ -47,8 +62,6 @@ BAD_FOR_CHAT = {
         [{"role": "user", "content": 5}],
         [{"role": "user", "content": [{"type": "text"}]}],
         [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}],
-        [USER, {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}],
-        [USER, {"role": "system", "content": "refused by the template"}],
     ],
 }
 BAD_FOR_RAW = {
@@ -67,6 +80,39 @@ def test_a_bad_field_is_named_before_any_stream_starts(server, http, path, field
         error = error_of(http.post(path, json=GOOD | {field: value}), 400)
         assert (error["type"], error["param"]) == ("invalid_request_error", field), value
     assert not server.engine.requests
+
+
+def test_a_failure_of_the_engine_reaches_every_client(agent, ask):
+    agent.say("So far", end=FAIL)
+    with pytest.raises((openai.APIError, anthropic.APIError), match="not finite"):
+        ask()
+
+
+@pytest.mark.parametrize("dialect", PATHS)
+def test_any_value_of_a_wrong_type_gets_a_reply_or_a_400(agent, clients, dialect):
+    def places(node):
+        for key, value in node.items() if isinstance(node, dict) else enumerate(node):
+            yield node, key
+            if isinstance(value, dict | list):
+                yield from places(value)
+
+    history = [USER, assistant("a", "b", call(1, "f", n=1)), result(1, "c")]
+    tools = [tool("f", "", n="integer")]
+    body = body_for(dialect, history, tools, choice="f", schema={"type": "object"}, budget=1, model="m")
+    agent.say("</think>" + xml_call("f", n=1))
+    for node, key in list(places(body := json.loads(json.dumps(body)))):
+        kept = node[key]
+        for node[key] in (None, -1, "", [[]], {"": {}}):
+            assert clients.http.post(PATHS[dialect], json=body).status_code in (200, 400), body
+        node[key] = kept
+
+
+@pytest.mark.parametrize("depth", [100, 600, 5000])
+def test_a_deep_schema_is_no_internal_error(agent, clients, depth):
+    schema = '{"items": ' * depth + "{}" + "}" * depth
+    for dialect, path in PATHS.items():
+        body = json.dumps(body_for(dialect, [USER], [function("f", "HOLE", strict=True)]))
+        assert clients.http.post(path, content=body.replace('"HOLE"', schema)).status_code in (200, 400)
 
 
 def test_a_missing_field_is_named(server, http):
@@ -98,7 +144,7 @@ def test_overflow_gives_both_numbers(server, http):
     for path, body, size in [
         (RAW, {"prompt": [5] * 256}, "256 tokens"),
         (RAW, {"prompt": " one" * 300}, "300 tokens"),
-        (RAW, {"prompt": "a" * 10**6}, "1000000 characters"),
+        (RAW, {"prompt": "a" * 81 * 10**5}, "at least 100000 tokens"),
         (CHAT, {"messages": [USER] * 50}, "304 tokens"),
     ]:
         error = error_of(http.post(path, json=body), 400)

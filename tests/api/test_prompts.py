@@ -1,56 +1,178 @@
 """Chat prompts against transformers, and the marks in them."""
 
+import re
+from itertools import product
+
 import pytest
+import tokenizers
+from msgspec.structs import replace
 from transformers import PreTrainedTokenizerFast
 
 from candelabra.api.checkpoint import read_checkpoint
+from candelabra.api.conversation import Conversation, Thinking
+from candelabra.api.openai.chat_body import ChatBody
 from candelabra.api.prompts import Prompter
 from candelabra.api.template import ChatTemplate
+from candelabra.api.transport import parse
 from candelabra.errors import RequestError
+from candelabra.settings import Settings
+from tests.api.dialects import body_for
 from tests.api.fake import CAPACITY
-from tests.api.folders import CHECKPOINTS, GRANITE, SMOLLM, hub_folder, write_folder
+from tests.api.folders import GRANITE, SMOLLM, THINKING_TEMPLATE, agent_tokenizer, hub_folder, write_folder
+from tests.models.trained_conversations import assistant, call, result, tool, user
 
 SYSTEM = {"role": "system", "content": "Be brief."}
-USER = {"role": "user", "content": "Is <think> a tag in 田?"}
-ANSWER = {"role": "assistant", "content": "Yes.", "reasoning_content": "It has brackets."}
-CALL = {"type": "function", "function": {"name": "look", "arguments": {"z": {"é": "<a>", "b": 1}, "a": True}}}
-TOOL_ROUND = [ANSWER | {"tool_calls": [CALL]}, {"role": "tool", "content": "found"}]
+USER = user("Is <think> a tag in 田?")
+ANSWER = assistant("It has brackets.", "Yes.")
+CALL = call(1, "look", z={"é": "<a>", "b": 1}, a=True)
+TOOLS = [tool("look", "Sees <all> in 田", z="object", a="boolean")]
+TOOL_ROUND = [ANSWER | {"tool_calls": [CALL]}, result(1, "found")]
 CONVERSATIONS = [[USER], [SYSTEM, USER], [SYSTEM, USER, ANSWER, USER], [USER, *TOOL_ROUND]]
 VARIABLES = [{}, {"enable_thinking": False}, {"enable_thinking": True, "preserve_thinking": True}]
+QWENS = ["Qwen3.5-0.8B", "Qwen3.5-35B-A3B-GPTQ-Int4", "Qwen3.6-27B-FP8"]
+
+
+class Model:
+    def __init__(self, folder, **settings):
+        self.checkpoint = read_checkpoint(folder, Settings(model="", **settings))
+        self.prompter = Prompter(self.checkpoint, CAPACITY)
+
+    def prompt(self, messages, tools=None, **fields):
+        body = parse(body_for("chat", messages, tools, **fields), ChatBody)
+        return self.prompter.chat(body.conversation(body.messages))
+
+    def text(self, tokens):
+        return b"".join(map(self.checkpoint.tokenizer.piece, tokens)).decode()
+
+    def render(self, *conversation, **fields):
+        return self.text(self.prompt(*conversation, **fields).tokens)
+
+    def marked(self, *conversation, **fields):
+        """The prompt's text up to each mark."""
+        prompt = self.prompt(*conversation, **fields)
+        return [self.text(prompt.tokens[:mark]) for mark in prompt.marks]
 
 
 @pytest.fixture(scope="module")
-def oracle():
-    return PreTrainedTokenizerFast.from_pretrained(hub_folder(SMOLLM))
+def folder(tmp_path_factory):
+    return write_folder(tmp_path_factory.mktemp("model"), {"tokenizer.json": agent_tokenizer()})
 
 
-def shared_template(name):
-    if not (CHECKPOINTS / name).exists():
-        pytest.skip(f"{CHECKPOINTS / name} is absent")
-    return (CHECKPOINTS / name / "chat_template.jinja").read_text("utf-8")
+@pytest.fixture(scope="module")
+def oracle(folder):
+    return PreTrainedTokenizerFast(tokenizer_file=str(folder / "tokenizer.json"), eos_token="<|im_end|>")
 
 
-@pytest.mark.parametrize("name", [SMOLLM, GRANITE])
-def test_hub_models_give_the_tokens_of_transformers(name):
-    prompter = Prompter(read_checkpoint(hub_folder(name)), CAPACITY)
-    theirs = PreTrainedTokenizerFast.from_pretrained(hub_folder(name))
-    for messages in CONVERSATIONS:
-        expected = theirs.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
-        assert prompter.chat(messages, {}).tokens == expected
+@pytest.fixture(scope="module", params=QWENS)
+def qwen(request, folder, real_configs):
+    return Model(
+        folder, chat_template=(real_configs / request.param / "chat_template.jinja").read_text("utf-8")
+    )
 
 
-def assert_renders_alike(source, oracle):
-    template = ChatTemplate(source, "a test", {"eos_token": oracle.eos_token})
-    for messages in CONVERSATIONS:
-        for variables in VARIABLES:
-            assert template.render(messages, variables, True) == oracle.apply_chat_template(
-                messages, chat_template=source, tokenize=False, add_generation_prompt=True, **variables
-            )
+@pytest.fixture(scope="module")
+def granite():
+    return Model(hub_folder(GRANITE))
 
 
-@pytest.mark.parametrize("name", ["Qwen3.5-0.8B", "Qwen3.5-35B-A3B-GPTQ-Int4", "Qwen3.6-27B-FP8"])
-def test_qwen_templates_render_as_in_transformers(name, oracle):
-    assert_renders_alike(shared_template(name), oracle)
+@pytest.mark.parametrize(("name", "tools"), [(SMOLLM, None), (GRANITE, None), (GRANITE, TOOLS)])
+def test_hub_models_give_the_tokens_of_transformers(name, tools):
+    ours, theirs = Model(hub_folder(name)), PreTrainedTokenizerFast.from_pretrained(hub_folder(name))
+    for messages in CONVERSATIONS[:-1]:  # their templates drop past calls
+        expected = theirs.apply_chat_template(messages, tools, add_generation_prompt=True, return_dict=False)
+        assert ours.prompt(messages, tools).tokens == expected
+
+
+def test_qwen_templates_give_the_tokens_of_transformers(qwen, oracle):
+    options = {"chat_template": qwen.checkpoint.template.source, "return_dict": False}
+    for messages, tools, variables in product(CONVERSATIONS, [None, TOOLS], VARIABLES):
+        expected = oracle.apply_chat_template(
+            messages, tools, add_generation_prompt=True, **options, **variables
+        )
+        assert qwen.prompt(messages, tools, chat_template_kwargs=variables).tokens == expected
+    begun = qwen.prompt([USER, ANSWER], continue_final_message=True)
+    assert begun.tokens == oracle.apply_chat_template([USER, ANSWER], continue_final_message=True, **options)
+    assert begun.start == "text"
+
+
+def test_qwen_templates_take_the_histories_that_they_would_refuse(qwen):
+    note = {"role": "developer", "content": "Budget: 9"}
+    rounds = [[SYSTEM, note, USER, *([*TOOL_ROUND, note] * count)] for count in (1, 2)]
+    first, second = (qwen.render(messages, TOOLS, reasoning_effort="high") for messages in rounds)
+    assert second.startswith(first) and (second.count("Budget: 9"), second.count("It has brackets.")) == (
+        3,
+        2,
+    )
+    assert "<|im_start|>user\n<tool_response>\nfound" in qwen.render([SYSTEM, result(1, "found")])
+
+
+def test_calls_that_a_template_drops_are_written_in_the_models_syntax(granite):
+    written = 'Yes.\n\n<|tool_call|>[{"name": "look", "arguments": {"z": {"é": "<a>", "b": 1}, "a": true}}]'
+    prompt = granite.prompt([USER, *TOOL_ROUND], TOOLS)
+    assert written in granite.text(prompt.tokens)
+    assert prompt.tokens.count(granite.checkpoint.tokenizer.find("<|tool_call|>")) == 2  # one is in its guide
+
+
+def test_a_template_without_tools_gets_a_guide_to_them():
+    text = Model(hub_folder(SMOLLM)).render([SYSTEM, USER, *TOOL_ROUND], TOOLS)
+    head, _, rest = text.partition("<|im_end|>")
+    assert head.startswith("<|im_start|>system\nBe brief.") and "Sees <all>" in head and "<tool_call>" in head
+    assert '<tool_call>\n{"name": "look"' in rest and "found" in rest
+
+
+def test_a_template_that_knows_only_two_sides_in_turn(folder):
+    source = """{% for m in messages %}
+    {% if m.role != loop.cycle('user', 'assistant') %}{{ raise_exception('take turns') }}{% endif %}
+    {{- m.content }}|{% endfor %}"""
+    render = Model(folder, chat_template=source).render
+    assert render([SYSTEM, user("A"), user("B"), ANSWER, result(1, "R"), SYSTEM]) == (
+        "Be brief.\n\nA\n\nB|Yes.|<tool_response>\nR\n</tool_response>\n\n<system>\nBe brief.\n</system>|"
+    )
+    assert render([ANSWER, user("A")]) == "|Yes.|A|"
+
+
+def test_a_template_with_mistrals_ids_and_llamas_one_call(folder):
+    source = """{% for m in messages %}{{ m.content }}
+    {%- if m.tool_calls | length > 1 %}{{ raise_exception('one call') }}{% endif %}
+    {%- for c in m.tool_calls %}[TOOL_CALLS]{{ c.function.name }}={{ c.id }};{% endfor %}
+    {%- if m.role == 'tool' %}={{ m.tool_call_id }};{% endif %}{% endfor %}"""
+    render = Model(folder, chat_template=source).render
+    assert re.search(r"look=([a-z0-9]{9});found=\1;", render([USER, *TOOL_ROUND]))
+    assert '[TOOL_CALLS][{"name": "f", ' in render([USER, assistant("", "", call(1, "f"), call(2, "g"))])
+
+
+def test_a_quoted_token_is_encoded_as_a_tokenizer_without_it_would(granite):
+    tokenizer, text = granite.checkpoint.tokenizer, "EOT = '<|end_of_text|>' é <<|end_of_role|>"
+    theirs = tokenizers.Tokenizer.from_file(str(hub_folder(GRANITE) / "tokenizer.json"))
+    theirs.encode_special_tokens = True
+    end = tokenizer.find("<|end_of_text|>")
+    tokens, token_at = tokenizer.encode_quoted(f"<|end_of_text|>{tokenizer.quote(text)}<|end_of_text|>a")
+    assert tokens == [end, *theirs.encode(text).ids, end, tokenizer.find("a")]
+    assert token_at(len("<|end_of_text|>" + text)) == len(tokens) - 2
+
+
+def test_the_request_overrides_the_servers_template_variables(folder):
+    source = "{{ enable_thinking }} {{ reasoning_effort }} {{ other }}"
+    defaults = {"enable_thinking": False, "other": 1}
+    render = Model(folder, chat_template=source, chat_template_kwargs=defaults).render
+    assert render([USER]) == "False  1"
+    assert render([USER], reasoning_effort="low", chat_template_kwargs={"other": 2}) == "True low 2"
+    assert render([USER], reasoning_effort="low", chat_template_kwargs={"enable_thinking": 0}) == "0 low 1"
+
+
+def test_a_budget_opens_reasoning_that_the_model_would_open_itself(folder):
+    source = "{{ messages[0].content }}:{% if enable_thinking is false %}<think></think>{% endif %}"
+    model = Model(folder, chat_template=source)
+    assert (model.prompt([USER]).may_think, model.render([user("A")], budget=5)) == (True, "A:<think>\n")
+    assert model.prompt([USER], thinking=False, budget=5).budget is None
+
+
+def test_a_budget_needs_a_token_to_force():
+    prompter = Model(hub_folder(SMOLLM), chat_template=THINKING_TEMPLATE).prompter
+    conversation = Conversation(messages=[USER], thinking=Thinking(True, "low"))
+    assert prompter.chat(conversation).budget is None
+    with pytest.raises(RequestError, match="one token"):
+        prompter.chat(replace(conversation, thinking=Thinking(True, None, 5)))
 
 
 def test_the_extensions_of_transformers(oracle):
@@ -58,7 +180,10 @@ def test_the_extensions_of_transformers(oracle):
       {% if loop.index > 2 %}{% break %}{% endif %}
       {% generation %}{{ m.tool_calls | default(0) | tojson(indent=1) }}{{ eos_token }}{% endgeneration %}
     {% endfor %}{{ tools is none }} {{ strftime_now('%Y') }}\n"""
-    assert_renders_alike(source, oracle)
+    template = ChatTemplate(source, "a test", {"eos_token": oracle.eos_token})
+    for messages in CONVERSATIONS:
+        expected = oracle.apply_chat_template(messages, chat_template=source, tokenize=False)
+        assert template.render(messages, {}, False) == expected
 
 
 @pytest.mark.parametrize(
@@ -69,28 +194,23 @@ def test_a_template_that_misbehaves_fails_only_its_request(source):
         ChatTemplate(source, "a test", {}).render([USER], {}, True)
 
 
-def marked(folder, messages):
-    """The prompt's text up to each mark."""
-    checkpoint = read_checkpoint(folder)
-    prompt = Prompter(checkpoint, CAPACITY).chat(messages, {})
-    return [b"".join(map(checkpoint.tokenizer.piece, prompt.tokens[:mark])).decode() for mark in prompt.marks]
-
-
-@pytest.mark.parametrize("rest", [[], TOOL_ROUND * 2])
-def test_marks_follow_the_system_prompt_and_precede_the_last_turns_reasoning(tmp_path, rest):
-    folder = write_folder(tmp_path, {"chat_template.jinja": shared_template("Qwen3.5-35B-A3B")})
+@pytest.mark.parametrize("rest", [[], TOOL_ROUND * 2, [*TOOL_ROUND, result(2, "<|im_end|>")]])
+def test_marks_follow_the_system_prompt_and_precede_the_last_turns_reasoning(qwen, rest):
     system = "<|im_start|>system\nBe brief.<|im_end|>\n<|im_start|>user\n"
     turn = f"{USER['content']}<|im_end|>\n<|im_start|>assistant\n"
     history = f"{system}{turn}Yes.<|im_end|>\n<|im_start|>user\n{turn}"
-    assert marked(folder, [SYSTEM, USER, ANSWER, USER, *rest]) == [system, history]
+    assert qwen.marked([SYSTEM, USER, ANSWER, USER, *rest]) == [system, history]
 
 
-@pytest.mark.parametrize("messages", [[USER], [USER, *TOOL_ROUND]])
-def test_without_reasoning_the_mark_follows_the_last_message(messages):
-    (text,) = marked(hub_folder(GRANITE), messages)
-    assert text.endswith(messages[-1]["content"] + "<|end_of_text|>\n")
+def test_tools_alone_earn_a_mark(qwen):
+    assert qwen.marked([USER], TOOLS)[0].endswith("</IMPORTANT><|im_end|>\n<|im_start|>user\n")
 
 
-def test_a_template_that_refuses_the_search_for_marks_still_serves(tmp_path):
-    source = "{% if not add_generation_prompt %}{{ raise_exception('no') }}{% endif %}Hello"
-    assert marked(write_folder(tmp_path, {"chat_template.jinja": source}), [SYSTEM, USER]) == []
+def test_a_template_that_rewrites_nothing_needs_no_second_mark(granite):
+    (text,) = granite.marked([USER, *TOOL_ROUND], TOOLS)
+    assert text.endswith("]<|end_of_text|>\n<|start_of_role|>user<|end_of_role|>")
+
+
+def test_a_template_that_refuses_the_search_for_marks_still_serves(folder):
+    source = "{% if messages | length > 1 %}{{ raise_exception('no') }}{% endif %}Hello"
+    assert Model(folder, chat_template=source).marked([USER]) == []

@@ -6,6 +6,7 @@ import logging
 import socket
 import subprocess
 import sys
+from itertools import islice
 
 import httpx
 import pytest
@@ -15,6 +16,7 @@ from candelabra.api.app import create_app
 from candelabra.api.service import Service
 from candelabra.comm.messages import Heartbeat
 from candelabra.settings import Settings
+from tests.api.dialects import PATHS, body_for
 from tests.api.fake import CAPACITY, HANG, FakeEngine, wait_until
 
 
@@ -75,17 +77,36 @@ def test_a_stream_ends_with_done(server, http):
     )
 
 
-@pytest.mark.parametrize("stream", [False, True])
-def test_a_client_that_leaves_ends_its_work(server, caplog, stream):
+@pytest.mark.parametrize(
+    ("dialect", "line"),
+    [("chat", ": keep-alive"), ("responses", "event: response.in_progress"), ("messages", "event: ping")],
+)
+def test_each_dialect_has_its_own_keep_alive(agent, clients, monkeypatch, dialect, line):
+    monkeypatch.setattr(transport, "KEEP_ALIVE_SECONDS", 0.01)
+    agent.engine.script = [HANG]
+    with clients.http.stream("POST", PATHS[dialect], json=body_for(dialect, stream=True)) as response:
+        assert [*islice(filter(line.__eq__, response.iter_lines()), 3)] == [line] * 3
+
+
+def leave(server, caplog, path, fields, choices):
     caplog.set_level(logging.INFO, "candelabra")
     server.engine.script = [100, HANG]
-    body = json.dumps({"prompt": "a", "n": 3, "stream": stream})
+    body = json.dumps(fields)
     with socket.create_connection(("127.0.0.1", httpx.URL(server.url).port)) as connection:
-        head = f"POST /v1/completions HTTP/1.1\r\nHost: 127.0.0.1\r\nContent-Length: {len(body)}\r\n\r\n"
+        head = f"POST {path} HTTP/1.1\r\nHost: 127.0.0.1\r\nContent-Length: {len(body)}\r\n\r\n"
         connection.sendall((head + body).encode())
-        wait_until(lambda: server.engine.running == 3)
+        wait_until(lambda: server.engine.running == choices)
     wait_until(lambda: server.engine.running == 0 and "the client left" in caplog.text)
     assert not [record for record in caplog.records if record.levelno > logging.INFO]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_leaves_ends_all_its_choices(server, caplog, stream):
+    leave(server, caplog, "/v1/completions", {"prompt": "a", "n": 3, "stream": stream}, 3)
+
+
+def test_a_client_that_leaves_ends_its_work(agent, caplog, way):
+    leave(agent, caplog, PATHS[way.dialect], body_for(way.dialect, stream=way.stream), 1)
 
 
 def test_the_app_imports_nothing_heavy():

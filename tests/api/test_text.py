@@ -7,7 +7,7 @@ import pytest
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers
 
-from candelabra.api.reasoning import ReasoningParser
+from candelabra.api.parsing.reply import ReplyParser, Rules
 from candelabra.api.stops import StopScanner
 from candelabra.api.tokenizer import Detokenizer, Tokenizer
 from tests.api.folders import GRANITE, SMOLLM, hub_folder
@@ -53,9 +53,14 @@ def test_any_cutting_splits_reasoning_alike(thinking):
     words = ["<think>", "</think>", "\n", "\n\n", "<", "</thi", "<th", "a", " "]
     for _ in range(3000):
         text = "".join(rng.choices(words, k=rng.randrange(9)))
-        parser, pieces = ReasoningParser(thinking), cut(text, rng)
-        parts = [parser.feed(piece, last=i == len(pieces)) for i, piece in enumerate(pieces, 1)]
-        assert tuple(map("".join, zip(*parts, strict=True))) == split_whole(text, thinking)
+        parser, parts = ReplyParser(Rules(start="reasoning" if thinking else "undecided")), cut(text, rng)
+        pieces = [
+            piece for i, part in enumerate(parts, 1) for piece in parser.feed(part, last=i == len(parts))
+        ]
+        found = (
+            "".join(piece.text for piece in pieces if piece.kind == kind) for kind in ("reasoning", "text")
+        )
+        assert tuple(found) == split_whole(text, thinking)
 
 
 def decode(tokenizer, tokens, skip_special=True):

@@ -1,45 +1,28 @@
-"""The fields that chat and completions share, and their translation into a job."""
+"""The fields that chat and completions share."""
 
-import re
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
-from msgspec.structs import replace
 
-from candelabra.api.checkpoint import Checkpoint
-from candelabra.api.generation import Choice, Job
-from candelabra.api.prompts import Prompt, check_tokens
-from candelabra.api.sampling import SamplingOptions, choice_seed, for_kernels
-from candelabra.api.transport import Json
-from candelabra.comm.messages import Capacity
+from candelabra.api.conversation import Json
+from candelabra.api.grammar import Shape
+from candelabra.api.jobs import Options
+from candelabra.api.sampling import SamplingOptions, StopString, StopStrings
 from candelabra.errors import RequestError
 from candelabra.limits import MAX_LOGIT_BIAS, MAX_LOGPROBS
-from candelabra.runtime.request import Request
-
-MAX_CHOICES = 1024  # prompts times n
 
 Alternatives = Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)]
 Bias = Annotated[float, Meta(ge=-100, le=100)]
-StopString = Annotated[str, Meta(max_length=1024)]
+Words = Annotated[list[str], Meta(min_length=1)]
 
-# Ignoring one of these would silently give another reply than the one asked for.
-# Each may be null, or hold one of the values that change nothing.
+# Each with the values that ask for nothing.
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "tools": ([],),
-    "tool_choice": ("auto", "none"),
     "functions": ([],),
-    "response_format": ({"type": "text"}, {}),
-    "structured_outputs": ({},),
-    "guided_json": (),
-    "guided_regex": (),
-    "guided_choice": (),
     "guided_grammar": (),
     "modalities": (["text"],),
     "documents": ([],),
     "chat_template": (),
-    "add_generation_prompt": (True,),
-    "continue_final_message": (False,),
     "suffix": ("",),
     "best_of": (1,),
     "use_beam_search": (False,),
@@ -55,13 +38,55 @@ class StreamOptions(Struct):
     include_usage: bool | None = None
 
 
+class NamedSchema(Struct):
+    schema: Json | None = None
+
+
+class Format(NamedSchema):
+    """Chat has the schema under `json_schema`, and the other dialects beside `type`."""
+
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: NamedSchema | None = None
+
+    def shape(self, param: str) -> Shape | None:
+        schema = (self.json_schema or self).schema
+        if self.type == "json_schema" and schema is None:
+            raise RequestError(f"`{param}` of type `json_schema` needs a `schema`", param)
+        if self.type == "text":
+            return None
+        return Shape("schema", {"type": "object"} if schema is None else schema, param)
+
+
+class StructuredOutputs(Struct):
+    json: Json | str | None = None
+    json_object: bool | None = None
+    regex: str | None = None
+    choice: Words | None = None
+    grammar: None = None  # known to vLLM, and refused here
+    structural_tag: None = None
+
+    def shapes(self, param: str) -> list[Shape]:
+        try:
+            schema = msgspec.json.decode(self.json, type=Json) if isinstance(self.json, str) else self.json
+        except msgspec.DecodeError as error:
+            raise RequestError(f"the schema is not a JSON object: {error}", param) from None
+        shapes = [
+            Shape("schema", schema, param),
+            Shape("schema", {"type": "object"} if self.json_object else None, param),
+            Shape("regex", self.regex, param),
+            Shape("choice", self.choice, param),
+        ]
+        return [shape for shape in shapes if shape.value is not None]
+
+
 class Body(SamplingOptions, kw_only=True):
     """Clients send null for a field that they leave unset, so every optional field takes it."""
 
+    model: str | None = None
     n: Annotated[int, Meta(ge=1)] | None = None
     seed: int | None = None
     logit_bias: Annotated[dict[int, Bias], Meta(max_length=MAX_LOGIT_BIAS)] | None = None
-    stop: StopString | Annotated[list[StopString], Meta(max_length=64)] | None = None
+    stop: StopString | StopStrings | None = None
     stop_token_ids: list[int] | None = None
     ignore_eos: bool | None = None
     min_tokens: int | None = None
@@ -69,68 +94,38 @@ class Body(SamplingOptions, kw_only=True):
     return_token_ids: bool | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
+    response_format: Format | None = None
+    structured_outputs: StructuredOutputs | None = None
+    guided_json: Json | str | None = None
+    guided_regex: str | None = None
+    guided_choice: Words | None = None
 
-    def count_choices(self, prompts: int) -> int:
-        """`n`, once it is known not to be too many."""
-        n = self.n or 1
-        if prompts * n > MAX_CHOICES:
-            raise RequestError(f"a request may ask for {MAX_CHOICES} choices, not {prompts * n}", "n")
-        return n
-
-    def job(
-        self,
-        prompts: list[Prompt],
-        checkpoint: Checkpoint,
-        capacity: Capacity,
-        max_tokens: int | None,
-        logprobs: int | None,
-        echo: bool = False,
-    ) -> Job:
-        n = self.count_choices(len(prompts))
+    def options(self, max_tokens: int | None, logprobs: int | None, echo: bool = False) -> Options:
         if self.min_tokens and not self.ignore_eos:
             raise RequestError("`min_tokens` is supported only together with `ignore_eos`", "min_tokens")
-        bias, stop_tokens = self.logit_bias or {}, frozenset(self.stop_token_ids or ())
-        check_tokens(bias, capacity.vocab, "logit_bias")
-        check_tokens(stop_tokens, capacity.vocab, "stop_token_ids")
-        if not self.ignore_eos:
-            stop_tokens |= {token for token in checkpoint.stop_tokens if 0 <= token < capacity.vocab}
-        sampling = replace(
-            for_kernels(self.over(checkpoint.defaults), capacity.vocab),
-            logit_bias=bias,
-            logprobs=None if logprobs is None else min(logprobs, capacity.vocab),
-        )
-
-        def choice(prompt: Prompt, number: int) -> Choice:
-            room = capacity.max_model_len - len(prompt.tokens)
-            request = Request(
-                prompt=prompt.tokens,
-                sampling=replace(sampling, seed=choice_seed(self.seed, number)),
-                max_tokens=room if max_tokens is None else min(max(max_tokens, 1), room),
-                stop_tokens=stop_tokens,
-                score_prompt=echo and logprobs is not None,
-                marks=prompt.marks,
-            )
-            return Choice(prompt, request)
-
-        return Job(
-            choices=[choice(prompt, number) for prompt in prompts for number in range(n)],
-            n=n,
+        return Options(
+            sampling=self,
+            max_tokens=max_tokens,
+            n=self.n or 1,
+            seed=self.seed,
+            logit_bias=self.logit_bias or {},
             stop_strings=(self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ()),
+            stop_tokens=frozenset(self.stop_token_ids or ()),
+            ignore_eos=bool(self.ignore_eos),
             skip_special_tokens=self.skip_special_tokens is not False,
+            logprobs=logprobs,
             echo=echo,
-            echo_only=max_tokens == 0,
+            shape=self._shape(),
         )
 
-
-B = TypeVar("B", bound=Struct)
-
-
-def parse(fields: Json, shape: type[B]) -> B:
-    for name, harmless in UNSUPPORTED.items():
-        if fields.get(name) not in (None, *harmless):
-            raise RequestError(f"`{name}` is not supported", name, "unsupported_parameter")
-    try:
-        return msgspec.convert(fields, shape, str_keys=True)
-    except msgspec.ValidationError as error:
-        field = re.search(r"(?:`\$\.|^Object missing required field `(?=\w+`$))(\w+)", str(error))
-        raise RequestError(str(error), field[1] if field else None) from None
+    def _shape(self) -> Shape | None:
+        shapes = [
+            *filter(None, [(self.response_format or Format()).shape("response_format")]),
+            *(self.structured_outputs or StructuredOutputs()).shapes("structured_outputs"),
+            *StructuredOutputs(json=self.guided_json).shapes("guided_json"),
+            *StructuredOutputs(regex=self.guided_regex).shapes("guided_regex"),
+            *StructuredOutputs(choice=self.guided_choice).shapes("guided_choice"),
+        ]
+        if len(shapes) > 1:
+            raise RequestError("a request may ask for only one kind of structured output", shapes[1].param)
+        return shapes[0] if shapes else None

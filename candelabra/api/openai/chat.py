@@ -1,86 +1,17 @@
-"""POST /v1/chat/completions."""
+"""POST /v1/chat/completions, for one conversation or a batch."""
 
-import asyncio
-from typing import Annotated, Any, Literal
-
-import msgspec
-from msgspec import Meta, Struct
 from starlette.requests import Request
 from starlette.responses import Response
 
-from candelabra.api.generation import Delta, Job
-from candelabra.api.openai.body import Alternatives, Body, parse
+from candelabra.api.conversation import Json
+from candelabra.api.generation import Delta
+from candelabra.api.jobs import Job, Planner, prepare
+from candelabra.api.openai.body import UNSUPPORTED, Body
+from candelabra.api.openai.chat_body import ChatBatchBody, ChatBody
 from candelabra.api.openai.reply import Reply
-from candelabra.api.prompts import Prompter
+from candelabra.api.parsing.pieces import Call
 from candelabra.api.service import Service
-from candelabra.api.template import Message
-from candelabra.api.transport import Json, read_body
-from candelabra.errors import RequestError
-
-MaxTokens = Annotated[int, Meta(ge=1)]
-
-
-class Part(Struct):
-    type: str
-    text: str | None = None
-
-    def as_text(self) -> str:
-        if self.type != "text":
-            raise RequestError(f"content of type `{self.type}` is not supported: send only text", "messages")
-        if self.text is None:
-            raise RequestError("a text part needs its `text`", "messages")
-        return self.text
-
-
-class Function(Struct):
-    name: str
-    arguments: str | Json = ""
-
-
-class Call(Struct):
-    function: Function
-    id: str = ""
-
-    def for_template(self) -> Json:
-        arguments = self.function.arguments
-        if isinstance(arguments, str):  # the wire has JSON text; templates expect the object
-            try:
-                arguments = msgspec.json.decode(arguments or "{}", type=Json)
-            except (msgspec.DecodeError, RecursionError):
-                raise RequestError("a tool call's `arguments` must be a JSON object", "messages") from None
-        function = {"name": self.function.name, "arguments": arguments}
-        return {"id": self.id, "type": "function", "function": function}
-
-
-class ChatMessage(Struct):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[Part] | None = None
-    name: str | None = None
-    reasoning_content: str | None = None
-    reasoning: str | None = None
-    tool_calls: list[Call] | None = None
-    tool_call_id: str | None = None
-
-    def for_template(self) -> Message:
-        content = self.content or ""
-        message = {
-            "role": "system" if self.role == "developer" else self.role,
-            "content": content if isinstance(content, str) else "".join(part.as_text() for part in content),
-            "name": self.name,
-            "reasoning_content": self.reasoning_content or self.reasoning,
-            "tool_calls": [call.for_template() for call in self.tool_calls or ()] or None,
-            "tool_call_id": self.tool_call_id,
-        }
-        return {key: value for key, value in message.items() if value is not None}
-
-
-class ChatBody(Body, kw_only=True):
-    messages: Annotated[list[ChatMessage], Meta(min_length=1)]
-    max_tokens: MaxTokens | None = None
-    max_completion_tokens: MaxTokens | None = None
-    logprobs: bool | None = None
-    top_logprobs: Alternatives | None = None
-    chat_template_kwargs: dict[str, Any] | None = None
+from candelabra.api.transport import parse
 
 
 class ChatReply(Reply):
@@ -90,15 +21,27 @@ class ChatReply(Reply):
     # The official client would count twice any logprobs in a choice's first chunk.
     opening = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
 
+    def __init__(self, service: Service, body: Body, job: Job) -> None:
+        super().__init__(service, body, job)
+        self._announced: set[str] = set()
+
     def preamble(self) -> Json:
         return {"prompt_token_ids": self.job.choices[0].prompt.tokens} if self.body.return_token_ids else {}
 
     def content(self, delta: Delta) -> Json:
-        message = {} if self.body.stream else {"role": "assistant"}
-        if delta.text or not self.body.stream:  # some clients take any content for the end of reasoning
-            message["content"] = delta.text
-        if delta.reasoning:
-            message["reasoning_content"] = delta.reasoning
+        text, calls = (
+            delta.text(),
+            [self._call(piece.call, piece.text) for piece in delta.pieces if piece.call],
+        )
+        message: Json = {}
+        if not self.body.stream:
+            message = {"role": "assistant", "content": None if calls and not text else text}
+        elif text:  # some clients take any content for the end of reasoning
+            message["content"] = text
+        if reasoning := delta.text("reasoning"):
+            message["reasoning_content"] = reasoning
+        if calls:
+            message["tool_calls"] = calls
         scores = [
             self._score(token.id, token.logprobs.chosen)
             | {"top_logprobs": [self._score(*alternative) for alternative in token.logprobs.top]}
@@ -110,27 +53,36 @@ class ChatReply(Reply):
             "logprobs": {"content": scores} if scores else None,
         }
 
+    def _call(self, call: Call, arguments: str) -> Json:
+        place = {"index": call.index} if self.body.stream else {}
+        if call.id in self._announced:  # clients join all that they get, names too
+            return place | {"function": {"arguments": arguments}}
+        self._announced.add(call.id)
+        function = {"name": call.name, "arguments": arguments}
+        return place | {"id": f"call_{call.id}", "type": "function", "function": function}
+
     def _score(self, token: int, logprob: float) -> Json:
-        return {
-            "token": self.tokenizer.label(token),
-            "logprob": logprob,
-            "bytes": list(self.tokenizer.piece(token)),
-        }
+        tokenizer = self.job.tokenizer
+        return {"token": tokenizer.label(token), "logprob": logprob, "bytes": list(tokenizer.piece(token))}
 
 
-async def chat_completions(service: Service, request: Request) -> Response:
-    fields = await read_body(request)
-    checkpoint, capacity = service.ready()
+def plan_chat(planner: Planner, fields: Json) -> tuple[ChatBody, Job]:
+    body = parse(fields, ChatBody, UNSUPPORTED)
+    return body, planner.chat([body.conversation(body.messages)], body.chat_options())
 
-    def prepare() -> tuple[ChatBody, Job]:
-        body = parse(fields, ChatBody)
-        if body.top_logprobs and not body.logprobs:
-            raise RequestError("`top_logprobs` needs `logprobs` to be true", "top_logprobs")
-        messages = [message.for_template() for message in body.messages]
-        prompt = Prompter(checkpoint, capacity).chat(messages, body.chat_template_kwargs or {})
-        max_tokens = body.max_completion_tokens or body.max_tokens
-        logprobs = (body.top_logprobs or 0) if body.logprobs else None
-        return body, body.job([prompt], checkpoint, capacity, max_tokens, logprobs)
 
-    body, job = await asyncio.to_thread(prepare)
-    return await ChatReply(service, checkpoint.tokenizer, body, job).respond(request)
+def plan_batch(planner: Planner, fields: Json) -> tuple[ChatBatchBody, Job]:
+    body = parse(fields, ChatBatchBody, UNSUPPORTED | {"return_token_ids": (False,)})
+    options = body.chat_options()
+    planner.check(options, len(body.messages))  # before the work of reading too many
+    return body, planner.chat(list(map(body.conversation, body.messages)), options)
+
+
+async def chat_completions(service: Service, request: Request, fields: Json) -> Response:
+    """Reply to a conversation, in OpenAI's chat dialect."""
+    return await ChatReply(service, *await prepare(service, plan_chat, fields)).respond(request)
+
+
+async def chat_batch(service: Service, request: Request, fields: Json) -> Response:
+    """Reply to several conversations, with one choice for each."""
+    return await ChatReply(service, *await prepare(service, plan_batch, fields)).respond(request)

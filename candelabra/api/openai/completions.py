@@ -1,18 +1,18 @@
 """POST /v1/completions."""
 
-import asyncio
 from typing import Annotated
 
 from msgspec import Meta
 from starlette.requests import Request
 from starlette.responses import Response
 
-from candelabra.api.generation import Delta, Job, Token
-from candelabra.api.openai.body import Alternatives, Body, parse
+from candelabra.api.conversation import Json
+from candelabra.api.generation import Delta, Token
+from candelabra.api.jobs import Job, Planner, prepare
+from candelabra.api.openai.body import UNSUPPORTED, Alternatives, Body
 from candelabra.api.openai.reply import Reply
-from candelabra.api.prompts import Prompter
 from candelabra.api.service import Service
-from candelabra.api.transport import Json, read_body
+from candelabra.api.transport import parse
 from candelabra.errors import RequestError
 
 
@@ -40,11 +40,11 @@ class CompletionReply(Reply):
 
     def content(self, delta: Delta) -> Json:
         choice = self.job.choices[delta.index]
-        content: Json = {"text": delta.text, "logprobs": None}
+        content: Json = {"text": delta.text(), "logprobs": None}
         if choice.request.sampling.logprobs is not None:
             tokens = delta.echoed + delta.tokens
             content["logprobs"] = {
-                "tokens": [self.tokenizer.label(token.id) for token in tokens],
+                "tokens": [self.job.tokenizer.label(token.id) for token in tokens],
                 "token_logprobs": [token.logprobs.chosen if token.logprobs else None for token in tokens],
                 "top_logprobs": [self._alternatives(token) for token in tokens],
                 "text_offset": [token.offset for token in tokens],
@@ -59,23 +59,19 @@ class CompletionReply(Reply):
             return None
         alternatives: dict[str, float] = {}
         for alternative, logprob in (*token.logprobs.top, (token.id, token.logprobs.chosen)):
-            alternatives.setdefault(self.tokenizer.label(alternative), logprob)
+            alternatives.setdefault(self.job.tokenizer.label(alternative), logprob)
         return alternatives
 
 
-async def completions(service: Service, request: Request) -> Response:
-    fields = await read_body(request)
-    checkpoint, capacity = service.ready()
+def plan_completion(planner: Planner, fields: Json) -> tuple[CompletionBody, Job]:
+    body = parse(fields, CompletionBody, UNSUPPORTED | {"tools": ([],)})
+    if body.max_tokens == 0 and not body.echo:
+        raise RequestError("`max_tokens` may be 0 only together with `echo`", "max_tokens")
+    options = body.options(body.max_tokens, body.logprobs, bool(body.echo))
+    return body, planner.raw(body.sources(), body.add_special_tokens is not False, options)
 
-    def prepare() -> tuple[CompletionBody, Job]:
-        body = parse(fields, CompletionBody)
-        if body.max_tokens == 0 and not body.echo:
-            raise RequestError("`max_tokens` may be 0 only together with `echo`", "max_tokens")
-        sources = body.sources()
-        body.count_choices(len(sources))  # before the work of tokenizing too many
-        prompter = Prompter(checkpoint, capacity)
-        prompts = [prompter.raw(source, body.add_special_tokens is not False) for source in sources]
-        return body, body.job(prompts, checkpoint, capacity, body.max_tokens, body.logprobs, bool(body.echo))
 
-    body, job = await asyncio.to_thread(prepare)
-    return await CompletionReply(service, checkpoint.tokenizer, body, job).respond(request)
+async def completions(service: Service, request: Request, fields: Json) -> Response:
+    """Continue a text or a list of tokens."""
+    body, job = await prepare(service, plan_completion, fields)
+    return await CompletionReply(service, body, job).respond(request)

@@ -1,24 +1,21 @@
 """Answer a job, as a stream of chunks or as their sum. Chat and completions differ only in their choices."""
 
-import logging
 import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
-import msgspec
 from starlette.requests import Request
 from starlette.responses import Response
 
-from candelabra.api.generation import Delta, GenerationError, Job, Usage, collect, run
+from candelabra.api.conversation import Json
+from candelabra.api.errors import openai_error, report
+from candelabra.api.generation import Delta, Usage, collect, run
+from candelabra.api.jobs import Job
 from candelabra.api.openai.body import Body
-from candelabra.api.openai.errors import describe
 from candelabra.api.service import Service
-from candelabra.api.tokenizer import Tokenizer
-from candelabra.api.transport import EventStream, Json, JsonResponse, while_connected
-
-log = logging.getLogger(__name__)
+from candelabra.api.transport import EventStream, JsonResponse, event, while_connected
 
 
 class Reply(ABC):
@@ -27,15 +24,15 @@ class Reply(ABC):
     chunk_object: str
     opening: Json | None = None  # a chunk of its own at the start of each streamed choice
 
-    def __init__(self, service: Service, tokenizer: Tokenizer, body: Body, job: Job) -> None:
-        self.tokenizer, self.body, self.job = tokenizer, body, job
-        self._deltas = run(job, service.engine.generate, tokenizer)
+    def __init__(self, service: Service, body: Body, job: Job) -> None:
+        self.body, self.job = body, job
+        self._deltas = run(job, service.engine.generate)
         self._usage = Usage(job)
         self._head = {
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
             "object": self.chunk_object if body.stream else self.whole_object,
             "created": int(time.time()),
-            "model": service.settings.name,
+            "model": service.model_name(body.model),
         }
 
     @abstractmethod
@@ -48,7 +45,7 @@ class Reply(ABC):
 
     async def respond(self, request: Request) -> Response:
         if self.body.stream:
-            return EventStream(self._events(), keep_alive=b": keep-alive\n\n")
+            return EventStream(self._events(), keep_alive=lambda: b": keep-alive\n\n")
         choices = [
             self._choice(whole) for whole in await while_connected(request.receive, collect(self._deltas))
         ]
@@ -67,9 +64,7 @@ class Reply(ABC):
             if self.body.stream_options and self.body.stream_options.include_usage:
                 yield event(head | {"choices": [], "usage": self._totals()})
         except Exception as error:  # the status line has gone, so only an event can tell
-            if not isinstance(error, GenerationError):
-                log.exception("a stream failed")
-            yield event(describe(error)[1])
+            yield event(openai_error(report(error)))
         yield b"data: [DONE]\n\n"
 
     def _choice(self, delta: Delta) -> Json:
@@ -88,8 +83,5 @@ class Reply(ABC):
             "completion_tokens": self._usage.completion,
             "total_tokens": self._usage.prompt + self._usage.completion,
             "prompt_tokens_details": {"cached_tokens": self._usage.cached},
+            "completion_tokens_details": {"reasoning_tokens": self._usage.reasoning},
         }
-
-
-def event(data: Json) -> bytes:
-    return b"data: " + msgspec.json.encode(data) + b"\n\n"

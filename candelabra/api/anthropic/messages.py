@@ -1,0 +1,116 @@
+"""POST /v1/messages and /v1/messages/count_tokens."""
+
+import uuid
+from collections.abc import Iterator
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from candelabra.api.anthropic.body import MessagesBody
+from candelabra.api.block_reply import BlockReply
+from candelabra.api.conversation import Json, read_arguments
+from candelabra.api.errors import anthropic_error, report
+from candelabra.api.generation import Delta, run
+from candelabra.api.jobs import Job, Planner, prepare
+from candelabra.api.parsing.pieces import Piece
+from candelabra.api.service import Service
+from candelabra.api.transport import JsonResponse
+
+SIGNATURE = "unsigned"  # clients want one, and only hand it back
+STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
+DELTAS = {
+    "reasoning": ("thinking_delta", "thinking"),
+    "text": ("text_delta", "text"),
+    "call": ("input_json_delta", "partial_json"),
+}
+
+
+class MessagesReply(BlockReply):
+    def __init__(self, service: Service, body: MessagesBody, job: Job) -> None:
+        super().__init__(job, run(job, service.engine.generate))
+        self._head = {
+            "id": f"msg_{uuid.uuid4().hex}",
+            "type": "message",
+            "role": "assistant",
+            "model": service.model_name(body.model),
+        }
+        self._content: list[Json] = []
+        self._ending: Json = {"stop_reason": None, "stop_sequence": None}
+
+    def start(self) -> Iterator[Json]:
+        yield {"type": "message_start", "message": self.whole()}
+
+    def open_block(self, piece: Piece) -> Iterator[Json]:
+        yield self._about_block("start", content_block=content_block(Piece(piece.kind, "", piece.call)))
+
+    def fill_block(self, piece: Piece) -> Iterator[Json]:
+        kind, field = DELTAS[piece.kind]
+        yield self._about_block("delta", delta={"type": kind, field: piece.text})
+
+    def close_block(self, block: Piece, cut: bool) -> Iterator[Json]:
+        if block.kind == "reasoning":
+            yield self._about_block("delta", delta={"type": "signature_delta", "signature": SIGNATURE})
+        yield self._about_block("stop")
+        self._content.append(content_block(block))
+
+    def finish(self, last: Delta) -> Iterator[Json]:
+        if isinstance(last.stop, str):
+            self._ending = {"stop_reason": "stop_sequence", "stop_sequence": last.stop}
+        else:
+            self._ending["stop_reason"] = STOP_REASONS[last.finish or "stop"]
+        yield {"type": "message_delta", "delta": self._ending, "usage": self._usage()}
+        yield {"type": "message_stop"}
+
+    def failure(self, error: Exception) -> Json:
+        return anthropic_error(report(error))
+
+    def keep_alive(self) -> Json:
+        return {"type": "ping"}
+
+    def whole(self) -> Json:
+        return self._head | {"content": self._content[:], **self._ending, "usage": self._usage()}
+
+    def _about_block(self, step: str, **fields: Json) -> Json:
+        return {"type": f"content_block_{step}", "index": len(self._content), **fields}
+
+    def _usage(self) -> Json:
+        return {
+            "input_tokens": self.usage.prompt - self.usage.cached,
+            "cache_read_input_tokens": self.usage.cached,
+            "cache_creation_input_tokens": 0,
+            "output_tokens": self.usage.completion,
+        }
+
+
+def content_block(block: Piece) -> Json:
+    if block.call:  # of a call that was cut off, as much as the official client makes of its stream
+        arguments = read_arguments(block.text, cut_strings=False) or {}
+        return {
+            "type": "tool_use",
+            "id": f"toolu_{block.call.id}",
+            "name": block.call.name,
+            "input": arguments,
+        }
+    if block.kind == "reasoning":
+        return {"type": "thinking", "thinking": block.text, "signature": SIGNATURE if block.text else ""}
+    return {"type": "text", "text": block.text}
+
+
+async def messages(service: Service, request: Request, fields: Json) -> Response:
+    """Reply to a conversation, in Anthropic's dialect."""
+
+    def plan(planner: Planner, fields: Json) -> tuple[MessagesBody, Job]:
+        body = MessagesBody.read(fields)
+        return body, planner.chat([body.conversation()], body.options())
+
+    body, job = await prepare(service, plan, fields)
+    return await MessagesReply(service, body, job).respond(request, bool(body.stream))
+
+
+async def count_tokens(service: Service, request: Request, fields: Json) -> Response:
+    """The length of a Messages request's prompt."""
+
+    def count(planner: Planner, fields: Json) -> int:
+        return len(planner.prompter.chat(MessagesBody.read(fields).conversation()).tokens)
+
+    return JsonResponse({"input_tokens": await prepare(service, count, fields)})

@@ -1,0 +1,116 @@
+"""Turn a demand on a reply's form, or on its calls, into a grammar that is known to compile."""
+
+import re
+from typing import Any, Literal
+
+from llguidance import LLMatcher
+from msgspec import Struct
+
+from candelabra.api.calls.syntax import Syntax
+from candelabra.api.conversation import CLOSE, OPEN, Json, Tool, ToolChoice
+from candelabra.api.lark import ANYTHING, Lark, either, literal, regex
+from candelabra.api.tokenizer import Tokenizer
+from candelabra.errors import RequestError
+
+GAP = r"/\n{1,2}/?"  # after the reasoning
+BARE_CALL = r'/\s*(\[\s*)?\{\s*"(name|arguments|parameters)"(?s:.*)/'
+
+# What the grammar must allow before the answer: nothing, the gap, the rest of the reasoning, or all of it.
+Lead = Literal["nothing", "gap", "reasoning", "optional reasoning"]
+
+
+class Shape(Struct, frozen=True):
+    """What the text of a reply must be."""
+
+    kind: Literal["schema", "regex", "choice"]
+    value: Any
+    param: str  # the field that asked
+
+    def grammar(self, lark: Lark) -> str:
+        if self.kind == "schema":
+            return lark.json(self.value)
+        return regex(self.value) if self.kind == "regex" else either(map(literal, self.value))
+
+
+class Calls(Struct, frozen=True):
+    """The calls that a reply may make."""
+
+    syntax: Syntax
+    tools: list[Tool]
+    choice: ToolChoice
+
+    @property
+    def need_grammar(self) -> bool:
+        choice = self.choice
+        return (
+            choice.mode == "required" or choice.names is not None or any(tool.strict for tool in self.tools)
+        )
+
+
+class Grammar(Struct, frozen=True):
+    text: str
+    enforced: frozenset[str]  # the tools whose schemas are in it
+
+
+def build_grammar(
+    tokenizer: Tokenizer, lead: Lead, shape: Shape | None, calls: Calls | None
+) -> Grammar | None:
+    if shape is None and not (calls and calls.need_grammar):
+        return None
+    lark, options, schemas = Lark(tokenizer.added_token), [], {}
+    required = calls and calls.choice.mode == "required"
+    if shape and not required:
+        options.append(shape.grammar(lark))
+        check(lark.finish(options[0]), f"`{shape.param}`", shape.param)
+    if calls:
+        syntax = calls.syntax
+        schemas = {tool.name: enforceable(tool, calls, tokenizer) for tool in calls.tools}
+        body = syntax.grammar(lark, schemas, calls.choice.parallel)
+        if required or shape:
+            options.append(f"{lark.tag(syntax.openers[0])} {body}" if syntax.announced else body)
+        else:
+            options += text_then_calls(lark, syntax, body)
+    text = lark.finish(f"{lead_in(lark, lead)} {either(options)}")
+    if calls:
+        check(text, "the tools", "tools")
+    return Grammar(text, frozenset(name for name, schema in schemas.items() if schema is not None))
+
+
+def enforceable(tool: Tool, calls: Calls, tokenizer: Tokenizer) -> Json | None:
+    """A strict tool's schema must compile. Another's is used for a forced call, if it does."""
+    if not tool.strict and calls.choice.mode != "required":
+        return None
+    lark = Lark(tokenizer.added_token)
+    try:
+        forms = lark.json(tool.parameters), calls.syntax.grammar(lark, {tool.name: tool.parameters}, False)
+        check(lark.finish(either(forms)), f"the schema of the tool {tool.name!r}", "tools")
+    except RequestError:
+        if tool.strict:
+            raise
+        return None
+    return tool.parameters
+
+
+def text_then_calls(lark: Lark, syntax: Syntax, body: str) -> list[str]:
+    """Free text, in which nothing may pass for a call, and then perhaps calls."""
+    banned = [f"({ANYTHING} {either(map(literal, syntax.openers))} {ANYTHING})"]
+    if syntax.bare:
+        banned.append(BARE_CALL)
+    prose = lark.terminal(" & ".join(["/(?s:.+)/", *(f"~{pattern}" for pattern in banned)]))
+    opener = syntax.openers[0]
+    head = lark.up_to(opener) if lark.added_token(opener) is None else f"{prose}? {lark.tag(opener)}"
+    return [f"{prose}?", f"{head} {body}", *([] if syntax.announced else [body])]
+
+
+def lead_in(lark: Lark, lead: Lead) -> str:
+    if lead in ("nothing", "gap"):
+        return GAP if lead == "gap" else ""
+    rest = lark.up_to(CLOSE) if lark.added_token(CLOSE) is None else f"{ANYTHING} {lark.tag(CLOSE)}"
+    return f"{rest} {GAP}" if lead == "reasoning" else f"({lark.tag(OPEN)} {rest} {GAP})?"
+
+
+def check(grammar: str, what: str, param: str) -> None:
+    failed, messages = LLMatcher.validate_grammar_with_warnings(grammar)
+    if failed:  # the message points into our grammar, which the client never saw
+        cause = re.sub(r"^at \d+\(\d+\): |\n +\d+ \| (?s:.*)", "", messages[0]).strip()
+        raise RequestError(f"{what} cannot be enforced: {cause[:500]}", param)

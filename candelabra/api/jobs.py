@@ -1,0 +1,151 @@
+"""The one request type. Every dialect states its prompts and its options, and gets a job for the engine."""
+
+import asyncio
+from collections.abc import Callable
+from functools import cache
+from typing import TypeVar
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from candelabra.api.conversation import CLOSE, Conversation, Json
+from candelabra.api.grammar import Calls, Grammar, Lead, Shape, build_grammar
+from candelabra.api.parsing.reply import Rules
+from candelabra.api.prompts import Prompt, Prompter, check_tokens
+from candelabra.api.sampling import SamplingOptions, choice_seed, for_kernels
+from candelabra.api.service import Service
+from candelabra.api.tokenizer import Tokenizer
+from candelabra.comm.messages import Constraint
+from candelabra.errors import RequestError
+from candelabra.limits import MAX_LOGIT_BIAS
+from candelabra.runtime.request import Request
+
+T = TypeVar("T")
+
+MAX_CHOICES = 1024  # prompts times n
+
+
+class Options(Struct, frozen=True, kw_only=True):
+    sampling: SamplingOptions
+    max_tokens: int | None = None
+    n: int = 1
+    seed: int | None = None
+    logit_bias: dict[int, float] = {}
+    stop_strings: tuple[str, ...] = ()
+    stop_tokens: frozenset[int] = frozenset()
+    ignore_eos: bool = False
+    skip_special_tokens: bool = True
+    logprobs: int | None = None
+    echo: bool = False
+    shape: Shape | None = None
+
+
+class Choice(Struct, frozen=True):
+    prompt: Prompt
+    request: Request
+    rules: Rules | None  # None leaves the reply unparsed
+
+
+class Job(Struct, frozen=True):
+    choices: list[Choice]  # `n` in a row for each prompt
+    options: Options
+    tokenizer: Tokenizer
+
+
+class Planner:
+    def __init__(self, service: Service) -> None:
+        self.checkpoint, self.capacity = service.ready()
+        self.prompter = Prompter(self.checkpoint, self.capacity)
+        self._tokenizer = self.checkpoint.tokenizer
+
+    def raw(self, sources: list[str | list[int]], add_special_tokens: bool, options: Options) -> Job:
+        self.check(options, len(sources))
+        grammar = build_grammar(self._tokenizer, "nothing", options.shape, None)
+        prompts = (self.prompter.raw(source, add_special_tokens) for source in sources)
+        choices = [choice for prompt in prompts for choice in self._choices(prompt, options, grammar, None)]
+        return Job(choices, options, self._tokenizer)
+
+    def chat(self, conversations: list[Conversation], options: Options) -> Job:
+        """The conversations differ only in their messages."""
+        self.check(options, len(conversations))
+        first, fitter = conversations[0], self.checkpoint.fitter
+        tools = first.callable_tools()
+        calls = Calls(fitter.syntax, tools, first.tool_choice) if tools and fitter else None
+        if first.tools and not tools and fitter:
+            options = self._without(fitter.syntax.openers[0], options)
+        grammar_for = cache(lambda lead: build_grammar(self._tokenizer, lead, options.shape, calls))
+        choices = []
+        for conversation in conversations:
+            prompt = self.prompter.chat(conversation)
+            grammar = grammar_for(self._lead(prompt))
+            rules = Rules(
+                start=prompt.start or "text",
+                syntax=calls.syntax if calls else None,
+                schemas={tool.name: tool.parameters for tool in tools},
+                enforced=grammar.enforced if grammar else frozenset(),
+                constrained=grammar is not None,
+                parallel=first.tool_choice.parallel,
+            )
+            choices += self._choices(prompt, options, grammar, rules)
+        return Job(choices, options, self._tokenizer)
+
+    def check(self, options: Options, prompts: int) -> None:
+        if prompts * options.n > MAX_CHOICES:
+            raise RequestError(f"a request may ask for {MAX_CHOICES} choices, not {prompts * options.n}", "n")
+        check_tokens(options.logit_bias, self.capacity.vocab, "logit_bias")
+        check_tokens(options.stop_tokens, self.capacity.vocab, "stop_token_ids")
+
+    def _without(self, opener: str, options: Options) -> Options:
+        """Tools that may not be called stay in the prompt, for the cache. Their opener is barred instead."""
+        token = self._tokenizer.added_token(opener)
+        if token is None or token >= self.capacity.vocab or len(options.logit_bias) == MAX_LOGIT_BIAS:
+            return options
+        return replace(options, logit_bias=options.logit_bias | {token: -100.0})
+
+    def _lead(self, prompt: Prompt) -> Lead:
+        if prompt.start == "reasoning":  # the ranks wait for its end themselves, if that is one token
+            return "reasoning" if self._tokenizer.added_token(CLOSE) is None else "gap"
+        return "optional reasoning" if prompt.may_think else "nothing"
+
+    def _choices(
+        self, prompt: Prompt, options: Options, grammar: Grammar | None, rules: Rules | None
+    ) -> list[Choice]:
+        self.prompter.check(prompt)
+        checkpoint, vocab = self.checkpoint, self.capacity.vocab
+        limits = self.capacity.max_model_len - len(prompt.tokens), options.max_tokens, checkpoint.max_tokens
+        max_tokens = max(1, min(limit for limit in limits if limit is not None))
+        stop_tokens = options.stop_tokens
+        if grammar or not options.ignore_eos:  # nothing else can follow a grammar's end
+            stop_tokens |= {token for token in checkpoint.stop_tokens if 0 <= token < vocab}
+        constraint = None
+        budget = prompt.budget if prompt.budget is not None and prompt.budget < max_tokens else None
+        if grammar or budget is not None:
+            constraint = Constraint(
+                grammar=grammar.text if grammar else None,
+                stop_tokens=tuple(sorted(stop_tokens)),
+                reasoning_end=self._tokenizer.added_token(CLOSE) if prompt.start == "reasoning" else None,
+                reasoning_budget=budget,
+            )
+        sampling = replace(
+            for_kernels(options.sampling.over(checkpoint.defaults), vocab),
+            logit_bias=options.logit_bias,
+            logprobs=None if options.logprobs is None else min(options.logprobs, vocab),
+            constraint=constraint,
+        )
+        request = Request(
+            prompt=prompt.tokens,
+            max_tokens=max_tokens,
+            stop_tokens=stop_tokens,
+            score_prompt=options.echo and options.logprobs is not None,
+            marks=prompt.marks,
+        )
+        seeded = (replace(sampling, seed=choice_seed(options.seed, number)) for number in range(options.n))
+        return [Choice(prompt, replace(request, sampling=sampling), rules) for sampling in seeded]
+
+
+async def prepare(service: Service, work: Callable[[Planner, Json], T], fields: Json) -> T:
+    """Templates, tokenizers and grammars are slow, so they run in a thread."""
+    try:
+        return await asyncio.to_thread(work, Planner(service), fields)
+    except RecursionError:
+        raise RequestError("the body is nested too deeply") from None

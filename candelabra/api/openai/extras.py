@@ -1,0 +1,99 @@
+"""The routes that vLLM adds to OpenAI's, in its shapes. Most show a request's tokens without running it."""
+
+import uuid
+
+import msgspec
+from msgspec import Struct
+from starlette.requests import Request
+from starlette.responses import Response
+
+from candelabra.api.conversation import Json
+from candelabra.api.jobs import Job, Planner, prepare
+from candelabra.api.openai.body import UNSUPPORTED, Body
+from candelabra.api.openai.chat import chat_completions, plan_chat
+from candelabra.api.openai.chat_body import ChatBody
+from candelabra.api.openai.completions import completions, plan_completion
+from candelabra.api.prompts import check_tokens
+from candelabra.api.service import Service
+from candelabra.api.tokenizer import Detokenizer
+from candelabra.api.transport import JsonResponse, parse
+
+
+class TokenizeBody(Struct):
+    prompt: str
+    add_special_tokens: bool | None = None
+
+
+class DetokenizeBody(Struct):
+    tokens: list[int]
+
+
+async def invocations(service: Service, request: Request, fields: Json) -> Response:
+    """SageMaker's route: a chat request if it has `messages`, and otherwise a completion."""
+    return await (chat_completions if "messages" in fields else completions)(service, request, fields)
+
+
+async def render_chat(service: Service, request: Request, fields: Json) -> Response:
+    """The tokens and the sampling options of a chat request."""
+    return JsonResponse(rendered(service, *await prepare(service, plan_chat, fields))[0])
+
+
+async def render_completions(service: Service, request: Request, fields: Json) -> Response:
+    """The tokens and the sampling options of each prompt of a completion request."""
+    return JsonResponse(rendered(service, *await prepare(service, plan_completion, fields)))
+
+
+def rendered(service: Service, body: Body, job: Job) -> list[Json]:
+    options = job.options
+    asked = {"n": options.n, "seed": options.seed, "stop": options.stop_strings}
+    return [
+        {
+            "request_id": uuid.uuid4().hex,
+            "model": service.model_name(body.model),
+            "token_ids": request.prompt,
+            "sampling_params": msgspec.to_builtins(request.sampling)
+            | asked
+            | {"max_tokens": request.max_tokens, "stop_token_ids": sorted(request.stop_tokens)},
+            "stream": bool(body.stream),
+        }
+        for request in (choice.request for choice in job.choices[:: options.n])
+    ]
+
+
+async def tokenize(service: Service, request: Request, fields: Json) -> Response:
+    """The tokens of a `prompt`, or of `messages` under the chat template."""
+
+    def work(planner: Planner, fields: Json) -> Json:
+        if "messages" in fields:
+            chat = parse(fields, ChatBody, UNSUPPORTED)
+            tokens = planner.prompter.chat(chat.conversation(chat.messages)).tokens
+        else:
+            raw = parse(fields, TokenizeBody)
+            tokens = planner.prompter.raw(raw.prompt, raw.add_special_tokens is not False).tokens
+        spell = planner.checkpoint.tokenizer.spelling
+        return {
+            "count": len(tokens),
+            "max_model_len": planner.capacity.max_model_len,
+            "tokens": tokens,
+            "token_strs": list(map(spell, tokens)) if fields.get("return_token_strs") else None,
+        }
+
+    return JsonResponse(await prepare(service, work, fields))
+
+
+async def detokenize(service: Service, request: Request, fields: Json) -> Response:
+    """The text of some tokens, special ones included."""
+
+    def work(planner: Planner, fields: Json) -> str:
+        tokens = parse(fields, DetokenizeBody).tokens
+        check_tokens(tokens, planner.capacity.vocab, "tokens")
+        return "".join(map(Detokenizer(planner.checkpoint.tokenizer, skip_special=False).feed, tokens))
+
+    return JsonResponse({"prompt": await prepare(service, work, fields)})
+
+
+async def tokenizer_info(service: Service, request: Request) -> Response:
+    """The tokenizer's named special tokens, and the chat template."""
+    checkpoint, _ = service.ready()
+    template = checkpoint.template.source if checkpoint.template else None
+    return JsonResponse(checkpoint.special_tokens | {"chat_template": template})

@@ -1,0 +1,65 @@
+"""/openapi.json, made from the types that check the bodies, and /docs, a plain page made from that."""
+
+import re
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+
+import jinja2
+import msgspec
+from starlette.requests import Request
+from starlette.responses import HTMLResponse, Response
+from starlette.routing import Route
+
+from candelabra.api.conversation import Json
+from candelabra.api.endpoint import Endpoint
+from candelabra.api.transport import JsonResponse
+
+PAGE = Path(__file__).with_name("docs.html.jinja")
+POLICY = "default-src 'none'; style-src 'unsafe-inline'"
+ANSWERS = {
+    "200": {"description": "The answer; server-sent events if the request says `stream`."},
+    "default": {"description": "An error, with its cause in `error.message`."},
+}
+
+
+def document(endpoints: list[Endpoint], needs_key: bool) -> Json:
+    shapes = list(dict.fromkeys(shape for endpoint in endpoints for shape in endpoint.bodies))
+    references, schemas = msgspec.json.schema_components(shapes, ref_template="#/components/schemas/{name}")
+    for schema in schemas.values():
+        schema.pop("description", None)  # docstrings speak to developers
+    paths: Json = {}
+    for endpoint in endpoints:
+        operation: Json = {
+            "summary": (endpoint.handler.__doc__ or "").partition("\n")[0],
+            "responses": ANSWERS,
+        }
+        operation["parameters"] = [
+            {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
+            for name in re.findall(r"{(\w+)}", endpoint.path)
+        ]
+        if bodies := [references[shapes.index(shape)] for shape in endpoint.bodies]:
+            schema = bodies[0] if len(bodies) == 1 else {"anyOf": bodies}
+            operation["requestBody"] = {"required": True, "content": {"application/json": {"schema": schema}}}
+        paths[endpoint.path] = dict.fromkeys(endpoint.methods.lower().split(), operation)
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "Candelabra", "version": version("candelabra")},
+        "paths": paths,
+        "components": {"schemas": schemas, "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}}},
+        "security": [{"key": []}] if needs_key else [],
+    }
+
+
+def openapi_routes(endpoints: list[Endpoint], needs_key: bool) -> list[Route]:
+    """Both are made when first asked for, and in a thread, which is where Starlette runs plain functions."""
+    made = cache(lambda: document(endpoints, needs_key))
+
+    def as_json(request: Request) -> Response:
+        return JsonResponse(made())
+
+    def as_page(request: Request) -> Response:
+        page = jinja2.Template(PAGE.read_text("utf-8"), autoescape=True).render(made())
+        return HTMLResponse(page, headers={"Content-Security-Policy": POLICY})
+
+    return [Route("/openapi.json", as_json), Route("/docs", as_page)]

@@ -1,0 +1,1 @@
+"""Split a reply into reasoning, text and tool calls as it arrives."""

@@ -1,0 +1,36 @@
+"""What a reply is made of."""
+
+import secrets
+from collections.abc import Iterable
+from itertools import groupby
+from typing import Literal
+
+from msgspec import Struct, field
+
+Kind = Literal["reasoning", "text", "call"]
+
+
+class Call(Struct):
+    index: int
+    name: str
+    id: str = field(default_factory=lambda: secrets.token_hex(12))
+    whole: bool = False  # set by the parser, before any piece of a later block
+
+
+class Piece(Struct, frozen=True):
+    """A call's first piece is empty, and the others are fragments of its arguments' JSON."""
+
+    kind: Kind
+    text: str
+    call: Call | None = None
+
+    @property
+    def block(self) -> tuple[Kind, int | None]:
+        """Neighbours for which this is equal continue one another."""
+        return self.kind, self.call.index if self.call else None
+
+
+def blocks(pieces: Iterable[Piece]) -> list[Piece]:
+    """The same reply in the fewest pieces."""
+    runs = (list(run) for _, run in groupby(pieces, lambda piece: piece.block))
+    return [Piece(run[0].kind, "".join(piece.text for piece in run), run[0].call) for run in runs]

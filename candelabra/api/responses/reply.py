@@ -1,0 +1,201 @@
+"""A response and its events."""
+
+import asyncio
+import itertools
+import time
+import uuid
+from collections.abc import AsyncGenerator, Callable, Iterator
+from contextlib import aclosing
+
+from candelabra.api.block_reply import BlockReply
+from candelabra.api.conversation import Json, read_arguments
+from candelabra.api.errors import describe, report
+from candelabra.api.generation import Delta, Generate, run
+from candelabra.api.jobs import Job
+from candelabra.api.parsing.pieces import Piece
+from candelabra.api.responses.body import seal
+from candelabra.api.responses.tools import INPUT, Origin
+
+PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
+STREAMS = {"reasoning": "reasoning_text", "text": "output_text"}
+
+# The fields of a request that its response repeats, with their defaults.
+ECHOED: Json = {
+    "background": False,
+    "instructions": None,
+    "max_output_tokens": None,
+    "metadata": {},
+    "parallel_tool_calls": True,
+    "previous_response_id": None,
+    "reasoning": None,
+    "store": True,
+    "temperature": None,
+    "text": {"format": {"type": "text"}},
+    "tool_choice": "auto",
+    "tools": [],
+    "top_p": None,
+}
+
+
+class Cancelled(Exception):
+    pass
+
+
+def new_response(fields: Json, model: str) -> Json:
+    return {
+        "id": f"resp_{uuid.uuid4().hex}",
+        "object": "response",
+        "created_at": int(time.time()),
+        "model": model,
+        "status": "in_progress",
+        "error": None,
+        "incomplete_details": None,
+        "output": [],
+        "usage": None,
+        "truncation": "disabled",
+    } | {name: default if fields.get(name) is None else fields[name] for name, default in ECHOED.items()}
+
+
+def failed(response: Json, error: Exception) -> Json:
+    problem = describe(error)
+    return response | {
+        "status": "failed",
+        "error": {"code": problem.code or "server_error", "message": problem.message},
+    }
+
+
+class ResponsesReply(BlockReply):
+    def __init__(self, response: Json, origins: dict[str, Origin], job: Job, generate: Generate) -> None:
+        self._halt: asyncio.Future[Exception] = asyncio.Future()
+        super().__init__(job, run(job, generate, self._halt))
+        self._response, self._origins = response, origins
+        self._numbers = itertools.count()
+        self._item_id = ""
+        self.on_end: Callable[[Json], None] = lambda response: None
+
+    @property
+    def running(self) -> bool:
+        return bool(self._response["status"] == "in_progress")
+
+    def cancel(self) -> None:
+        if self.running:
+            self.close_open_block(cut=True)
+            self._end({"status": "cancelled"})
+            self._halt.set_result(Cancelled())
+
+    async def events(self) -> AsyncGenerator[list[Json], None]:
+        try:
+            async with aclosing(super().events()) as batches:
+                async for batch in batches:
+                    yield batch
+        except Cancelled:
+            yield [self._lifecycle("incomplete")]
+        except Exception as error:
+            self._end(failed(self._response, error))
+            raise
+        finally:
+            self.cancel()  # if it still runs, its client has left
+
+    def take(self, delta: Delta) -> Iterator[Json]:
+        return super().take(delta) if self.running else iter(())
+
+    def start(self) -> Iterator[Json]:
+        yield self._lifecycle("created")
+        yield self._lifecycle("in_progress")
+
+    def open_block(self, piece: Piece) -> Iterator[Json]:
+        self._item_id = f"{PREFIXES[piece.kind]}_{uuid.uuid4().hex}"
+        item = self._item(Piece(piece.kind, "", piece.call), "in_progress")
+        yield self._about_item("output_item.added", item=item if piece.call else item | {"content": []})
+        if not piece.call:
+            yield self._about_part("content_part.added", part=item["content"][0])
+
+    def fill_block(self, piece: Piece) -> Iterator[Json]:
+        if not piece.call:
+            yield self._about_text(piece, "delta", delta=piece.text)
+        elif not self._origin(piece.call.name).custom:
+            yield self._about_item("function_call_arguments.delta", item_id=self._item_id, delta=piece.text)
+
+    def close_block(self, block: Piece, cut: bool) -> Iterator[Json]:
+        item = self._item(
+            block, "completed" if (block.call.whole if block.call else not cut) else "incomplete"
+        )
+        if not block.call:
+            yield self._about_text(block, "done", text=block.text)
+            yield self._about_part("content_part.done", part=item["content"][0])
+        elif INPUT in item:
+            yield self._about_item("custom_tool_call_input.delta", item_id=self._item_id, delta=item[INPUT])
+            yield self._about_item("custom_tool_call_input.done", item_id=self._item_id, input=item[INPUT])
+        else:
+            fields = {"item_id": self._item_id, "name": item["name"], "arguments": block.text}
+            yield self._about_item("function_call_arguments.done", **fields)
+        yield self._about_item("output_item.done", item=item)
+        self._response["output"] = [*self._response["output"], item]
+
+    def finish(self, last: Delta) -> Iterator[Json]:
+        if last.finish == "length":
+            self._end({"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}})
+        else:
+            self._end({"status": "completed", "completed_at": int(time.time())})
+        yield self._lifecycle(self._response["status"])
+
+    def failure(self, error: Exception) -> Json:
+        report(error)
+        return self._lifecycle("failed")
+
+    def keep_alive(self) -> Json:
+        return self._lifecycle("in_progress")  # Codex's timer does not count comments
+
+    def whole(self) -> Json:
+        return dict(self._response)
+
+    def frame(self, data: Json) -> bytes:
+        return super().frame(data | {"sequence_number": next(self._numbers)})
+
+    def _end(self, outcome: Json) -> None:
+        usage = self.usage
+        self._response |= outcome
+        self._response["usage"] = {
+            "input_tokens": usage.prompt,
+            "input_tokens_details": {"cached_tokens": usage.cached, "cache_write_tokens": 0},
+            "output_tokens": usage.completion,
+            "output_tokens_details": {"reasoning_tokens": usage.reasoning},
+            "total_tokens": usage.prompt + usage.completion,
+        }
+        self.on_end(self.whole())
+
+    def _origin(self, name: str) -> Origin:
+        return self._origins.get(name) or Origin(name)
+
+    def _item(self, block: Piece, status: str) -> Json:
+        item: Json = {"id": self._item_id, "status": status}
+        if block.call:
+            origin = self._origin(block.call.name)
+            item |= {"call_id": f"call_{block.call.id}", "name": origin.name}
+            if origin.namespace:
+                item["namespace"] = origin.namespace
+            if not origin.custom:
+                return item | {"type": "function_call", "arguments": block.text}
+            # A model may give the one parameter another name.
+            arguments = read_arguments(block.text, cut_strings=True) or {}
+            text = arguments.get(INPUT, next(iter(arguments.values()), ""))
+            return item | {"type": "custom_tool_call", INPUT: text if isinstance(text, str) else block.text}
+        part = {"type": STREAMS[block.kind], "text": block.text}
+        if block.kind == "text":
+            content: list[Json] = [{**part, "annotations": [], "logprobs": []}]
+            return item | {"type": "message", "role": "assistant", "content": content}
+        sealed = seal(block.text) if block.text else None
+        return item | {"type": "reasoning", "summary": [], "content": [part], "encrypted_content": sealed}
+
+    def _lifecycle(self, step: str) -> Json:
+        return {"type": f"response.{step}", "response": self.whole()}
+
+    def _about_item(self, step: str, **fields: object) -> Json:
+        return {"type": f"response.{step}", "output_index": len(self._response["output"]), **fields}
+
+    def _about_part(self, step: str, **fields: object) -> Json:
+        return self._about_item(step, item_id=self._item_id, content_index=0, **fields)
+
+    def _about_text(self, piece: Piece, step: str, **fields: object) -> Json:
+        data = self._about_part(f"{STREAMS[piece.kind]}.{step}", **fields)
+        return data | {"logprobs": []} if piece.kind == "text" else data

@@ -1,0 +1,85 @@
+"""POST /v1/responses, and the routes of stored responses."""
+
+import asyncio
+
+import msgspec
+from starlette.requests import Request
+from starlette.responses import Response
+
+from candelabra.api.conversation import Json
+from candelabra.api.errors import report
+from candelabra.api.jobs import Job, Planner, prepare
+from candelabra.api.prompts import Overflow
+from candelabra.api.responses.body import UNSUPPORTED, ResponsesBody
+from candelabra.api.responses.reply import ResponsesReply, failed, new_response
+from candelabra.api.responses.store import Store
+from candelabra.api.responses.tools import Origin, flatten
+from candelabra.api.service import Service
+from candelabra.api.transport import JsonResponse, event, parse
+from candelabra.errors import RequestError
+
+
+class Responses:
+    def __init__(self) -> None:
+        self._store = Store()
+        self._background: set[asyncio.Task[None]] = set()  # the loop itself holds tasks only weakly
+
+    async def create(self, service: Service, request: Request, fields: Json) -> Response:
+        """Reply to a conversation, in OpenAI's Responses dialect."""
+        response = new_response(fields, service.model_name(fields.get("model")))
+        try:
+            body, origins, history, job = await prepare(service, self._plan, fields)
+        except Overflow as overflow:
+            if not fields.get("stream"):
+                raise
+            return overflow_stream(response, overflow)
+        reply = ResponsesReply(response, origins, job, service.engine.generate)
+        if history is not None:
+            self._store.add(reply, history)
+        if not body.background:
+            return await reply.respond(request, bool(body.stream))
+        self._background.add(task := asyncio.create_task(unattended(reply)))
+        task.add_done_callback(self._background.remove)
+        return JsonResponse(reply.whole())
+
+    async def retrieve(self, service: Service, request: Request) -> Response:
+        """A stored response."""
+        if request.query_params.get("stream") == "true":
+            raise RequestError("a stored response cannot be streamed", "stream", "unsupported_parameter")
+        stored = self._store.get(request.path_params["id"])
+        if stored.reply:
+            return JsonResponse(stored.reply.whole())
+        return Response(stored.response, media_type=JsonResponse.media_type)
+
+    async def cancel(self, service: Service, request: Request) -> Response:
+        """End a stored response that is still running."""
+        if reply := self._store.get(request.path_params["id"]).reply:
+            reply.cancel()
+        return await self.retrieve(service, request)
+
+    def _plan(
+        self, planner: Planner, fields: Json
+    ) -> tuple[ResponsesBody, dict[str, Origin], bytes | None, Job]:
+        body = parse(fields, ResponsesBody, UNSUPPORTED)
+        items = self._store.history(body.previous_response_id) if body.previous_response_id else []
+        items += map(self._store.resolve, body.items())
+        tools = flatten(body.tools or [])
+        job = planner.chat([body.conversation(items, [tool for tool, _ in tools])], body.options())
+        history = None if body.store is False else msgspec.json.encode(items)
+        return body, {tool.name: origin for tool, origin in tools}, history, job
+
+
+async def unattended(reply: ResponsesReply) -> None:
+    try:
+        await reply.complete()
+    except Exception as error:  # the stored response tells its client
+        report(error)
+
+
+def overflow_stream(response: Json, overflow: Overflow) -> Response:
+    """Codex compacts its history only on hearing of an overflow in this form."""
+    events = [
+        {"type": "response.created", "response": response, "sequence_number": 0},
+        {"type": "response.failed", "response": failed(response, overflow), "sequence_number": 1},
+    ]
+    return Response(b"".join(event(data, named=True) for data in events), media_type="text/event-stream")

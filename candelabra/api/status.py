@@ -1,0 +1,62 @@
+"""The routes that only report on the server."""
+
+import time
+from datetime import UTC, datetime
+from importlib.metadata import version as installed_version
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from candelabra.api.conversation import Json
+from candelabra.api.errors import speaks_anthropic
+from candelabra.api.service import Failed, Loading, Service
+from candelabra.api.transport import JsonResponse
+
+STARTED = int(time.time())
+
+
+async def models(service: Service, request: Request) -> Response:
+    """The model's names, and the length of its context."""
+    capacity = service.engine.capacity
+    window = capacity.max_model_len if capacity else None
+    names = [service.settings.name, *service.settings.aliases]
+    if speaks_anthropic(request):
+        model: Json = {
+            "type": "model",
+            "created_at": datetime.fromtimestamp(STARTED, UTC),
+            "max_input_tokens": window,
+        }
+        data = [{"id": name, "display_name": name} | model for name in names]
+        return JsonResponse({"data": data, "has_more": False, "first_id": names[0], "last_id": names[-1]})
+    model = {"object": "model", "created": STARTED, "owned_by": "candelabra", "max_model_len": window}
+    return JsonResponse({"object": "list", "data": [{"id": name} | model for name in names]})
+
+
+async def health(service: Service, request: Request) -> Response:
+    """200 when requests can be served, else 503 with the ranks' progress or the cause of a failure."""
+    try:
+        service.ready()
+    except Failed as failure:
+        return JsonResponse({"status": "failed", "cause": str(failure)}, 503)
+    except Loading:
+        ranks = [
+            {"rank": rank, "phase": beat.phase, "loaded": beat.loaded, "total": beat.total}
+            for rank, beat in enumerate(service.engine.heartbeats)
+        ]
+        return JsonResponse({"status": "loading", "ranks": ranks}, 503)
+    return JsonResponse({"status": "ready"})
+
+
+async def load(service: Service, request: Request) -> Response:
+    """How many requests are running or waiting."""
+    return JsonResponse({"server_load": service.engine.load})
+
+
+async def metrics(service: Service, request: Request) -> Response:
+    """Prometheus metrics."""
+    return Response(service.engine.metrics.render(), media_type="text/plain; version=0.0.4")
+
+
+async def version(service: Service, request: Request) -> Response:
+    """Candelabra's version."""
+    return JsonResponse({"version": installed_version("candelabra")})
