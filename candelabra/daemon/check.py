@@ -85,6 +85,7 @@ class Checker:
     def _plan_own(self, planner: Planner) -> dict[int, Plan]:
         rank = self._launch.rank
         deadline = threading.Timer(CONNECT_LIMIT, self._answer, [f"rank {rank}: {NO_ANSWER}"])
+        deadline.daemon = True
         deadline.start()
         group = startup.connect(planner.platform, self._launch)
         deadline.cancel()

@@ -1,6 +1,8 @@
 """What a rank's shard will take, found by building it on `meta` with the code that builds the real one."""
 
-from collections import Counter
+import re
+from collections import defaultdict
+from copy import copy
 from dataclasses import dataclass, replace
 
 import torch
@@ -12,8 +14,9 @@ from candelabra.daemon.platform import Platform
 from candelabra.daemon.runner import Runner
 from candelabra.daemon.shapes import Ledger
 from candelabra.models.config import ModelConfig
-from candelabra.models.decoder import Decoder, Layer
+from candelabra.models.decoder import Decoder
 from candelabra.models.generated import Generated
+from candelabra.models.layer import Layer
 from candelabra.models.loader import Loader
 from candelabra.models.rope import make_rope
 from candelabra.settings import Settings
@@ -31,48 +34,46 @@ class Footprint:
     weights: int
     working: int  # the tables, and the buffers of the largest step
     costs: Costs
-    runner: Runner  # on the platform's stand-in, with one layer of each kind
+    runner: Runner  # on the platform's stand-in
 
 
-def measure(
-    platform: Platform,
-    config: ModelConfig,
-    source: Generated,
-    settings: Settings,
-    rank: int,
-    limits: Capacity,
-) -> Footprint:
-    ranks = len(settings.devices)
-    with Ledger() as ledger:
-        ops = platform.stand_in()
-        if settings.fp8_cache:
-            ops.kv_dtype = torch.float8_e4m3fn
-        own = ledger.nbytes
-        load = Loader(replace(config, layers=[]), source, ops, rank, ranks, settings.isq)
-        model = Decoder(load, Alone(rank, ranks))
-        weights, entries = ledger.nbytes - own, list(model.cache_entries)
-        for (name, index), count in _kinds_of_layer(config, source).items():
-            before = ledger.nbytes
-            model.layers.append(layer := Layer(load, name, config.layers[index], make_rope(config)))
-            weights += count * (ledger.nbytes - before)
-            entries += count * [layer.mixer.cache]
-        model.cache_entries = [layer.mixer.cache for layer in model.layers] + model.cache_entries
-        before = ledger.nbytes
-        runner = Runner(model, limits)
-        platform.warm_up(runner)
-        return Footprint(
-            weights, own + ledger.nbytes - before - runner.cache.nbytes, Costs.of(entries), runner
-        )
+class Outline:
+    """A model cut down to one layer of each kind, which is quick to build and to rehearse."""
 
+    def __init__(self, config: ModelConfig, source: Generated, drafts: int = 0) -> None:
+        """`drafts` is as for a `Decoder`."""
+        self._prefix = "model.language_model" if source.has("model.language_model.embed_tokens") else "model"
+        kinds: defaultdict[object, list[int]] = defaultdict(list)
+        for index, layer in enumerate(config.layers):
+            absent = "self_attn" if layer.delta else "linear_attn", "mlp.gate" if layer.moe else "mlp.experts"
+            names = (f"{self._prefix}.layers.{index}.{m}" for m in MODULES if not m.startswith(absent))
+            kinds[layer, *map(source.scheme, names)].append(index)
+        self._kinds = sorted(kinds.values(), key=max)  # the last layer stays last
+        self.config = replace(config, layers=[config.layers[kind[0]] for kind in self._kinds])
+        self._drafts, self._source = drafts, copy(source)
+        self._source.scheme = lambda module: source.scheme(self._real_name(module))
 
-def _kinds_of_layer(config: ModelConfig, source: Generated) -> Counter[tuple[str, int]]:
-    """The name and the index of the first layer of each kind, and how many there are of it."""
-    prefix = "model.language_model" if source.has("model.language_model.embed_tokens") else "model"
-    firsts: dict[object, tuple[str, int]] = {}
-    counts: Counter[tuple[str, int]] = Counter()
-    for index, layer in enumerate(config.layers):
-        name = f"{prefix}.layers.{index}"
-        absent = "self_attn" if layer.delta else "linear_attn", "mlp.gate" if layer.moe else "mlp.experts"
-        schemes = (source.scheme(f"{name}.{module}") for module in MODULES if not module.startswith(absent))
-        counts[firsts.setdefault((layer, *schemes), (name, index))] += 1
-    return counts
+    def measure(self, platform: Platform, settings: Settings, rank: int, limits: Capacity) -> Footprint:
+        ranks = len(settings.devices)
+        with Ledger() as ledger:
+            ops = platform.stand_in()
+            if settings.fp8_cache:
+                ops.kv_dtype = torch.float8_e4m3fn
+            own = ledger.nbytes
+            load = Loader(self.config, self._source, ops, rank, ranks, settings.isq)
+            model = Decoder(load, Alone(rank, ranks), self._drafts)
+            built = ledger.nbytes
+            weights, entries = built - own, list(model.cache_entries)
+            for index, kind in enumerate(self._kinds):
+                name = f"{self._prefix}.layers.{index}"
+                twin = Layer(load, name, self.config.layers[index], make_rope(self.config))
+                weights += (len(kind) - 1) * (ledger.nbytes - built)
+                entries += (len(kind) - 1) * [twin.mixer.cache]
+                del twin
+            runner = Runner(model, limits)
+            platform.warm_up(runner)
+            working = own + ledger.nbytes - built - runner.cache.nbytes
+        return Footprint(weights, working, Costs.of(entries), runner)
+
+    def _real_name(self, module: str) -> str:
+        return re.sub(r"(?<=model\.layers\.)\d+", lambda index: str(self._kinds[int(index[0])][0]), module)

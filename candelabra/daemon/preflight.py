@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from candelabra.comm.messages import Capacity
 from candelabra.daemon import plan
-from candelabra.daemon.footprint import Footprint, measure
+from candelabra.daemon.footprint import Footprint, Outline
 from candelabra.daemon.platform import Platform
 from candelabra.errors import CandelabraError
 from candelabra.models.config import ModelConfig
@@ -16,6 +16,8 @@ from candelabra.models.generated import Generated
 from candelabra.models.rope import make_rope
 from candelabra.settings import Settings
 from candelabra.units import show_size
+
+Changes = dict[str, dict[str, object]]  # to the settings, by the flag that makes each
 
 HALVINGS = 3  # how often the default size of a step may be halved to leave room for the cache
 WORKING_SHARE = 0.25  # of what the weights leave, that a step of the default size may take
@@ -44,11 +46,10 @@ class Plan:
         return self.needed <= self.room
 
 
-@dataclass(frozen=True)
 class Planner:
-    platform: Platform
-    config: ModelConfig
-    source: Generated
+    def __init__(self, platform: Platform, config: ModelConfig, source: Generated, drafts: int = 0) -> None:
+        """With `drafts`, the MTP head is planned for too."""
+        self.platform, self.config, self._outline = platform, config, Outline(config, source, drafts)
 
     def plan(self, settings: Settings, rank: int) -> Plan:
         """With the largest steps that leave a fair cache."""
@@ -64,7 +65,7 @@ class Planner:
         platform, room = self.platform, self.platform.room(settings)
         defaults = platform.max_num_seqs >> halvings, platform.max_num_batched_tokens >> halvings
         limits = plan.wishes(settings, self.config.vocab, make_rope(self.config).context, *defaults)
-        footprint = measure(platform, self.config, self.source, settings, rank, limits)
+        footprint = self._outline.measure(platform, settings, rank, limits)
         budget = int((room - footprint.weights - footprint.working) * platform.cache_share)
         return Plan(room, footprint, halvings, limits, plan.fit(settings, limits, footprint.costs, budget))
 
@@ -86,18 +87,28 @@ class Planner:
         alone = [self._try(settings, {flag: change}) for flag, change in changes.items()]
         if any(alone):
             yield from filter(None, alone)
-        elif self._try(settings, changes):
-            for flag in reversed(list(changes)):
-                if self._try(settings, fewer := {name: c for name, c in changes.items() if name != flag}):
-                    changes = fewer
-            yield self._try(settings, changes)
+        elif together := self._fewest(settings, {}, changes):
+            yield together
+        helped = ""  # the fewest cards that are enough with other changes too
         for ranks in range(len(settings.devices) + 1, 0 if settings.cpu else MOST_RANKS + 1):
-            flag = f"{ranks} such cards (--d {','.join(map(str, range(ranks)))})"
-            if remedy := self._try(settings, {flag: {"devices": tuple(range(ranks))}}):
+            devices = tuple(range(ranks))
+            cards: Changes = {f"{ranks} such cards (--d {','.join(map(str, devices))})": {"devices": devices}}
+            if remedy := self._try(settings, cards):
                 yield remedy
                 return
+            if not helped and (helped := self._fewest(settings, cards, changes)):
+                yield helped
 
-    def _try(self, settings: Settings, changes: dict[str, dict[str, object]]) -> str:
+    def _fewest(self, settings: Settings, given: Changes, changes: Changes) -> str:
+        """Make all the changes, then take back each one that the others can do without, dearest first."""
+        found = self._try(settings, given | changes)
+        for flag in reversed(list(changes)) if found else ():
+            fewer = {name: change for name, change in changes.items() if name != flag}
+            if remedy := self._try(settings, given | fewer):
+                changes, found = fewer, remedy
+        return found
+
+    def _try(self, settings: Settings, changes: Changes) -> str:
         """These changes in words, if every rank fits under them."""
         changed = replace(settings, **dict(chain(*(change.items() for change in changes.values()))))
         contexts = []
@@ -112,7 +123,7 @@ class Planner:
         safe = max(
             1, min(contexts) * 9 // 10
         )  # a context that is asked for cannot give way to a poor estimate
-        words = " with ".join(changes).replace("--max-model-len N", f"--max-model-len {safe}")
+        words = " and ".join(changes).replace("--max-model-len N", f"--max-model-len {safe}")
         return words if "--max-model-len" in words else f"{words}, for a context of {min(contexts)}"
 
 

@@ -9,6 +9,7 @@ from torch import Tensor, UntypedStorage
 from torch.overrides import TorchFunctionMode
 
 from candelabra.ops.interface import Ops, Program
+from candelabra.ops.operands import SamplingTables
 from candelabra.ops.weight import Weight
 
 
@@ -59,6 +60,12 @@ class ShapeOps(Ops):
     def record(self, step: Program) -> Program:
         step()
         return step
+
+    def scatter(self, out: Tensor, x: Tensor, index: Tensor) -> None:
+        pass
+
+    def add_accepted(self, values: Tensor, rows: Tensor, tables: SamplingTables) -> None:
+        pass
 
 
 ShapeOps.__abstractmethods__ = frozenset()

@@ -187,13 +187,14 @@ def _compressed_tensors(config: Json, module: str) -> Scheme:
         return module in targets or any(t.startswith("re:") and re.match(t[3:], module) for t in targets)
 
     groups = list((config.get("config_groups") or {}).values())
-    matching = [g for g in groups if names(g["targets"])] or [g for g in groups if "Linear" in g["targets"]]
+    matching = [group for group in groups if names(group.get("targets", []))]
+    matching += [group for group in groups if "Linear" in group.get("targets", [])]
     weights = matching[0].get("weights") if matching else None
     if not weights or names(config.get("ignore") or []):
         return PLAIN
     group = weights.get("group_size") or (weights.get("block_structure") or [0])[-1]
     if weights.get("type") == "float":
-        return Scheme("fp4" if weights["num_bits"] == 4 else "fp8", group)
+        return Scheme("fp4" if weights.get("num_bits") == 4 else "fp8", group)
     return _integers(weights.get("num_bits", 8), group, weights.get("symmetric", True))
 
 

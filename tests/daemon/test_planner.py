@@ -18,6 +18,7 @@ from candelabra.daemon.headers import Headers
 from candelabra.daemon.preflight import Planner
 from candelabra.daemon.runner import Runner
 from candelabra.daemon.shapes import Ledger
+from candelabra.daemon.startup import agree
 from candelabra.models.config import read_config
 from candelabra.models.decoder import Decoder
 from candelabra.models.generated import Generated
@@ -26,7 +27,7 @@ from candelabra.models.source import Files
 from candelabra.ops.cuda.driver import AbsentGpu
 from candelabra.settings import Settings
 from tests.daemon.emulated import EmulatedPlatform
-from tests.models import small
+from tests.models import reading, small, writers
 
 GIB = 1 << 30
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 64, "sym": False}
@@ -49,12 +50,12 @@ def checkpoints(small_qwen, tmp_path_factory):
     }
 
 
-def really_taken(platform, load):
+def really_taken(platform, load, drafts):
     """The bytes that the backend allocates for the model."""
     taken, owner = [], getattr(platform, "card", platform.ops)
     empty = owner.empty
     owner.empty = lambda *what: taken.append(tensor := empty(*what)) or tensor
-    model = Decoder(load, Alone(load.rank, load.ranks))
+    model = Decoder(load, Alone(load.rank, load.ranks), drafts)
     return model, sum(tensor.nbytes for tensor in taken)
 
 
@@ -64,15 +65,42 @@ def really_taken(platform, load):
     [("official", 1, None), ("official", 3, "int4"), ("misleading", 2, None), ("tied fp32", 1, "int8")],
 )
 def test_weights_are_predicted_within_three_percent(checkpoints, kind, name, ranks, isq):
-    folder, rank = checkpoints[name], ranks - 1
+    assert_predicted(checkpoints[name], kind, ranks, isq)
+
+
+@pytest.mark.parametrize("kind", [CpuPlatform, EmulatedPlatform])
+@pytest.mark.parametrize("name", writers.FORMATS)
+def test_the_headers_of_every_format_are_understood(tmp_path, kind, name):
+    config, write = writers.FORMATS[name]
+    torch.manual_seed(0)
+    tensors = reading.llama_tensors()
+    for module in [key.removesuffix(".weight") for key in tensors if "_proj" in key]:
+        tensors |= write(module, tensors.pop(f"{module}.weight").float())[0]
+    assert_predicted(reading.write_checkpoint(tmp_path, tensors, config, tie_word_embeddings=True), kind)
+
+
+def test_the_mtp_head_is_counted(checkpoints):
+    assert_predicted(checkpoints["official"], CpuPlatform, drafts=2)
+
+
+def assert_predicted(folder, kind, ranks=1, isq=None, drafts=0):
+    rank = ranks - 1
     settings = Settings(model=str(folder), devices=tuple(range(ranks)), isq=isq, threads=1)
     config, platform = read_config(folder), kind(settings, rank)
     files = Files(folder, config)
-    predicted = Planner(platform, config, Headers(config, files)).plan(settings, rank).footprint
-    model, taken = really_taken(platform, Loader(config, files, platform.ops, rank, ranks, isq))
-    print(f"{name} on {kind.__name__}: predicted {predicted.weights / taken:.4f} of what it took")
+    predicted = Planner(platform, config, Headers(config, files), drafts).plan(settings, rank).footprint
+    model, taken = really_taken(platform, Loader(config, files, platform.ops, rank, ranks, isq), drafts)
+    print(f"{kind.__name__}: predicted {predicted.weights / taken:.4f} of what it took")
     assert predicted.weights == pytest.approx(taken, rel=0.03)
     assert predicted.costs == plan.Costs.of(model.cache_entries)
+
+
+def test_all_ranks_take_the_step_size_of_the_tightest(real_configs):
+    planner, settings = planner_for(real_configs / MOE, "--d 0,1", 80 * GIB)
+    group = Alone(0, 2)
+    group.all_reduce = lambda votes: votes.add_(torch.tensor([1, 1, 0]))  # the other rank halved twice
+    planner.platform.ops.upload = torch.clone
+    assert agree(planner, settings, group).limits.max_num_batched_tokens == 1024
 
 
 def planner_for(folder, flags, size=None, arch=86):
@@ -105,7 +133,7 @@ def test_the_27b_autoround_model_on_a_10_gib_card(real_configs):
     # 15,139 MB that a step reads, and the embedding's 2,543 MB.
     assert re.search(r"needs 1[67]\.\d\d GiB and 8\.25 GiB is free .* 16\.4\d GiB for weights", message)
     assert "3 such cards (--d 0,1,2)" in message
-    assert "--isq" not in message
+    assert "would fit: 2 such cards (--d 0,1) and " in message  # nothing is enough on one
 
 
 def test_a_context_that_was_asked_for_is_not_shortened(real_configs):
@@ -115,7 +143,7 @@ def test_a_context_that_was_asked_for_is_not_shortened(real_configs):
 
 def test_changes_are_combined_when_none_is_enough(real_configs):
     message = refusal_and_remedies(real_configs / AUTO_ROUND, "", int(16.75 * GIB))
-    assert "--gpu-memory-utilization 0.98 with --isq int4, for" in message
+    assert "--gpu-memory-utilization 0.98 and --isq int4, for" in message
 
 
 def test_cpu_ranks_are_refused_too(real_configs, monkeypatch):

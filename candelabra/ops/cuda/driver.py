@@ -3,6 +3,7 @@
 import ctypes
 import sys
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -151,7 +152,8 @@ class Gpu(Device):
         return _Replay(graph, captured)
 
 
-class _Replay(NamedTuple):
+@dataclass(frozen=True)
+class _Replay:
     graph: torch.cuda.CUDAGraph
     tensors: list[Tensor]  # a graph knows only addresses, and would write to whoever got them next
 
