@@ -1,75 +1,115 @@
 """The flags that describe a server, and the settings that they make."""
 
 import argparse
-import math
 from pathlib import Path
 from typing import Any, get_args
 
 from candelabra import hub
+from candelabra.cli import values, vllm
+from candelabra.cli.values import size as size
 from candelabra.errors import CandelabraError
+from candelabra.files import read_json
+from candelabra.limits import USUAL_DRAFTS
 from candelabra.settings import Isq, Settings
-from candelabra.units import parse_size
 
 GPU_DRIVERS = ("/dev/nvidiactl", "/dev/dxg")  # Linux, WSL2
+DTYPES = {"auto": None, "half": "float16", "float16": "float16", "bfloat16": "bfloat16"}
+COUNT: dict[str, Any] = {"type": values.positive, "metavar": "N"}
+TOKENS: dict[str, Any] = {"type": values.tokens, "metavar": "N"}
+DRAFTS: dict[str, Any] = {"type": values.drafts, "metavar": "N"}
+JSON: dict[str, Any] = {"type": values.json_object, "metavar": "JSON", "default": {}}
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     model = parser.add_argument_group("model")
-    source = model.add_mutually_exclusive_group(required=True)
-    source.add_argument(
-        "--w", "--weight-path", dest="folder", help="a folder with config.json and safetensors"
-    )
-    source.add_argument("--m", "--model", dest="model", help="a model on the Hugging Face hub, or a folder")
-    model.add_argument("--isq", choices=get_args(Isq), help="quantize unquantized matrices while loading")
-    model.add_argument("--yarn-scaling-factor", type=_factor, metavar="X", help="stretch the context by YaRN")
+    source = model.add_mutually_exclusive_group(required=True).add_argument
+    source("named", nargs="?", metavar="MODEL", help="the same as --m")
+    source("--w", "--weight-path", dest="folder", help="a folder with config.json and safetensors")
+    source("--m", "--model", dest="model", help="a model on the Hugging Face hub, or a folder")
+    add = model.add_argument
+    add("--isq", choices=get_args(Isq), help="quantize unquantized matrices while loading")
+    add("--yarn-scaling-factor", type=values.factor, metavar="X", help="stretch the context by YaRN")
+    add("--chat-template", type=values.template, metavar="FILE", help="in place of the checkpoint's")
+    add("--default-chat-template-kwargs", **JSON, help='such as {"enable_thinking": false}')
+    add("--override-generation-config", **JSON, help='sampling defaults, such as {"temperature": 0.6}')
 
-    devices = parser.add_argument_group("devices").add_argument
-    devices("--d", "--devices", dest="devices", type=_ids, metavar="0,1", help="one rank for each GPU named")
-    devices("--cpu", action="store_true", help="run the ranks on the CPU (the default without a GPU)")
-    devices("--threads", type=_positive, metavar="N", help="for each CPU rank (default: cores / ranks)")
+    add = parser.add_argument_group("devices").add_argument
+    add(
+        "--d", "--devices", dest="devices", type=values.ids, metavar="0,1", help="one rank for each GPU named"
+    )
+    add("--cpu", action="store_true", help="run the ranks on the CPU (the default without a GPU)")
+    add("--threads", **COUNT, help="for each CPU rank (default: cores / ranks)")
     kernels = ["auto", "avx512", "avx2", "portable", "reference"]
-    devices("--cpu-kernels", choices=kernels, default="auto", help="default: the fastest that can run")
-    devices("--disable-cuda-graph", action="store_true", help="launch a GPU's decode kernels one by one")
-    dtypes = ["auto", "bfloat16", "float16", "half"]
-    devices("--dtype", choices=dtypes, default="auto", help="on a GPU (default: bfloat16 from sm_80 on)")
-    devices("--gpu-memory-utilization", type=_share, metavar="X", help="of each card to use (default: 0.9)")
+    add("--cpu-kernels", choices=kernels, default="auto", help="default: the fastest that can run")
+    add("--disable-cuda-graph", action="store_true", help="launch a GPU's decode kernels one by one")
+    add("--dtype", choices=DTYPES, default="auto", help="on a GPU (default: bfloat16 from sm_80 on)")
+    add("--gpu-memory-utilization", type=values.share, metavar="X", help="of each card (default: 0.9)")
 
-    engine = parser.add_argument_group("engine").add_argument
-    count: dict[str, Any] = {"type": _positive, "metavar": "N"}
-    engine("--max-model-len", **count, help="tokens of prompt and reply (default: the model's, if that fits)")
-    engine("--max-num-seqs", **count, help="sequences that run at a time; the rest wait")
-    engine("--max-num-batched-tokens", **count, help="tokens in one step")
-    engine("--cache-memory", type=size, metavar="SIZE", help="for each rank's cache, such as 8GiB")
-    engine("--kv-cache-dtype", choices=["auto", "fp8", "fp8_e4m3"], default="auto", help="auto is 16 bits")
-    engine("--prefix-cache", action="store_true", default=True, help="reuse computed prefixes (the default)")
-    engine(
-        "--disable-prefix-cache", dest="prefix_cache", action="store_false", help="compute every prompt anew"
+    add = parser.add_argument_group("engine").add_argument
+    add("--max-model-len", **TOKENS, help="tokens of prompt and reply (default: the model's, if that fits)")
+    add("--max-num-seqs", **COUNT, help="sequences that run at a time; the rest wait")
+    add("--max-num-batched-tokens", **TOKENS, help="tokens in one step")
+    add("--cache-memory", type=values.size, metavar="SIZE", help="for each rank's cache, such as 8GiB")
+    add("--kv-cache-dtype", choices=["auto", "fp8", "fp8_e4m3"], default="auto", help="auto is 16 bits")
+    add("--prefix-cache", action="store_true", default=True, help="reuse computed prefixes (the default)")
+    add("--disable-prefix-cache", dest="prefix_cache", action="store_false", help="compute every prompt anew")
+    add("--mtp", **DRAFTS, help=f"most drafts from the MTP head (default: {USUAL_DRAFTS} if there is one)")
+    add(
+        "--lookup",
+        **DRAFTS,
+        default=Settings(model="").lookup_drafts,
+        help="most drafts from the context (default: %(default)s)",
     )
 
-    server = parser.add_argument_group("server").add_argument
-    server(
-        "--h", "--host", dest="host", default="127.0.0.1", help="the address to bind (default: %(default)s)"
+    add = parser.add_argument_group("server").add_argument
+    add("--h", "--host", dest="host", default="127.0.0.1", help="the address to bind (default: %(default)s)")
+    add(
+        "--p",
+        "--port",
+        dest="port",
+        type=values.port,
+        default=8000,
+        help="0 picks one (default: %(default)s)",
     )
-    server("--p", "--port", dest="port", type=_port, default=8000, help="0 picks one (default: %(default)s)")
-    server("--ui-server", action="store_true", help="serve a chat page at /")
-    server("--verbose", action="store_true", help="log details, and the traceback of an unforeseen error")
+    add("--ui-server", action="store_true", help="serve a chat page at /")
+    add(
+        "--served-model-name",
+        nargs="+",
+        default=[],
+        metavar="NAME",
+        help="for /v1/models; any name is served",
+    )
+    add(
+        "--api-key", type=values.key, nargs="+", action="extend", default=[], metavar="KEY", help="demand one"
+    )
+    add(
+        "--allowed-origins",
+        type=values.origins,
+        default=[],
+        metavar="URLS",
+        help="let their pages call (CORS)",
+    )
+    add("--verbose", action="store_true", help="log details, and the traceback of an unforeseen error")
+    vllm.add_flags(parser)
 
 
 def make_settings(args: argparse.Namespace) -> Settings:
     """`model` is still a hub name if that is what the user gave."""
-    if args.model and hub.is_hub_name(args.model):
-        model = name = args.model
+    model = name = args.model or args.named
+    if model and hub.is_hub_name(model):
+        vllm.finish(args, lambda: read_json(hub.download(model, weights=False) / "config.json"))
     else:
-        folder = hub.local_folder(args.folder or args.model or "")
+        folder = hub.local_folder(args.folder or model or "")
         model, name = str(folder), folder.name
+        vllm.finish(args, lambda: read_json(folder / "config.json"))
     cpu = args.cpu or (args.devices is None and not any(Path(driver).exists() for driver in GPU_DRIVERS))
-    devices = args.devices or (0,)
+    devices = args.devices or tuple(range(args.ranks or 1))
     if not cpu and len(set(devices)) < len(devices):
         raise CandelabraError("--d names a GPU twice; each rank needs its own")
     if args.max_num_batched_tokens and (args.max_num_seqs or 0) > args.max_num_batched_tokens:
-        raise CandelabraError(
-            "--max-num-batched-tokens must be at least --max-num-seqs: each decodes a token"
-        )
+        raise CandelabraError("--max-num-batched-tokens must be at least --max-num-seqs: each needs a token")
+    name, *aliases = args.served_model_name or [name]
+    dtype: Any = DTYPES[args.dtype]
     return Settings(
         model=model,
         name=name,
@@ -78,7 +118,7 @@ def make_settings(args: argparse.Namespace) -> Settings:
         threads=args.threads,
         kernels=args.cpu_kernels,
         cuda_graph=not args.disable_cuda_graph,
-        dtype={"auto": None, "half": "float16"}.get(args.dtype, args.dtype),
+        dtype=dtype,
         gpu_memory_utilization=args.gpu_memory_utilization or 0.9,
         isq=args.isq,
         fp8_cache=args.kv_cache_dtype != "auto",
@@ -88,59 +128,28 @@ def make_settings(args: argparse.Namespace) -> Settings:
         max_num_batched_tokens=args.max_num_batched_tokens,
         cache_memory=args.cache_memory,
         prefix_cache=args.prefix_cache,
+        mtp_drafts=args.mtp,
+        lookup_drafts=args.lookup,
         host=args.host,
         port=args.port,
         ui=args.ui_server,
+        api_keys=tuple(args.api_key),
+        allowed_origins=tuple(args.allowed_origins),
+        aliases=tuple(aliases),
+        chat_template=args.chat_template,
+        chat_template_kwargs=args.default_chat_template_kwargs,
+        generation_config=args.override_generation_config,
+        tool_format=args.tool_format,
     )
 
 
 def idle_flags(settings: Settings) -> list[str]:
     """The flags that were given and have no effect on this kind of rank."""
-    if settings.cpu:
-        return ["--disable-cuda-graph"] * (not settings.cuda_graph)
-    return ["--threads"] * bool(settings.threads) + ["--cpu-kernels"] * (settings.kernels != "auto")
-
-
-def size(text: str) -> int:
-    try:
-        return max(1, parse_size(text))
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
-
-
-def _ids(text: str) -> tuple[int, ...]:
-    parts = [part.strip() for part in text.split(",")]
-    if not all(part.isdecimal() for part in parts):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a list of device numbers such as 0,1")
-    return tuple(map(int, parts))
-
-
-def _positive(text: str) -> int:
-    if not text.isdecimal() or not int(text):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
-    return int(text)
-
-
-def _share(text: str) -> float:
-    if not 0 < _number(text) <= 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a share above 0 and up to 1")
-    return float(text)
-
-
-def _factor(text: str) -> float:
-    if not 1 <= _number(text) <= 1024:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a factor from 1 to 1024")
-    return float(text)
-
-
-def _number(text: str) -> float:
-    try:
-        return float(text)
-    except ValueError:
-        return math.nan
-
-
-def _port(text: str) -> int:
-    if not text.isdecimal() or int(text) > 65535:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a port from 0 to 65535")
-    return int(text)
+    for_gpus = {
+        "--disable-cuda-graph": "cuda_graph",
+        "--dtype": "dtype",
+        "--gpu-memory-utilization": "gpu_memory_utilization",
+    }
+    idle = for_gpus if settings.cpu else {"--threads": "threads", "--cpu-kernels": "kernels"}
+    usual = Settings(model="")
+    return [flag for flag, field in idle.items() if getattr(settings, field) != getattr(usual, field)]

@@ -22,9 +22,7 @@ class SharedMemory:
         length = HEADER + 2 * size * ROOM * 4
         with open(directory / "mailboxes", "a+b") as file:
             try:
-                os.posix_fallocate(
-                    file.fileno(), 0, length
-                )  # else a full file system would be a SIGBUS later
+                os.posix_fallocate(file.fileno(), 0, length)  # or a full disk would be a SIGBUS later
             except OSError as error:
                 raise CandelabraError(
                     f"no {length >> 20} MiB of shared memory in {directory}: {error}"

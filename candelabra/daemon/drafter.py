@@ -56,7 +56,7 @@ class Drafter:
 
     def draft(self, parts: list[Part], price: float) -> int:
         """Draft for the step after this one. Returns how deep."""
-        chosen = []
+        chosen: list[Part] = []
         for part in parts:
             if part.samples and len(chosen) < self.buckets[-1]:
                 part.row.predicted = part.row.depth(min(part.advance.drafts, self._mtp.depth), price)

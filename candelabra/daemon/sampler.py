@@ -137,7 +137,7 @@ class Sampler:
 
 def write_settings(model: Decoder, tables: SamplingTables, row: int, s: Sampling) -> None:
     penalties = s.presence_penalty, s.frequency_penalty, s.repetition_penalty
-    entries = [
+    entries: list[tuple[Tensor, list[float]]] = [
         (tables.floats, [s.temperature, s.top_p, s.min_p, *penalties]),
         (tables.ints, [s.seed, s.top_k, -1 if s.logprobs is None else s.logprobs, len(s.logit_bias)]),
         (tables.bias_tokens, list(s.logit_bias)),

@@ -6,9 +6,9 @@ from tests.e2e.server import GRANITE, SMOL, ranks_flag, serve
 from tests.models.small import load_oracle
 
 TEXT = (
-    "A lighthouse keeper on a northern island kept a log for thirty-one years. Each night she noted the wind, "
-    "the state of the lamp and the ships that passed. In the winter of 1904 the supply boat failed to come, "
-    "and she burned the furniture to keep the lens from icing.\n\n"
+    "A lighthouse keeper on a northern island kept a log for thirty-one years. Each night she noted the "
+    "wind, the state of the lamp and the ships that passed. In the winter of 1904 the supply boat failed to "
+    "come, and she burned the furniture to keep the lens from icing.\n\n"
     "def mean(values):\n    return sum(values) / len(values)\n\n"
     "Historians who read the log today are struck most by"
 )

@@ -1,0 +1,125 @@
+"""Put a load on an OpenAI-compatible server, and time its tokens."""
+
+import json
+import random
+import time
+import urllib.error
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from http.client import HTTPException
+from itertools import pairwise
+from statistics import mean, median
+from typing import Any
+
+from candelabra.errors import CandelabraError
+
+# Each is one token in the common vocabularies, so a prompt's length is known without a tokenizer.
+WORDS = (
+    "time year people way day man thing world life hand part child eye place work week case point number "
+    "group problem fact water room mother area money story month book job word side kind head house friend "
+    "power hour game line end law car city name team idea body back face level door health art war history"
+)
+
+
+@dataclass(frozen=True)
+class Reply:
+    sent: float
+    arrivals: list[float]  # of the chunks that held text
+    prompt_tokens: int
+    tokens: int
+
+
+@dataclass(frozen=True)
+class Figures:
+    """Of streams that start together. Times are in ms and rates in tokens a second."""
+
+    streams: int
+    prompt_tokens: float
+    first_token: float  # median
+    between_tokens: float  # median
+    between_tokens_p99: float
+    prefill: float  # all prompts, until the last first token
+    decode: float  # one stream, after its first token
+    throughput: float  # all replies, from start to end
+
+
+class Client:
+    def __init__(self, url: str, model: str | None = None, key: str | None = None) -> None:
+        if not url.startswith(("http://", "https://")):
+            raise CandelabraError(f"{url!r} is not a URL such as http://127.0.0.1:8000")
+        self._url = url.rstrip("/").removesuffix("/v1") + "/v1"
+        self._headers = {"Content-Type": "application/json"} | (
+            {"Authorization": f"Bearer {key}"} if key else {}
+        )
+        self.model = model or self._first_model()
+
+    def measure(self, streams: int, prompt_tokens: int, reply_tokens: int) -> Figures:
+        """Every prompt is new, so no cache helps."""
+        prompts = [" ".join(random.choices(WORDS.split(), k=prompt_tokens)) for _ in range(streams)]
+        return self.measure_prompts(prompts, reply_tokens)
+
+    def measure_prompts(self, prompts: list[str], reply_tokens: int, **options: Any) -> Figures:
+        with ThreadPoolExecutor(len(prompts)) as pool:
+            replies = list(pool.map(lambda prompt: self._complete(prompt, reply_tokens, options), prompts))
+        start = min(reply.sent for reply in replies)
+        gaps = sorted(b - a for reply in replies for a, b in pairwise(reply.arrivals)) or [0.0]
+        rates = [
+            (r.tokens - 1) / (r.arrivals[-1] - r.arrivals[0])
+            for r in replies
+            if r.tokens > 1 < len(r.arrivals)
+        ]
+        return Figures(
+            streams=len(replies),
+            prompt_tokens=mean(reply.prompt_tokens for reply in replies),
+            first_token=1000 * median(reply.arrivals[0] - reply.sent for reply in replies),
+            between_tokens=1000 * median(gaps),
+            between_tokens_p99=1000 * gaps[len(gaps) * 99 // 100],
+            prefill=sum(r.prompt_tokens for r in replies) / (max(r.arrivals[0] for r in replies) - start),
+            decode=median(rates or [0.0]),
+            throughput=sum(r.tokens for r in replies) / (max(r.arrivals[-1] for r in replies) - start),
+        )
+
+    def _complete(self, prompt: str, reply_tokens: int, options: dict[str, Any]) -> Reply:
+        body = {"model": self.model, "prompt": prompt, "max_tokens": reply_tokens, "temperature": 0}
+        body |= {"ignore_eos": True, "stream": True, "stream_options": {"include_usage": True}} | options
+        sent = time.perf_counter()
+        # Parsing waits until the end: the server may be sharing its cores with us.
+        lines = self._fetch("/completions", json.dumps(body).encode())
+        arrivals, usage = [], None
+        for arrival, line in lines:
+            if line.startswith(b"data:") and line[5:].strip() != b"[DONE]":
+                chunk = self._parse(line[5:])
+                if chunk.get("error"):
+                    raise CandelabraError(f"{self._url} failed in mid-reply: {chunk['error']}")
+                arrivals += [arrival] * any(choice.get("text") for choice in chunk.get("choices") or [])
+                usage = chunk.get("usage") or usage
+        if not usage:
+            raise CandelabraError(
+                f"{self._url} does not report `usage` in a stream, so tokens cannot be counted"
+            )
+        return Reply(sent, arrivals or [lines[-1][0]], usage["prompt_tokens"], usage["completion_tokens"])
+
+    def _first_model(self) -> str:
+        models = self._parse(b"".join(line for _, line in self._fetch("/models"))).get("data")
+        if not models:
+            raise CandelabraError(f"{self._url}/models lists no model: name one with --model")
+        return str(models[0]["id"])
+
+    def _fetch(self, path: str, body: bytes | None = None) -> list[tuple[float, bytes]]:
+        try:
+            with urllib.request.urlopen(
+                urllib.request.Request(self._url + path, body, self._headers)
+            ) as reply:
+                return [(time.perf_counter(), line) for line in reply]
+        except urllib.error.HTTPError as error:
+            text = error.read(300).decode(errors="replace")
+            raise CandelabraError(f"{self._url}{path} answered {error.code}: {text}") from None
+        except (OSError, HTTPException, ValueError) as error:
+            raise CandelabraError(f"cannot reach {self._url}: {getattr(error, 'reason', error)}") from None
+
+    def _parse(self, data: bytes) -> dict[str, Any]:
+        try:
+            return dict(json.loads(data))
+        except (ValueError, TypeError):
+            raise CandelabraError(f"{self._url} does not speak OpenAI's API: it sent {data[:80]!r}") from None

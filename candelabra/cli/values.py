@@ -1,0 +1,110 @@
+"""The kinds of value that flags take."""
+
+import json
+import math
+import re
+from argparse import ArgumentTypeError
+from pathlib import Path
+from typing import Any
+
+from candelabra.errors import CandelabraError
+from candelabra.files import read_text
+from candelabra.limits import MAX_DRAFTS
+from candelabra.units import parse_size
+
+
+def size(text: str) -> int:
+    try:
+        return max(1, parse_size(text))
+    except ValueError as error:
+        raise ArgumentTypeError(str(error)) from None
+
+
+def ids(text: str) -> tuple[int, ...]:
+    parts = [part.strip() for part in text.split(",")]
+    if not all(part.isdecimal() for part in parts):
+        raise ArgumentTypeError(f"{text!r} is not a list of device numbers such as 0,1")
+    return tuple(map(int, parts))
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)
+
+
+def tokens(text: str) -> int | None:
+    """As vLLM reads them: 32k is 32,000 and 32K is 32,768. None leaves the choice to the server."""
+    if text in ("auto", "-1"):
+        return None
+    if match := re.fullmatch(r"(\d+(?:\.\d+)?)([kKmM])", text):
+        return positive(
+            str(int(float(match[1]) * {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}[match[2]]))
+        )
+    return positive(text)
+
+
+def drafts(text: str) -> int:
+    return _up_to(text, MAX_DRAFTS, "a number of drafts")
+
+
+def port(text: str) -> int:
+    return _up_to(text, 65535, "a port")
+
+
+def share(text: str) -> float:
+    if not 0 < _number(text) <= 1:
+        raise ArgumentTypeError(f"{text!r} is not a share above 0 and up to 1")
+    return float(text)
+
+
+def factor(text: str) -> float:
+    if not 1 <= _number(text) <= 1024:
+        raise ArgumentTypeError(f"{text!r} is not a factor from 1 to 1024")
+    return float(text)
+
+
+def key(text: str) -> str:
+    if not text.strip():  # as when a shell variable is not set
+        raise ArgumentTypeError("the key is empty")
+    return text
+
+
+def json_object(text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except ValueError as error:
+        raise ArgumentTypeError(f"{text!r} is not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise ArgumentTypeError(f"{text!r} is not a JSON object")
+    return value
+
+
+def origins(text: str) -> list[str]:
+    """With commas between them, or as a JSON list."""
+    found = [part.strip(" \"'") for part in re.sub(r"^\[(.*)\]$", r"\1", text.strip()).split(",")]
+    for origin in found:
+        if not re.fullmatch(r"\*|[\w+.-]+://[^/]+/?", origin):
+            raise ArgumentTypeError(f"{origin!r} is not an origin such as http://localhost:3000, nor *")
+    return [origin.removesuffix("/") for origin in found]
+
+
+def template(text: str) -> str:
+    """A file, or the template itself."""
+    try:
+        return text if "{{" in text or "{%" in text else read_text(Path(text).expanduser())
+    except CandelabraError as error:
+        raise ArgumentTypeError(str(error)) from None
+
+
+def _up_to(text: str, most: int, what: str) -> int:
+    if not text.isdecimal() or int(text) > most:
+        raise ArgumentTypeError(f"{text!r} is not {what} from 0 to {most}")
+    return int(text)
+
+
+def _number(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        return math.nan

@@ -1,0 +1,61 @@
+"""The package serves once it is installed, with the checkout nowhere in sight."""
+
+import os
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+import httpx
+import pytest
+
+from tests.e2e.server import serve
+from tests.models import small
+
+pytestmark = pytest.mark.slow
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return small.plain(tmp_path_factory.mktemp("qwen3"), "qwen3").folder
+
+
+def pip(*arguments, python=sys.executable, **env):
+    command = [sys.executable, "-m", "pip", "--python", python, "--quiet", *arguments, "--no-deps"]
+    subprocess.run(list(map(str, command)), check=True, env=os.environ | env)
+
+
+def install(place, source, **env):
+    """Into a new environment, which borrows its dependencies from ours. Returns where the package went."""
+    venv.create(place)
+    pip("install", "--no-cache-dir", source, python=place / "bin" / "python", **env)
+    [packages] = place.glob("lib/*/site-packages")
+    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    return packages / "candelabra"
+
+
+def log_of_serving(place, model):
+    command, env = [place / "bin" / "candelabra", "--cpu"], os.environ | {"PYTHONPATH": ""}
+    with serve(model, "--ui-server", "--d", "0,1", command=command, cwd=place, env=env) as server:
+        assert server.complete([1, 2], max_tokens=3, ignore_eos=True)["usage"]["completion_tokens"] == 3
+        for page in "/", "/docs":
+            assert httpx.get(server.url + page).status_code == 200
+        return server.log()
+
+
+def test_from_a_wheel(tmp_path, model):
+    pip("wheel", "--wheel-dir", tmp_path, ROOT)
+    package = install(tmp_path / "venv", next(tmp_path.glob("*.whl")))
+    for folder in "ops/cuda/kernels", "api/static":
+        assert sorted(os.listdir(package / folder)) == sorted(os.listdir(ROOT / "candelabra" / folder))
+    assert " kernels, " in log_of_serving(tmp_path / "venv", model)
+
+
+@pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a git checkout")
+def test_from_a_git_url_with_no_compiler(tmp_path, model):
+    hidden = "-DCMAKE_CXX_COMPILER=NOTFOUND"  # what CMake's search leaves on such a machine
+    package = install(tmp_path / "venv", f"git+{ROOT.as_uri()}", CMAKE_ARGS=hidden)
+    assert not list(package.rglob("*.so"))
+    assert "Install g++ or clang" in log_of_serving(tmp_path / "venv", model)
