@@ -97,9 +97,11 @@ def text_then_calls(lark: Lark, syntax: Syntax, body: str) -> list[str]:
     if syntax.bare:
         banned.append(BARE_CALL)
     prose = lark.terminal(" & ".join(["/(?s:.+)/", *(f"~{pattern}" for pattern in banned)]))
+    if not syntax.announced:
+        return [f"{prose}?", body]
     opener = syntax.openers[0]
     head = lark.up_to(opener) if lark.added_token(opener) is None else f"{prose}? {lark.tag(opener)}"
-    return [f"{prose}?", f"{head} {body}", *([] if syntax.announced else [body])]
+    return [f"{prose}?", f"{head} {body}"]
 
 
 def lead_in(lark: Lark, lead: Lead) -> str:

@@ -23,6 +23,13 @@ REFUSAL = openai.BadRequestError, anthropic.BadRequestError
 HELLO = [user("Hello")]
 
 
+class ResponseFailed(Exception):
+    """The client raises nothing for the event `response.failed`."""
+
+
+FAILURE = openai.APIError, anthropic.APIError, ResponseFailed
+
+
 class Way(NamedTuple):
     dialect: str
     stream: bool
@@ -201,7 +208,7 @@ class Clients(ExitStack):
         else:
             reply = Response.model_validate(self.openai.responses.create(**request).to_dict())
         if reply.error:
-            raise openai.APIError(f"{reply.error.code}: {reply.error.message}", None, body=None)
+            raise ResponseFailed(f"{reply.error.code}: {reply.error.message}")
         calls, usage = [item for item in reply.output if item.type == "function_call"], reply.usage
         return Answer(
             "".join(item.content[0].text for item in reply.output if item.type == "reasoning"),

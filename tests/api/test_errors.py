@@ -2,12 +2,11 @@
 
 import json
 
-import anthropic
 import openai
 import pytest
 
 from candelabra.api import transport
-from tests.api.dialects import PATHS, body_for, function, xml_call
+from tests.api.dialects import FAILURE, PATHS, body_for, function, xml_call
 from tests.api.fake import CAPACITY, CRASH, FAIL, HANG
 from tests.models.trained_conversations import assistant, call, result, tool
 
@@ -84,10 +83,11 @@ def test_a_bad_field_is_named_before_any_stream_starts(server, http, path, field
 
 def test_a_failure_of_the_engine_reaches_every_client(agent, ask):
     agent.say("So far", end=FAIL)
-    with pytest.raises((openai.APIError, anthropic.APIError), match="not finite"):
+    with pytest.raises(FAILURE, match="not finite"):
         ask()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dialect", PATHS)
 def test_any_value_of_a_wrong_type_gets_a_reply_or_a_400(agent, clients, dialect):
     def places(node):

@@ -2,11 +2,9 @@
 
 from itertools import pairwise
 
-import anthropic
-import openai
 import pytest
 
-from tests.api.dialects import HELLO, PATHS, REFUSAL, xml_call
+from tests.api.dialects import FAILURE, HELLO, PATHS, REFUSAL, xml_call
 from tests.api.fake import EOS
 from tests.models.trained_conversations import assistant, call, result, tool, user
 
@@ -125,7 +123,7 @@ def test_a_limit_past_the_window_is_capped(agent, ask):
 
 
 def test_overflow_has_the_form_that_each_agent_knows(agent, ask, way):
-    with pytest.raises((openai.APIError, anthropic.BadRequestError)) as caught:
+    with pytest.raises(FAILURE) as caught:
         ask([user(" one" * 4989)])
     error = caught.value
     assert "4096" in str(error) and "5000" in str(error) and not agent.engine.requests

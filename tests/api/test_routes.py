@@ -102,7 +102,9 @@ def test_a_key_is_needed_in_every_dialect(locked, way):
         assert right.ask(way).finish == "stop"
         with pytest.raises((openai.AuthenticationError, anthropic.AuthenticationError)) as caught:
             wrong.ask(way)
-    assert ("authentication_error" if way.dialect == "messages" else "invalid_api_key") in str(caught.value)
+    assert ("authentication_error" if way.dialect == "messages" else "invalid_api_key") in str(
+        caught.value.body
+    )
 
 
 def test_only_health_and_the_page_are_open(locked):
