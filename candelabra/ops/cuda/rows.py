@@ -38,7 +38,8 @@ def _launch(ops: "CudaOps", name: str, out: Tensor, *arguments: Argument) -> Non
     count, width = out.shape
     if width % PIECE or width > WIDTHS[-1]:
         raise CandelabraError(
-            f"the GPU kernels take a hidden size that is a multiple of {PIECE} up to {WIDTHS[-1]}, not {width}"
+            f"the GPU kernels take hidden sizes that are multiples of {PIECE}, up to {WIDTHS[-1]}, "
+            f"not {width}"
         )
     rounds = min(most for most in WIDTHS if width <= most) // (PIECE * THREADS)
     defines = {"BF16": ops.dtype == torch.bfloat16, "ROUNDS": rounds}

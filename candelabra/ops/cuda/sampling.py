@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 THREADS = 256  # where a warp takes one segment of the vocabulary
 MAX_SEGMENTS = 1024  # the filter has a thread for each
-SUMMARY_BYTES, VERDICT_BYTES = 24, 16
+SUMMARY_BYTES, VERDICT_BYTES = 20, 16
 CONSTANTS = {"BF16": False, "NULL_ROW": NULL, "MAX_LOGPROBS": MAX_LOGPROBS, "MAX_LOGIT_BIAS": MAX_LOGIT_BIAS}
 
 
@@ -24,7 +24,7 @@ def sample(ops: "CudaOps", logits: Tensor, tables: SamplingTables, picks: Picks)
     defines, grid = CONSTANTS | {"SEGMENT": segment}, (-(-32 * segments // THREADS), count)
 
     adjusted = ops.buffer("sample adjusted", count, segments, segment, dtype=torch.float32)
-    summaries = ops.buffer("sample summaries", count, segments, SUMMARY_BYTES, dtype=torch.uint8)
+    summaries = ops.buffer("sample summaries", count, MAX_SEGMENTS, SUMMARY_BYTES, dtype=torch.uint8)
     verdicts = ops.buffer("sample verdicts", count, VERDICT_BYTES, dtype=torch.uint8)
     estimates = ops.buffer("sample estimates", count, segments, dtype=torch.float32)
     common = adjusted, summaries, logits, shard, vocab, picks.rows, picks.targets, tables.floats, tables.ints

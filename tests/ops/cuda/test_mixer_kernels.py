@@ -1,5 +1,5 @@
 """What only the CUDA kernels of attention, the delta rule and sampling promise: sums that depend neither on
-the batch nor on the order of blocks, and memory traffic at the floor. Counts come from the emulator's model."""
+the batch nor on the order of blocks, and memory traffic at the floor. Counts are the emulator's."""
 
 import dataclasses
 from math import prod
@@ -251,6 +251,7 @@ def test_sampling_under_a_top_k_reads_the_logits_once(ops):
         sample(ops, logits, top_k=20, top_p=0.95)
     print(*launches, sep="\n")
     assert len(launches) == 3
+    assert all(counts.sectors < 1.05 * counts.ideal_sectors for counts in launches)
     assert logits.nbytes < sum(counts.read for counts in launches) < 1.3 * logits.nbytes
 
 

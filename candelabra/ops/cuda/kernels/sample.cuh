@@ -31,12 +31,29 @@ DEVICE float logit_of(u64 rank) { return __uint_as_float(rank >> 63 ? rank >> 32
 DEVICE int token_of(u64 rank) { return ~(u32)rank; }
 
 // What the survey notes of a segment. The raw logits give the logprobs, and the adjusted ones the token.
-struct __align__(8) Summary {
+struct Summary {
     u64 raw_best;
     float raw_weight;  // relative to the best; NaN if a logit is not finite
     float peak, weight;
 };
-static_assert(sizeof(Summary) == 24, "the host allocates them");
+
+// A pick's summaries, in the order of the filter's threads, so that its loads are contiguous. Likely tokens
+// tend to have neighbouring ids, so neighbouring segments go to different warps.
+struct Summaries {
+    u64 raw_best[FILTER_THREADS];
+    float raw_weight[FILTER_THREADS], peak[FILTER_THREADS], weight[FILTER_THREADS];
+
+    DEVICE void put(int segment, Summary s) {
+        const int i = thread_of(segment);
+        raw_best[i] = s.raw_best, raw_weight[i] = s.raw_weight, peak[i] = s.peak, weight[i] = s.weight;
+    }
+    DEVICE Summary operator[](int segment) const {
+        const int i = thread_of(segment);
+        return {raw_best[i], raw_weight[i], peak[i], weight[i]};
+    }
+    static DEVICE int thread_of(int segment) { return segment % 32 * 32 + segment / 32; }
+};
+static_assert(sizeof(Summaries) == 20 * FILTER_THREADS, "the host allocates them");
 
 // What the filter finds for a row.
 struct __align__(16) Verdict {
@@ -95,6 +112,6 @@ struct Depths {
 
 // What all three kernels take first.
 #define SAMPLE_PARAMETERS \
-    float *adjusted /* [picks, segments * SEGMENT] */, Summary *summaries /* [picks, segments] */, \
+    float *adjusted /* [picks, segments * SEGMENT] */, Summaries *summaries /* [picks] */, \
     const float *logits, int shard, int vocab, const int *rows, const int *targets, const Floats *floats, \
     const Ints *ints

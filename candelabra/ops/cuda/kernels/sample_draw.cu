@@ -63,7 +63,7 @@ KERNEL(THREADS) sample_draw(
         estimates += pick * segments;
         if (segment < segments) {
             float best = -INFINITY;
-            if (depths.of(summaries[pick * segments + segment].peak) <= race.limit) {
+            if (depths.of(summaries[pick][segment].peak) <= race.limit) {
                 float depth[HELD];
                 depths.load(depth, segment);
                 UNROLL for (int i = 0; i < HELD; i++)

@@ -1,8 +1,7 @@
 // Sampling, second launch: find how deep the filters let a token lie, and report the likeliest tokens.
 #include "sample.cuh"
 
-// The segment that a lane of the filter's warp looks after. Likely tokens tend to have neighbouring ids, so
-// neighbouring segments go to different warps.
+// The segment that a lane of the filter's warp looks after.
 DEVICE int segment_of(int lane) { return 32 * lane + warp_id(); }
 
 // The best token of this thread's segment: `top` is its depth, or NaN if there is no such segment.
@@ -94,7 +93,7 @@ DEVICE float apply_filters(const AllTokens& all, float weight, int vocab, const 
 KERNEL(FILTER_THREADS) sample_filter(SAMPLE_PARAMETERS, Verdict* verdicts, int* tokens, float* logprobs) {
     const int pick = blockIdx.x, segments = ceil_div(vocab, SEGMENT), segment = segment_of(lane_id());
     const bool has_segment = segment < segments;
-    Summary own = has_segment ? summaries[pick * segments + segment] : Summary{0, 0, -INFINITY, 0};
+    Summary own = has_segment ? summaries[pick][segment] : Summary{0, 0, -INFINITY, 0};
     const Floats settings = floats[rows[pick]];
     const Ints options = ints[rows[pick]];
 

@@ -60,5 +60,5 @@ KERNEL(THREADS) sample_survey(SAMPLE_PARAMETERS, const int* bias_tokens, const f
         UNROLL for (int i = 0; i < HELD; i++) summary.weight += __expf((x[i] - summary.peak) * sharpness);
         summary.weight = warp_sum(summary.weight);
     }
-    if (lane_id() == 0) summaries[pick * segments + segment] = summary;
+    if (lane_id() == 0) summaries[pick].put(segment, summary);
 }
