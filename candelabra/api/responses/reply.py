@@ -177,7 +177,7 @@ class ResponsesReply(BlockReply):
             if not origin.custom:
                 return item | {"type": "function_call", "arguments": block.text}
             # A model may give the one parameter another name.
-            arguments = read_arguments(block.text, cut_strings=True) or {}
+            arguments = read_arguments(block.text, cut_strings=False) or {}
             text = arguments.get(INPUT, next(iter(arguments.values()), ""))
             return item | {"type": "custom_tool_call", INPUT: text if isinstance(text, str) else block.text}
         part = {"type": STREAMS[block.kind], "text": block.text}
