@@ -21,6 +21,7 @@ from candelabra.models.generated import Generated
 from candelabra.models.source import Files
 from candelabra.ops.cuda.compiler import compile_variants
 from candelabra.ops.cuda.driver import AbsentGpu
+from candelabra.ops.interface import Program
 
 CONNECT_LIMIT = 25  # seconds
 NO_WEIGHTS = "the weights are not here, so their formats are those that config.json declares"
@@ -31,7 +32,7 @@ NO_ANSWER = (
 
 
 class AssumedPlatform(GpuPlatform):
-    def prepare(self, rehearsed: Runner) -> None:
+    def prepare(self, rehearsed: Runner, meet: Program) -> None:
         compile_variants((kernel.variant for kernel in self._kernels[rehearsed.ops]), self._gpu.arch)
 
 
@@ -49,14 +50,15 @@ class Checker:
             platform = self._open()
             self._findings["notices"] += platform.notices
             planner = Planner(platform, config, self._source(config))
-            plans = self._plan_all(planner) if self._assumed or settings.cpu else self._plan_own(planner)
+            alone = self._assumed or settings.cpu  # there is no other checker
+            plans = dict(enumerate(planner.plan_all(settings))) if alone else self._plan_own(planner)
             for rank, plan in plans.items():
                 self._findings["plans"][rank] = _describe(platform, plan)
             for rank, plan in plans.items():
                 if not plan.fits:
                     self._answer(f"rank {rank}: {planner.refusal(settings, plan)}")
             for plan in plans.values():
-                platform.prepare(plan.footprint.runner)
+                platform.prepare(plan.footprint.runner, lambda: None)  # other checkers may have stopped
         except CandelabraError as error:
             self._answer(f"rank {launch.rank}: {error}")
         self._answer()
@@ -73,14 +75,6 @@ class Checker:
             return Headers(config, Files(folder, config))
         self._findings["notices"].append(NO_WEIGHTS)
         return Generated(config)
-
-    def _plan_all(self, planner: Planner) -> dict[int, Plan]:
-        settings = self._launch.settings
-        plans = [planner.plan(settings, rank) for rank in range(len(settings.devices))]
-        most = max(plan.halvings for plan in plans)
-        return {
-            r: p if p.halvings == most else planner.plan_with(settings, r, most) for r, p in enumerate(plans)
-        }
 
     def _plan_own(self, planner: Planner) -> dict[int, Plan]:
         rank = self._launch.rank

@@ -13,7 +13,7 @@ from candelabra.daemon.shapes import ShapeOps
 from candelabra.errors import CandelabraError
 from candelabra.ops.cpu.backend import CpuOps
 from candelabra.ops.cpu.library import usable_isas
-from candelabra.ops.interface import Ops
+from candelabra.ops.interface import Ops, Program
 from candelabra.ops.reference.backend import ReferenceOps
 from candelabra.settings import Settings
 
@@ -55,7 +55,7 @@ class CpuPlatform:
     def stand_in(self) -> Ops:
         return ShapeOps()  # type: ignore[abstract]
 
-    def prepare(self, rehearsed: Runner) -> None:
+    def prepare(self, rehearsed: Runner, meet: Program) -> None:
         pass
 
     def warm_up(self, runner: Runner) -> None:

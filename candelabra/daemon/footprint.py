@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from copy import copy
 from dataclasses import dataclass, replace
+from functools import cache
 
 import torch
 
@@ -51,7 +52,7 @@ class Outline:
         self._kinds = sorted(kinds.values(), key=max)  # the last layer stays last
         self.config = replace(config, layers=[config.layers[kind[0]] for kind in self._kinds])
         self._drafts, self._source = drafts, copy(source)
-        self._source.scheme = lambda module: source.scheme(self._real_name(module))
+        self._source.scheme = cache(lambda module: source.scheme(self._real_name(module)))
 
     def measure(self, platform: Platform, settings: Settings, rank: int, limits: Capacity) -> Footprint:
         ranks = len(settings.devices)

@@ -11,10 +11,11 @@ from candelabra.daemon import host
 from candelabra.daemon.runner import Runner
 from candelabra.errors import CandelabraError
 from candelabra.ops.cuda.backend import CudaOps
+from candelabra.ops.cuda.compiler import compile_variants
 from candelabra.ops.cuda.driver import AbsentGpu, Card, Device, Gpu, find_card
 from candelabra.ops.cuda.launcher import Kernel
 from candelabra.ops.cuda.nvrtc import find_nvrtc
-from candelabra.ops.interface import Ops
+from candelabra.ops.interface import Ops, Program
 from candelabra.settings import Settings
 from candelabra.units import show_size
 
@@ -115,8 +116,13 @@ class GpuPlatform:
         self._kernels[ops] = ops.launch.stay_dry()
         return ops
 
-    def prepare(self, rehearsed: Runner) -> None:
-        self._cuda.launch.load(self._kernels[rehearsed.ops])
+    def prepare(self, rehearsed: Runner, meet: Program) -> None:
+        kernels = self._kernels[rehearsed.ops]
+        # Each rank compiles a share, and then finds the rest on disk.
+        variants = list(dict.fromkeys(kernel.variant for kernel in kernels))
+        compile_variants(variants[self._rank :: len(self._settings.devices)], self._gpu.arch)
+        meet()
+        self._cuda.launch.load(kernels)
 
     def warm_up(self, runner: Runner) -> None:
         """For real, so that cuBLAS and NCCL take their memory too, and set up nothing during a capture."""

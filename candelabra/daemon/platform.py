@@ -5,7 +5,7 @@ from typing import Protocol
 
 from candelabra.comm.collectives import Collectives
 from candelabra.daemon.runner import Runner
-from candelabra.ops.interface import Ops
+from candelabra.ops.interface import Ops, Program
 from candelabra.settings import Settings
 
 
@@ -28,8 +28,8 @@ class Platform(Protocol):
     def stand_in(self) -> Ops:
         """A new backend that allocates as `ops` does, but on `meta`, and computes nothing."""
 
-    def prepare(self, rehearsed: Runner) -> None:
-        """Get ready the kernels that this runner's warm-up used on a stand-in."""
+    def prepare(self, rehearsed: Runner, meet: Program) -> None:
+        """Get ready the kernels that this runner's warm-up used on a stand-in. `meet` waits for all ranks."""
 
     def warm_up(self, runner: Runner) -> None:
         """Make the runner allocate all that its steps will need. Its backend may be a stand-in."""

@@ -61,6 +61,12 @@ class Planner:
             result = self.plan_with(settings, rank, result.halvings + 1 if left > 0 else HALVINGS)
         return result
 
+    def plan_all(self, settings: Settings) -> list[Plan]:
+        """For ranks that all have as much room as this one. They take the steps of the tightest."""
+        plans = [self.plan(settings, rank) for rank in range(len(settings.devices))]
+        most = max(each.halvings for each in plans)
+        return [p if p.halvings == most else self.plan_with(settings, r, most) for r, p in enumerate(plans)]
+
     def plan_with(self, settings: Settings, rank: int, halvings: int) -> Plan:
         platform, room = self.platform, self.platform.room(settings)
         defaults = platform.max_num_seqs >> halvings, platform.max_num_batched_tokens >> halvings
@@ -72,7 +78,7 @@ class Planner:
     def refusal(self, settings: Settings, failed: Plan) -> CandelabraError:
         footprint, context = failed.footprint, failed.capacity.max_model_len
         cache = "--cache-memory" if settings.cache_memory else f"a cache of {context} tokens"
-        remedies = list(self._remedies(settings))
+        remedies = [self._describe(settings, changes) for changes in self._remedies(settings)]
         advice = f"What would fit: {'; or '.join(remedies)}" if remedies else "Try a smaller model"
         return CandelabraError(
             f"the model needs {show_size(failed.needed)} and {show_size(max(failed.room, 0))} is free "
@@ -81,50 +87,50 @@ class Planner:
             f"{advice}"
         )
 
-    def _remedies(self, settings: Settings) -> Iterator[str]:
+    def _remedies(self, settings: Settings) -> Iterator[Changes]:
         """Each change that is enough by itself, or else the fewest that are together. Then more cards."""
         changes = dict(_changes(settings))
-        alone = [self._try(settings, {flag: change}) for flag, change in changes.items()]
-        if any(alone):
-            yield from filter(None, alone)
-        elif together := self._fewest(settings, {}, changes):
-            yield together
-        helped = ""  # the fewest cards that are enough with other changes too
+        if together := self._fewest(settings, {}, changes):
+            singles = ({flag: change} for flag, change in changes.items())
+            yield from [single for single in singles if self._fits(settings, single)] or [together]
+        helped: Changes = {}  # the fewest cards that are enough with other changes too
         for ranks in range(len(settings.devices) + 1, 0 if settings.cpu else MOST_RANKS + 1):
             devices = tuple(range(ranks))
             cards: Changes = {f"{ranks} such cards (--d {','.join(map(str, devices))})": {"devices": devices}}
-            if remedy := self._try(settings, cards):
-                yield remedy
+            if self._fits(settings, cards):
+                yield cards
                 return
             if not helped and (helped := self._fewest(settings, cards, changes)):
                 yield helped
 
-    def _fewest(self, settings: Settings, given: Changes, changes: Changes) -> str:
+    def _fewest(self, settings: Settings, given: Changes, changes: Changes) -> Changes:
         """Make all the changes, then take back each one that the others can do without, dearest first."""
-        found = self._try(settings, given | changes)
-        for flag in reversed(list(changes)) if found else ():
+        if not self._fits(settings, given | changes):
+            return {}
+        for flag in reversed(list(changes)):
             fewer = {name: change for name, change in changes.items() if name != flag}
-            if remedy := self._try(settings, given | fewer):
-                changes, found = fewer, remedy
-        return found
+            if self._fits(settings, given | fewer):
+                changes = fewer
+        return given | changes
 
-    def _try(self, settings: Settings, changes: Changes) -> str:
-        """These changes in words, if every rank fits under them."""
-        changed = replace(settings, **dict(chain(*(change.items() for change in changes.values()))))
-        contexts = []
-        for rank in range(len(changed.devices)):
-            try:
-                result = self.plan(changed, rank)
-            except CandelabraError:  # not every number of ranks can share a model
-                return ""
-            if not result.fits:
-                return ""
-            contexts.append(result.capacity.max_model_len)
-        safe = max(
-            1, min(contexts) * 9 // 10
-        )  # a context that is asked for cannot give way to a poor estimate
-        words = " and ".join(changes).replace("--max-model-len N", f"--max-model-len {safe}")
-        return words if "--max-model-len" in words else f"{words}, for a context of {min(contexts)}"
+    def _fits(self, settings: Settings, changes: Changes) -> bool:
+        changed = _apply(settings, changes)
+        try:
+            return all(self.plan_with(changed, rank, HALVINGS).fits for rank in range(len(changed.devices)))
+        except CandelabraError:  # not every number of ranks can share a model
+            return False
+
+    def _describe(self, settings: Settings, changes: Changes) -> str:
+        context = min(each.capacity.max_model_len for each in self.plan_all(_apply(settings, changes)))
+        words = " and ".join(changes)
+        if "--max-model-len N" not in words:
+            return f"{words}, for a context of {context}"
+        # A context that is asked for cannot give way if the estimate is a little off.
+        return words.replace("--max-model-len N", f"--max-model-len {max(1, context * 9 // 10)}")
+
+
+def _apply(settings: Settings, changes: Changes) -> Settings:
+    return replace(settings, **dict(chain(*(change.items() for change in changes.values()))))
 
 
 def _changes(settings: Settings) -> Iterator[tuple[str, dict[str, object]]]:

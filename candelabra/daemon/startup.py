@@ -49,7 +49,7 @@ def start(launch: Launch, status: Status) -> tuple[Runner, Ready]:
     planned = agree(planner, settings, group)
     if not planned.fits:
         raise planner.refusal(settings, planned)
-    platform.prepare(planned.footprint.runner)
+    platform.prepare(planned.footprint.runner, lambda: meet(ops, group))
     meet(ops, group)  # no rank reads a weight unless all fit
 
     status.phase = "loading"

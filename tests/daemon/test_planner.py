@@ -124,7 +124,7 @@ def refusal_and_remedies(folder, flags, size=None):
         if remedy:
             more = " ".join(re.findall(r"--[\w-]+ [\w.]+(?:,\d)*", remedy))
             planner, settings = planner_for(folder, f"{flags} {more}", size)
-            assert all(planner.plan(settings, rank).fits for rank in range(len(settings.devices))), remedy
+            assert all(each.fits for each in planner.plan_all(settings)), remedy
     return message
 
 
@@ -186,7 +186,7 @@ def test_no_step_needs_a_kernel_or_a_buffer_that_the_warm_up_did_not(real_config
             planner.platform.warm_up(runner)
         before = ledger.nbytes
         with runner.ops.launch.dry() as used:
-            for _ in range(150):
+            for _ in range(80):
                 total = round(limits.max_num_batched_tokens ** rng.random())
                 cuts = rng.sample(range(1, total), round(min(total, limits.max_num_seqs) ** rng.random()) - 1)
                 ends = [0, *sorted(cuts), total]

@@ -38,6 +38,7 @@ def test_a_model_that_does_not_fit_fails_with_its_plan(real_configs):
     assert re.fullmatch(r"error: rank 0: the model needs .* What would fit: .*\n", result.stderr)
 
 
+@pytest.mark.slow
 def test_a_hub_model_is_checked_without_its_weights(tmp_path):
     result = check("--m", SMOL, "--cpu", "--d", "0,1,2", HF_HUB_CACHE=str(tmp_path))
     assert result.returncode == 0, result.stderr
