@@ -2,14 +2,18 @@
 
 import json
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import llguidance
 
 from candelabra.api.conversation import Json
+from candelabra.errors import RequestError
 
 ANYTHING = "/(?s:.*)/"
 # Room for indentation, but not for a model to write blanks until its tokens run out.
 JSON_SPACE = r"[ \n\t]{1,40}"
+# llguidance follows references by recursion. At about twice this depth it ends the process.
+MAX_DEPTH = 1000
 
 
 def literal(text: str) -> str:
@@ -22,6 +26,20 @@ def regex(pattern: str) -> str:
 
 def either(options: Iterable[str]) -> str:
     return f"({' | '.join(options)})"
+
+
+def greatest_depth(schema: Json) -> int:
+    """How deep references could lead: each is followed once at most, from its deepest place."""
+    depths: dict[str, int] = {}
+    level: list[Any] = [schema]
+    depth = 0
+    while level:
+        depth += 1
+        objects = [node for node in level if isinstance(node, dict)]
+        depths |= {node["$ref"]: depth for node in objects if isinstance(node.get("$ref"), str)}
+        level = [item for node in level if isinstance(node, list) for item in node]
+        level += [value for node in objects for value in node.values()]
+    return sum(depths.values())
 
 
 class Lark:
@@ -45,6 +63,11 @@ class Lark:
         return self.rule(f"{ANYTHING} {literal(text)}", "[lazy]")
 
     def json(self, schema: Json) -> str:
+        if (depth := greatest_depth(schema)) > MAX_DEPTH:
+            raise RequestError(
+                f"a schema cannot be enforced: the depths of its distinct `$ref`s add up to {depth}, "
+                f"and the limit is {MAX_DEPTH}"
+            )
         options = {"whitespace_pattern": JSON_SPACE, "coerce_one_of": True}
         return self.rule("%json " + json.dumps(schema | {"x-guidance": options}, ensure_ascii=False))
 

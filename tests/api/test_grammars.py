@@ -2,6 +2,7 @@
 
 import json
 import random
+from functools import reduce
 
 import jsonschema
 import pytest
@@ -114,6 +115,17 @@ def test_a_strict_tool_leaves_text_and_other_tools_free(agent, ask, allowed, voc
     assert allowed(*good, BAD_COUNT, xml_call("count")) == good
     grammar = agent.engine.requests[1].sampling.constraint.grammar
     assert not accepts(vocabulary, grammar, agent.one_byte_a_token(BAD_COUNT))
+
+
+@pytest.mark.parametrize(
+    ("nesting", "links", "status"), [(0, 330, 200), (50, 18, 200), (0, 4000, 400), (50, 99, 400)]
+)
+def test_a_chain_of_references_cannot_overflow_the_stack(agent, clients, nesting, links, status):
+    def link(number):
+        return reduce(lambda inner, _: {"items": inner}, range(nesting), {"$ref": f"#/$defs/{number + 1}"})
+
+    schema = {"$ref": "#/$defs/0", "$defs": {str(i): link(i) for i in range(links)} | {str(links): {}}}
+    assert clients.http.post(PATHS["chat"], json=body_for("chat", schema=schema)).status_code == status
 
 
 def test_a_call_in_the_reasoning_cannot_get_around_a_grammar(agent, ask):

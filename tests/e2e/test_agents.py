@@ -1,4 +1,4 @@
-"""Agents' loops through the official clients, against the real command and models that choose their own words."""
+"""Agents' loops through the official clients, against the real command and models that run."""
 
 import json
 from itertools import pairwise
