@@ -15,13 +15,13 @@ def reply_logits(model, recorded):
     prefill, decode = steps.program(steps.batch(SEQUENCES, 0, PROMPT)), steps.program(batch)
     steps.compile(prefill, decode)
     logits = prefill()  # a view of the buffer that every step fills
-    decode = model.ops.record(decode) if recorded else decode
+    step = model.ops.record(decode) if recorded else decode
     found = []
     for position in range(PROMPT, PROMPT + REPLY):
         following = steps.batch(SEQUENCES, position, 1)
         batch.tokens.copy_(following.tokens)
         batch.positions.copy_(following.positions)
-        decode()
+        step()
         found.append(logits.to("cpu", copy=True))
     return torch.stack(found)
 
