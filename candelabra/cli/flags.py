@@ -13,6 +13,7 @@ from candelabra.limits import USUAL_DRAFTS
 from candelabra.settings import Isq, Settings
 
 GPU_DRIVERS = ("/dev/nvidiactl", "/dev/dxg")  # Linux, WSL2
+USUAL = Settings(model="")
 DTYPES = {"auto": None, "half": "float16", "float16": "float16", "bfloat16": "bfloat16"}
 COUNT: dict[str, Any] = {"type": values.positive, "metavar": "N"}
 TOKENS: dict[str, Any] = {"type": values.tokens, "metavar": "N"}
@@ -57,7 +58,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add(
         "--lookup",
         **DRAFTS,
-        default=Settings(model="").lookup_drafts,
+        default=USUAL.lookup_drafts,
         help="most drafts from the context (default: %(default)s)",
     )
 
@@ -89,6 +90,13 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         metavar="URLS",
         help="let their pages call (CORS)",
     )
+    add(
+        "--max-restarts",
+        type=values.whole,
+        default=USUAL.max_restarts,
+        metavar="N",
+        help="in 10 minutes (default: %(default)s)",
+    )
     add("--verbose", action="store_true", help="log details, and the traceback of an unforeseen error")
     vllm.add_flags(parser)
 
@@ -119,7 +127,7 @@ def make_settings(args: argparse.Namespace) -> Settings:
         kernels=args.cpu_kernels,
         cuda_graph=not args.disable_cuda_graph,
         dtype=dtype,
-        gpu_memory_utilization=args.gpu_memory_utilization or 0.9,
+        gpu_memory_utilization=args.gpu_memory_utilization or USUAL.gpu_memory_utilization,
         isq=args.isq,
         fp8_cache=args.kv_cache_dtype != "auto",
         yarn_factor=args.yarn_scaling_factor,
@@ -130,6 +138,7 @@ def make_settings(args: argparse.Namespace) -> Settings:
         prefix_cache=args.prefix_cache,
         mtp_drafts=args.mtp,
         lookup_drafts=args.lookup,
+        max_restarts=args.max_restarts,
         host=args.host,
         port=args.port,
         ui=args.ui_server,
@@ -151,5 +160,4 @@ def idle_flags(settings: Settings) -> list[str]:
         "--gpu-memory-utilization": "gpu_memory_utilization",
     }
     idle = for_gpus if settings.cpu else {"--threads": "threads", "--cpu-kernels": "kernels"}
-    usual = Settings(model="")
-    return [flag for flag, field in idle.items() if getattr(settings, field) != getattr(usual, field)]
+    return [flag for flag, field in idle.items() if getattr(settings, field) != getattr(USUAL, field)]

@@ -24,6 +24,7 @@ from candelabra.settings import Settings
 
 log = logging.getLogger("candelabra")
 T = TypeVar("T")
+LAST_WORDS = 2  # seconds
 
 
 class HttpServer(uvicorn.Server):
@@ -43,20 +44,29 @@ async def _serve(settings: Settings, listener: socket.socket) -> None:
     host = f"[{settings.host}]" if ":" in settings.host else settings.host
     url = f"http://{host}:{listener.getsockname()[1]}"
     log.info("listening on %s", url)
-    config = uvicorn.Config(
-        create_app(service), log_config=None, access_log=False, timeout_graceful_shutdown=2
-    )
-    http = HttpServer(config)
+    http = HttpServer(uvicorn.Config(create_app(service), log_config=None, access_log=False))
     answering = asyncio.create_task(http.serve([listener]))
     model = asyncio.create_task(_run_model(settings, service, engine, url))
+
+    def on_signal() -> None:
+        if http.should_exit:
+            model.cancel()
+        elif engine.load:
+            log.info("finishing %d requests; signal again to stop at once", engine.load)
+        http.should_exit = True  # it closes the port, and returns when its last request has
+
     for number in signal.SIGINT, signal.SIGTERM:
-        asyncio.get_running_loop().add_signal_handler(number, model.cancel)
+        asyncio.get_running_loop().add_signal_handler(number, on_signal)
     try:
+        await asyncio.wait([answering, model], return_when=asyncio.FIRST_COMPLETED)
+        if answering.done():
+            answering.result()
+        model.cancel()
         with contextlib.suppress(asyncio.CancelledError):
             await model
     finally:
-        http.should_exit = True  # open requests have their error by now
-        await answering
+        http.should_exit = True
+        await asyncio.wait([answering], timeout=LAST_WORDS)  # open requests have their error by now
 
 
 async def _run_model(settings: Settings, service: Service, engine: Engine, url: str) -> None:

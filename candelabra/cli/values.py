@@ -33,6 +33,10 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def whole(text: str) -> int:
+    return 0 if text == "0" else positive(text)
+
+
 def tokens(text: str) -> int | None:
     """As vLLM reads them: 32k is 32,000 and 32K is 32,768. None leaves the choice to the server."""
     if text in ("auto", "-1"):

@@ -111,6 +111,7 @@ class Heartbeat(Struct, tag=True):
     loaded: int  # bytes of the checkpoint
     total: int
     step: int  # the last one finished
+    memory: int = 0  # bytes that the rank holds on its device
 
 
 class Capacity(Struct, frozen=True):

@@ -4,22 +4,32 @@ import asyncio
 import logging
 import time
 from collections.abc import AsyncGenerator
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 from msgspec.structs import astuple
 
 from candelabra.comm.messages import Capacity, Heartbeat, Ready, StepResult
+from candelabra.errors import CandelabraError
 from candelabra.limits import USUAL_DRAFTS
 from candelabra.runtime.metrics import Metrics, Timing
 from candelabra.runtime.request import Output, Request
 from candelabra.runtime.scheduler import Scheduler
 from candelabra.runtime.sequence import Sequence
 from candelabra.runtime.supervisor import Supervisor
+from candelabra.runtime.watch import RankFailure, Watch
 from candelabra.settings import Settings
 from candelabra.units import show_size
 
 log = logging.getLogger("candelabra")
 REPORT_EVERY = 10  # seconds
+RESTART_WINDOW = 600  # seconds over which restarts count against the budget
+MOST_UNREAD = 16384  # tokens that wait for one client, beyond what its socket holds
+
+
+class Restart(NamedTuple):
+    time: float
+    rank: int
+    cause: str
 
 
 class Engine:
@@ -27,12 +37,13 @@ class Engine:
     _scheduler: Scheduler
 
     def __init__(self, settings: Settings) -> None:
-        self.capacity: Capacity | None = None  # until every rank is ready
-        self.heartbeats = [Heartbeat("starting", 0, 0, 0) for _ in settings.devices]
+        self.capacity: Capacity | None = None  # until every rank has been ready once
         self.failure: str | None = None
-        self.ready = asyncio.Event()
+        self.ready = asyncio.Event()  # clear while the ranks start, or start again
+        self.restarts: list[Restart] = []
         self.metrics = Metrics(settings.name)
         self._settings = settings
+        self._watch = Watch(len(settings.devices))
         self._open: dict[Sequence, tuple[asyncio.Queue[Output], Timing]] = {}
 
     @property
@@ -40,21 +51,35 @@ class Engine:
         """Requests that are running or waiting."""
         return len(self._open)
 
+    @property
+    def heartbeats(self) -> list[Heartbeat]:
+        return self._watch.heartbeats
+
+    @property
+    def silence(self) -> list[float]:
+        """Seconds since each rank's last heartbeat."""
+        return self._watch.silence
+
     async def run(self, settings: Settings) -> None:
-        """Start the ranks and serve until one fails or this is cancelled. Either way, no rank is left."""
-        self._supervisor = Supervisor(settings, self.heartbeats)
+        """Serve until the ranks fail for good or this is cancelled. Either way, no rank is left."""
         reporting = asyncio.create_task(self._report())
         try:
-            await self._supervisor.run(self._on_ready, self._on_result)
+            while True:
+                self._supervisor = Supervisor(settings, self._watch)
+                try:
+                    await self._supervisor.run(self._on_ready, self._on_result)
+                except RankFailure as failure:
+                    if self.capacity is None:  # a first start that fails would fail again
+                        raise
+                    self._recover(failure)
         except Exception as error:
             self.failure = str(error)
             raise
         finally:
             self.failure = self.failure or "the server is shutting down"
             reporting.cancel()
-            self._supervisor.close()
-            for queue, _ in self._open.values():
-                queue.put_nowait(Output(token=0, finish="error", error=self.failure))
+            for seq in self._open:
+                self._fail(seq, self.failure)
 
     async def generate(self, request: Request) -> AsyncGenerator[Output, None]:
         """One output a token; the last has `finish`. Closing the generator aborts the request."""
@@ -80,6 +105,24 @@ class Engine:
             self.metrics.end(seq, timing, finish or "stop")  # at a stop string, the reader just closes this
             loop.call_soon(self._send_steps)  # those that waited for it may be all that is left
 
+    def _recover(self, failure: RankFailure) -> None:
+        now, budget = time.time(), self._settings.max_restarts
+        if sum(now - restart.time < RESTART_WINDOW for restart in self.restarts) >= budget:
+            raise CandelabraError(
+                f"{failure}. Giving up, as --max-restarts allows {budget} in {RESTART_WINDOW // 60} minutes"
+            )
+        self.restarts.append(Restart(now, failure.rank, str(failure)))
+        self.metrics.restarts += 1
+        log.warning("%s. Restarting the ranks; %d requests will go on", failure, self.load)
+        self.ready.clear()
+        self._watch = Watch(len(self.heartbeats))
+        for seq in self._scheduler.rewind():
+            self._fail(seq, f"this request made the ranks fail twice: {failure}")
+
+    def _fail(self, seq: Sequence, error: str) -> None:
+        self._scheduler.end(seq)
+        self._open[seq][0].put_nowait(Output(token=0, finish="error", error=error))
+
     def _on_ready(self, ranks: list[Ready]) -> None:
         # Shards are unequal, and so is what fits beside them.
         capacity = Capacity(*map(min, zip(*(astuple(rank.capacity) for rank in ranks), strict=True)))
@@ -89,13 +132,19 @@ class Engine:
             sizes = show_size(rank.weight_bytes), show_size(rank.cache_bytes)
             log.info("rank %d: %s; %s of weights, %s of cache", index, rank.device, *sizes)
         log.info("context %d tokens, %d sequences at a time", capacity.max_model_len, capacity.max_num_seqs)
-        settings = self._settings
-        drafts = max(
-            settings.lookup_drafts, USUAL_DRAFTS if settings.mtp_drafts is None else settings.mtp_drafts
-        )
-        self._scheduler = Scheduler(capacity, settings.prefix_cache, drafts)
+        if self.capacity is None:
+            settings = self._settings
+            predicted = USUAL_DRAFTS if settings.mtp_drafts is None else settings.mtp_drafts
+            self._scheduler = Scheduler(
+                capacity, settings.prefix_cache, max(settings.lookup_drafts, predicted)
+            )
+        else:
+            log.info("the ranks are back after %.1f s", time.time() - self.restarts[-1].time)
+            for seq in self._scheduler.resize(capacity):
+                self._fail(seq, f"after a restart, memory is left for only {capacity.max_model_len} tokens")
         self.capacity = capacity
         self.ready.set()
+        self._send_steps()
 
     def _on_result(self, result: StepResult) -> None:
         outputs = self._scheduler.complete(result)
@@ -106,6 +155,8 @@ class Engine:
             queue.put_nowait(output)
             if not output.error:
                 metrics.token(seq, timing, now)
+            if queue.qsize() > MOST_UNREAD and not seq.done:
+                self._fail(seq, f"the client has left {MOST_UNREAD} tokens unread")
         if drafted := sum(result.drafted):
             metrics.counts["spec_decode_num_drafts"] += len(result.drafted) - result.drafted.count(0)
             metrics.counts["spec_decode_num_draft_tokens"] += drafted
@@ -113,8 +164,8 @@ class Engine:
 
     def _send_steps(self) -> None:
         scheduler, metrics = self._scheduler, self.metrics
-        while not self.failure and (step := scheduler.schedule()):
-            self._supervisor.channel.send(step)
+        while self.ready.is_set() and not self.failure and (step := scheduler.schedule()):
+            self._supervisor.send(step)
             metrics.histograms["iteration_tokens_total"].add(sum(len(a.tokens) for a in step.advances))
             for seq in scheduler.running if step.admits else ():
                 self._note_start(seq)

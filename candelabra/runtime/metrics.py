@@ -76,6 +76,7 @@ class Metrics(Collector):
         self.counts = Counter(dict.fromkeys(COUNTERS, 0))
         self.finished = Counter(dict.fromkeys(("stop", "length", "abort", "error"), 0))
         self.histograms = {name: Histogram(SECONDS if "seconds" in name else TOKENS) for name in HISTOGRAMS}
+        self.restarts = 0
         self._reported = self.counts.copy()
 
     def token(self, seq: Sequence, timing: Timing, now: float) -> None:
@@ -148,6 +149,9 @@ class Metrics(Collector):
         for reason, count in self.finished.items():
             ended.add_metric([*labels, reason], count)
         yield ended
+        yield CounterMetricFamily(
+            "candelabra:restarts", "Times that the ranks were restarted.", self.restarts
+        )
         for name, histogram in self.histograms.items():
             buckets = HistogramMetricFamily(f"vllm:{name}", HISTOGRAMS[name], labels=names)
             buckets.add_metric(labels, histogram.buckets(), histogram.sum)

@@ -19,16 +19,38 @@ NEIGHBOURS = 8  # earlier prompts that a new one is compared with
 
 class Scheduler:
     def __init__(self, capacity: Capacity, prefix_cache: bool = True, drafts: int = 0) -> None:
-        self.capacity = capacity
-        self.cache = PrefixCache(capacity.pages, capacity.slots)
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first
         self.preemptions = 0
         self.prices = Prices()
         self._caching, self._drafts = prefix_cache, drafts
-        self._rows = list(range(capacity.max_num_seqs, 0, -1))
         self._in_flight: deque[list[tuple[Sequence, Advance]]] = deque()
+        self.resize(capacity)
+
+    def rewind(self) -> list[Sequence]:
+        """The ranks have failed: all sequences wait for `resize`. Returns those found to be the cause.
+
+        A GPU's faults surface late, so every unfinished step is under suspicion.
+        """
+        suspects = {seq for work in self._in_flight for seq, _ in work}
+        for seq in suspects:
+            seq.accuse(alone=len(suspects) == 1)
+        self.waiting.extendleft(reversed(self.running))
+        self.running.clear()
+        self._in_flight.clear()
+        for seq in self.waiting:
+            seq.rewind()
+        return [seq for seq in suspects if seq.convictions > 1 and not seq.done]
+
+    def resize(self, capacity: Capacity) -> list[Sequence]:
+        """Begin on new ranks. Returns the waiting sequences that are too long for them."""
+        self.capacity = capacity
+        self.cache = PrefixCache(capacity.pages, capacity.slots)
+        self._rows = list(range(capacity.max_num_seqs, 0, -1))
         self._next = Step(1, [], [], [], [])
+        for seq in self.waiting:
+            seq.limit = min(seq.limit, capacity.max_model_len)
+        return [seq for seq in self.waiting if len(seq.tokens) >= seq.limit]
 
     def add(self, request: Request) -> Sequence:
         seq = Sequence(request, self.capacity.max_model_len)
@@ -51,15 +73,9 @@ class Scheduler:
         """The next step, or None if nothing can be done before a result comes back."""
         if len(self._in_flight) == DEPTH:
             return None
-        work: list[tuple[Sequence, Advance]] = []
-        budget, index = self.capacity.max_num_batched_tokens, 0
-        while index < len(self.running) or (budget and self._admit()):
-            seq, index = self.running[index], index + 1
-            later = len(self.running) - index  # a token is kept for each of them
-            count = min(seq.wanted(), budget - later)
-            if count and self._grow(seq, seq.computed + seq.slack + count):
-                work.append((seq, seq.advance(count, self._allow_drafts(seq, count))))
-                budget -= count
+        work = self._try_suspect()
+        if work is None:
+            work = self._share_step()
         if not work:
             return None
         work.sort(key=lambda item: len(item[1].tokens))
@@ -106,6 +122,42 @@ class Scheduler:
                     break
         return outputs
 
+    def _share_step(self) -> list[tuple[Sequence, Advance]]:
+        work = []
+        budget, index = self.capacity.max_num_batched_tokens, 0
+        while index < len(self.running) or (
+            budget and self.waiting and not self.waiting[0].suspect and self._admit()
+        ):
+            seq, index = self.running[index], index + 1
+            later = len(self.running) - index  # a token is kept for each of them
+            if advance := self._advance(seq, budget - later):
+                work.append((seq, advance))
+                budget -= len(advance.tokens)
+        return work
+
+    def _try_suspect(self) -> list[tuple[Sequence, Advance]] | None:
+        """A suspect has the ranks to itself until it is past the place of the fault. None if none can run."""
+        if not (self.running and self.running[-1].suspect):
+            if not (self.waiting and self.waiting[0].suspect):
+                return None
+            if self._in_flight:
+                return []
+            if not self._admit():
+                return None
+        seq = self.running[-1]
+        if advance := self._advance(seq, self.capacity.max_num_batched_tokens):
+            return [(seq, advance)]
+        if self._in_flight:
+            return []
+        self._preempt()  # it needs a page that only the others can free
+        return None
+
+    def _advance(self, seq: Sequence, budget: int) -> Advance | None:
+        count = min(seq.wanted(), budget)
+        if count and self._grow(seq, seq.computed + seq.slack + count):
+            return seq.advance(count, self._allow_drafts(seq, count))
+        return None
+
     def _find_leader(self, seq: Sequence) -> None:
         """Prompts that arrive together are not in the cache yet. One computes what they share."""
         earlier = [*islice(reversed(self.waiting), NEIGHBOURS), *self.running[-NEIGHBOURS:]]
@@ -129,7 +181,7 @@ class Scheduler:
         return drafts
 
     def _admit(self) -> bool:
-        if not self.waiting or not self._rows or self.waiting[0].unseen:
+        if not self._rows or self.waiting[0].unseen:
             return False
         seq, cache = self.waiting[0], self.cache
         if seq.leader and seq.leader[0].row != NULL and seq.leader[0].published < seq.leader[1]:
@@ -169,10 +221,13 @@ class Scheduler:
             elif self.running[-1] is seq:
                 return False
             else:
-                self.waiting.appendleft(self.running[-1])
-                self._stop(self.running[-1], resumable=True)
-                self.preemptions += 1
+                self._preempt()
         return True
+
+    def _preempt(self) -> None:
+        self.waiting.appendleft(self.running[-1])
+        self._stop(self.running[-1], resumable=True)
+        self.preemptions += 1
 
     def _stop(self, seq: Sequence, resumable: bool) -> None:
         self._publish(seq)

@@ -24,6 +24,8 @@ class Sequence:
             None  # an earlier one that is yet to compute this many of ours
         )
         self.marks: set[int] = set()  # where a chunk must end, for a snapshot
+        self.suspect_until = 0  # after a fault in one of its steps, it runs alone until it is this long
+        self.convictions = 0  # faults since then in which it ran alone
 
         # While it runs:
         self.row = self.slot = NULL
@@ -38,6 +40,22 @@ class Sequence:
     def reusable(self) -> int:
         """The most tokens that a cache may supply: logits are needed from here on."""
         return self.scored if self.scored < len(self.request.prompt) - 1 else len(self.tokens) - 1
+
+    @property
+    def suspect(self) -> bool:
+        return len(self.tokens) < self.suspect_until
+
+    def accuse(self, alone: bool) -> None:
+        self.convictions = self.convictions * self.suspect + alone
+        self.suspect_until = max(self.suspect_until, len(self.tokens) + max(1, self.unseen + self.slack))
+
+    def rewind(self) -> None:
+        """The ranks are gone, and what was in flight with them."""
+        self.row = self.slot = NULL
+        self.pages, self.leader = [], None
+        self.computed = self.published = self.unseen = self.slack = 0
+        if self.request.score_prompt and len(self.tokens) == len(self.request.prompt):
+            self.scored = len(self.prompt_logprobs)
 
     def wanted(self) -> int:
         """How many tokens the next step could advance it by."""

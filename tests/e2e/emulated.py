@@ -22,9 +22,9 @@ def run_rank(module):
 
 def run_command():
     from candelabra.cli import check, main
-    from candelabra.runtime import supervisor
+    from candelabra.runtime import launcher
 
-    supervisor.DAEMON = [*COMMAND, "rank", "candelabra.daemon.main"]
+    launcher.DAEMON = [*COMMAND, "rank", "candelabra.daemon.main"]
     check.CHECKER = [*COMMAND, "rank", "candelabra.daemon.check"]
     main.main()
 

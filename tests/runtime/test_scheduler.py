@@ -35,6 +35,14 @@ class World:
             for seq, output in self.scheduler.complete(self.rank.results.popleft()):
                 self.outputs[seq].append(output)
 
+    def fault(self):
+        guilty = self.scheduler.rewind()
+        for seq in guilty:
+            self.scheduler.end(seq)
+        assert not self.scheduler.resize(self.capacity)
+        self.rank = Rank(self.capacity)
+        return guilty
+
     def drain(self):
         """Every step computes a token at least, so a scheduler that goes in circles runs out of them."""
         for _ in range(100_000):
@@ -88,12 +96,14 @@ def random_request(rng, earlier):
 def test_every_request_gets_its_reply_and_all_memory_comes_back(capacity, caching, drafts, seed):
     world, rng = World(capacity, seed, prefix_cache=caching, drafts=drafts), random.Random(seed)
     seqs, aborted = [], set()
-    for action in rng.choices(["add", "abort", "send", "receive"], [5, 1, 22, 22], k=200):
+    for action in rng.choices(["add", "abort", "send", "receive", "fault"], [5, 1, 22, 22, 0.5], k=200):
         if action == "add":
             seqs.append(world.scheduler.add(random_request(rng, [[], *(seq.tokens for seq in seqs)])))
         elif action == "abort" and seqs and not (seq := rng.choice(seqs)).done:
             world.scheduler.end(seq)
             aborted.add(seq)
+        elif action == "fault":
+            aborted.update(world.fault())
         elif action != "abort":
             getattr(world, action)()
     world.drain()
@@ -130,6 +140,24 @@ def test_an_endless_stream_of_short_requests_does_not_starve_a_long_one(capacity
     for _ in range(sum(seq.limit for seq in [*ahead, long])):  # the oldest gains a token in every step
         tick()
     assert long.done
+
+
+@settings(max_examples=50)
+@given(capacities(), st.integers(0, 5), st.integers(0, 35), st.sampled_from([0, 4]))
+def test_a_request_that_keeps_killing_ranks_fails_alone(capacity, culprit, position, drafts):
+    world, guilty, faults = World(capacity, drafts=drafts), [], 0
+    seqs = [world.scheduler.add(Request(prompt=text(20, seed), max_tokens=30)) for seed in range(6)]
+    bad = seqs[culprit]
+    while not all(seq.done for seq in seqs):
+        while step := world.send():
+            if bad.computed + bad.slack > position and bad.row in [advance.row for advance in step.advances]:
+                world.send()  # the fault surfaces only when the next step is on its way
+                guilty, faults = guilty + world.fault(), faults + 1
+                assert faults <= 3
+        world.receive()
+    assert guilty == [bad]
+    for seq in set(seqs) - {bad}:
+        assert [output.token for output in world.outputs[seq]] == reply_to(seq.request, CONTEXT)
 
 
 def test_a_full_cache_preempts_the_youngest():
