@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
 from itertools import product
-from typing import Any
+from typing import Any, cast
 
 import torch
 from rich.console import Console
@@ -27,7 +27,7 @@ from candelabra.ops.cuda.driver import AbsentGpu
 from candelabra.ops.cuda.launcher import Kernel, Launcher
 from candelabra.ops.cuda.matmul import DECODE_TOKENS, UNPACK_TOKENS
 from candelabra.ops.operands import Attention, Batch, DeltaNet, Mlp, Moe, Picks, SamplingTables
-from candelabra.ops.weight import BITS, Weight
+from candelabra.ops.weight import BITS, Kind, Weight
 
 # A card computes in its default type, but one of the newer ones also stands for fp16 on all of them.
 TARGETS = ["70", "75", "80", "86", "86-fp16", "89", "90", "100", "120"]
@@ -64,7 +64,7 @@ def weights(*stack: int) -> Iterator[Weight]:
         scales = blank(
             *stack, WIDTH, WIDTH // group, dtype=torch.float8_e4m3fn if kind == "fp4" else torch.half
         )
-        weight = Weight(kind, blank(*stack, WIDTH, WIDTH * bits // 32), scales)
+        weight = Weight(cast(Kind, kind), blank(*stack, WIDTH, WIDTH * bits // 32), scales)
         yield weight.replace(perm=blank(*stack, WIDTH)) if group == 48 else weight
 
 
@@ -85,7 +85,8 @@ def step(ops: CudaOps, tokens: int, is_decode: bool) -> None:
         cache = blank(2, 2, 1, PAGE * dim, dtype=dtype)
         ops.attention(x, x, Attention(2, 1, dim, 1, floats(dim // 2)), cache, batch)
     for dim in delta.HEAD_SIZES:
-        ops.delta_net(x, x, DeltaNet(1, 2, dim, floats(4, 4 * dim), *[floats(1)] * 3), x, floats(1), batch)
+        layer = DeltaNet(1, 2, dim, floats(4, 4 * dim), floats(2), floats(2), floats(dim))
+        ops.delta_net(x, x, layer, x, floats(1), batch)
     for width in rows.WIDTHS:
         wide = blank(tokens, width, dtype=ops.dtype)
         ops.embed(wide, router, 0, 1, batch)

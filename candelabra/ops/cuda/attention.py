@@ -8,6 +8,7 @@ from torch import Tensor
 
 from candelabra.errors import CandelabraError
 from candelabra.limits import NULL, PAGE
+from candelabra.ops.cuda.signature import Argument
 from candelabra.ops.operands import Attention, Batch
 
 if TYPE_CHECKING:
@@ -46,7 +47,8 @@ def attention(
         means = ops.buffer("attention means", *shape, layer.dim)
         log_weights = ops.buffer("attention log weights", *shape, dtype=torch.float32)
         scratch = means, log_weights, splits, ops.counters(singles * tiles)
-        grid, arguments = (blocks, tiles, singles), (out, *inputs, *transform, *softmax, *scratch)
+        grid = blocks, tiles, singles
+        arguments: tuple[Argument, ...] = out, *inputs, *transform, *softmax, *scratch
         ops.launch("attention_decode.cu", "attention_decode", defines, grid, 128, *arguments)
 
     if sequences := len(batch.starts) - 1 - singles:

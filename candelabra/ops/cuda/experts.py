@@ -11,6 +11,7 @@ from candelabra.errors import CandelabraError
 from candelabra.ops.cuda import matmul
 from candelabra.ops.cuda.matmul import DECODE_TOKENS, DecodeGrid, Routes, capacity, defines
 from candelabra.ops.cuda.packing import CHUNK, TILE, Packed
+from candelabra.ops.cuda.signature import Argument
 from candelabra.ops.operands import Moe
 
 if TYPE_CHECKING:
@@ -101,7 +102,7 @@ def _decode_route(ops: CudaOps, x: Tensor, moe: Moe, routing: Routing, routes: R
             matmul.gate_up(ops, hidden, x, moe.shared)
     variant = defines(ops, TOKENS=capacity(len(x)))
     counter = ops.counters(grid.strips + 1)[grid.strips :]  # the first ones are the strips'
-    arguments = (
+    arguments: tuple[Argument, ...] = (
         *(*routing, routes.groups, counter, *router.arguments, x, len(x)),
         *matmul.output_arguments(ops, hidden, gate_up, gated=True),
         *(*gate_up.arguments, grid.tiles, grid.splits),

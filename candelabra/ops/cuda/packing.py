@@ -108,7 +108,9 @@ def _pack_run(device: Device, dtype: torch.dtype, run: list[Weight]) -> Packed:
             row += part.rows
         return joined
 
-    tensors = {name: join(name, torch.float32) for name in ("bias", "gain") if name in present}
+    tensors: dict[str, Tensor] = {
+        name: join(name, torch.float32) for name in ("bias", "gain") if name in present
+    }
     if first.perm is not None:
         tensors["perm"] = device.empty([*stack, columns], torch.int32).fill_(-1)
         tensors["perm"][..., : first.columns].copy_(first.perm)

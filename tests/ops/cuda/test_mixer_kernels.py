@@ -31,7 +31,7 @@ MULTIPROCESSORS = 132
 PADDING = (NULL, 0, 1)
 
 
-@pytest.fixture(params=[75, 86], ids="sm_{}".format)
+@pytest.fixture(params=[75, 90], ids="sm_{}".format)
 def ops(request):
     torch.manual_seed(0)
     return CudaOps(Emulator(request.param, MULTIPROCESSORS))
