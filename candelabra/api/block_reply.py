@@ -7,11 +7,10 @@ from contextlib import aclosing
 from starlette.requests import Request
 from starlette.responses import Response
 
-from candelabra.api.conversation import Json
 from candelabra.api.generation import Delta, Usage
 from candelabra.api.jobs import Job
 from candelabra.api.parsing.pieces import Piece, blocks
-from candelabra.api.transport import EventStream, JsonResponse, event, while_connected
+from candelabra.api.transport import EventStream, Json, JsonResponse, event, while_connected
 
 
 class BlockReply(ABC):

@@ -7,11 +7,11 @@ import msgspec
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from candelabra.api.conversation import Json
 from candelabra.api.history import Fitter
 from candelabra.api.sampling import SamplingOptions
 from candelabra.api.template import ChatTemplate
 from candelabra.api.tokenizer import Tokenizer
+from candelabra.api.transport import Json
 from candelabra.comm.messages import Sampling
 from candelabra.errors import CandelabraError
 from candelabra.files import read_json, read_text

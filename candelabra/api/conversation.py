@@ -1,45 +1,18 @@
 """A conversation, as every dialect states it once its own spelling is gone."""
 
-import logging
-import re
-from functools import lru_cache
-from typing import Any, Literal, NoReturn
+from typing import Literal, NoReturn
 
 import jiter
 from msgspec import Struct
 
+from candelabra.api.tools import Tool, ToolChoice
+from candelabra.api.transport import Json
 from candelabra.errors import RequestError
 
-log = logging.getLogger(__name__)
-
-Json = dict[str, Any]
 Message = Json  # in the form that chat templates read
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
-ToolMode = Literal["auto", "none", "required"]
 
 OPEN, CLOSE = "<think>", "</think>"
-NAME_LETTER = r'[^\s<>"\\{}\[\]]'  # any other would end the name in some model's syntax
-
-
-class Tool(Struct, frozen=True):
-    name: str
-    parameters: Json
-    strict: bool
-    spec: Json  # what the template shows
-
-    def __post_init__(self) -> None:
-        if not re.fullmatch(NAME_LETTER + "{1,256}", self.name):
-            raise RequestError(
-                f"the tool name {self.name[:300]!r} must have 1 to 256 characters, "
-                "and no space, quote, backslash or bracket",
-                "tools",
-            )
-
-
-class ToolChoice(Struct, frozen=True):
-    mode: ToolMode = "auto"
-    names: tuple[str, ...] | None = None  # the only tools that may be called
-    parallel: bool = True
 
 
 class Thinking(Struct, frozen=True):
@@ -73,12 +46,6 @@ class Conversation(Struct, frozen=True, kw_only=True):
         if choice.mode == "required" and not chosen:
             raise RequestError("`tool_choice` demands a call, but there is no tool to call", "tool_choice")
         return [] if choice.mode == "none" else chosen
-
-
-def function_tool(name: str, description: str | None, parameters: Json | None, strict: bool | None) -> Tool:
-    parameters = parameters or {"type": "object", "properties": {}}
-    function = {"name": name, "description": description or "", "parameters": parameters}
-    return Tool(name, parameters, bool(strict), {"type": "function", "function": function})
 
 
 def past_call(call_id: str, name: str, arguments: str | Json) -> Json:
@@ -117,9 +84,3 @@ def add_to_reply(
 def refuse_content(kind: str, param: str) -> NoReturn:
     what = "images are" if "image" in kind else f"content of type `{kind}` is"
     raise RequestError(f"{what} not supported: send only text", param)
-
-
-@lru_cache(64)  # an agent repeats its tools with every request
-def note_hosted_tools(kinds: frozenset[str]) -> None:
-    if kinds:
-        log.warning("leaving out tools that only a vendor's servers can run: %.300r", sorted(kinds))

@@ -7,10 +7,9 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
-from candelabra.api.conversation import Json
 from candelabra.api.prompts import Overflow
 from candelabra.api.service import Failed, Loading
-from candelabra.api.transport import JsonResponse
+from candelabra.api.transport import Json, JsonResponse
 from candelabra.errors import CandelabraError, RequestError
 
 log = logging.getLogger(__name__)

@@ -7,9 +7,11 @@ from llguidance import LLMatcher
 from msgspec import Struct
 
 from candelabra.api.calls.syntax import Syntax
-from candelabra.api.conversation import CLOSE, OPEN, Json, Tool, ToolChoice
+from candelabra.api.conversation import CLOSE, OPEN
 from candelabra.api.lark import ANYTHING, Lark, either, literal, regex
 from candelabra.api.tokenizer import Tokenizer
+from candelabra.api.tools import Tool, ToolChoice
+from candelabra.api.transport import Json
 from candelabra.errors import RequestError
 
 GAP = r"/\n{1,2}/?"  # after the reasoning
@@ -96,6 +98,8 @@ def text_then_calls(lark: Lark, syntax: Syntax, body: str) -> list[str]:
     banned = [f"({ANYTHING} {either(map(literal, syntax.openers))} {ANYTHING})"]
     if syntax.bare:
         banned.append(BARE_CALL)
+    if not syntax.announced:  # the lexer is greedy: text would take the gap, and then no call could follow
+        banned.append(r"/\n(?s:.*)/")
     prose = lark.terminal(" & ".join(["/(?s:.+)/", *(f"~{pattern}" for pattern in banned)]))
     if not syntax.announced:
         return [f"{prose}?", body]

@@ -6,8 +6,10 @@ from itertools import groupby
 from msgspec import Struct
 
 from candelabra.api.calls.choose import recognise, syntax_for
-from candelabra.api.conversation import Json, Message, function_tool, past_call
+from candelabra.api.conversation import Message, past_call
 from candelabra.api.template import ChatTemplate
+from candelabra.api.tools import function_tool
+from candelabra.api.transport import Json
 from candelabra.errors import RequestError
 from candelabra.settings import ToolFormat
 

@@ -8,13 +8,14 @@ from typing import TypeVar
 from msgspec import Struct
 from msgspec.structs import replace
 
-from candelabra.api.conversation import CLOSE, Conversation, Json
+from candelabra.api.conversation import CLOSE, Conversation
 from candelabra.api.grammar import Calls, Grammar, Lead, Shape, build_grammar
 from candelabra.api.parsing.reply import Rules
 from candelabra.api.prompts import Prompt, Prompter, check_tokens
 from candelabra.api.sampling import SamplingOptions, choice_seed, for_kernels
 from candelabra.api.service import Service
 from candelabra.api.tokenizer import Tokenizer
+from candelabra.api.transport import Json
 from candelabra.comm.messages import Constraint
 from candelabra.errors import RequestError
 from candelabra.limits import MAX_LOGIT_BIAS

@@ -6,7 +6,7 @@ from typing import Any
 
 import llguidance
 
-from candelabra.api.conversation import Json
+from candelabra.api.transport import Json
 from candelabra.errors import RequestError
 
 ANYTHING = "/(?s:.*)/"

@@ -11,9 +11,8 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 from starlette.routing import Route
 
-from candelabra.api.conversation import Json
 from candelabra.api.endpoint import Endpoint
-from candelabra.api.transport import JsonResponse
+from candelabra.api.transport import Json, JsonResponse
 
 PAGE = Path(__file__).with_name("docs.html.jinja")
 POLICY = "default-src 'none'; style-src 'unsafe-inline'"

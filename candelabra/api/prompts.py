@@ -11,9 +11,10 @@ from itertools import takewhile
 from msgspec import Struct
 
 from candelabra.api.checkpoint import Checkpoint
-from candelabra.api.conversation import CLOSE, OPEN, Conversation, Json, Message
+from candelabra.api.conversation import CLOSE, OPEN, Conversation, Message
 from candelabra.api.parsing.reply import Start
 from candelabra.api.template import ChatTemplate
+from candelabra.api.transport import Json
 from candelabra.comm.messages import Capacity
 from candelabra.errors import RequestError
 

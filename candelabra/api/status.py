@@ -7,10 +7,9 @@ from importlib.metadata import version as installed_version
 from starlette.requests import Request
 from starlette.responses import Response
 
-from candelabra.api.conversation import Json
 from candelabra.api.errors import speaks_anthropic
 from candelabra.api.service import Failed, Loading, Service
-from candelabra.api.transport import JsonResponse
+from candelabra.api.transport import Json, JsonResponse
 
 STARTED = int(time.time())
 

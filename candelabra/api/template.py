@@ -10,7 +10,8 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from candelabra.api.conversation import OPEN, Json, Message
+from candelabra.api.conversation import OPEN, Message
+from candelabra.api.transport import Json
 from candelabra.errors import CandelabraError, RequestError
 
 

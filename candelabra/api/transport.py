@@ -13,10 +13,10 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from candelabra.api.conversation import Json
 from candelabra.errors import RequestError
 
 T = TypeVar("T")
+Json = dict[str, Any]
 
 log = logging.getLogger(__name__)
 

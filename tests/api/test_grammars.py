@@ -9,9 +9,10 @@ import pytest
 from llguidance import LLMatcher, LLTokenizer
 
 from candelabra.api.calls.choose import syntax_for
-from candelabra.api.conversation import ToolChoice, function_tool, past_call
+from candelabra.api.conversation import past_call
 from candelabra.api.grammar import Calls, Shape, build_grammar
 from candelabra.api.tokenizer import Tokenizer
+from candelabra.api.tools import ToolChoice, function_tool
 from tests.api.dialects import HELLO, PATHS, REFUSAL, body_for, function, xml_call
 from tests.api.fake import EOS
 from tests.api.folders import agent_tokenizer

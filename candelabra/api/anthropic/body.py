@@ -8,14 +8,9 @@ from msgspec import Meta, Struct
 from candelabra.api.conversation import (
     Conversation,
     Effort,
-    Json,
     Message,
     Thinking,
-    Tool,
-    ToolChoice,
     add_to_reply,
-    function_tool,
-    note_hosted_tools,
     past_call,
     refuse_content,
 )
@@ -23,7 +18,8 @@ from candelabra.api.history import paragraphs
 from candelabra.api.jobs import Options
 from candelabra.api.openai.body import Format
 from candelabra.api.sampling import Budget, MaxTokens, SamplingOptions, StopStrings
-from candelabra.api.transport import parse
+from candelabra.api.tools import Tool, ToolChoice, function_tool, note_hosted_tools
+from candelabra.api.transport import Json, parse
 from candelabra.errors import RequestError
 
 # Claude Code starts its system prompt with a line that keeps changing, which would spoil the cache.

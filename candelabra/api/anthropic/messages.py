@@ -8,13 +8,13 @@ from starlette.responses import Response
 
 from candelabra.api.anthropic.body import MessagesBody
 from candelabra.api.block_reply import BlockReply
-from candelabra.api.conversation import Json, read_arguments
+from candelabra.api.conversation import read_arguments
 from candelabra.api.errors import anthropic_error, report
 from candelabra.api.generation import Delta, run
 from candelabra.api.jobs import Job, Planner, prepare
 from candelabra.api.parsing.pieces import Piece
 from candelabra.api.service import Service
-from candelabra.api.transport import JsonResponse
+from candelabra.api.transport import Json, JsonResponse
 
 SIGNATURE = "unsigned"  # clients want one, and only hand it back
 STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}

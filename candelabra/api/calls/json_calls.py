@@ -7,9 +7,10 @@ import re
 import msgspec
 
 from candelabra.api.calls.syntax import CallSink, Syntax
-from candelabra.api.conversation import NAME_LETTER, Json
 from candelabra.api.lark import Lark, either, literal
 from candelabra.api.parsing.reader import Emit, Reader, Wait
+from candelabra.api.tools import NAME_LETTER
+from candelabra.api.transport import Json
 
 NAME = re.compile(NAME_LETTER + "*")
 SCALAR = re.compile(r"[\w.+-]*")

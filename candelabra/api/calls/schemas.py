@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 from urllib.parse import unquote
 
-from candelabra.api.conversation import Json
+from candelabra.api.transport import Json
 
 KINDS = {
     str: "string",

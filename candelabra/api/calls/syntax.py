@@ -3,10 +3,10 @@
 from abc import ABC, abstractmethod
 from collections.abc import Collection
 
-from candelabra.api.conversation import Json
 from candelabra.api.lark import Lark
 from candelabra.api.parsing.pieces import Call, Piece
 from candelabra.api.parsing.reader import Reader, Wait
+from candelabra.api.transport import Json
 
 
 class CallSink:

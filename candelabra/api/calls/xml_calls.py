@@ -17,9 +17,10 @@ import msgspec
 
 from candelabra.api.calls import schemas
 from candelabra.api.calls.syntax import CallSink, Syntax
-from candelabra.api.conversation import NAME_LETTER, Json
 from candelabra.api.lark import Lark, either, literal
 from candelabra.api.parsing.reader import Emit, Reader, Wait
+from candelabra.api.tools import NAME_LETTER
+from candelabra.api.transport import Json
 from candelabra.errors import RequestError
 
 CALL, END_CALL = "<tool_call>", "</tool_call>"

@@ -5,10 +5,10 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from candelabra.api.conversation import Json
 from candelabra.api.grammar import Shape
 from candelabra.api.jobs import Options
 from candelabra.api.sampling import SamplingOptions, StopString, StopStrings
+from candelabra.api.transport import Json
 from candelabra.errors import RequestError
 from candelabra.limits import MAX_LOGIT_BIAS, MAX_LOGPROBS
 

@@ -3,7 +3,6 @@
 from starlette.requests import Request
 from starlette.responses import Response
 
-from candelabra.api.conversation import Json
 from candelabra.api.generation import Delta
 from candelabra.api.jobs import Job, Planner, prepare
 from candelabra.api.openai.body import UNSUPPORTED, Body
@@ -11,7 +10,7 @@ from candelabra.api.openai.chat_body import ChatBatchBody, ChatBody
 from candelabra.api.openai.reply import Reply
 from candelabra.api.parsing.pieces import Call
 from candelabra.api.service import Service
-from candelabra.api.transport import parse
+from candelabra.api.transport import Json, parse
 
 
 class ChatReply(Reply):

@@ -4,21 +4,12 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from candelabra.api.conversation import (
-    Conversation,
-    Effort,
-    Json,
-    Message,
-    Thinking,
-    Tool,
-    ToolChoice,
-    ToolMode,
-    past_call,
-    refuse_content,
-)
+from candelabra.api.conversation import Conversation, Effort, Message, Thinking, past_call, refuse_content
 from candelabra.api.jobs import Options
 from candelabra.api.openai.body import Alternatives, Body
 from candelabra.api.sampling import Budget, MaxTokens
+from candelabra.api.tools import Tool, ToolChoice, ToolMode
+from candelabra.api.transport import Json
 from candelabra.errors import RequestError
 
 

@@ -6,13 +6,12 @@ from msgspec import Meta
 from starlette.requests import Request
 from starlette.responses import Response
 
-from candelabra.api.conversation import Json
 from candelabra.api.generation import Delta, Token
 from candelabra.api.jobs import Job, Planner, prepare
 from candelabra.api.openai.body import UNSUPPORTED, Alternatives, Body
 from candelabra.api.openai.reply import Reply
 from candelabra.api.service import Service
-from candelabra.api.transport import parse
+from candelabra.api.transport import Json, parse
 from candelabra.errors import RequestError
 
 

@@ -7,7 +7,6 @@ from msgspec import Struct
 from starlette.requests import Request
 from starlette.responses import Response
 
-from candelabra.api.conversation import Json
 from candelabra.api.jobs import Job, Planner, prepare
 from candelabra.api.openai.body import UNSUPPORTED, Body
 from candelabra.api.openai.chat import chat_completions, plan_chat
@@ -16,7 +15,7 @@ from candelabra.api.openai.completions import completions, plan_completion
 from candelabra.api.prompts import check_tokens
 from candelabra.api.service import Service
 from candelabra.api.tokenizer import Detokenizer
-from candelabra.api.transport import JsonResponse, parse
+from candelabra.api.transport import Json, JsonResponse, parse
 
 
 class TokenizeBody(Struct):

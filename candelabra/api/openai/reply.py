@@ -9,13 +9,12 @@ from contextlib import aclosing
 from starlette.requests import Request
 from starlette.responses import Response
 
-from candelabra.api.conversation import Json
 from candelabra.api.errors import openai_error, report
 from candelabra.api.generation import Delta, Usage, collect, run
 from candelabra.api.jobs import Job
 from candelabra.api.openai.body import Body
 from candelabra.api.service import Service
-from candelabra.api.transport import EventStream, JsonResponse, event, while_connected
+from candelabra.api.transport import EventStream, Json, JsonResponse, event, while_connected
 
 
 class Reply(ABC):

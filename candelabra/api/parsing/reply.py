@@ -6,9 +6,10 @@ from typing import Literal
 from msgspec import Struct
 
 from candelabra.api.calls.syntax import CallSink, Syntax
-from candelabra.api.conversation import CLOSE, OPEN, Json
+from candelabra.api.conversation import CLOSE, OPEN
 from candelabra.api.parsing.pieces import Call, Kind, Piece, blocks
 from candelabra.api.parsing.reader import Reader, Wait
+from candelabra.api.transport import Json
 
 NEWLINES = re.compile(r"\n*")
 

@@ -8,11 +8,8 @@ from msgspec import Struct
 from candelabra.api.conversation import (
     Conversation,
     Effort,
-    Json,
     Message,
     Thinking,
-    Tool,
-    ToolMode,
     add_to_reply,
     past_call,
     refuse_content,
@@ -22,6 +19,8 @@ from candelabra.api.openai.body import Format
 from candelabra.api.openai.chat_body import Part, joined
 from candelabra.api.responses.tools import INPUT, ResponsesTool, ResponsesToolChoice, flat_name, tool_choice
 from candelabra.api.sampling import Budget, MaxTokens, SamplingOptions
+from candelabra.api.tools import Tool, ToolMode
+from candelabra.api.transport import Json
 from candelabra.errors import RequestError
 
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {"conversation": (), "prompt": (), "top_logprobs": (0,)}

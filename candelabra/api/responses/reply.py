@@ -8,13 +8,14 @@ from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import aclosing
 
 from candelabra.api.block_reply import BlockReply
-from candelabra.api.conversation import Json, read_arguments
+from candelabra.api.conversation import read_arguments
 from candelabra.api.errors import describe, report
 from candelabra.api.generation import Delta, Generate, run
 from candelabra.api.jobs import Job
 from candelabra.api.parsing.pieces import Piece
 from candelabra.api.responses.body import seal
 from candelabra.api.responses.tools import INPUT, Origin
+from candelabra.api.transport import Json
 
 PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
 STREAMS = {"reasoning": "reasoning_text", "text": "output_text"}

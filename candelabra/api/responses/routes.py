@@ -6,7 +6,6 @@ import msgspec
 from starlette.requests import Request
 from starlette.responses import Response
 
-from candelabra.api.conversation import Json
 from candelabra.api.errors import report
 from candelabra.api.jobs import Job, Planner, prepare
 from candelabra.api.prompts import Overflow
@@ -15,7 +14,7 @@ from candelabra.api.responses.reply import ResponsesReply, failed, new_response
 from candelabra.api.responses.store import Store
 from candelabra.api.responses.tools import Origin, flatten
 from candelabra.api.service import Service
-from candelabra.api.transport import JsonResponse, event, parse
+from candelabra.api.transport import Json, JsonResponse, event, parse
 from candelabra.errors import RequestError
 
 

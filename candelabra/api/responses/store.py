@@ -4,9 +4,9 @@ import msgspec
 from msgspec import Struct
 from starlette.exceptions import HTTPException
 
-from candelabra.api.conversation import Json
 from candelabra.api.responses.body import Item
 from candelabra.api.responses.reply import ResponsesReply
+from candelabra.api.transport import Json
 from candelabra.errors import RequestError
 
 MAX_RESPONSES = 4096

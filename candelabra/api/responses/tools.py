@@ -5,8 +5,9 @@ from typing import Literal
 
 from msgspec import Struct
 
-from candelabra.api.conversation import Json, Tool, ToolChoice, ToolMode, function_tool, note_hosted_tools
 from candelabra.api.history import paragraphs
+from candelabra.api.tools import Tool, ToolChoice, ToolMode, function_tool, note_hosted_tools
+from candelabra.api.transport import Json
 
 # A custom tool takes free text, which the model writes as this one parameter.
 INPUT = "input"
