@@ -25,21 +25,21 @@ from tests.e2e.server import COMMAND, serve
 from tests.models import small, targets
 from tests.models.reading import load_model, loader
 
-FLAGS = "--max-model-len", "256", "--max-num-seqs", "1", "--max-num-batched-tokens", "16"
+FLAGS = "--max-model-len", "256", "--max-num-seqs", "1", "--max-num-batched-tokens", "16", "--mtp", "0"
 
 
-def consume(target, folder):
+def consume(target, folder, rank_counts):
     count, _ = targets.write(target, folder, sparse=True)
-    for ranks in 1, 2, 4, 8:
+    for ranks in rank_counts:
         largest = max(targets.dry_load(folder, rank, ranks) for rank in range(ranks))
-        print(f"  {ranks} ranks: all {count:,} tensors placed, at most {show_size(largest)} on a rank")
+        print(f"  {ranks} ranks: none of {count:,} tensors left over, at most {show_size(largest)} on a rank")
 
 
 def layers_within(target, memory):
     def size(layers):
         return sum(targets.nbytes(*entry) for _, *entry in targets.tensors(target, layers, extras=False))
 
-    most, each = targets.read_config(target)["text_config"]["num_hidden_layers"], (size(4) - size(0)) / 4
+    most, each = targets.config_json(target)["text_config"]["num_hidden_layers"], (size(4) - size(0)) / 4
     return max(1, min(most, int((memory - size(0)) / each)))
 
 
@@ -81,7 +81,7 @@ def time_loading(folder, repeats):
         evict(folder)
         with multiprocessing.get_context("fork").Pool(1) as pool:
             times[job].append(pool.apply(timed, [job, folder]))
-    for job, turns in times.items():
+    for job, turns in times.items() if repeats else ():
         wall, cpu = map(min, zip(*turns, strict=True))
         ratio = min(times[load])[0] / wall
         share = "" if job is load else f"; loading takes {ratio:.2f} times that"
@@ -114,6 +114,7 @@ def main():
         "--memory", type=parse_size, default="8GiB", help="for weights; as much disk is needed"
     )
     parser.add_argument("--only", default="", help="a regular expression for the uploads' names")
+    parser.add_argument("--ranks", type=int, nargs="*", default=[1, 2, 4, 8], help="for the first part")
     parser.add_argument("--repeats", type=int, default=3, help="of each timing")
     parser.add_argument("--work", help="where the generated checkpoints go for a while")
     args = parser.parse_args()
@@ -121,7 +122,7 @@ def main():
     for target in (args.checkpoints / name for name in targets.TARGETS if re.search(args.only, name)):
         print(target.name, flush=True)
         with tempfile.TemporaryDirectory(dir=args.work) as folder:
-            consume(target, Path(folder))
+            consume(target, Path(folder), args.ranks)
         with tempfile.TemporaryDirectory(dir=args.work) as folder:
             folder, layers = Path(folder), layers_within(target, args.memory)
             count, size = targets.write(target, folder, layers)

@@ -43,13 +43,13 @@ def llama_tensors():
     return {f"model.{name}.weight": torch.randn(shape).bfloat16() for name, shape in shapes.items()}
 
 
-def loader(folder, rank=0, ranks=1, ops=None, dry=False, **options):
+def loader(folder, rank=0, ranks=1, ops=None, **options):
     config = read_config(folder)
-    return Loader(config, Files(folder, config, dry), ops or ReferenceOps(), rank, ranks, **options)
+    return Loader(config, Files(folder, config), ops or ReferenceOps(), rank, ranks, **options)
 
 
-def load_model(load):
-    model = Decoder(load, Alone())
+def load_model(load, drafts=0):
+    model = Decoder(load, Alone(), drafts)
     load.source.checkpoint.finish()
     return model
 

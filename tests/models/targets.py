@@ -2,21 +2,25 @@
 
 import csv
 import json
+from dataclasses import replace
 from functools import cache
 from math import prod
 
 import torch
 
+from candelabra.models.config import read_config
+from candelabra.models.loader import Loader
+from candelabra.models.source import Files
 from candelabra.models.tensor_file import DTYPES
 from candelabra.ops.reference.backend import ReferenceOps
-from tests.models.reading import load_model, loader
+from tests.models.reading import load_model
 
 TARGETS = ["Qwen3.5-35B-A3B-GPTQ-Int4", "Qwen3.6-27B-FP8", "Qwen3.6-27B-NVFP4", "Qwen3.6-27B-int4-AutoRound"]
 SHARD = 2 << 30  # bytes
 POOL = 1 << 22  # random values of each kind, which repeat
 
 
-def read_config(target):
+def config_json(target):
     return json.loads((target / "config.json").read_text())
 
 
@@ -27,7 +31,7 @@ def layer_types(count):
 
 def tensors(target, layers, extras=True):
     """Each tensor's name, type and shape. The extras are the vision tower and the draft head."""
-    config, kinds = read_config(target), layer_types(layers)
+    config, kinds = config_json(target), layer_types(layers)
     numbers = {
         "-": [0],
         "all": range(layers),
@@ -87,7 +91,7 @@ def write_shard(path, entries, sparse):
 
 def write(target, folder, layers=None, sparse=False):
     """Sparse files hold every tensor but no data. Otherwise the text model has generated weights."""
-    config = read_config(target)
+    config = config_json(target)
     layers = layers or config["text_config"]["num_hidden_layers"]
     config["text_config"] |= {"num_hidden_layers": layers, "layer_types": layer_types(layers)}
     (folder / "config.json").write_text(json.dumps(config))
@@ -103,9 +107,13 @@ def write(target, folder, layers=None, sparse=False):
 
 
 def dry_load(folder, rank, ranks):
-    """The bytes of one rank's matrices. It fails if a tensor is missing, misshapen or left over."""
-    ops = ReferenceOps()
+    """The bytes of one rank's matrices, the draft head's included.
+
+    It fails if a tensor is missing, misshapen or, unless it is the vision tower's, left over.
+    """
+    config, ops = read_config(folder), ReferenceOps()
+    config = replace(config, family=replace(config.family, unused=("model.visual.",)))
     ops.device, ops.pack = torch.device("meta"), list
-    load = loader(folder, rank, ranks, ops, dry=True)
-    load_model(load)
+    load = Loader(config, Files(folder, config, dry=True), ops, rank, ranks)
+    load_model(load, drafts=1)
     return load.weight_bytes
