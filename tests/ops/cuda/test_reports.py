@@ -1,0 +1,67 @@
+"""The two commands that check the kernels as a whole find what they look for."""
+
+import shutil
+from dataclasses import replace
+
+import pytest
+
+from benchmarks import compile_kernels, decode_report
+from candelabra.models.config import read_config
+from candelabra.ops.cuda import compiler
+from candelabra.ops.cuda.packing import FORMS
+
+GPTQ_35B = "Qwen3.5-35B-A3B-GPTQ-Int4"
+
+
+def test_the_survey_reaches_every_form_and_cache_type():
+    _, kernels, decode = compile_kernels.survey("86")
+
+    def values(name, define, among=kernels):
+        return {dict(kernel.variant.defines)[define] for kernel in among if kernel.name == name}
+
+    assert values("decode_matmul", "FORM", decode) == values("batch_matmul", "FORM") == set(FORMS.values())
+    assert values("unpack_weights", "FORM") == set(FORMS.values()) - {"Plain"}
+    assert values("attention_decode", "FP8_CACHE", decode) == {False, True}
+    assert not values("batch_matmul", "FORM", decode)
+
+
+def test_a_spill_too_much_shared_memory_and_a_missed_kernel_are_faults(tmp_path, monkeypatch):
+    ops, kernels, decode = compile_kernels.survey("86")
+    kernel = next(k for k in kernels if k.name == "add_norm" and ("ROUNDS", 16) in k.variant.defines)
+    for name in "rows.cu", "common.cuh":
+        shutil.copy(compiler.KERNELS / name, tmp_path)
+    source = tmp_path / "rows.cu"
+    source.write_text(source.read_text().replace("KERNEL(THREADS) add_norm", "KERNEL(THREADS, 6) add_norm"))
+    monkeypatch.setattr(compiler, "KERNELS", tmp_path)
+    monkeypatch.setattr(compile_kernels, "survey", lambda _: (ops, {kernel: ops.gpu.shared_limit}, decode))
+    _, (shared, spill, *missed) = compile_kernels.check("86")
+    assert "bytes of shared memory" in shared
+    assert "add_norm (rows.cu BF16=True ROUNDS=16) spills" in spill
+    assert "sample_draw was never launched" in missed
+
+
+@pytest.mark.parametrize(
+    ("name", "megabytes"),
+    [(GPTQ_35B, 4399), ("Qwen3.6-27B-int4-AutoRound", 15139)],
+)
+def test_the_floor_is_the_checkpoints_bytes_for_one_token(real_configs, name, megabytes):
+    assert round(decode_report.floor(read_config(real_configs / name), 16, 90)["weights"] / 1e6) == megabytes
+
+
+def test_a_report_multiplies_each_kind_of_layer_and_names_its_misses(real_configs):
+    config = read_config(real_configs / GPTQ_35B)
+    layers = [replace(layer, moe=replace(layer.moe, experts=8, width=128)) for layer in config.layers]
+    report = decode_report.measure(replace(config, hidden=128, vocab=512, layers=layers), context=40)
+    assert list(report.layers.values()) == [8, 8]
+    assert report.total.launches == 8 * 40 + 7
+    assert (report.kernels["delta_decode"].launches, report.kernels["attention_decode"].launches) == (30, 10)
+    report.floor = {"weights": report.total.distinct_read / 1.06}
+    assert "bytes read over the floor is 1.06, above 1.05" in report.misses()
+
+
+@pytest.mark.slow
+def test_a_decode_step_of_the_35b_meets_its_bounds(real_configs):
+    report = decode_report.measure(read_config(real_configs / GPTQ_35B), context=2048)
+    decode_report.describe(report)
+    assert not report.misses()
+    assert report.total.distinct_read > sum(report.floor.values())
