@@ -64,7 +64,7 @@ def create_app(service: Service) -> Starlette:
     if settings.api_keys:
         open_paths = {"/health", "/ping", *(route.path for route in page)}
         middleware.append(Middleware(KeyCheck, settings.api_keys, open_paths))
-    return Starlette(
+    app = Starlette(
         routes=[
             *(endpoint.route(service) for endpoint in table),
             *openapi_routes(table, bool(settings.api_keys)),
@@ -78,6 +78,8 @@ def create_app(service: Service) -> Starlette:
             Exception: error_response,  # Starlette raises these again afterwards, for the log
         },
     )
+    app.state.service = service
+    return app
 
 
 async def client_left(request: Request, error: Exception) -> Response:

@@ -45,6 +45,8 @@ class Delta(Struct, kw_only=True):
     finish: Finish | None = None
     stop: str | int | None = None  # the string or token that ended it
     cached_tokens: int = 0
+    drafted: int = 0  # tokens, so far
+    accepted: int = 0
 
     def text(self, kind: Kind = "text") -> str:
         return "".join(piece.text for piece in self.pieces if piece.kind == kind)
@@ -56,13 +58,16 @@ class Usage:
     def __init__(self, job: Job) -> None:
         self._n = job.options.n
         self.prompt = sum(len(choice.prompt.tokens) for choice in job.choices[:: self._n])
-        self.cached = self.completion = self.reasoning = 0
+        self.cached = self.completion = self.reasoning = self.drafted = self.accepted = 0
 
     def add(self, delta: Delta) -> None:
         self.completion += len(delta.tokens)
         self.reasoning += delta.reasoning_tokens
         if delta.first and delta.index % self._n == 0:
             self.cached += delta.cached_tokens
+        if delta.finish:
+            self.drafted += delta.drafted
+            self.accepted += delta.accepted
 
 
 class Writer:
@@ -128,7 +133,13 @@ class Writer:
 
     def _begin(self, output: Output) -> Delta:
         first, self._first = self._first, False
-        return Delta(index=self._index, first=first, cached_tokens=output.cached_tokens)
+        return Delta(
+            index=self._index,
+            first=first,
+            cached_tokens=output.cached_tokens,
+            drafted=output.drafted,
+            accepted=output.accepted,
+        )
 
 
 async def run(
@@ -195,6 +206,8 @@ async def collect(deltas: AsyncGenerator[Delta, None]) -> list[Delta]:
             finish=parts[-1].finish,
             stop=parts[-1].stop,
             cached_tokens=parts[0].cached_tokens,
+            drafted=parts[-1].drafted,
+            accepted=parts[-1].accepted,
         )
         for index, parts in sorted(choices.items())
     ]

@@ -1,5 +1,6 @@
 """The state behind the routes: the engine, the checkpoint's text files, and whether both are ready."""
 
+from asyncio import Event
 from collections.abc import AsyncGenerator
 from pathlib import Path
 from typing import Protocol
@@ -20,6 +21,8 @@ class Engine(Protocol):
 
     @property
     def capacity(self) -> Capacity | None: ...
+    @property
+    def ready(self) -> Event: ...
     @property
     def heartbeats(self) -> list[Heartbeat]: ...
     @property
@@ -54,7 +57,7 @@ class Service:
         return asked if asked and asked in self.settings.aliases else self.settings.name
 
     def ready(self) -> tuple[Checkpoint, Capacity]:
-        """What a request needs, or the reason why none can be served."""
+        """What a request needs, or why none can be served. While the ranks restart, a request only waits."""
         if self.engine.failure is not None:
             raise Failed(self.engine.failure)
         if self._checkpoint is None or self.engine.capacity is None:

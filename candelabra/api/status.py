@@ -38,12 +38,20 @@ async def health(service: Service, request: Request) -> Response:
     except Failed as failure:
         return JsonResponse({"status": "failed", "cause": str(failure)}, 503)
     except Loading:
-        ranks = [
-            {"rank": rank, "phase": beat.phase, "loaded": beat.loaded, "total": beat.total}
-            for rank, beat in enumerate(service.engine.heartbeats)
-        ]
-        return JsonResponse({"status": "loading", "ranks": ranks}, 503)
-    return JsonResponse({"status": "ready"})
+        return progress(service, "loading")
+    return (
+        JsonResponse({"status": "ready"})
+        if service.engine.ready.is_set()
+        else progress(service, "recovering")
+    )
+
+
+def progress(service: Service, status: str) -> Response:
+    ranks = [
+        {"rank": rank, "phase": beat.phase, "loaded": beat.loaded, "total": beat.total}
+        for rank, beat in enumerate(service.engine.heartbeats)
+    ]
+    return JsonResponse({"status": status, "ranks": ranks}, 503)
 
 
 async def load(service: Service, request: Request) -> Response:

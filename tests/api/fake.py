@@ -45,6 +45,8 @@ class FakeEngine:
         self.script = [EOS]  # or a function of the request
         self.requests = []
         self.running = 0
+        self.ready = asyncio.Event()
+        self.ready.set()
 
     async def generate(self, request):
         self.requests.append(request)
@@ -61,6 +63,7 @@ class FakeEngine:
                 output = Output(
                     token=token, logprobs=score(token, request.sampling.logprobs), cached_tokens=1
                 )
+                output.drafted, output.accepted = 3 * (count - 1), count - 1
                 if count == 1 and request.score_prompt:
                     output.prompt_logprobs = [score(t, request.sampling.logprobs) for t in request.prompt[1:]]
                 if count == request.max_tokens:

@@ -40,6 +40,25 @@ def test_while_loading(server, http, client):
     assert client.models.list().data[0].max_model_len is None
 
 
+def test_while_the_ranks_restart_requests_are_still_accepted(server, http):
+    server.engine.ready.clear()
+    server.engine.heartbeats = [Heartbeat("weights", 5, 10, 0)]
+    health = http.get("/health")
+    assert (health.status_code, health.json()["status"]) == (503, "recovering")
+    assert health.json()["ranks"][0]["loaded"] == 5
+    assert http.post("/v1/completions", json={"prompt": "a"}).status_code == 200
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("path", ["/v1/completions", "/v1/chat/completions"])
+def test_usage_counts_the_drafts_of_all_choices(server, http, path, stream):
+    server.engine.script = [100] * 3
+    body = body_for("chat", prompt="a", n=2, limit=3, max_tokens=3, stream=stream)
+    text = http.post(path, json=body | {"stream_options": {"include_usage": True}}).text
+    usage = json.loads(text.split("data: ")[-2] if stream else text)["usage"]["completion_tokens_details"]
+    assert (usage["accepted_prediction_tokens"], usage["rejected_prediction_tokens"]) == (4, 8)
+
+
 def test_a_ready_engine_waits_for_the_tokenizer():
     assert get_from_unloaded_service("/health").status_code == 503
 

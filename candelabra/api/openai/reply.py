@@ -82,5 +82,9 @@ class Reply(ABC):
             "completion_tokens": self._usage.completion,
             "total_tokens": self._usage.prompt + self._usage.completion,
             "prompt_tokens_details": {"cached_tokens": self._usage.cached},
-            "completion_tokens_details": {"reasoning_tokens": self._usage.reasoning},
+            "completion_tokens_details": {
+                "reasoning_tokens": self._usage.reasoning,
+                "accepted_prediction_tokens": self._usage.accepted,
+                "rejected_prediction_tokens": self._usage.drafted - self._usage.accepted,
+            },
         }
