@@ -54,6 +54,13 @@ class CpuOps(Ops):
         else:
             self._recording.append(kernel, *arguments)
 
+    def call_python(self, job: Program) -> None:
+        """In its place among the kernels, in a replay too."""
+        if self._recording is None:
+            job()
+        else:
+            self._recording.pause_for(job)
+
     def embed(self, out: Tensor, table: PackedMatrix, first: int, scale: float, batch: Batch) -> None:
         self.call("embed", out, table, first, float(scale), len(batch.slots), _sized(batch))
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import struct
+from collections.abc import Callable
 from dataclasses import fields, is_dataclass
 
 from torch import Tensor
@@ -47,6 +48,7 @@ class NativeProgram:
     def __init__(self, library: ctypes.CDLL, threads: int) -> None:
         self._library, self._threads = library, threads
         self._words = Words()
+        self._pauses: list[tuple[Words, Callable[[], None]]] = []  # each after its kernels
 
     def append(self, name: str, *arguments: object) -> None:
         op = ctypes.c_long.in_dll(self._library, f"op_{name}")
@@ -55,5 +57,15 @@ class NativeProgram:
             raise TypeError(f"the CPU kernel {name} takes {op.value} words, not {len(words)}: rebuild it")
         self._words.add(ctypes.addressof(op), words)
 
+    def pause_for(self, job: Callable[[], None]) -> None:
+        self._pauses.append((self._words, job))
+        self._words = Words()
+
     def __call__(self) -> None:
-        self._library.run_program(bytes(self._words.data), len(self._words), self._threads)
+        for words, job in self._pauses:
+            self._run(words)
+            job()
+        self._run(self._words)
+
+    def _run(self, words: Words) -> None:
+        self._library.run_program(bytes(words.data), len(words), self._threads)
