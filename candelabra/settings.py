@@ -31,6 +31,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     mtp_drafts: int | None = None  # None: limits.USUAL_DRAFTS, if the checkpoint has the head
     lookup_drafts: int = 0
     max_restarts: int = 10
+    ray_address: str | None = None
 
     host: str = "127.0.0.1"
     port: int = 8000

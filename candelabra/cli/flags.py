@@ -1,6 +1,7 @@
 """The flags that describe a server, and the settings that they make."""
 
 import argparse
+import re
 from pathlib import Path
 from typing import Any, get_args
 
@@ -39,6 +40,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         "--d", "--devices", dest="devices", type=values.ids, metavar="0,1", help="one rank for each GPU named"
     )
     add("--cpu", action="store_true", help="run the ranks on the CPU (the default without a GPU)")
+    add("--ray-address", metavar="HOST:PORT", help="place the ranks on this Ray cluster, or `auto`")
     add("--threads", **COUNT, help="for each CPU rank (default: cores / ranks)")
     kernels = ["auto", "avx512", "avx2", "portable", "reference"]
     add("--cpu-kernels", choices=kernels, default="auto", help="default: the fastest that can run")
@@ -110,7 +112,11 @@ def make_settings(args: argparse.Namespace) -> Settings:
         folder = hub.local_folder(args.folder or model or "")
         model, name = str(folder), folder.name
         vllm.finish(args, lambda: read_json(folder / "config.json"))
-    cpu = args.cpu or (args.devices is None and not any(Path(driver).exists() for driver in GPU_DRIVERS))
+    if args.ray_address and args.devices:
+        raise CandelabraError("Ray picks the GPUs, so give --tensor-parallel-size in place of --d")
+    if args.ray_address and not re.fullmatch(r"auto|[^/]+:\d+", args.ray_address):
+        raise CandelabraError(f"--ray-address takes HOST:PORT or auto, not {args.ray_address!r}")
+    cpu = args.cpu or not (args.devices or args.ray_address or any(Path(d).exists() for d in GPU_DRIVERS))
     devices = args.devices or tuple(range(args.ranks or 1))
     if not cpu and len(set(devices)) < len(devices):
         raise CandelabraError("--d names a GPU twice; each rank needs its own")
@@ -139,6 +145,7 @@ def make_settings(args: argparse.Namespace) -> Settings:
         mtp_drafts=args.mtp,
         lookup_drafts=args.lookup,
         max_restarts=args.max_restarts,
+        ray_address=args.ray_address,
         host=args.host,
         port=args.port,
         ui=args.ui_server,

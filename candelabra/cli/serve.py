@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -20,6 +21,7 @@ from candelabra.api.app import create_app
 from candelabra.api.service import Service
 from candelabra.errors import CandelabraError
 from candelabra.runtime.engine import Engine
+from candelabra.runtime.launcher import LocalRanks, Ranks
 from candelabra.settings import Settings
 
 log = logging.getLogger("candelabra")
@@ -45,7 +47,7 @@ async def _serve(settings: Settings, listener: socket.socket) -> None:
     url = f"http://{host}:{listener.getsockname()[1]}"
     log.info("listening on %s", url)
     http = HttpServer(uvicorn.Config(create_app(service), log_config=None, access_log=False))
-    answering = asyncio.create_task(http.serve([listener]))
+    answering = asyncio.create_task(_answer(http, listener, engine))
     model = asyncio.create_task(_run_model(settings, service, engine, url))
 
     def on_signal() -> None:
@@ -69,11 +71,18 @@ async def _serve(settings: Settings, listener: socket.socket) -> None:
         await asyncio.wait([answering], timeout=LAST_WORDS)  # open requests have their error by now
 
 
+async def _answer(http: HttpServer, listener: socket.socket, engine: Engine) -> None:
+    await http.serve([listener])
+    while engine.load and not engine.failure:  # a background response has no connection to wait for
+        await asyncio.sleep(0.1)
+
+
 async def _run_model(settings: Settings, service: Service, engine: Engine, url: str) -> None:
     started = time.monotonic()
     folder = Path(settings.model)
     if not folder.is_absolute():
-        folder = await _in_thread(lambda: hub.download(settings.model))
+        folder = await _in_thread(lambda: hub.download(settings.model, weights=not settings.ray_address))
+    new_ranks = await _in_thread(lambda: _launcher(settings, folder))
 
     async def announce() -> None:
         await _in_thread(lambda: service.load(folder))
@@ -85,10 +94,18 @@ async def _run_model(settings: Settings, service: Service, engine: Engine, url: 
 
     try:
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(engine.run(replace(settings, model=str(folder))))
+            tasks.create_task(engine.run(new_ranks))
             tasks.create_task(announce())
     except* CandelabraError as errors:
         raise errors.exceptions[0] from None
+
+
+def _launcher(settings: Settings, folder: Path) -> Callable[[], Ranks]:
+    if not settings.ray_address:
+        return partial(LocalRanks, replace(settings, model=str(folder)))
+    from candelabra.runtime.ray_launcher import Cluster, RayRanks
+
+    return partial(RayRanks, Cluster(settings))
 
 
 async def _in_thread(job: Callable[[], T]) -> T:

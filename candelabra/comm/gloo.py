@@ -1,5 +1,6 @@
 """Collectives on host tensors through torch, for backends that have none of their own."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -7,18 +8,48 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._C._distributed_c10d import FileStore
 
+from candelabra.comm.channel import Board, Rendezvous
+
+
+class BoardStore(dist.Store):
+    """As much of torch's store as Gloo uses."""
+
+    def __init__(self, board: Board) -> None:
+        super().__init__()
+        self._board = board
+
+    def set(self, key: str, value: Any) -> None:
+        self._board.put(key, value)
+
+    def get(self, key: str) -> bytes:
+        return self._board.get(key)
+
+    def wait(self, keys: list[str], timeout: object = None) -> None:
+        for key in keys:
+            self._board.get(key)
+
 
 class Gloo:
-    def __init__(self, directory: Path, rank: int, size: int) -> None:
-        self.rank, self.size = rank, size
+    def __init__(
+        self,
+        place: Rendezvous,
+        rank: int,
+        size: int,
+        enqueue: Callable[[Callable[[], None]], None] = lambda job: job(),
+    ) -> None:
+        """`enqueue` runs a collective in its turn among a backend's ops."""
+        self.rank, self.size, self._enqueue = rank, size, enqueue
         gloo: Any = dist.ProcessGroupGloo  # its type stub lacks most of it
         options = gloo._Options()
         # Left to itself, Gloo listens on the address of the machine's name.
-        options._devices = [gloo.create_device(hostname="127.0.0.1")]
-        self._group = gloo(FileStore(str(directory / "gloo"), -1), rank, size, options)
+        options._devices = [
+            gloo.create_device(hostname="127.0.0.1" if isinstance(place, Path) else place.own_host)
+        ]
+        self._store = FileStore(str(place / "gloo"), -1) if isinstance(place, Path) else BoardStore(place)
+        self._group = gloo(self._store, rank, size, options)
 
     def all_reduce(self, x: Tensor) -> None:
-        self._group.allreduce([x]).wait()
+        self._enqueue(lambda: self._group.allreduce([x]).wait())
 
     def all_gather(self, x: Tensor) -> None:
-        self._group.allgather([list(x)], [x[self.rank].clone()]).wait()
+        self._enqueue(lambda: self._group.allgather([list(x)], [x[self.rank].clone()]).wait())

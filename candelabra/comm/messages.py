@@ -7,12 +7,23 @@ from msgspec import Struct
 from candelabra.settings import Settings
 
 
+class Link(Struct):
+    """How a rank reaches a main process on another machine. The keys are CURVE's, in Z85."""
+
+    address: str
+    own_host: str  # where the other ranks can reach this one
+    server_key: str
+    public_key: str
+    secret_key: str
+
+
 class Launch(Struct):
     """A daemon's first and only input from outside the channel."""
 
     settings: Settings
     rank: int
     directory: str  # private; holds the channel's socket and the collectives' rendezvous
+    link: Link | None = None  # in place of the directory
 
 
 class Constraint(Struct, frozen=True, kw_only=True):
@@ -101,7 +112,17 @@ class StepResult(Struct, tag=True):
     seconds: float = 0  # of a step that only decoded
 
 
-Phase = Literal["starting", "checking", "connecting", "preparing", "loading", "warming up", "serving"]
+Phase = Literal[
+    "waiting for a node",
+    "starting",
+    "downloading",
+    "checking",
+    "connecting",
+    "preparing",
+    "loading",
+    "warming up",
+    "serving",
+]  # in their order
 
 
 class Heartbeat(Struct, tag=True):

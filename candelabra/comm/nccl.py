@@ -3,38 +3,34 @@
 import os
 import time
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 from torch import Tensor
 
+from candelabra.comm.channel import Rendezvous
 from candelabra.errors import CandelabraError
-
-# All ranks are on this machine. Left to itself, NCCL listens outwards, and on a fixed port for monitors.
-ENVIRONMENT = {"NCCL_SOCKET_IFNAME": "=lo", "NCCL_RAS_ENABLE": "0"}
 
 
 class Nccl:
-    def __init__(self, directory: Path, rank: int, size: int, gpu: int) -> None:
+    def __init__(self, place: Rendezvous, rank: int, size: int, gpu: int) -> None:
         """`gpu` must be the thread's current device. Returns once all ranks have come."""
         self.rank, self.size, self._gpu = rank, size, gpu
-        for name, value in ENVIRONMENT.items():
-            os.environ.setdefault(name, value)
+        # Left to itself, NCCL listens on an interface of its choice, and on a fixed port for monitors.
+        if interface := "lo" if isinstance(place, Path) else _interface_of(place.own_host):
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
+        os.environ.setdefault("NCCL_RAS_ENABLE", "0")
         nccl = self._nccl = _import_nccl()
         self._types = {
             torch.float32: nccl.NCCL_FLOAT32,
             torch.float16: nccl.NCCL_FLOAT16,
             torch.bfloat16: nccl.NCCL_BFLOAT16,
         }
-        path = directory / "nccl"
         try:
-            if rank == 0:
-                path.with_suffix(".new").write_bytes(nccl.get_unique_id())
-                path.with_suffix(".new").replace(path)  # the others never see half of it
-            while not path.exists():
-                time.sleep(0.005)
-            self._communicator = nccl.NcclCommunicator(size, path.read_bytes(), rank)
+            self._communicator = nccl.NcclCommunicator(size, _share_id(place, rank, nccl.get_unique_id), rank)
         except nccl.NcclError as error:
             raise CandelabraError(
                 f"NCCL cannot join GPU {gpu} to the others: {error}. NCCL_DEBUG=INFO shows why. In a "
@@ -54,6 +50,25 @@ class Nccl:
 
     def _stream(self) -> int:
         return torch._C._cuda_getCurrentRawStream(self._gpu)  # capture switches it, so ask each time
+
+
+def _share_id(place: Rendezvous, rank: int, make: Callable[[], bytes]) -> bytes:
+    if not isinstance(place, Path):
+        if rank == 0:
+            place.put("nccl", make())
+        return place.get("nccl")
+    path = place / "nccl"
+    if rank == 0:
+        path.with_suffix(".new").write_bytes(make())
+        path.with_suffix(".new").replace(path)  # the others never see half of it
+    while not path.exists():
+        time.sleep(0.005)
+    return path.read_bytes()
+
+
+def _interface_of(host: str) -> str | None:
+    interfaces = psutil.net_if_addrs().items()
+    return next((name for name, found in interfaces if any(each.address == host for each in found)), None)
 
 
 def _import_nccl() -> Any:

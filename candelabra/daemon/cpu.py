@@ -4,6 +4,7 @@ from pathlib import Path
 
 import torch
 
+from candelabra.comm.channel import Rendezvous
 from candelabra.comm.collectives import Collectives
 from candelabra.comm.gloo import Gloo
 from candelabra.comm.shared_memory import SharedMemory
@@ -40,10 +41,12 @@ class CpuPlatform:
         self.ops: Ops = ReferenceOps() if kernels == "reference" else CpuOps(threads, kernels)
         self.notices = [NO_KERNELS] if usable == ["reference"] else []
 
-    def connect(self, directory: Path) -> Collectives:
-        if isinstance(self.ops, CpuOps):
-            return SharedMemory(self.ops, directory, self._rank, self._ranks)
-        return Gloo(directory, self._rank, self._ranks)
+    def connect(self, place: Rendezvous) -> Collectives:
+        if not isinstance(self.ops, CpuOps):
+            return Gloo(place, self._rank, self._ranks)
+        if isinstance(place, Path):
+            return SharedMemory(self.ops, place, self._rank, self._ranks)
+        return Gloo(place, self._rank, self._ranks, self.ops.call_python)
 
     def room(self, settings: Settings) -> int:
         return host.free_memory() // len(settings.devices)

@@ -1,10 +1,10 @@
 """A rank on an NVIDIA card."""
 
-from pathlib import Path
 from weakref import WeakKeyDictionary
 
 import torch
 
+from candelabra.comm.channel import Rendezvous
 from candelabra.comm.collectives import Collectives
 from candelabra.comm.nccl import Nccl
 from candelabra.daemon import host
@@ -84,13 +84,13 @@ class GpuPlatform:
         self.ops: Ops = self._cuda
         self.notices: list[str] = []
 
-    def connect(self, directory: Path) -> Collectives:
+    def connect(self, place: Rendezvous) -> Collectives:
         self._connected = True
-        return self._collectives(directory)
+        return self._collectives(place)
 
-    def _collectives(self, directory: Path) -> Collectives:
+    def _collectives(self, place: Rendezvous) -> Collectives:
         devices = self._settings.devices
-        return Nccl(directory, self._rank, len(devices), devices[self._rank])
+        return Nccl(place, self._rank, len(devices), devices[self._rank])
 
     def room(self, settings: Settings) -> int:
         free, total = self._gpu.memory()

@@ -1,7 +1,9 @@
 """A rank's process: heartbeat, start-up, then one step after another until the main process is gone."""
 
+import ctypes
 import os
 import shutil
+import signal
 import sys
 import threading
 import time
@@ -10,21 +12,27 @@ from pathlib import Path
 from typing import NoReturn
 
 import msgspec
+from msgspec.structs import replace
 
+from candelabra import hub
 from candelabra.comm.channel import RankEnd
 from candelabra.comm.messages import Fault, Launch, StepResult
 from candelabra.daemon.status import Status
 from candelabra.errors import CandelabraError
 
+PR_SET_PDEATHSIG = 1
+
 
 def main() -> NoReturn:
+    _leave_signals_to_parent()
     launch = msgspec.json.decode(sys.stdin.buffer.readline(), type=Launch)
-    channel, status = RankEnd(Path(launch.directory), launch.rank), Status()
+    channel = RankEnd(launch)
+    status = Status(channel.send)
     threading.Thread(target=_beat, args=(channel, status), daemon=True).start()
     orphaned = threading.Thread(target=_exit_with_parent, args=(launch.directory,))
     orphaned.start()
     try:
-        _serve(launch, channel, status)
+        _serve(_find_model(launch, status) if launch.link else launch, channel, status)
     except CandelabraError as error:
         channel.send(Fault(str(error)))
     except Exception as error:
@@ -34,10 +42,25 @@ def main() -> NoReturn:
     sys.exit(1)
 
 
+def _find_model(launch: Launch, status: Status) -> Launch:
+    """This machine need not share any file with the main process."""
+    model = launch.settings.model
+    if Path(model).is_absolute():
+        folder = hub.local_folder(model)
+    else:
+        status.phase = "downloading"
+        folder = hub.download(model)
+    return replace(launch, settings=replace(launch.settings, model=str(folder)))
+
+
 def _serve(launch: Launch, channel: RankEnd, status: Status) -> NoReturn:
     from candelabra.daemon.guide import Guides
     from candelabra.daemon.startup import start  # torch takes a second to import: the heartbeat goes first
 
+    if not launch.settings.cpu:
+        from torch.cuda import memory_reserved  # it asks torch's allocator, and never waits for the device
+
+        status.memory = lambda: memory_reserved(launch.settings.devices[launch.rank])
     runner, ready = start(launch, status)
     runner.guides = Guides(Path(launch.settings.model), ready.capacity.vocab)
     runner.lookups = launch.settings.lookup_drafts
@@ -66,7 +89,16 @@ def _beat(channel: RankEnd, status: Status) -> None:
         time.sleep(1 if status.phase == "serving" else 0.1)
 
 
+def _leave_signals_to_parent() -> None:
+    # A service manager signals every process at once, and requests need their ranks while they drain.
+    for number in signal.SIGINT, signal.SIGTERM:
+        signal.signal(number, signal.SIG_IGN)
+    if sys.platform == "linux":  # a rank that is stopped must wake up to see that its parent is gone
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGCONT)
+
+
 def _exit_with_parent(directory: str) -> None:
     sys.stdin.buffer.read()  # the pipe closes however the main process ends
-    shutil.rmtree(directory, ignore_errors=True)
+    if directory:
+        shutil.rmtree(directory, ignore_errors=True)
     os._exit(0)

@@ -1,8 +1,8 @@
 """What start-up needs from the device that a rank runs on."""
 
-from pathlib import Path
 from typing import Protocol
 
+from candelabra.comm.channel import Rendezvous
 from candelabra.comm.collectives import Collectives
 from candelabra.daemon.runner import Runner
 from candelabra.ops.interface import Ops, Program
@@ -16,7 +16,7 @@ class Platform(Protocol):
     max_num_batched_tokens: int
     cache_share: float  # of the room that is left beside the model
 
-    def connect(self, directory: Path) -> Collectives:
+    def connect(self, place: Rendezvous) -> Collectives:
         """Join the other ranks."""
 
     def room(self, settings: Settings) -> int:

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import torch
 
+from candelabra.comm.channel import rendezvous
 from candelabra.comm.collectives import Alone, Collectives
 from candelabra.comm.messages import Launch, Ready
 from candelabra.daemon import plan
@@ -78,7 +79,7 @@ def start(launch: Launch, status: Status) -> tuple[Runner, Ready]:
 
 
 def connect(platform: Platform, launch: Launch) -> Collectives:
-    group = platform.connect(Path(launch.directory)) if len(launch.settings.devices) > 1 else Alone()
+    group = platform.connect(rendezvous(launch)) if len(launch.settings.devices) > 1 else Alone()
     meet(platform.ops, group)
     return group
 

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from typing import NamedTuple, NoReturn
 
 from msgspec.structs import astuple
@@ -11,6 +11,7 @@ from msgspec.structs import astuple
 from candelabra.comm.messages import Capacity, Heartbeat, Ready, StepResult
 from candelabra.errors import CandelabraError
 from candelabra.limits import USUAL_DRAFTS
+from candelabra.runtime.launcher import Ranks
 from candelabra.runtime.metrics import Metrics, Timing
 from candelabra.runtime.request import Output, Request
 from candelabra.runtime.scheduler import Scheduler
@@ -60,18 +61,21 @@ class Engine:
         """Seconds since each rank's last heartbeat."""
         return self._watch.silence
 
-    async def run(self, settings: Settings) -> None:
+    async def run(self, new_ranks: Callable[[], Ranks]) -> None:
         """Serve until the ranks fail for good or this is cancelled. Either way, no rank is left."""
         reporting = asyncio.create_task(self._report())
         try:
             while True:
-                self._supervisor = Supervisor(settings, self._watch)
+                self._supervisor = Supervisor(new_ranks(), self._watch)
                 try:
                     await self._supervisor.run(self._on_ready, self._on_result)
                 except RankFailure as failure:
                     if self.capacity is None:  # a first start that fails would fail again
                         raise
                     self._recover(failure)
+                finally:
+                    self.ready.clear()  # or steps would go to the ranks that are ending
+                    await self._supervisor.close()
         except Exception as error:
             self.failure = str(error)
             raise
@@ -114,8 +118,7 @@ class Engine:
         self.restarts.append(Restart(now, failure.rank, str(failure)))
         self.metrics.restarts += 1
         log.warning("%s. Restarting the ranks; %d requests will go on", failure, self.load)
-        self.ready.clear()
-        self._watch = Watch(len(self.heartbeats))
+        self._watch.reset()
         for seq in self._scheduler.rewind():
             self._fail(seq, f"this request made the ranks fail twice: {failure}")
 

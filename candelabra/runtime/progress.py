@@ -1,9 +1,10 @@
-"""Show each rank's loading: a bar each on a terminal, plain lines elsewhere."""
+"""Show each rank's start: a bar each on a terminal, plain lines elsewhere, and what each phase took."""
 
 import logging
 import sys
 import time
-from typing import Protocol
+from collections.abc import Iterator
+from itertools import pairwise
 
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeElapsedColumn
@@ -15,19 +16,25 @@ log = logging.getLogger("candelabra")
 LINE_EVERY = 5  # seconds
 
 
-class Tracker(Protocol):
-    def update(self, rank: int, beat: Heartbeat) -> None: ...
+class Tracker:
+    def __init__(self, ranks: int) -> None:
+        self._began = [{"starting": time.monotonic()} for _ in range(ranks)]
+        self._display = Bars(ranks) if sys.stderr.isatty() else Lines()
+        self.close = self._display.close
 
-    def close(self) -> None: ...
+    def update(self, rank: int, beat: Heartbeat) -> None:
+        self._began[rank].setdefault(beat.phase, time.monotonic())
+        self._display.update(rank, beat)
 
-
-def track(ranks: int) -> Tracker:
-    return Bars(ranks) if sys.stderr.isatty() else Lines()
+    def timings(self) -> Iterator[str]:
+        for rank, began in enumerate(self._began):
+            spans = (f"{phase} {end - start:.1f} s" for (phase, start), (_, end) in pairwise(began.items()))
+            yield f"rank {rank} spent: {', '.join(spans)}"
 
 
 class Bars:
     def __init__(self, ranks: int) -> None:
-        label = TextColumn("rank {task.fields[rank]}  {task.description:<10}")
+        label = TextColumn("rank {task.fields[rank]}  {task.description:<11}")
         columns = label, BarColumn(), DownloadColumn(binary_units=True), TimeElapsedColumn()
         self._bars = Progress(*columns, console=Console(stderr=True))
         self._tasks = [self._bars.add_task("starting", total=None, rank=rank) for rank in range(ranks)]

@@ -1,77 +1,89 @@
 """One life of the ranks: start them, listen to them, notice when one fails, and end them all."""
 
 import asyncio
+import contextlib
 import logging
 from collections.abc import Callable
 from typing import NoReturn
 
+from candelabra.comm.channel import MainEnd
 from candelabra.comm.messages import Fault, Heartbeat, Ready, Step, StepResult
-from candelabra.errors import CandelabraError
-from candelabra.runtime.launcher import LocalRanks, Ranks
-from candelabra.runtime.progress import track
+from candelabra.runtime.launcher import Ranks
+from candelabra.runtime.progress import Tracker
 from candelabra.runtime.watch import TICK, RankFailure, Watch
-from candelabra.settings import Settings
 
 log = logging.getLogger("candelabra")
 
 
 class Supervisor:
-    def __init__(self, settings: Settings, watch: Watch) -> None:
-        self._watch = watch
-        self._ranks: Ranks = LocalRanks(settings)
-        self._tracker = track(len(settings.devices))
+    def __init__(self, ranks: Ranks, watch: Watch) -> None:
+        self._ranks, self._watch, self._count = ranks, watch, len(watch.heartbeats)
+        self._channel = MainEnd(self._count)
 
     async def run(
         self, on_ready: Callable[[list[Ready]], None], on_result: Callable[[StepResult], None]
     ) -> None:
-        """Runs until a rank fails, and raises its cause. No rank is left by then."""
-        tasks = [asyncio.create_task(job) for job in (self._listen(on_ready, on_result), self._look())]
-        try:
-            await asyncio.gather(*tasks)
-        finally:
-            for task in tasks:
-                task.cancel()
-            self._tracker.close()
-            self._ranks.close()
+        """Runs until a rank fails, and raises its cause."""
+        await self._ranks.start(self._channel, self._on_wait)
+        self._watch.reset()
+        with contextlib.closing(Tracker(self._count)) as tracker:
+            jobs = self._listen(tracker, on_ready, on_result), self._look()
+            tasks = [asyncio.create_task(job) for job in jobs]
+            try:
+                await asyncio.gather(*tasks)
+            finally:
+                for task in tasks:
+                    task.cancel()
 
     def send(self, step: Step) -> None:
-        self._ranks.channel.send(step)
+        self._channel.send(step)
         self._watch.sent(step)
 
+    async def close(self) -> None:
+        self._channel.close()
+        await self._ranks.close()
+
+    def _on_wait(self, rank: int) -> None:
+        self._watch.heartbeats[rank] = Heartbeat("waiting for a node", 0, 0, 0)
+
     async def _listen(
-        self, on_ready: Callable[[list[Ready]], None], on_result: Callable[[StepResult], None]
+        self,
+        tracker: Tracker,
+        on_ready: Callable[[list[Ready]], None],
+        on_result: Callable[[StepResult], None],
     ) -> NoReturn:
         ready: dict[int, Ready] = {}
         while True:
-            rank, report = await self._ranks.channel.receive()
+            rank, report = await self._channel.receive()
             if isinstance(report, StepResult):
                 self._watch.done()
                 on_result(report)
+                await asyncio.sleep(0)  # while results are waiting, `receive` lets nothing else run
             elif isinstance(report, Fault):
-                self._check_alive()  # a rank that died is the cause of what the others report
-                log.debug("%s", report.trace)
-                if rank in ready:
-                    raise RankFailure(rank, report.cause)
-                raise CandelabraError(f"rank {rank}: {report.cause}")
-            elif rank in ready and isinstance(report, Heartbeat):
-                if report.phase == "serving":  # an older one can arrive late, as it has a socket of its own
-                    self._watch.hear(rank, report)
+                await self._blame(rank, report)
+            elif isinstance(report, Heartbeat):
+                if self._watch.hear(rank, report) and rank not in ready:
+                    tracker.update(rank, report)
             else:
-                beat = report if isinstance(report, Heartbeat) else ready.setdefault(rank, report).heartbeat
-                self._watch.hear(rank, beat)
-                self._tracker.update(rank, beat)
-                if len(ready) == len(self._watch.heartbeats):
-                    self._tracker.close()
+                ready[rank] = report
+                self._watch.hear(rank, report.heartbeat)
+                tracker.update(rank, report.heartbeat)
+                if len(ready) == self._count:
+                    tracker.close()
+                    for line in tracker.timings():
+                        log.info("%s", line)
                     self._ranks.on_ready()
                     on_ready([ready[rank] for rank in sorted(ready)])
+
+    async def _blame(self, rank: int, fault: Fault) -> NoReturn:
+        """A rank that died is the cause of what the others report, and its death may show a moment later."""
+        if fault.trace:
+            log.debug("%s", fault.trace)
+            await asyncio.sleep(2 * TICK * (self._count > 1))
+        self._watch.check_alive(self._ranks.vitals())
+        raise RankFailure(rank, fault.cause)
 
     async def _look(self) -> NoReturn:
         while True:
             await asyncio.sleep(TICK)
-            self._check_alive()
-            self._watch.tick()
-
-    def _check_alive(self) -> None:
-        if ended := self._ranks.ended():
-            rank, how = ended
-            raise RankFailure(rank, f"while {self._watch.heartbeats[rank].phase}, its process {how}")
+            self._watch.tick(self._ranks.vitals())

@@ -1,16 +1,20 @@
-"""Decide that a rank is hung. Time is counted in ticks, so a machine that was suspended loses no rank."""
+"""Decide that a rank has failed. Time is counted in ticks, so a machine that was suspended loses no rank."""
 
 from collections import deque
+from typing import NamedTuple, get_args
 
-from candelabra.comm.messages import Heartbeat, Step
+from candelabra.comm.messages import Heartbeat, Phase, Step
 from candelabra.errors import CandelabraError
 
 TICK = 0.25  # seconds, as are all limits here
-SILENCE = 5  # without a heartbeat from a rank that is serving
-SILENCE_WHILE_STARTING = 120  # loading a library from a slow disk holds up the heartbeat's thread too
+SILENCE = 5  # without a heartbeat or any work from a rank that is serving
+LONG_SILENCE = 120  # a library that is loading or computing may hold up the heartbeat's thread
 CONNECTING = 25  # for the first all-reduce, once every rank has come to it
+STALLED_START = 1800  # in which no rank loads a byte or enters a phase
 FIRST_STEP = 600
 ANY_STEP, MARGIN = 10, 20  # later steps get the one, plus the other times what their work should take
+GRAMMAR = 120  # more, for a step that compiles one
+PHASES = get_args(Phase)
 
 
 class RankFailure(CandelabraError):
@@ -18,57 +22,128 @@ class RankFailure(CandelabraError):
 
     def __init__(self, rank: int, cause: str) -> None:
         super().__init__(f"rank {rank}: {cause}")
-        self.rank = rank
+        self.rank, self.cause = rank, cause
+
+
+class Vitals(NamedTuple):
+    """What the system says of a rank's process."""
+
+    cpu: float = 0  # seconds so far
+    stopped: bool = False
+    ended: str = ""  # how, if it is gone
+
+
+class Work(NamedTuple):
+    """What a step's cost grows with."""
+
+    tokens: int
+    attention: int
+    logits: int
+
+
+class Pace:
+    """How long a step may take, judged by earlier ones."""
+
+    def __init__(self) -> None:
+        self._known: list[tuple[Work, float]] = []  # the largest step and the last, with their seconds
+
+    def note(self, work: Work, seconds: float) -> None:
+        step = work, seconds
+        self._known = [max([step, *self._known[:1]], key=lambda known: known[0].tokens), step]
+
+    def allow(self, work: Work) -> float:
+        # A cost grows no faster than the measure that grew most.
+        bounds = (
+            seconds * max(1, *(new / old for new, old in zip(work, known, strict=True)))
+            for known, seconds in self._known
+        )
+        return ANY_STEP + MARGIN * min(bounds) if self._known else FIRST_STEP
 
 
 class Watch:
     def __init__(self, ranks: int) -> None:
-        self.heartbeats = [Heartbeat("starting", 0, 0, 0) for _ in range(ranks)]
-        self.silence = [0.0] * ranks
-        self._connecting = self._waited = 0.0
-        self._steps: deque[tuple[int, float]] = deque()  # in flight: number and work
-        self._last: tuple[float, float] | None = None  # the work and the duration of the last one done
+        self._ranks, self._pace = ranks, Pace()
+        self._patience = 1  # doubles with each stall in a row, in case the machine has only become slow
+        self.reset()
 
-    def hear(self, rank: int, beat: Heartbeat) -> None:
-        self.heartbeats[rank], self.silence[rank] = beat, 0
+    def reset(self) -> None:
+        """For new ranks."""
+        self.heartbeats = [Heartbeat("starting", 0, 0, 0) for _ in range(self._ranks)]
+        self.silence = [0.0] * self._ranks
+        self._frozen, self._cpu = [0.0] * self._ranks, [0.0] * self._ranks
+        self._connecting = self._stalled = self._waited = 0.0
+        self._steps: deque[tuple[int, Work, bool]] = deque()  # in flight: number, work, has it a grammar
+
+    def hear(self, rank: int, beat: Heartbeat) -> bool:
+        """False if a later one has overtaken it, as they come on two sockets."""
+        last = self.heartbeats[rank]
+        self.silence[rank] = self._frozen[rank] = 0
+        if PHASES.index(beat.phase) < PHASES.index(last.phase):
+            return False
+        if (beat.phase, beat.loaded) != (last.phase, last.loaded) or beat.phase == "downloading":
+            self._stalled = 0
+        self.heartbeats[rank] = beat
+        return True
 
     def sent(self, step: Step) -> None:
-        # Attention makes a token dearer, the longer its context is.
-        work = sum(len(advance.tokens) * (1 + advance.start / 1024) for advance in step.advances)
-        self._steps.append((step.number, work))
+        tokens = attention = logits = 0
+        for advance in step.advances:
+            tokens += len(advance.tokens)
+            attention += len(advance.tokens) * (1024 + advance.start)
+            logits += len(advance.targets)
+        grammar = any(admit.sampling.constraint for admit in step.admits)
+        self._steps.append((step.number, Work(tokens, attention, max(1, logits)), grammar))
 
     def done(self) -> None:
-        self._last, self._waited = (self._steps.popleft()[1], self._waited + TICK / MARGIN), 0
+        # MARGIN times the addition is the tick that the count may be short by.
+        self._pace.note(self._steps.popleft()[1], self._waited + TICK / MARGIN)
+        self._waited, self._patience = 0, 1
 
-    def tick(self) -> None:
+    def check_alive(self, vitals: list[Vitals]) -> None:
+        for rank, process in enumerate(vitals):
+            if process.ended:
+                raise RankFailure(rank, f"while {self.heartbeats[rank].phase}, {process.ended}")
+
+    def tick(self, vitals: list[Vitals]) -> None:
         """Raises if a limit has passed."""
-        for rank, beat in enumerate(self.heartbeats):
-            self.silence[rank] += TICK
-            limit = SILENCE if beat.phase == "serving" else SILENCE_WHILE_STARTING
-            if self.silence[rank] > limit:
-                raise RankFailure(rank, f"no heartbeat for {limit} s: its process is stopped or frozen")
-
-        phases = [beat.phase for beat in self.heartbeats]
-        self._connecting += TICK * ("connecting" in phases and not {"starting", "checking"} & set(phases))
-        if self._connecting > CONNECTING:
-            raise CandelabraError(
-                f"rank {phases.index('connecting')}: the first all-reduce did not return in {CONNECTING} s. "
-                "Between GPUs the usual cause is peer-to-peer traffic blocked by the IOMMU or ACS: "
-                "try NCCL_P2P_DISABLE=1, and NCCL_DEBUG=INFO for details"
-            )
-
+        self.check_alive(vitals)
+        for rank, process in enumerate(vitals):
+            self._check_silence(rank, process)
+        self._check_start()
         if self._steps:
-            self._waited += TICK
-            number, work = self._steps[0]
-            if self._waited > self._deadline(work):
-                rank = min(range(len(phases)), key=lambda rank: self.heartbeats[rank].step)
-                raise RankFailure(
-                    rank, f"step {number} made no progress for {self._waited:.0f} s: a rank is stuck"
-                )
+            self._check_step()
 
-    def _deadline(self, work: float) -> float:
-        if self._last is None:
-            return FIRST_STEP
-        # A step's cost grows more slowly than its work, so this is no less than it should take.
-        last_work, seconds = self._last
-        return ANY_STEP + MARGIN * seconds * max(1, work / last_work)
+    def _check_silence(self, rank: int, process: Vitals) -> None:
+        self.silence[rank] += TICK
+        if process.stopped or (self.heartbeats[rank].phase == "serving" and process.cpu == self._cpu[rank]):
+            self._frozen[rank] += TICK
+        self._cpu[rank] = process.cpu
+        if self._frozen[rank] > SILENCE or self.silence[rank] > LONG_SILENCE:
+            why = "stopped" if process.stopped else "frozen or out of reach"
+            raise RankFailure(rank, f"no heartbeat for {self.silence[rank]:.0f} s: its process is {why}")
+
+    def _check_start(self) -> None:
+        phases = [beat.phase for beat in self.heartbeats]
+        behind = min(phases, key=PHASES.index)
+        self._connecting += TICK * (behind == "connecting")
+        self._stalled += TICK * (behind != "serving")
+        if self._connecting > CONNECTING:
+            raise RankFailure(
+                phases.index(behind),
+                f"the first all-reduce did not return in {CONNECTING} s. Between GPUs the usual cause is "
+                "peer-to-peer traffic blocked by the IOMMU or ACS: try NCCL_P2P_DISABLE=1, and "
+                "NCCL_DEBUG=INFO for details. Between machines it is a firewall",
+            )
+        if self._stalled > STALLED_START:
+            raise RankFailure(phases.index(behind), f"no progress for {STALLED_START} s while {behind}")
+
+    def _check_step(self) -> None:
+        self._waited += TICK
+        number, work, grammar = self._steps[0]
+        if self._waited > self._pace.allow(work) * self._patience + GRAMMAR * grammar:
+            self._patience *= 2
+            rank = min(range(self._ranks), key=lambda rank: self.heartbeats[rank].step)
+            who = "it, or a rank that it waits for," if self._ranks > 1 else "it"
+            raise RankFailure(
+                rank, f"step {number} made no progress for {self._waited:.0f} s: {who} is stuck"
+            )
