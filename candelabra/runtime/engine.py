@@ -173,6 +173,7 @@ class Engine:
             for seq in scheduler.running if step.admits else ():
                 self._note_start(seq)
         metrics.counts["num_preemptions"] = scheduler.preemptions
+        metrics.slots_held = scheduler.capacity.slots - scheduler.cache.spare_slots
         metrics.gauges.update(
             num_requests_running=len(scheduler.running),
             num_requests_waiting=len(scheduler.waiting),

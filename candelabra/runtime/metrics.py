@@ -76,7 +76,7 @@ class Metrics(Collector):
         self.counts = Counter(dict.fromkeys(COUNTERS, 0))
         self.finished = Counter(dict.fromkeys(("stop", "length", "abort", "error"), 0))
         self.histograms = {name: Histogram(SECONDS if "seconds" in name else TOKENS) for name in HISTOGRAMS}
-        self.restarts = 0
+        self.restarts = self.slots_held = 0
         self._reported = self.counts.copy()
 
     def token(self, seq: Sequence, timing: Timing, now: float) -> None:
@@ -152,6 +152,7 @@ class Metrics(Collector):
         yield CounterMetricFamily(
             "candelabra:restarts", "Times that the ranks were restarted.", self.restarts
         )
+        yield GaugeMetricFamily("candelabra:slots_held", "State slots of running requests.", self.slots_held)
         for name, histogram in self.histograms.items():
             buckets = HistogramMetricFamily(f"vllm:{name}", HISTOGRAMS[name], labels=names)
             buckets.add_metric(labels, histogram.buckets(), histogram.sum)
