@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from candelabra.limits import PAGE
+from candelabra.limits import MAX_DRAFTS, PAGE
 from candelabra.models.cache import Entry
 from candelabra.models.config import DeltaConfig
 from candelabra.models.loader import Loader
@@ -95,11 +95,12 @@ class DeltaMixer:
         self.cache = [
             Entry((3 * len(conv),), self.ops.dtype, paged=False),
             Entry((len(values), dim * dim), torch.float32, paged=False),
+            Entry((MAX_DRAFTS, len(conv) + 2 * len(values)), self.ops.dtype, paged=False),
         ]
 
     def __call__(self, out: Tensor, x: Tensor, cache: list[Tensor], batch: Batch) -> None:  # both [T, H]
         projected = self.ops.buffer("projected", len(x), self.width)
         mixed = self.ops.buffer("mixed", len(x), self.heads.value_heads * self.heads.dim)
         self.ops.linear(projected, x, self.inputs)
-        self.ops.delta_net(mixed, projected, self.heads, cache[0], cache[1], batch)
+        self.ops.delta_net(mixed, projected, self.heads, cache[0], cache[1], batch, cache[2])
         self.ops.linear(out, mixed, self.output)

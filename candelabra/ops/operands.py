@@ -33,6 +33,9 @@ class Batch:
     depths: Tensor | None = None  # [S]: 0 for a real token, then 1, 2, ... for its drafts
     folds: Tensor | None = None  # [S]: at depth 0, how many of the row's last drafts were accepted
 
+    # Images move the rotation away from the position: frequency i turns by position + shifts[i % 3].
+    shifts: Tensor | None = None  # [3, T]
+
 
 @dataclass(frozen=True)
 class Attention:

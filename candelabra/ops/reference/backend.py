@@ -59,7 +59,7 @@ class ReferenceOps(Ops):
         q, k, v, gate = qkv.unflatten(1, (-1, layer.dim)).split(heads, 1)
         if layer.q_norm is not None and layer.k_norm is not None:
             q, k = rms(q, layer.eps) * layer.q_norm, rms(k, layer.eps) * layer.k_norm
-        q, k = rotate(q, batch.positions, layer), rotate(k, batch.positions, layer)
+        q, k = rotate(q, batch, layer), rotate(k, batch, layer)
         entries = cache.unflatten(-1, (PAGE, layer.dim)).movedim(3, 1)  # [pages, PAGE, 2, kv_heads, dim]
         scales, most = (
             torch.tensor([layer.k_scale, layer.v_scale])[:, None, None],
@@ -156,9 +156,10 @@ def delta_rule(x: Tensor, layer: DeltaNet, past: Tensor, memory: Tensor) -> Tens
     return y
 
 
-def rotate(x: Tensor, positions: Tensor, layer: Attention) -> Tensor:  # [T, heads, dim]
+def rotate(x: Tensor, batch: Batch, layer: Attention) -> Tensor:  # [T, heads, dim]
     half = len(layer.frequencies)
-    angles = positions[:, None, None] * layer.frequencies
+    shifts = 0 if batch.shifts is None else batch.shifts.T[:, None, torch.arange(half) % 3]
+    angles = (batch.positions[:, None, None] + shifts) * layer.frequencies
     cos, sin = angles.cos() * layer.magnitude, angles.sin() * layer.magnitude
     a, b, rest = x.split([half, half, layer.dim - 2 * half], -1)
     return torch.cat((a * cos - b * sin, b * cos + a * sin, rest), -1)

@@ -56,7 +56,8 @@ void rotate_and_store(const Attention& a, long token) {
   const long position = a.batch.positions[token], row = a.batch.rows[token], half = a.frequency_count;
   float cos[MAX_DIM / 2], sin[MAX_DIM / 2];
   for (long i = 0; i < half; i++) {
-    float angle = position * a.frequencies[i];
+    long shift = a.batch.shifts ? a.batch.shifts[i % 3 * a.batch.token_count + token] : 0;
+    float angle = (position + shift) * a.frequencies[i];
     cos[i] = std::cos(angle) * float(a.magnitude);
     sin[i] = std::sin(angle) * float(a.magnitude);
   }

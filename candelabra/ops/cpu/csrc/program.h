@@ -20,7 +20,7 @@ constexpr long PAGE = 16, MAX_DRAFTS = 8;  // as in limits.py
 struct Batch {
   const int32_t *tokens, *positions, *rows, *starts;
   long singles, longest;
-  const int32_t *page_table, *slots, *last_tokens, *depths, *folds;
+  const int32_t *page_table, *slots, *last_tokens, *depths, *folds, *shifts;
   long token_count, sequence_count, table_width;
 
   // The sequence after s and its drafts.
