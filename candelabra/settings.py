@@ -4,6 +4,8 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from candelabra.limits import MAX_DRAFTS
+
 Isq = Literal["int8", "int4"]
 ToolFormat = Literal["qwen_xml", "hermes", "granite", "llama", "mistral"]
 
@@ -29,7 +31,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     cache_memory: int | None = None  # bytes on each rank
     prefix_cache: bool = True
     mtp_drafts: int | None = None  # None: limits.USUAL_DRAFTS, if the checkpoint has the head
-    lookup_drafts: int = 0
+    lookup_drafts: int = MAX_DRAFTS
     max_restarts: int = 10
     ray_address: str | None = None
 

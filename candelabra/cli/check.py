@@ -12,7 +12,7 @@ import msgspec
 from msgspec.structs import replace
 
 from candelabra import hub
-from candelabra.cli.flags import size
+from candelabra.cli.values import size
 from candelabra.comm.messages import Capacity, Launch
 from candelabra.errors import CandelabraError
 from candelabra.settings import Settings

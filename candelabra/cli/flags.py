@@ -7,7 +7,6 @@ from typing import Any, get_args
 
 from candelabra import hub
 from candelabra.cli import values, vllm
-from candelabra.cli.values import size as size
 from candelabra.errors import CandelabraError
 from candelabra.files import read_json
 from candelabra.limits import USUAL_DRAFTS

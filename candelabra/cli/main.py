@@ -6,12 +6,19 @@ import sys
 from importlib.metadata import PackageNotFoundError, version
 from typing import NoReturn
 
+from candelabra.cli.bench import add_bench_flags, bench
 from candelabra.cli.check import add_check_flags, check
 from candelabra.cli.flags import add_flags, idle_flags, make_settings
 from candelabra.cli.serve import serve
 from candelabra.errors import CandelabraError
+from candelabra.settings import Settings
 
 log = logging.getLogger("candelabra")
+ABOUT = {
+    "serve": "Serve a language model over HTTP. The word `serve` is optional; other commands: check, bench.",
+    "check": "Say whether these flags would start a server, and with what memory. No weight is loaded.",
+    "bench": "Measure the latency and throughput of any OpenAI-compatible server.",
+}
 
 
 class Parser(argparse.ArgumentParser):
@@ -21,38 +28,38 @@ class Parser(argparse.ArgumentParser):
 
 def main() -> NoReturn:
     words = sys.argv[1:]
-    checking = words[:1] == ["check"]
-    if checking:
-        about = "Say whether these flags would start a server, and with what memory. No weight is loaded."
-        parser = Parser(prog="candelabra check", description=about, allow_abbrev=False)
-        add_check_flags(parser)
-    else:
-        about = (
-            "Serve a language model over HTTP. `candelabra check` tries the same flags without loading it."
-        )
-        parser = Parser(prog="candelabra", description=about, allow_abbrev=False)
+    command = words.pop(0) if words and words[0] in ABOUT else "serve"
+    parser = Parser(prog=f"candelabra {command}", description=ABOUT[command], allow_abbrev=False)
     parser.add_argument("--version", action="version", version=_version())
-    add_flags(parser)
-    args = parser.parse_args(words[1:] if checking or words[:1] == ["serve"] else words)
+    if command == "check":
+        add_check_flags(parser)
+    (add_bench_flags if command == "bench" else add_flags)(parser)
+    args = parser.parse_args(words)
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
-    log.setLevel(logging.DEBUG if args.verbose else logging.INFO)
+    log.setLevel(logging.DEBUG if getattr(args, "verbose", False) else logging.INFO)
     try:
-        if checking and args.assume_gpu:
-            if args.cpu:
-                parser.error("--assume-gpu and --cpu exclude each other")
-            args.devices = args.devices or (0,)  # so that a machine without a GPU does not mean --cpu
-        settings = make_settings(args)
-        for flag in idle_flags(settings):
-            log.warning("%s has no effect on %s ranks", flag, "CPU" if settings.cpu else "GPU")
-        if checking:
-            check(settings, args.assume_gpu)
+        if command == "bench":
+            bench(args)
+        elif command == "serve":
+            serve(_settings(args))
         else:
-            serve(settings)
+            if args.assume_gpu:
+                if args.cpu:
+                    parser.error("--assume-gpu and --cpu exclude each other")
+                args.devices = args.devices or tuple(range(args.ranks or 1))  # or no GPU would mean --cpu
+            check(_settings(args), args.assume_gpu)
     except CandelabraError as error:
         sys.exit(f"error: {' '.join(str(error).split())}")
     except KeyboardInterrupt:
         sys.exit(130)
     sys.exit(0)
+
+
+def _settings(args: argparse.Namespace) -> Settings:
+    settings = make_settings(args)
+    for flag in idle_flags(settings):
+        log.warning("%s has no effect on %s ranks", flag, "CPU" if settings.cpu else "GPU")
+    return settings
 
 
 def _version() -> str:

@@ -86,6 +86,12 @@ class Drafter:
     def rehearsal(self, count: int) -> Program:
         return partial(self._pass, self._stage([(NULL, NULL, 0)] * min(count, self.buckets[-1])), 0)
 
+    def rehearse(self, recorded: bool) -> None:
+        for bucket in self.buckets:
+            self.rehearsal(bucket)
+            for index in range(self._mtp.depth):
+                (self.program(bucket, index) if recorded else partial(self._pass, bucket, index))()
+
     def _stage(self, sequences: list[tuple[int, int, int]]) -> int:
         """Each is (row, slot, position of the sampled token), as they are if no draft was accepted."""
         bucket = self._ops.bucket(len(sequences))

@@ -71,7 +71,7 @@ class Outline:
                 weights += (len(kind) - 1) * (ledger.nbytes - built)
                 entries += (len(kind) - 1) * [twin.mixer.cache]
                 del twin
-            runner = Runner(model, limits)
+            runner = Runner(model, limits, lookups=settings.lookup_drafts)
             platform.warm_up(runner)
             working = own + ledger.nbytes - built - runner.cache.nbytes
         return Footprint(weights, working, Costs.of(entries), runner)

@@ -130,18 +130,11 @@ class GpuPlatform:
         prompts = [
             [count] for count in sorted({min(count, most) for count in (*CudaOps.warm_up_tokens, most)})
         ]
-        for lengths in runner.largest_step, *prompts, *([1] * bucket for bucket in runner.buckets):
+        for lengths in runner.largest_step, *prompts:
             runner.rehearsal(lengths)()
-        for bucket in runner.sampler.buckets:
-            runner.sampler.rehearsal(bucket)()
+        runner.rehearse_decoding(recorded=False)
 
     def finish(self, runner: Runner) -> None:
         self._cuda.launch.freeze()
-        # A graph's first replay uploads it. Each rehearsal is only there to stage null inputs.
-        for bucket in runner.buckets:
-            runner.rehearsal([1] * bucket)
-            runner.decode(bucket)()
-        for bucket in runner.sampler.buckets:
-            runner.sampler.rehearsal(bucket)
-            runner.sampler.program(bucket)()
+        runner.rehearse_decoding(recorded=True)  # a graph's first replay uploads it
         self._gpu.memory()  # waits, so that a fault surfaces before "ready"

@@ -24,8 +24,12 @@ class Guides:
         self._tokenizer = self._worker.submit(self._index, folder / "tokenizer.json")
 
     def _index(self, path: Path) -> LLTokenizer:
-        # Requests differ in their stop tokens, so the library's own is one that the model lacks.
-        return LLTokenizer(read_text(path), n_vocab=self.vocab + 1, eos_token=self.vocab)
+        return LLTokenizer(read_text(path), n_vocab=self.vocab)
+
+    @property
+    def end(self) -> int:
+        """The token with which the library would end a reply. A request has its own."""
+        return self._tokenizer.result().eos_token
 
     def matcher(self, grammar: str) -> LLMatcher:
         try:
@@ -36,7 +40,7 @@ class Guides:
 
 class Guide:
     def __init__(self, guides: Guides, constraint: Constraint, reply: list[int]) -> None:
-        self._constraint, self._vocab = constraint, guides.vocab
+        self._constraint, self._guides, self._vocab = constraint, guides, guides.vocab
         self._matcher = None if constraint.grammar is None else guides.matcher(constraint.grammar)
         self._reasoning = constraint.reasoning_end is not None
         self._length = 0
@@ -81,9 +85,10 @@ class Guide:
             return None
         if self._reasoning:
             return self._with(~np.zeros(words, np.uint32), self._constraint.stop_tokens, allowed=False)
-        bits = np.frombuffer(matcher.compute_bitmask(), np.uint32).copy()
+        bits = np.resize(np.frombuffer(matcher.compute_bitmask(), np.uint32), words)
         if matcher.is_error():
             raise RequestError(f"the grammar cannot be followed: {matcher.get_error().splitlines()[0]}")
+        self._with(bits, (self._guides.end,), allowed=False)
         mask = self._with(bits, self._constraint.stop_tokens, allowed=matcher.is_accepting())
         if not mask.any():
             raise RequestError("the grammar allows none of the model's tokens here")

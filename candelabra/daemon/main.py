@@ -54,7 +54,6 @@ def _find_model(launch: Launch, status: Status) -> Launch:
 
 
 def _serve(launch: Launch, channel: RankEnd, status: Status) -> NoReturn:
-    from candelabra.daemon.guide import Guides
     from candelabra.daemon.startup import start  # torch takes a second to import: the heartbeat goes first
 
     if not launch.settings.cpu:
@@ -62,8 +61,6 @@ def _serve(launch: Launch, channel: RankEnd, status: Status) -> NoReturn:
 
         status.memory = lambda: memory_reserved(launch.settings.devices[launch.rank])
     runner, ready = start(launch, status)
-    runner.guides = Guides(Path(launch.settings.model), ready.capacity.vocab)
-    runner.lookups = launch.settings.lookup_drafts
     channel.send(ready)
 
     def report(result: StepResult) -> None:

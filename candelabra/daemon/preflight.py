@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache, partial
 from itertools import chain
 
 from msgspec.structs import replace
@@ -11,6 +12,7 @@ from candelabra.daemon import plan
 from candelabra.daemon.footprint import Footprint, Outline
 from candelabra.daemon.platform import Platform
 from candelabra.errors import CandelabraError
+from candelabra.limits import USUAL_DRAFTS
 from candelabra.models.config import ModelConfig
 from candelabra.models.generated import Generated
 from candelabra.models.rope import make_rope
@@ -47,9 +49,16 @@ class Plan:
 
 
 class Planner:
-    def __init__(self, platform: Platform, config: ModelConfig, source: Generated, drafts: int = 0) -> None:
-        """With `drafts`, the MTP head is planned for too."""
-        self.platform, self.config, self._outline = platform, config, Outline(config, source, drafts)
+    def __init__(self, platform: Platform, config: ModelConfig, source: Generated) -> None:
+        self.platform, self.config = platform, config
+        self._outline = cache(partial(Outline, config, source))
+        self._has_head = config.family.hybrid and (source.has("mtp.fc") or source.has("mtp.norm"))
+
+    def drafts(self, settings: Settings) -> int:
+        """The most that the MTP head is to make. With 0, it is not loaded."""
+        if settings.mtp_drafts and not self._has_head:
+            raise CandelabraError("the checkpoint has no MTP head (`mtp.*`) to draft with: try --lookup")
+        return USUAL_DRAFTS * self._has_head if settings.mtp_drafts is None else settings.mtp_drafts
 
     def plan(self, settings: Settings, rank: int) -> Plan:
         """With the largest steps that leave a fair cache."""
@@ -71,25 +80,25 @@ class Planner:
         platform, room = self.platform, self.platform.room(settings)
         defaults = platform.max_num_seqs >> halvings, platform.max_num_batched_tokens >> halvings
         limits = plan.wishes(settings, self.config.vocab, make_rope(self.config).context, *defaults)
-        footprint = self._outline.measure(platform, settings, rank, limits)
+        footprint = self._outline(self.drafts(settings)).measure(platform, settings, rank, limits)
         budget = int((room - footprint.weights - footprint.working) * platform.cache_share)
         return Plan(room, footprint, halvings, limits, plan.fit(settings, limits, footprint.costs, budget))
 
     def refusal(self, settings: Settings, failed: Plan) -> CandelabraError:
         footprint, context = failed.footprint, failed.capacity.max_model_len
-        cache = "--cache-memory" if settings.cache_memory else f"a cache of {context} tokens"
+        entries = "--cache-memory" if settings.cache_memory else f"a cache of {context} tokens"
         remedies = [self._describe(settings, changes) for changes in self._remedies(settings)]
         advice = f"What would fit: {'; or '.join(remedies)}" if remedies else "Try a smaller model"
         return CandelabraError(
             f"the model needs {show_size(failed.needed)} and {show_size(max(failed.room, 0))} is free "
             f"{self.platform.describe_room(settings)}. It takes {show_size(footprint.weights)} for weights, "
-            f"{show_size(footprint.working)} for working memory and {show_size(failed.cache)} for {cache}. "
+            f"{show_size(footprint.working)} for working memory and {show_size(failed.cache)} for {entries}. "
             f"{advice}"
         )
 
     def _remedies(self, settings: Settings) -> Iterator[Changes]:
         """Each change that is enough by itself, or else the fewest that are together. Then more cards."""
-        changes = dict(_changes(settings))
+        changes = dict(_changes(settings, self.drafts(settings) > 0))
         if together := self._fewest(settings, {}, changes):
             singles = ({flag: change} for flag, change in changes.items())
             yield from [single for single in singles if self._fits(settings, single)] or [together]
@@ -133,7 +142,7 @@ def _apply(settings: Settings, changes: Changes) -> Settings:
     return replace(settings, **dict(chain(*(change.items() for change in changes.values()))))
 
 
-def _changes(settings: Settings) -> Iterator[tuple[str, dict[str, object]]]:
+def _changes(settings: Settings, drafts: bool) -> Iterator[tuple[str, dict[str, object]]]:
     """What could save memory or find more, those that cost least first. A later one overrides an earlier."""
     if settings.cache_memory:
         yield "no --cache-memory", {"cache_memory": None}
@@ -146,6 +155,8 @@ def _changes(settings: Settings) -> Iterator[tuple[str, dict[str, object]]]:
         yield "--d 0", {"devices": (0,)}
     if not settings.cpu and settings.gpu_memory_utilization < MOST_UTILIZATION:
         yield f"--gpu-memory-utilization {MOST_UTILIZATION}", {"gpu_memory_utilization": MOST_UTILIZATION}
+    if drafts:
+        yield "--mtp 0", {"mtp_drafts": 0}
     if not settings.fp8_cache:
         yield "--kv-cache-dtype fp8", {"fp8_cache": True}
     if not settings.isq:

@@ -31,7 +31,7 @@ class Runner:
         self, model: Decoder, limits: Capacity, guides: Guides | None = None, lookups: int = 0
     ) -> None:
         """`lookups` is the most drafts to take from a sequence's context."""
-        self.model, self.ops, self.guides, self.lookups = model, model.ops, guides, lookups
+        self.model, self.ops, self._guides, self._lookups = model, model.ops, guides, lookups
         ops, rows = self.ops, 1 + limits.max_num_seqs
         self._most_singles = max(limits.max_num_seqs, min(ROOM_FOR_DRAFTS, limits.max_num_batched_tokens))
         self._most_tokens = limits.max_num_batched_tokens
@@ -102,13 +102,27 @@ class Runner:
     def rehearsal(self, lengths: list[int]) -> Program:
         """Stage a step of sequences this long in the null row. Returns its ops, the sampler's included."""
         self._staging.write([Span([0] * length) for length in lengths])
-        forward, sample = self._forward(lengths, False), self.sampler.rehearsal(sum(lengths))
+        programs = [self._forward(lengths, False), self.sampler.rehearsal(sum(lengths))]
+        if self._drafter:
+            programs.append(self._drafter.rehearsal(len(lengths)))
 
         def step() -> None:
-            forward()
-            sample()
+            for program in programs:
+                program()
 
         return step
+
+    def rehearse_decoding(self, recorded: bool) -> None:
+        """Run each program that can be recorded, in the null row."""
+        for bucket in self.buckets:
+            self._staging.write([Span([0])] * bucket)
+            for drafting in (False, True) if self._drafter or self._lookups else (False,):
+                (self.decode(bucket, drafting) if recorded else self._forward([1] * bucket, drafting))()
+        for bucket in self.sampler.buckets:
+            eager = self.sampler.rehearsal(bucket)
+            (self.sampler.program(bucket) if recorded else eager)()
+        if self._drafter:
+            self._drafter.rehearse(recorded)
 
     def _needs_last_result(self, step: Step) -> bool:
         """This depends on no clock, as every rank must draft alike."""
@@ -125,8 +139,8 @@ class Runner:
 
     def _prepare(self, step: Step) -> None:
         for admit in step.admits:
-            lookup = Lookup(admit.prompt + admit.reply, self._odds, self.lookups)
-            self._rows[admit.row] = Row(admit, self.guides, lookup)
+            lookup = Lookup(admit.prompt + admit.reply, self._odds, self._lookups)
+            self._rows[admit.row] = Row(admit, self._guides, lookup)
             self._slots[admit.row].fill_(admit.slot)
             self.sampler.admit(admit)
             if self._drafter:

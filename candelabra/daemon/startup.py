@@ -10,6 +10,7 @@ from candelabra.comm.messages import Launch, Ready
 from candelabra.daemon import plan
 from candelabra.daemon.cpu import CpuPlatform
 from candelabra.daemon.gpu import GpuPlatform, open_gpu
+from candelabra.daemon.guide import Guides
 from candelabra.daemon.headers import Headers
 from candelabra.daemon.platform import Platform
 from candelabra.daemon.preflight import HALVINGS, Plan, Planner
@@ -36,6 +37,7 @@ def start(launch: Launch, status: Status) -> tuple[Runner, Ready]:
     settings, folder, ranks = launch.settings, Path(launch.settings.model), len(launch.settings.devices)
     status.phase = "checking"
     config = read_config(folder, settings.yarn_factor)
+    guides = Guides(folder, config.vocab)
     platform = open_platform(launch)
     ops = platform.ops
     if settings.fp8_cache:
@@ -55,11 +57,11 @@ def start(launch: Launch, status: Status) -> tuple[Runner, Ready]:
 
     status.phase = "loading"
     load = Loader(config, files, ops, launch.rank, ranks, settings.isq)
-    model = Decoder(load, group)
+    model = Decoder(load, group, planner.drafts(settings))
     files.checkpoint.finish()
 
     status.phase = "warming up"
-    runner = Runner(model, planned.limits)
+    runner = Runner(model, planned.limits, guides, settings.lookup_drafts)
     meet(ops, group)
     platform.warm_up(runner)
     room, costs = platform.room(settings), plan.Costs.of(model.cache_entries)

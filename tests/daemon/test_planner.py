@@ -88,7 +88,7 @@ def assert_predicted(folder, kind, ranks=1, isq=None, drafts=0):
     settings = Settings(model=str(folder), devices=tuple(range(ranks)), isq=isq, threads=1)
     config, platform = read_config(folder), kind(settings, rank)
     files = Files(folder, config)
-    predicted = Planner(platform, config, Headers(config, files), drafts).plan(settings, rank).footprint
+    predicted = Planner(platform, config, Headers(config, files)).plan(replace(settings, mtp_drafts=drafts), rank).footprint
     model, taken = really_taken(platform, Loader(config, files, platform.ops, rank, ranks, isq), drafts)
     print(f"{kind.__name__}: predicted {predicted.weights / taken:.4f} of what it took")
     assert predicted.weights == pytest.approx(taken, rel=0.03)

@@ -92,7 +92,14 @@ class CudaOps(Ops):
         attention.attention(self, out, qkv, layer, cache, batch)
 
     def delta_net(
-        self, out: Tensor, x: Tensor, layer: DeltaNet, window: Tensor, state: Tensor, batch: Batch
+        self,
+        out: Tensor,
+        x: Tensor,
+        layer: DeltaNet,
+        window: Tensor,
+        state: Tensor,
+        batch: Batch,
+        pending: Tensor | None = None,
     ) -> None:
         delta.delta_net(self, out, x, layer, window, state, batch)
 
