@@ -1,6 +1,8 @@
 """Drafts from the context: what followed the last time that the text ended this way."""
 
 from collections.abc import Iterable
+from itertools import accumulate
+from operator import mul
 
 SEARCHES = 2, 4, 8  # lengths of the ending to look for, in tokens
 LONG = 32  # matches this long count as equally good
@@ -14,12 +16,15 @@ class Odds:
 
     def __init__(self) -> None:
         self._by_class = [1 - 0.9 * 0.6**size for size in range(LONG.bit_length() + 1)]
+        self._scored = [0] * len(self._by_class)
 
     def of(self, length: int) -> float:
         return self._by_class[min(length, LONG).bit_length()]
 
     def score(self, length: int, right: bool) -> None:
-        self._by_class[min(length, LONG).bit_length()] += (right - self.of(length)) / 32
+        size = min(length, LONG).bit_length()
+        self._scored[size] += 1
+        self._by_class[size] += (right - self._by_class[size]) / min(4 + self._scored[size], 32)
 
 
 class Lookup:
@@ -50,6 +55,10 @@ class Lookup:
                 and text[self._at - self._length - 1] == text[~self._length]
             ):
                 self._length += 1
+
+    def expected(self, count: int) -> float:
+        """How many of `count` drafts would be accepted."""
+        return sum(accumulate((self._odds.of(self._length + i) for i in range(count)), mul))
 
     def drafts(self, most: int, price: float) -> list[int]:
         """As many as have a chance above `price` of being reached and accepted."""

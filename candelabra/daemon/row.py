@@ -39,8 +39,12 @@ class Row:
 
     def drafts(self, most: int, price: float) -> list[int]:
         """From the drafter that has more to offer. Those of the MTP head are named as in `Batch.tokens`."""
-        found, predicted = self.lookup.drafts(most, price), min(most, self.predicted)
-        return found if len(found) > predicted else [-1 - depth for depth in range(1, 1 + predicted)]
+        found, depths = self.lookup.drafts(most, price), range(1, 1 + min(most, self.predicted))
+        if self.lookup.expected(len(found)) - price * len(found) > sum(
+            self.acceptance**d - price for d in depths
+        ):
+            return found
+        return [-1 - depth for depth in depths]
 
     def masks(self, drafts: list[int]) -> list[Mask | None]:
         try:

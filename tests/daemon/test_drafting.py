@@ -1,0 +1,66 @@
+"""What is drafted, and when drafting stops."""
+
+import random
+
+from candelabra.comm.messages import StepResult
+from candelabra.daemon.lookup import Lookup, Odds
+from candelabra.runtime.prices import Prices
+
+
+def lookup_after(tokens, odds=None):
+    lookup = Lookup(tokens, odds or Odds(), most=8)
+    lookup.search()
+    return lookup
+
+
+def test_the_longest_match_wins_over_the_latest():
+    assert lookup_after([1, 2, 3, 4, 50, 51, 9, 3, 4, 60, 1, 2, 3, 4]).drafts(2, 0) == [50, 51]
+
+
+def test_a_loop_is_continued_past_the_end_of_the_text():
+    assert lookup_after([248_000, 0xD800, 7] * 3).drafts(5, 0) == [248_000, 0xD800, 7, 248_000, 0xD800]
+
+
+def test_a_copy_is_found_again_after_an_edit():
+    lookup = lookup_after([*range(100), *range(40)])
+    for token in 999, 41, 42:
+        lookup.take(token)
+        lookup.search()
+    assert lookup.drafts(3, 0) == [43, 44, 45]
+
+
+def test_matches_that_keep_failing_stop_being_drafted():
+    rng, odds = random.Random(0), Odds()
+    lookup, drafted = lookup_after([0], odds), []
+    for token in rng.choices(range(4), k=2000):
+        drafted.append(len(lookup.drafts(8, 0.5)))
+        lookup.take(token)
+        lookup.search()
+    assert 0 < sum(drafted) < 0.02 * len(drafted)
+    assert len(lookup_after([*range(100), *range(40)], odds).drafts(8, 0.5)) == 8
+
+
+def simulate(acceptance, cost_of_a_draft):
+    """Tokens a second with drafts at the quoted price, over those without."""
+    prices, rng, tokens, seconds, depths = Prices(), random.Random(0), 0, 0.0, []
+    for _ in range(3000):
+        depths.append(sum(acceptance**depth > prices.quote(1) for depth in range(1, 9)))
+        accepted = next((i for i in range(depths[-1]) if rng.random() > acceptance), depths[-1])
+        took = (1 + cost_of_a_draft * depths[-1]) * rng.uniform(0.95, 1.05)
+        prices.observe(StepResult(0, [], [], [depths[-1]], [accepted], seconds=took))
+        tokens, seconds = tokens + 1 + accepted, seconds + took
+    return tokens / seconds
+
+
+def best(acceptance, cost):
+    return max(sum(acceptance**i for i in range(depth + 1)) / (1 + cost * depth) for depth in range(9))
+
+
+def test_the_price_finds_about_the_best_depth():
+    for acceptance, cost in (0.9, 0.05), (0.8, 0.2), (0.5, 0.1), (0.95, 0.5):
+        assert simulate(acceptance, cost) > 0.93 * best(acceptance, cost)
+
+
+def test_drafts_that_lose_are_switched_off():
+    for acceptance, cost in (0.6, 0.9), (0.3, 0.5), (0.9, 1.2):
+        assert simulate(acceptance, cost) > 0.97
