@@ -101,9 +101,8 @@ def decode(folder):
         weights = parse_size(server.wait_for_log(r"([\d.]+ \w+) of weights")[1])
     peak, held = (1024 * int(re.search(rf"{key}:\s*(\d+)", status)[1]) for key in ("VmHWM", "RssAnon"))
     print(f"  ready after {ready} s, and decodes")
-    print(
-        f"  weights: {show_size(weights)}; `check` said {show_size(predicted)} ({predicted / weights - 1:+.1%})"
-    )
+    error = predicted / weights - 1
+    print(f"  weights: {show_size(weights)}; `check` said {show_size(predicted)} ({error:+.1%})")
     print(f"  the rank holds {show_size(held)}; its peak, mapped files included, was {show_size(peak)}")
 
 

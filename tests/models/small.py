@@ -109,7 +109,7 @@ def load_oracle(folder):
 
 
 def randomize(model):
-    """Weights under which every part moves the logits: with the usual small ones, a broken part would pass."""
+    """Weights under which every part moves the logits: with the usual small ones, a fault would pass."""
     for name, p in model.named_parameters():
         if name.endswith("A_log"):
             p.uniform_(-4, 0)
@@ -180,7 +180,7 @@ def quantized(root, kind, modules, config, write=gptq_writer.write):
 
 
 def official_gptq(root):
-    """Only the routed experts are int4, their zeros are v2 without saying so, and there are several shards."""
+    """Only the routed experts are int4, their zeros are v2 without saying so, and it has several shards."""
     config = {"quant_method": "gptq", "bits": 4, "group_size": 128, "desc_act": False, "sym": True}
 
     def write(name, weight, config):

@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 import signal
 import subprocess
 import sys
@@ -106,6 +107,15 @@ def test_an_interrupted_download_goes_on_from_where_it_stopped(hub, tmp_path):
     partial.write_bytes(bytes(len(kept)))
     download(hub, "a/large")
     assert link.read_bytes() == LARGE
+
+
+def test_a_terminal_gets_a_bar(hub):
+    screen, terminal = os.openpty()
+    command, environment = [sys.executable, "-c", SCRIPT, "a/single"], hub.environment | {"TERM": "xterm"}
+    subprocess.run(command, env=environment, stderr=terminal, check=True)
+    os.close(terminal)
+    with open(screen, "rb", buffering=0) as shown:
+        assert re.search("downloading a/single .*━.*/1 byte", shown.read(1 << 16).decode(errors="ignore"))
 
 
 def test_a_repository_that_cannot_serve_says_why(hub):
