@@ -11,7 +11,6 @@ from candelabra.errors import CandelabraError
 from candelabra.ops.cuda import matmul
 from candelabra.ops.cuda.matmul import DECODE_TOKENS, DecodeGrid, Routes, capacity, defines
 from candelabra.ops.cuda.packing import CHUNK, TILE, Packed
-from candelabra.ops.cuda.signature import Argument
 from candelabra.ops.operands import Moe
 
 if TYPE_CHECKING:
@@ -102,13 +101,14 @@ def _decode_route(ops: CudaOps, x: Tensor, moe: Moe, routing: Routing, routes: R
             matmul.gate_up(ops, hidden, x, moe.shared)
     variant = defines(ops, TOKENS=capacity(len(x)))
     counter = ops.counters(grid.strips + 1)[grid.strips :]  # the first ones are the strips'
-    arguments: tuple[Argument, ...] = (
-        *(*routing, routes.groups, counter, *router.arguments, x, len(x)),
+    arguments = (
+        *(routes.groups, counter, *router.arguments, x, len(x)),
         *matmul.output_arguments(ops, hidden, gate_up, gated=True),
         *(*gate_up.arguments, grid.tiles, grid.splits),
     )
     blocks = router.tiles + grid.strips * grid.splits
-    ops.launch("decode_route.cu", "decode_route", variant, blocks, 32 * matmul.DECODE_WARPS, *arguments)
+    threads = 32 * matmul.DECODE_WARPS
+    ops.launch("decode_route.cu", "decode_route", variant, blocks, threads, *routing, *arguments)
     return hidden
 
 

@@ -25,7 +25,10 @@ class Nvrtc:
     def __init__(self, major: int) -> None:
         compiler, runtime = WHEELS[major]
         self.version = f"{metadata.version(compiler)} with headers {metadata.version(runtime)}"
-        self._include = _wheel_file(runtime, r"cuda_fp16\.h").parent
+        self._options = [f"-I{_wheel_file(runtime, r'cuda_fp16[.]h').parent}"]
+        # From 12.9 on, NVRTC would start the driver to keep a second cache beside ours.
+        if major > 12 or int(metadata.version(compiler).split(".")[1]) >= 9:
+            self._options.append("--no-cache")
         # NVRTC opens its builtins by bare name, which finds a wheel's copy only if it is loaded already.
         self._builtins = ctypes.CDLL(
             str(_wheel_file(compiler, r"(lib)?nvrtc-builtins(\.so\.|64_)[\d.]+(dll)?"))
@@ -46,7 +49,7 @@ class Nvrtc:
         included = len(headers), _strings(list(headers.values())), _strings(list(headers))
         self._call("CreateProgram", ctypes.byref(program), source.encode(), name.encode(), *included)
         try:
-            options = [*options, f"-I{self._include}"]
+            options = [*options, *self._options]
             status = self._library.nvrtcCompileProgram(program, len(options), _strings(options))
             log = _text(self._output(program, "ProgramLog"))
             if status:
