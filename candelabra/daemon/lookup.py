@@ -16,15 +16,12 @@ class Odds:
 
     def __init__(self) -> None:
         self._by_class = [1 - 0.9 * 0.6**size for size in range(LONG.bit_length() + 1)]
-        self._scored = [0] * len(self._by_class)
 
     def of(self, length: int) -> float:
         return self._by_class[min(length, LONG).bit_length()]
 
     def score(self, length: int, right: bool) -> None:
-        size = min(length, LONG).bit_length()
-        self._scored[size] += 1
-        self._by_class[size] += (right - self._by_class[size]) / min(4 + self._scored[size], 32)
+        self._by_class[min(length, LONG).bit_length()] += (right - self.of(length)) / 32
 
 
 class Lookup:

@@ -29,15 +29,15 @@ def test_a_copy_is_found_again_after_an_edit():
     assert lookup.drafts(3, 0) == [43, 44, 45]
 
 
-def test_matches_that_keep_failing_stop_being_drafted():
-    rng, odds = random.Random(0), Odds()
-    lookup, drafted = lookup_after([0], odds), []
-    for token in rng.choices(range(4), k=2000):
-        drafted.append(len(lookup.drafts(8, 0.5)))
+def test_matches_of_a_length_that_keeps_failing_stop_being_drafted():
+    odds, short, long = Odds(), [*range(100), *range(5)], [*range(100), *range(40)]
+    assert lookup_after(short, odds).drafts(8, 0.5)
+    lookup = lookup_after([0], odds)
+    for token in random.Random(0).choices(range(4), k=2000):  # any match in this is chance
         lookup.take(token)
         lookup.search()
-    assert 0 < sum(drafted) < 0.02 * len(drafted)
-    assert len(lookup_after([*range(100), *range(40)], odds).drafts(8, 0.5)) == 8
+    assert not lookup_after(short, odds).drafts(8, 0.5)
+    assert len(lookup_after(long, odds).drafts(8, 0.5)) == 8
 
 
 def simulate(acceptance, cost_of_a_draft):
