@@ -95,7 +95,7 @@ def test_these_requests_meet_right_drafts_wrong_drafts_and_preemption(
 ):
     model, options = (model, {"drafts": 3}) if drafter == "mtp" else (headless, {"lookups": 8})
     local = Local(model, small_qwen.folder, max_model_len=96, pages=7, **options)
-    outputs = local.serve(*REQUESTS)
-    assert replies(outputs) == alone
+    outputs = local.serve(*REQUESTS * 2)
+    assert replies(outputs) == alone * 2
     assert local.scheduler.preemptions
     assert 20 < sum(reply[-1].accepted for reply in outputs) < sum(reply[-1].drafted for reply in outputs)
