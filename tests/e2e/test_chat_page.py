@@ -1,116 +1,150 @@
-"""The chat page in a real browser, first over a scripted engine and then with a real model."""
+"""The chat page in a real browser, on the real command with two ranks."""
 
+import json
 import re
-import shutil
+import time
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
-from candelabra.comm.messages import Heartbeat
-from tests.api.fake import CAPACITY, FAIL, HANG, serve_fake, wait_until
-from tests.e2e.server import SMOL, serve
+from tests.e2e.server import ranks_flag, serve, wait_until
+from tests.models.trained_conversations import CONVERSATIONS
+from tests.page.browser import (
+    ask,
+    button,
+    change_settings,
+    chromium,
+    export,
+    said,
+    send,
+    tab,
+)
 
-CHROMIUM = shutil.which("chromium")
-pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="needs chromium on PATH")
-expect.set_options(timeout=30_000)
+FLAGS = "--ui-server", *ranks_flag(2)
 
 
 @pytest.fixture(scope="module")
 def browser():
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=CHROMIUM)
+    with chromium() as browser:
+        yield browser
 
 
 @pytest.fixture
 def page(browser):
-    with browser.new_context(viewport={"width": 360, "height": 640}) as context:
-        page, faults = context.new_page(), []
-        page.on("pageerror", lambda error: faults.append(error))
-        page.on("console", lambda line: "Content Security Policy" in line.text and faults.append(line.text))
+    with tab(browser) as page:
         yield page
-        assert not faults
 
 
 @pytest.fixture(scope="module")
-def running_server(tmp_path_factory):
-    with serve_fake(tmp_path_factory.mktemp("model")) as server:
+def server(browser, small_qwen):
+    """Its first test finds it still loading."""
+    with serve(small_qwen.folder, *FLAGS, ready=False) as server:
         yield server
 
 
-@pytest.fixture
-def server(running_server):
-    running_server.engine.reset()
-    return running_server
+def visit(page, server, limit):
+    """Random weights may end a reply anywhere, so these replies go on to their limit."""
 
+    def go_on(route):
+        route.continue_(post_data=route.request.post_data_json | {"ignore_eos": True})
 
-def send(page, text):
-    page.get_by_label("Message").fill(text)
-    page.get_by_role("button", name="Send").click()
-
-
-def last_prompt(server):
-    return b"".join(map(server.tokenizer.piece, server.engine.requests[-1].prompt)).decode()
-
-
-def test_each_ranks_progress_shows_until_the_model_is_ready(server, page):
-    server.engine.capacity = None
-    server.engine.heartbeats = [Heartbeat("loading", 1 << 30, 4 << 30, 0), Heartbeat("starting", 0, 0, 0)]
+    page.route("**/v1/chat/completions", go_on)
     page.goto(server.url)
-    page.get_by_label("Message").fill("Hello")
-    expect(page.locator(".rank")).to_have_text(["Rank 0: loading1.0 of 4.0 GiB", "Rank 1: starting"])
-    expect(page.get_by_role("button", name="Send")).to_be_disabled()
-    server.engine.capacity = CAPACITY
-    expect(page.get_by_role("button", name="Send")).to_be_enabled()
-    expect(page.locator("#status")).to_be_hidden()
-    expect(page.locator("#model")).to_have_text("scripted")
+    change_settings(page, {"Temperature": "0", "Token limit": str(limit)})
 
 
-def test_reasoning_folds_and_markup_stays_text(server, page):
-    markup = "<b>bold</b><img src=x>" + "w" * 80
-    server.say(f"<think>\n{markup}\n</think>\n\n{markup}")
+def creep(page, rank):
+    """Lets a rank work in short spells until the page shows a token, and leaves it suspended."""
+
+    def spell():
+        rank.resume()
+        time.sleep(0.005)
+        rank.suspend()
+        return page.locator(".stats").last.locator("li").count()
+
+    wait_until(spell, "a token")
+
+
+def replies(page):
+    (chat,) = export(page)["conversations"]
+    return [message for message in chat["messages"] if message["role"] == "assistant"]
+
+
+def test_load_chat_edit_and_reload(page, server):
+    markup = '<img src=x onerror="alert(1)">'
     page.goto(server.url)
-    send(page, markup)
-    expect(page.locator(".content")).to_have_text(markup)
-    expect(page.locator(".reasoning")).to_be_hidden()
-    page.get_by_text("Reasoning").click()
-    expect(page.locator(".reasoning")).to_be_visible()
-    expect(page.locator("#messages b, #messages img")).to_have_count(0)
-    assert page.locator("main").evaluate("main => main.scrollWidth <= innerWidth")
+    expect(page.locator(".rank")).to_contain_text(["Rank 0", "Rank 1"])
+    server.wait_for_log("is ready after")
+    visit(page, server, 8)
+    ask(page, "Hello")
+    expect(page.locator(".note")).to_contain_text("token limit")
+    button(page, "Regenerate").click()
+    expect(page.locator(".assistant .versions")).to_have_text("2/2")
+    button(page, "Edit").click()
+    page.get_by_label("Edited text").fill(markup)
+    button(page, "Resend").click()
+    expect(page.locator(".user .versions")).to_have_text("2/2")
+    expect(button(page, "Stop")).to_be_hidden()
+    page.reload()
+    expect(page.locator(".bubble")).to_have_text(markup)
+    first, again, edited = replies(page)
+    assert first["content"] == again["content"] and again["stats"]["cached_tokens"] > 0
+    assert edited["stats"]["prompt_tokens"] - first["stats"]["prompt_tokens"] == len(markup) - len("Hello")
 
 
-def test_stop_keeps_the_partial_reply_and_new_chat_forgets_it(server, page):
-    server.say("Partial", end=HANG)
-    page.goto(server.url)
-    send(page, "First")
-    expect(page.locator(".content")).to_have_text("Partial")
-    page.get_by_role("button", name="Stop").click()
-    wait_until(lambda: server.engine.running == 0)
+def test_a_rank_dies_in_mid_reply_and_the_reply_goes_on(page, server):
+    server.wait_for_log("is ready after")
+    visit(page, server, 300)
+    rank = server.ranks()[1]
+    rank.suspend()
+    send(page, "Tell a long story.")
+    expect(page.locator(".assistant")).to_have_count(1)
+    creep(page, rank)
+    rank.kill()
+    expect(page.locator("#headline")).to_contain_text("Restarting the ranks")
+    expect(page.locator("#cause")).to_contain_text("SIGKILL")
+    expect(button(page, "Stop")).to_be_visible()
+    server.wait_for_log("the ranks are back")
+    expect(page.locator(".note")).to_contain_text("token limit")
+    expect(page.locator(".stats li").nth(1)).to_have_text("300 tokens")
 
-    send(page, "Second")
-    expect(page.locator(".content")).to_have_text(["Partial", "Partial"])
-    assert "First" in last_prompt(server) and "Partial" in last_prompt(server)
+    rank = server.ranks()[1]
+    rank.suspend()
+    send(page, "Another.")
+    expect(page.locator(".assistant")).to_have_count(2)
+    creep(page, rank)
+    button(page, "Stop").click()
+    server.wait_for_log("its client left")
+    rank.resume()
+    expect(page.locator(".note").last).to_have_text("Stopped.")
 
-    page.get_by_role("button", name="New chat").click()
-    wait_until(lambda: server.engine.running == 0)
-    send(page, "Third")
-    expect(page.locator("article")).to_contain_text(["Third", "Partial"])
-    assert last_prompt(server) == "<|im_start|>user\nThird<|im_end|>\n<|im_start|>assistant\n"
-
-
-def test_errors_are_shown_and_the_chat_goes_on(server, page):
-    server.say("Half", end=FAIL)
-    page.goto(server.url)
-    send(page, "long " * 300)
-    expect(page.locator(".error")).to_contain_text("maximum context length")
-    send(page, "Short")
-    expect(page.locator(".error").last).to_contain_text("not finite")
+    page.get_by_role("link", name="Status", exact=True).click()
+    expect(page.locator(".phase")).to_have_text(["serving", "serving"])
+    expect(page.locator(".rank-card dd")).to_contain_text(["s ago", "iB"] * 2)
+    expect(page.locator("#restarts li")).to_contain_text(["SIGKILL"])
 
 
-def test_the_real_command_loads_and_chats(page):
-    with serve(SMOL, "--ui-server", ready=False) as server:
+@pytest.mark.slow
+def test_a_trained_model_thinks_drafts_and_calls_a_tool(page, trained_qwen):
+    chat, loop = CONVERSATIONS["chat"], CONVERSATIONS["tool_loop"]
+    texts = [message["content"] for message in chat.messages]
+    with serve(trained_qwen.folder, *FLAGS) as server:
         page.goto(server.url)
-        expect(page.locator(".rank")).to_contain_text("Rank 0")
-        server.wait_for_log("is ready after")
-        send(page, "What is the capital of France?")
-        expect(page.locator(".content")).to_contain_text(re.compile(r"\w"))  # sampled, so any words
-        expect(page.locator(".error")).to_have_count(0)
+        change_settings(page, {"Temperature": "0"})
+        ask(page, texts[0])
+        ask(page, texts[2])
+        page.reload()
+        expect(said(page)).to_have_text(texts)
+        page.get_by_text("Thought").first.click()
+        expect(page.locator(".reasoning").first).to_have_text(chat.messages[1]["reasoning_content"])
+        figures = r"tokens/s.*first in.*(s|ms)[1-9]\d* of \d+ cached[1-9]\d*% drafts accepted"
+        expect(page.locator(".stats").last).to_contain_text(re.compile(figures))
+
+        change_settings(page, {"Tools": json.dumps(loop.tools)})
+        button(page, "Edit").first.click()
+        page.get_by_label("Edited text").fill(loop.messages[0]["content"])
+        button(page, "Resend").click()
+        expect(page.locator(".call")).to_have_text('get_weather{"city": "Oslo"}')
+        page.get_by_label("Result of get_weather").fill(loop.messages[2]["content"])
+        button(page, "Return results").click()
+        expect(said(page).last).to_have_text(loop.messages[3]["content"])

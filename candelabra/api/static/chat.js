@@ -1,122 +1,146 @@
-// The chat page. Words from the user or the model enter the document only as text nodes.
+// The conversation on show, and the replies in progress, which go on while another is shown.
 
-import { chat, health, modelName } from "./server.js";
+import { onCompose, showComposer, showRefusal } from "./composer.js";
+import { branch, children, lineTo, newConversation, newMessage, titleFor } from "./conversation.js";
+import { find, notify, setChildren, setText } from "./dom.js";
+import { library, open, remove, save } from "./library.js";
+import { messageView } from "./message.js";
+import { monitor } from "./monitor.js";
+import { receive, request } from "./reply.js";
+import { chatLink, linkedChat, NEW_CHAT } from "./route.js";
+import { followEnd } from "./scroll.js";
+import { complete } from "./server.js";
 
-const find = (selector, root = document) => root.querySelector(selector);
-const clone = (template) => find(template).content.firstElementChild.cloneNode(true);
-const input = find("textarea");
+const SAVE_EVERY = 500; // milliseconds, while a reply grows
+const running = new Map(); // conversation's id → { controller, reply, ended }
+let shown = newConversation();
+let views = new Map(); // message → its view
+let frame = null;
 
-let conversation = [];
-let running = null; // the AbortController of the reply in progress
-let ready = false;
+const canAsk = () => monitor.ready && !running.has(shown.id);
 
-function showControls() {
-  find("#send").disabled = !ready || !input.value.trim();
-  find("#send").hidden = Boolean(running);
-  find("#stop").hidden = !running;
-  input.style.height = "auto";
-  input.style.height = `${input.scrollHeight}px`;
+const actions = {
+  regenerate: (reply) => ask(reply.parent, []),
+  edit: ({ parent }, content, images) => ask(parent, [{ role: "user", content, images }]),
+  answerCalls: (reply, results) => ask(reply.id, results),
+  choose(message) {
+    save(shown, { current: message.id });
+    draw();
+    return views.get(message);
+  },
+};
+
+function draw() {
+  const line = branch(shown);
+  const run = running.get(shown.id);
+  views = new Map(line.map((message) => [message, views.get(message) ?? messageView(message, actions)]));
+  setChildren(
+    find("#messages"),
+    line.map((message) => views.get(message).node),
+  );
+  for (const [message, view] of views) {
+    const siblings = children(shown, message.parent);
+    view.update({ siblings, live: message === run?.reply, last: message === line.at(-1), canAsk: canAsk() });
+  }
+  showComposer({ canAsk: canAsk(), busy: Boolean(run) });
+  if (find("#chat").hidden) return;
+  setText(find("#title"), shown.title || "New chat");
+  document.title = shown.title ? `${shown.title} – Candelabra` : "Candelabra";
 }
 
-function rankBar({ rank, phase, loaded, total }) {
-  const [unit, size] = total < 2 ** 30 ? ["MiB", 2 ** 20] : ["GiB", 2 ** 30];
-  const amount = (bytes) => (bytes / size).toFixed(1);
-  const bar = clone("#rank");
-  find(".phase", bar).textContent = `Rank ${rank}: ${phase}`;
-  find(".bytes", bar).textContent = total ? `${amount(loaded)} of ${amount(total)} ${unit}` : "";
-  find("progress", bar).value = total ? loaded / total : 0;
-  return bar;
+// Only the growing reply, and once a frame, however fast the tokens come.
+function drawReply() {
+  frame ??= requestAnimationFrame(() => {
+    frame = null;
+    views.get(running.get(shown.id)?.reply)?.update();
+  });
 }
 
-async function watchServer() {
-  const { status, cause, ranks = [] } = await health();
-  const wasReady = ready;
-  ready = status === "ready";
-  find("#status").hidden = ready;
-  find("#status-text").textContent = cause ?? "Loading the model…";
-  find("#status-text").classList.toggle("error", status === "failed");
-  find("#ranks").replaceChildren(...ranks.map(rankBar));
-  showControls();
-  setTimeout(watchServer, status === "loading" ? 300 : 3000);
-  if (status !== "failed" && !wasReady) find("#model").textContent = await modelName();
-}
+// Asks for a reply to `additions` after the message `parent`. Nothing changes unless the server accepts,
+// so the caller keeps its draft until this gives true.
+async function ask(parent, additions) {
+  if (!canAsk()) return false;
+  const conversation = shown;
+  const line = lineTo(conversation, parent);
+  const known = line.length;
+  for (const { role, ...fields } of additions) line.push(newMessage(line.at(-1), role, fields));
+  const run = { controller: new AbortController() };
+  const started = performance.now();
+  running.set(conversation.id, run);
+  showRefusal("");
+  draw();
 
-// Keeps the end in view through a change, unless the reader has scrolled away from it.
-function following(change) {
-  const main = find("main");
-  const atEnd = main.scrollHeight - main.scrollTop - main.clientHeight < 40;
-  change();
-  if (atEnd) main.scrollTop = main.scrollHeight;
-}
-
-async function ask(text) {
-  const turns = conversation; // "New chat" may replace it while the reply runs
-  const question = { role: "user", content: text };
-  const bubble = Object.assign(document.createElement("article"), { className: "user", textContent: text });
-  const reply = clone("#reply");
-  const [reasoning, content, note] = [".reasoning", ".content", ".note"].map((part) => find(part, reply));
-  find("#messages").append(bubble, reply);
-  reply.ariaBusy = "true";
-  reply.scrollIntoView();
-
-  running = new AbortController();
-  showControls();
+  let chunks;
   try {
-    for await (const { delta, finish_reason } of chat([...turns, question], running.signal)) {
-      following(() => {
-        if (delta.reasoning_content) {
-          find("details", reply).hidden = false;
-          reasoning.append(delta.reasoning_content);
-        }
-        if (delta.content) content.append(delta.content);
-        if (finish_reason === "length") note.textContent = "The reply reached the end of the model's context.";
-      });
-    }
+    chunks = await complete(request(line), run.controller.signal);
   } catch (error) {
-    const stopped = running.signal.aborted;
-    note.classList.toggle("error", !stopped);
-    following(() => (note.textContent = stopped ? "Stopped." : error.message));
+    running.delete(conversation.id);
+    if (!run.controller.signal.aborted) showRefusal(error.message);
+    draw();
+    return false;
   }
-
-  // A refused message stays out of the history, or it would have every later one refused too.
-  if (content.textContent || !note.classList.contains("error")) {
-    turns.push(question, {
-      role: "assistant",
-      content: content.textContent,
-      reasoning_content: reasoning.textContent,
-    });
-  }
-  reply.ariaBusy = "false";
-  running = null;
-  showControls();
+  run.reply = newMessage(line.at(-1), "assistant");
+  const title = conversation.messages.length ? {} : { title: titleFor(line[0]) };
+  save(conversation, { ...title, updated: Date.now(), current: run.reply.id }, [
+    ...line.slice(known),
+    run.reply,
+  ]);
+  run.ended = stream(conversation, run, chunks, started);
+  if (conversation === shown && !find("#chat").hidden) location.replace(chatLink(conversation.id));
+  draw();
+  followEnd();
+  return true;
 }
 
-find("form").addEventListener("submit", (event) => {
-  event.preventDefault();
-  const text = input.value.trim();
-  if (!text || !ready || running) return;
-  input.value = "";
-  input.focus();
-  ask(text);
-});
+async function stream(conversation, { reply, controller }, chunks, started) {
+  let timer = null;
+  const keep = () => {
+    clearTimeout(timer);
+    timer = null;
+    return save(conversation, {}, [reply]);
+  };
+  try {
+    await receive(chunks, reply, started, () => {
+      timer ??= setTimeout(keep, SAVE_EVERY);
+      drawReply();
+    });
+  } catch (error) {
+    const ending = controller.signal.aborted
+      ? { finish: "stopped" }
+      : { finish: "error", error: error.message };
+    if (!reply.finish) Object.assign(reply, ending);
+  }
+  await keep();
+  running.delete(conversation.id);
+  draw();
+}
 
-input.addEventListener("input", showControls);
-input.addEventListener("keydown", (event) => {
-  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
-  event.preventDefault();
-  find("form").requestSubmit();
-});
+export const stop = () => running.get(shown.id)?.controller.abort();
 
-find("#stop").addEventListener("click", () => {
-  running?.abort();
-  input.focus();
-});
+export async function discard(id) {
+  const run = running.get(id);
+  run?.controller.abort();
+  await run?.ended;
+  await remove(id);
+}
 
-find("#new-chat").addEventListener("click", () => {
-  running?.abort();
-  conversation = [];
-  find("#messages").replaceChildren();
-  input.focus();
-});
+export async function showChat(id) {
+  const conversation = id ? await open(id).catch((error) => notify(error.message, true)) : newConversation();
+  if (id !== linkedChat()) return; // the address has moved on
+  if (!conversation) return location.replace(NEW_CHAT);
+  if (conversation !== shown) {
+    shown = conversation;
+    showRefusal("");
+    followEnd();
+  }
+  draw();
+}
 
-watchServer();
+onCompose({
+  send: (content, images) => ask(branch(shown).at(-1)?.id, [{ role: "user", content, images }]),
+  stop,
+});
+monitor.addEventListener("change", draw);
+library.addEventListener("change", draw);
+library.addEventListener("elsewhere", () => linkedChat() && showChat(linkedChat()));
+addEventListener("beforeunload", (event) => running.size && event.preventDefault());

@@ -1,42 +1,51 @@
 // The page's calls to the server. Paths are relative, so that it works behind a proxy's prefix.
 
-export async function health() {
-  try {
-    return await (await fetch("health")).json();
-  } catch {
-    return { status: "failed", cause: "The server does not answer." };
-  }
-}
+import { setting } from "./settings.js";
+import { createParser } from "./vendor/eventsource-parser.js";
 
-export async function modelName() {
-  return (await (await fetch("v1/models")).json()).data[0].id;
-}
+const PATIENCE = 10_000; // milliseconds for an answer that takes no work
 
-// Yields the choice of each chunk. Throws unless the reply reaches its end.
-export async function* chat(messages, signal) {
-  const response = await fetch("v1/chat/completions", {
-    method: "POST",
-    headers: { "Content-Type": "application/json" },
-    body: JSON.stringify({ messages, stream: true }),
-    signal,
+async function call(path, options) {
+  // A header holds bytes, and the server compares the key's UTF-8.
+  const key = String.fromCharCode(...new TextEncoder().encode(setting("key").trim()));
+  const headers = { "Content-Type": "application/json", ...(key && { "X-Api-Key": key }) };
+  const response = await fetch(path, { headers, ...options }).catch(() => {
+    throw new Error("The server does not answer.");
   });
-  if (!response.ok) throw new Error((await response.json()).error.message);
-  for await (const line of lines(response.body)) {
-    if (line === "data: [DONE]") return;
-    if (!line.startsWith("data: ")) continue;
-    const chunk = JSON.parse(line.slice("data: ".length));
-    if (chunk.error) throw new Error(chunk.error.message);
-    yield chunk.choices[0];
-  }
-  throw new Error("The connection closed before the reply ended.");
+  if (response.ok) return response;
+  const body = await response.json().catch(() => null); // a proxy's errors are not JSON
+  const message = body?.error?.message ?? `The server answered with status ${response.status}.`;
+  throw Object.assign(new Error(message), { status: response.status, body });
 }
 
-async function* lines(body) {
+const get = async (path) => (await call(path, { signal: AbortSignal.timeout(PATIENCE) })).json();
+
+export const status = () => get("ui/status");
+
+export const health = () =>
+  get("health").catch((error) =>
+    error.body?.status ? error.body : { status: "failed", cause: error.message },
+  );
+
+// Throws if the server refuses. Else gives the reply's chunks, which throw unless they reach the end.
+export async function complete(fields, signal) {
+  const body = JSON.stringify({ ...fields, stream: true, stream_options: { include_usage: true } });
+  return chunks((await call("v1/chat/completions", { method: "POST", body, signal })).body);
+}
+
+async function* chunks(body) {
   const reader = body.pipeThrough(new TextDecoderStream()).getReader();
-  let rest = "";
-  for (let read = await reader.read(); !read.done; read = await reader.read()) {
-    const whole = (rest + read.value).split("\n");
-    rest = whole.pop();
-    yield* whole;
+  const events = [];
+  const parser = createParser({ onEvent: (event) => events.push(event.data) });
+  for (;;) {
+    const { done, value } = await reader.read().catch(() => ({ done: true }));
+    if (done) throw new Error("The connection closed before the reply ended.");
+    parser.feed(value);
+    for (const data of events.splice(0)) {
+      if (data === "[DONE]") return;
+      const chunk = JSON.parse(data);
+      if (chunk.error) throw new Error(chunk.error.message);
+      yield chunk;
+    }
   }
 }

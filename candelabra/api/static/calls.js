@@ -1,0 +1,43 @@
+// A reply's tool calls. The page runs no tool: the reader types each result.
+
+import { focusDraft } from "./composer.js";
+import { element, find } from "./dom.js";
+import { codeBlock } from "./markdown.js";
+
+function card(call) {
+  const node = codeBlock(call.arguments, "json", call.name);
+  find(".code-header span", node).dataset.icon = "wrench";
+  node.classList.add("call");
+  return node;
+}
+
+function resultsForm(reply, answerCalls) {
+  const fields = reply.tool_calls.map(() => element("textarea", { rows: 1 }));
+  const labels = reply.tool_calls.map(({ name }, i) => element("label", {}, `Result of ${name}`, fields[i]));
+  async function onsubmit(event) {
+    event.preventDefault();
+    const results = reply.tool_calls.map(({ id }, i) => ({
+      role: "tool",
+      tool_call_id: id,
+      content: fields[i].value,
+    }));
+    if (await answerCalls(reply, results)) focusDraft();
+  }
+  return element("form.results", { onsubmit }, ...labels, element("button.asks", {}, "Return results"));
+}
+
+export function callsView(reply, answerCalls) {
+  const node = element("div.calls");
+  let shown = "";
+  return {
+    node,
+    update({ last }) {
+      const calls = reply.tool_calls ?? [];
+      const awaited = last && calls.length > 0 && reply.finish === "tool_calls";
+      const wanted = JSON.stringify([calls, awaited]);
+      if (wanted === shown) return;
+      shown = wanted;
+      node.replaceChildren(...calls.map(card), ...(awaited ? [resultsForm(reply, answerCalls)] : []));
+    },
+  };
+}

@@ -1,0 +1,112 @@
+// Conversations in IndexedDB. Each message is a record of its own, which only the tab that made it writes,
+// so two tabs cannot overwrite each other. Images lie apart, so that a search does not read them.
+
+import { newId } from "./conversation.js";
+import { openDB } from "./vendor/idb.js";
+
+const STORES = ["conversations", "messages", "images"];
+const within = (id) => IDBKeyRange.bound([id], [id, []]); // the keys [conversation, any message]
+
+let connection = null;
+
+function connect() {
+  return openDB("candelabra", 1, {
+    upgrade: (database) => STORES.forEach((name) => database.createObjectStore(name)),
+    blocking(_, __, { target }) {
+      target.close(); // a later release waits to upgrade it
+      connection = null;
+    },
+    terminated: () => (connection = null),
+  });
+}
+
+// Runs `work` on the stores. If anything fails, nothing has changed.
+async function transact(mode, work) {
+  let transaction;
+  try {
+    transaction = (await (connection ??= connect())).transaction(STORES, mode);
+  } catch (error) {
+    connection = null;
+    throw error;
+  }
+  const stores = Object.fromEntries(STORES.map((name) => [name, transaction.objectStore(name)]));
+  try {
+    return (await Promise.all([work(stores), transaction.done]))[0];
+  } catch (error) {
+    try {
+      transaction.abort();
+    } catch {} // it has ended already
+    throw transaction.error ?? error;
+  }
+}
+
+async function get(stores, id) {
+  const head = await stores.conversations.get(id);
+  if (!head) return null;
+  const messages = await stores.messages.getAll(within(id));
+  const pictured = await stores.images.getAll(within(id));
+  const images = new Map(pictured.map((record) => [record.id, { images: record.images }]));
+  messages.sort((a, b) => a.created - b.created);
+  return { ...head, messages: messages.map((message) => ({ ...message, ...images.get(message.id) })) };
+}
+
+async function put(stores, { messages, ...head }) {
+  await stores.conversations.put(head, head.id);
+  for (const { images, ...message } of messages) {
+    await stores.messages.put(message, [head.id, message.id]);
+    if (images?.length) await stores.images.put({ id: message.id, images }, [head.id, message.id]);
+  }
+}
+
+export const heads = () => transact("readonly", (stores) => stores.conversations.getAll());
+export const read = (id) => transact("readonly", (stores) => get(stores, id));
+export const readTexts = (id) => transact("readonly", (stores) => stores.messages.getAll(within(id)));
+
+// Writes the given fields and messages, and whatever else is missing, as another tab may have deleted it.
+export const write = (conversation, fields, changed) =>
+  transact("readwrite", async (stores) => {
+    const head = await stores.conversations.get(conversation.id);
+    const stored = new Set((await stores.messages.getAllKeys(within(conversation.id))).map(([, id]) => id));
+    const messages = conversation.messages.filter((one) => changed.includes(one) || !stored.has(one.id));
+    await put(stores, { ...(head ?? conversation), ...fields, messages });
+  });
+
+export const remove = (id) =>
+  transact("readwrite", async (stores) => {
+    await stores.conversations.delete(id);
+    await stores.messages.delete(within(id));
+    await stores.images.delete(within(id));
+  });
+
+function substance({ parent, role, content, reasoning, images, tool_calls }) {
+  const calls = (tool_calls ?? []).map((call) => [call.name, call.arguments]);
+  return JSON.stringify([parent, role, content, reasoning ?? "", images ?? [], calls]);
+}
+
+// Adds what is new and replaces nothing: a conversation that contradicts the stored one becomes a copy.
+// Gives the number of conversations that were added or added to.
+export const merge = (conversations) =>
+  transact("readwrite", async (stores) => {
+    let changed = 0;
+    for (const incoming of conversations) {
+      const stored = await get(stores, incoming.id);
+      const known = new Map(stored?.messages.map((message) => [message.id, substance(message)]));
+      const fresh = incoming.messages.filter(({ id }) => !known.has(id));
+      const differs = (message) => known.has(message.id) && known.get(message.id) !== substance(message);
+      if (!stored) {
+        await put(stores, incoming);
+      } else if (incoming.messages.some(differs)) {
+        await put(stores, { ...incoming, id: newId(), title: `${incoming.title} (imported)` });
+      } else if (fresh.length) {
+        await put(stores, {
+          ...stored,
+          updated: Math.max(stored.updated, incoming.updated),
+          messages: fresh,
+        });
+      } else {
+        continue;
+      }
+      changed += 1;
+    }
+    return changed;
+  });

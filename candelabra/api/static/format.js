@@ -1,0 +1,92 @@
+// The export format, which docs/chat-page.md describes. Every later release must read version 1.
+
+import * as v from "./vendor/valibot.js";
+
+const FORMAT = "candelabra-chats";
+const VERSION = 1;
+
+const Id = v.pipe(v.string(), v.nonEmpty("it is empty"));
+const Time = v.pipe(v.number(), v.minValue(0), v.maxValue(8.64e15));
+const Image = v.pipe(
+  v.string(),
+  v.regex(/^data:image\/(png|jpeg|webp|gif);base64,/, "it is not an embedded image"),
+);
+const STATS = `prompt_tokens cached_tokens tokens accepted_drafts rejected_drafts
+  first_token_seconds reasoning_seconds decode_seconds`.split(/\s+/);
+
+// Loose objects keep the fields that they do not name.
+const Message = v.looseObject({
+  id: Id,
+  parent: v.nullish(Id),
+  role: v.picklist(["user", "assistant", "tool"]),
+  created: Time,
+  content: v.string(),
+  images: v.nullish(v.array(Image)),
+  reasoning: v.nullish(v.string()),
+  tool_calls: v.nullish(v.array(v.looseObject({ id: v.string(), name: v.string(), arguments: v.string() }))),
+  tool_call_id: v.nullish(v.string()),
+  model: v.nullish(v.string()),
+  finish: v.nullish(v.string()),
+  error: v.nullish(v.string()),
+  stats: v.nullish(v.looseObject(Object.fromEntries(STATS.map((name) => [name, v.nullish(v.number())])))),
+});
+const Export = v.looseObject({
+  conversations: v.array(
+    v.looseObject({
+      id: Id,
+      title: v.string(),
+      updated: Time,
+      current: v.nullish(Id),
+      messages: v.array(Message),
+    }),
+  ),
+});
+
+// In parts, because one string could not hold a large collection of images.
+export function writeExport(conversations) {
+  const parts = conversations.map((one, index) => (index ? ",\n" : "") + JSON.stringify(one, null, 1));
+  const head = `{"format": "${FORMAT}", "version": ${VERSION}, "conversations": [\n`;
+  return new Blob([head, ...parts, "\n]}\n"], { type: "application/json" });
+}
+
+// The conversations in a file's bytes. Throws what is wrong with it, unless all of it is right.
+export function readExport(bytes) {
+  const data = parse(bytes);
+  if (data?.format !== FORMAT) throw new Error("it is not an export of Candelabra's chat page");
+  if (data.version !== VERSION) {
+    const newer = data.version > VERSION ? "; a later release of Candelabra wrote it" : "";
+    throw new Error(`its version is ${JSON.stringify(data.version)}, and this page reads ${VERSION}${newer}`);
+  }
+  const [issue] = v.safeParse(Export, data, { abortEarly: true }).issues ?? [];
+  if (issue) {
+    const fault = issue.input === undefined ? "it is missing" : issue.message.slice(0, 200);
+    throw new Error(`at ${v.getDotPath(issue)}: ${fault}`);
+  }
+  data.conversations.forEach(checkTree);
+  return data.conversations;
+}
+
+function parse(bytes) {
+  // Windows' editors and shells save UTF-16, with a byte order mark.
+  const encoding = { "255,254": "utf-16le", "254,255": "utf-16be" }[bytes.slice(0, 2).join()] ?? "utf-8";
+  try {
+    return JSON.parse(new TextDecoder(encoding, { fatal: true }).decode(bytes));
+  } catch (error) {
+    throw new Error(
+      error instanceof SyntaxError ? `it is not JSON (${error.message})` : "it is not UTF-8 text",
+    );
+  }
+}
+
+function checkTree({ messages }, index) {
+  const followers = Map.groupBy(messages, (message) => (message.parent ??= null));
+  const reached = new Set([null]);
+  for (const id of reached) for (const message of followers.get(id) ?? []) reached.add(message.id);
+  const seen = new Set();
+  for (const [place, { id, parent }] of messages.entries()) {
+    const where = `at conversations.${index}.messages.${place}`;
+    if (seen.has(id)) throw new Error(`${where}: its id is used twice`);
+    if (!reached.has(parent)) throw new Error(`${where}: its parents do not lead to a first message`);
+    seen.add(id);
+  }
+}

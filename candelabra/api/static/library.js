@@ -1,0 +1,115 @@
+// All conversations: the database's, overlaid with the changes that it has not taken yet.
+// So when storage is full or broken, everything can still be read, continued and exported.
+
+import * as database from "./database.js";
+
+const opened = new Map(); // id → the one object that this tab changes
+const unsaved = new Map(); // id → { fields, messages }
+const ours = new WeakSet(); // messages that this tab writes, so that the database cannot know better
+const tabs = new BroadcastChannel("candelabra");
+let writing = Promise.resolve();
+
+// Events: "change" for any, and "elsewhere" for one that was not made on an opened conversation.
+export const library = Object.assign(new EventTarget(), { failure: null, unreadable: false });
+const announce = (type) => library.dispatchEvent(new Event(type));
+
+function changedElsewhere() {
+  announce("change");
+  announce("elsewhere");
+}
+
+// Changes the conversation's `fields`, and keeps `messages`, new or changed.
+export function save(conversation, fields = {}, messages = []) {
+  Object.assign(conversation, fields);
+  for (const message of messages.filter((message) => !ours.has(message))) {
+    ours.add(message);
+    conversation.messages.push(message);
+  }
+  const earlier = unsaved.get(conversation.id) ?? { fields: {}, messages: [] };
+  opened.set(conversation.id, conversation);
+  unsaved.set(conversation.id, {
+    fields: { ...earlier.fields, ...fields },
+    messages: [...new Set([...earlier.messages, ...messages])],
+  });
+  return flush();
+}
+
+export const flush = () => (writing = writing.then(writeUnsaved));
+
+async function writeUnsaved() {
+  let failure = null;
+  for (const [id, change] of [...unsaved]) {
+    try {
+      await database.write(opened.get(id), change.fields, change.messages);
+      if (unsaved.get(id) === change) unsaved.delete(id);
+      tabs.postMessage(null);
+    } catch (error) {
+      failure = error;
+    }
+  }
+  library.failure = failure;
+  announce("change");
+}
+
+export async function list() {
+  const stored = await database.heads().catch(() => null);
+  const heads = new Map(stored?.map((head) => [head.id, head]));
+  library.unreadable = !stored;
+  for (const [id, { fields }] of unsaved) heads.set(id, { ...(heads.get(id) ?? opened.get(id)), ...fields });
+  return [...heads.values()].sort((a, b) => b.updated - a.updated);
+}
+
+async function read(id) {
+  const live = opened.get(id);
+  const pending = unsaved.get(id);
+  const stored = await database.read(id).catch((error) => live ?? Promise.reject(error));
+  if (!stored && !pending && !unsaved.has(id)) opened.delete(id);
+  if (!stored) return opened.get(id) ?? null;
+  if (!live) return stored;
+  const byId = new Map(live.messages.map((message) => [message.id, message]));
+  for (const message of stored.messages) {
+    const held = byId.get(message.id);
+    if (!held) live.messages.push(message);
+    else if (!ours.has(held)) Object.assign(held, message);
+  }
+  live.title = unsaved.get(id)?.fields.title ?? stored.title;
+  return live;
+}
+
+// Null if there is none.
+export async function open(id) {
+  const conversation = await read(id);
+  if (conversation && !opened.has(id)) opened.set(id, conversation);
+  return conversation && opened.get(id);
+}
+
+// What can be read of these conversations.
+export async function readAll(heads) {
+  return (await Promise.all(heads.map(({ id }) => read(id).catch(() => null)))).filter(Boolean);
+}
+
+export async function texts(id) {
+  const messages = unsaved.has(id) ? opened.get(id).messages : await database.readTexts(id).catch(() => []);
+  return messages.map((message) => message.content);
+}
+
+export async function remove(id) {
+  await writing;
+  await database.remove(id).catch((error) => unsaved.has(id) || Promise.reject(error));
+  unsaved.delete(id);
+  opened.delete(id);
+  tabs.postMessage(null);
+  await flush(); // there may be room now
+  changedElsewhere();
+}
+
+export async function add(conversations) {
+  await flush();
+  const changed = await database.merge(conversations);
+  tabs.postMessage(null);
+  changedElsewhere();
+  return changed;
+}
+
+tabs.addEventListener("message", changedElsewhere);
+addEventListener("beforeunload", (event) => library.failure && event.preventDefault());

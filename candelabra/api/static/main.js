@@ -1,0 +1,41 @@
+// Start the page, follow its address, and take the keyboard's shortcuts.
+
+import { showChat, stop } from "./chat.js";
+import { focusDraft } from "./composer.js";
+import { find } from "./dom.js";
+import { watchServer } from "./monitor.js";
+import "./readiness.js";
+import { linkedChat, NEW_CHAT, STATUS } from "./route.js";
+import { closeDrawer, focusSearch } from "./sidebar.js";
+import { showStatus } from "./status.js";
+
+async function follow() {
+  const status = location.hash === STATUS;
+  find("#chat").hidden = status;
+  find("#status").hidden = !status;
+  find("#open-status").ariaCurrent = status ? "page" : null;
+  if (status) return showStatus();
+  focusDraft();
+  await showChat(linkedChat());
+}
+
+addEventListener("keydown", (event) => {
+  if (find("dialog[open]") || event.defaultPrevented || event.isComposing) return;
+  const command = event.ctrlKey || event.metaKey;
+  const key = event.key?.toLowerCase(); // autofill sends none
+  if (command && !event.shiftKey && key === "k") {
+    focusSearch();
+  } else if (command && event.shiftKey && key === "o") {
+    location.hash = NEW_CHAT;
+    closeDrawer();
+    focusDraft();
+  } else {
+    if (key === "escape" && !event.target.closest("#sidebar, #status")) stop();
+    return;
+  }
+  event.preventDefault();
+});
+
+addEventListener("hashchange", follow);
+watchServer();
+follow();

@@ -1,0 +1,54 @@
+// Say why the server cannot be asked yet: each rank's loading bar, a failure, or a missing key.
+
+import { element, find, setChildren, setText } from "./dom.js";
+import { monitor } from "./monitor.js";
+import { changeSetting, setting } from "./settings.js";
+import { size } from "./units.js";
+
+const bars = [];
+
+function bar({ rank, phase, loaded, total }) {
+  const node = (bars[rank] ??= element(
+    "label.rank",
+    {},
+    element("span"),
+    element("span"),
+    element("progress"),
+  ));
+  const [name, bytes, progress] = node.children;
+  setText(name, `Rank ${rank}: ${phase}`);
+  setText(bytes, total ? size(loaded, total) : "");
+  progress.value = total ? loaded / total : 0;
+  return node;
+}
+
+function draw() {
+  const { health, status, needsKey } = monitor;
+  const restart = health.status === "recovering" && status?.restarts.at(-1);
+  const state = needsKey && health.status === "ready" ? "locked" : health.status;
+  const headline = {
+    loading: "Loading the model…",
+    recovering: "Restarting the ranks. Replies in progress will go on.",
+    failed: "The model is not available.",
+  };
+  document.body.dataset.state = state;
+  setText(find("#state"), state);
+  if (status) setText(find("#model"), status.model);
+
+  find("#readiness").hidden = state === "ready";
+  setText(find("#headline"), headline[state] ?? "");
+  setText(find("#cause"), (restart ? restart.cause : health.cause) ?? "");
+  setChildren(find("#bars"), (health.ranks ?? []).map(bar));
+  find("#key-form").hidden = !needsKey;
+  setText(
+    find("#key-note"),
+    setting("key") ? "The server refused that key." : "This server needs an API key.",
+  );
+}
+
+find("#key-form").addEventListener("submit", (event) => {
+  event.preventDefault();
+  changeSetting("key", find("#key-form input").value);
+  find("#draft").focus();
+});
+monitor.addEventListener("change", draw);

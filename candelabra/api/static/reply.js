@@ -1,0 +1,64 @@
+// Turn messages into a request, and the chunks of its answer into a message.
+
+import { requestFields, setting } from "./settings.js";
+
+function forServer({ role, content, images, reasoning, tool_calls, tool_call_id }) {
+  const parts = (images ?? []).map((url) => ({ type: "image_url", image_url: { url } }));
+  const calls = tool_calls?.map(({ id, name, arguments: text }) => ({
+    id,
+    type: "function",
+    function: { name, arguments: text },
+  }));
+  return {
+    role,
+    content: parts.length ? [...parts, { type: "text", text: content }] : content,
+    reasoning_content: reasoning,
+    tool_calls: calls,
+    tool_call_id,
+  };
+}
+
+export function request(line) {
+  const system = setting("system").trim() ? [{ role: "system", content: setting("system") }] : [];
+  // A reply that ended before its first word would teach the model to say nothing.
+  const said = line.filter(
+    ({ role, content, tool_calls }) => role !== "assistant" || content || tool_calls?.length,
+  );
+  return { ...requestFields(), messages: [...system, ...said.map(forServer)] };
+}
+
+function addDelta(reply, { content, reasoning_content, tool_calls }) {
+  if (content) reply.content += content;
+  if (reasoning_content) reply.reasoning = (reply.reasoning ?? "") + reasoning_content;
+  for (const { index, id, function: part } of tool_calls ?? []) {
+    const call = ((reply.tool_calls ??= [])[index] ??= { id, name: "", arguments: "" });
+    call.name += part.name ?? "";
+    call.arguments += part.arguments ?? "";
+  }
+}
+
+// Fills `reply`, and calls `changed` as it grows. `started` is the clock when the request was sent.
+export async function receive(chunks, reply, started, changed) {
+  const stats = (reply.stats = { tokens: 0 });
+  const seconds = () => Math.round(performance.now() - started) / 1000;
+  for await (const { choices, usage, model } of chunks) {
+    const [choice] = choices;
+    reply.model = model;
+    if (choice && !choice.delta.role) {
+      stats.first_token_seconds ??= seconds();
+      stats.decode_seconds = Math.round(1000 * (seconds() - stats.first_token_seconds)) / 1000;
+      stats.tokens += 1; // a reply that is stopped gets no `usage`
+      if (choice.delta.reasoning_content) stats.reasoning_seconds = stats.decode_seconds;
+      if (choice.finish_reason) reply.finish = choice.finish_reason;
+      addDelta(reply, choice.delta);
+    }
+    if (usage) {
+      stats.tokens = usage.completion_tokens;
+      stats.prompt_tokens = usage.prompt_tokens;
+      stats.cached_tokens = usage.prompt_tokens_details.cached_tokens;
+      stats.accepted_drafts = usage.completion_tokens_details.accepted_prediction_tokens;
+      stats.rejected_drafts = usage.completion_tokens_details.rejected_prediction_tokens;
+    }
+    changed();
+  }
+}

@@ -1,0 +1,34 @@
+// Keep the end of the conversation in view as it grows, unless the reader has moved away from it.
+
+import { find } from "./dom.js";
+
+const scroller = find("#transcript");
+const distance = () => scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight;
+let following = true;
+let lastTop = 0;
+
+function settle() {
+  if (following) scroller.scrollTop = scroller.scrollHeight;
+  lastTop = scroller.scrollTop;
+  find("#to-end").hidden = distance() < 120;
+}
+
+export function followEnd() {
+  following = true;
+  settle();
+}
+
+scroller.addEventListener("scroll", () => {
+  if (distance() < 4) following = true;
+  else if (scroller.scrollTop < lastTop) following = false;
+  settle();
+});
+// What the reader unfolds should stay where it is.
+scroller.addEventListener("click", ({ target }) => {
+  if (target.closest("summary, button") && !target.closest("[aria-busy=true]")) following = false;
+});
+find("#to-end").addEventListener("click", followEnd);
+
+const observer = new ResizeObserver(settle);
+observer.observe(scroller);
+observer.observe(find("#messages"));

@@ -1,0 +1,135 @@
+// The status view: totals, the ranks, plots of the last minutes, and the restarts.
+
+import { element, find, setChildren, setText } from "./dom.js";
+import { monitor } from "./monitor.js";
+import { percent, rate, size } from "./units.js";
+
+const LATE = 3; // seconds without a heartbeat
+
+const whole = (number) => number.toLocaleString("en");
+const share = (part, all) => (all ? percent(part / all) : "–");
+
+// The counters begin anew with a new server, which leaves a gap.
+const perSecond = (total) => (now, before) =>
+  before && total(now.counts) >= total(before.counts)
+    ? (total(now.counts) - total(before.counts)) / (now.time - before.time)
+    : null;
+
+const PLOTS = [
+  {
+    title: "Decode",
+    lines: { "tokens/s": perSecond((counts) => counts.generation_tokens) },
+    show: rate,
+    least: 10,
+  },
+  {
+    title: "Prefill",
+    lines: {
+      "tokens/s": perSecond((counts) => counts.prompt_tokens - counts.prefix_cache_hits),
+      "from cache": perSecond((counts) => counts.prefix_cache_hits),
+    },
+    show: rate,
+    least: 10,
+  },
+  {
+    title: "Queue",
+    lines: {
+      running: ({ gauges }) => gauges.num_requests_running,
+      waiting: ({ gauges }) => gauges.num_requests_waiting,
+    },
+    show: whole,
+    least: 4,
+    tick: (value) => (Number.isInteger(value) ? value : ""),
+  },
+  {
+    title: "KV cache",
+    lines: { "in use": ({ gauges }) => 100 * gauges.kv_cache_usage_perc },
+    show: (value) => `${value.toFixed(1)}%`,
+    least: 10,
+    tick: (value) => `${value}%`,
+  },
+];
+
+const cards = [];
+let plots = null; // a promise, as their library loads with the first visit
+
+function showFacts(list, facts) {
+  Object.entries(facts).forEach(([name, value], index) => {
+    if (!list.children[index]) list.append(element("div", {}, element("dt", {}, name), element("dd")));
+    setText(list.children[index].lastChild, value);
+  });
+}
+
+function rankCard({ device, phase, loaded, total, step, memory, silence }, rank) {
+  const heading = () =>
+    element(
+      "header",
+      {},
+      element("i.flame"),
+      element("h3", {}, `Rank ${rank}`),
+      element("small", {}, device),
+      element("span.phase"),
+    );
+  const card = (cards[rank] ??= element("section.card.rank-card", {}, heading(), element("dl")));
+  const late = phase === "serving" && silence > LATE;
+  card.dataset.pulse = late ? "late" : phase === "serving" ? "steady" : "loading";
+  setText(
+    find(".phase", card),
+    late ? "silent" : phase === "loading" ? `loading ${share(loaded, total)}` : phase,
+  );
+  showFacts(find("dl", card), {
+    Heartbeat: phase === "starting" ? "–" : `${silence.toFixed(1)} s ago`,
+    Memory: memory ? size(memory) : "–",
+    Step: whole(step),
+    Restarts: whole(monitor.status.restarts.filter((restart) => restart.rank === rank).length),
+  });
+  return card;
+}
+
+function showRestarts(restarts) {
+  const list = find("#restarts");
+  const wanted = restarts.map(({ time }) => time).join();
+  if (list.dataset.shown === wanted) return;
+  list.dataset.shown = wanted;
+  const item = ({ time, cause }) =>
+    element("li", {}, element("time", {}, new Date(1000 * time).toLocaleString()), cause);
+  list.replaceChildren(...restarts.map(item).reverse());
+}
+
+async function draw() {
+  if (find("#status").hidden) return;
+  const { status, health, needsKey } = monitor;
+  setText(
+    find("#status-note"),
+    needsKey ? "The status needs an API key. Enter it in the settings." : (health.cause ?? ""),
+  );
+  find("#status-body").classList.toggle("stale", !status);
+  if (!status) return;
+  const { counts } = status;
+  find("#status-body").hidden = false;
+  showFacts(find("#totals"), {
+    "Tokens generated": whole(counts.generation_tokens),
+    "Prompt tokens": whole(counts.prompt_tokens),
+    "Cache hits": share(counts.prefix_cache_hits, counts.prefix_cache_queries),
+    "Drafts accepted": share(counts.spec_decode_num_accepted_tokens, counts.spec_decode_num_draft_tokens),
+    Preemptions: whole(counts.num_preemptions),
+    Context: status.context ? whole(status.context) : "–",
+  });
+  setChildren(find("#ranks"), status.ranks.map(rankCard));
+  showRestarts(status.restarts);
+  plots ??= import("./plot.js").then(({ plot }) => PLOTS.map(plot));
+  setChildren(
+    find("#plots"),
+    (await plots).map((one) => one.node),
+  );
+  for (const one of await plots) one.update(monitor.history);
+}
+
+export function showStatus() {
+  setText(find("#title"), "Status");
+  document.title = "Status – Candelabra";
+  find("#status").focus();
+  draw();
+}
+
+monitor.addEventListener("change", draw);

@@ -1,0 +1,49 @@
+// Export and import, and the warning that offers an export when the browser will not save.
+
+import { element, find, notify, setText } from "./dom.js";
+import { readExport, writeExport } from "./format.js";
+import { add, flush, library, list, readAll } from "./library.js";
+import { count } from "./units.js";
+
+export async function exportChats(heads) {
+  const conversations = await readAll(heads);
+  const missing = heads.length - conversations.length;
+  if (missing) notify(`The browser could not read ${count(missing, "chat")}, which the export lacks.`, true);
+  else if (library.unreadable)
+    notify("The browser's storage cannot be read, so only this tab's chats are exported.", true);
+  else if (!heads.length) notify("There are no chats to export.");
+  if (!conversations.length) return;
+  const href = URL.createObjectURL(writeExport(conversations));
+  const name = heads.length === 1 ? heads[0].title.slice(0, 60) : new Date().toISOString().slice(0, 10);
+  element("a", { href, download: `candelabra-${name.replace(/[^\p{L}\p{N}]+/gu, "-")}.json` }).click();
+  setTimeout(() => URL.revokeObjectURL(href), 60_000);
+}
+
+const reason = (error) =>
+  error.name === "QuotaExceededError" ? "the browser's storage is full" : error.message;
+
+async function importChats(file) {
+  try {
+    const conversations = readExport(new Uint8Array(await file.arrayBuffer()));
+    const changed = await add(conversations);
+    const known = conversations.length - changed;
+    notify(`Imported ${count(changed, "chat")}.${known ? ` Already here: ${known}.` : ""}`);
+  } catch (error) {
+    notify(`Nothing was imported from ${file.name}: ${reason(error)}`, true);
+  }
+}
+
+for (const button of document.querySelectorAll(".export-all")) {
+  button.addEventListener("click", async () => exportChats(await list()));
+}
+find("#import").addEventListener("click", () => find("#import-file").click());
+find("#import-file").addEventListener("change", async ({ target }) => {
+  if (target.files.length) await importChats(target.files[0]);
+  target.value = "";
+});
+
+find("#save-again").addEventListener("click", flush);
+library.addEventListener("change", () => {
+  find("#unsaved").hidden = !library.failure;
+  if (library.failure) setText(find("#unsaved-cause"), reason(library.failure).replace(/\.$/, ""));
+});

@@ -1,0 +1,45 @@
+import pytest
+
+from candelabra.comm.messages import Heartbeat
+from candelabra.runtime.metrics import Metrics
+from tests.api.fake import serve_agent
+from tests.page.browser import chromium, tab
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as browser:
+        yield browser
+
+
+@pytest.fixture(scope="package")
+def two_ranks(tmp_path_factory):
+    with serve_agent(tmp_path_factory.mktemp("model"), devices=(0, 1)) as server:
+        yield server
+
+
+def serving(server):
+    """Gives the scripted engine what the status view reads."""
+    engine, ranks = server.engine, len(server.service.settings.devices)
+    engine.reset()
+    engine.heartbeats = [Heartbeat("serving", 1, 1, 0)] * ranks
+    engine.silence, engine.restarts, engine.metrics = [0.0] * ranks, [], Metrics("scripted")
+    return server
+
+
+@pytest.fixture
+def server(two_ranks):
+    return serving(two_ranks)
+
+
+@pytest.fixture
+def blank(browser):
+    with tab(browser) as page:
+        yield page
+
+
+@pytest.fixture
+def page(blank, server):
+    server.say("</think>Yes.")
+    blank.goto(server.url)
+    return blank

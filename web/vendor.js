@@ -1,0 +1,55 @@
+// Write the chat page's libraries into static/vendor, which is committed so that users need no Node.
+
+import { buildSync } from "esbuild";
+import { copyFileSync, mkdirSync, readdirSync, readFileSync, rmSync, writeFileSync } from "node:fs";
+
+const OUT = "../candelabra/api/static/vendor";
+const MODULES = {
+  dompurify: `export { default } from "dompurify";`,
+  "eventsource-parser": `export { createParser } from "eventsource-parser";`,
+  highlight: `export { default } from "highlight.js/lib/common";`,
+  idb: `export { openDB } from "idb";`,
+  katex: `export { render } from "katex";`,
+  marked: `export { Marked } from "marked";`,
+  uplot: `export { default } from "uplot";`,
+  valibot: `export { array, getDotPath, looseObject, maxValue, minValue, nonEmpty, nullish, number, picklist,
+    pipe, regex, safeParse, string } from "valibot";`,
+};
+const ICONS = `activity arrow-down arrow-up check chevron-left chevron-right copy download image-plus lightbulb
+  panel-left pencil refresh-cw search sliders-horizontal square square-pen trash-2 upload wrench x`;
+
+const read = (path) => readFileSync(`node_modules/${path}`, "utf8");
+
+function iconRule(name) {
+  const svg = read(`lucide-static/icons/${name}.svg`).replace(/<!--.*?-->|class=".*?"/g, "");
+  const line = svg.trim().replace(/\s+/g, " ").replaceAll('"', "'");
+  return `[data-icon="${name}"]{--icon:url("data:image/svg+xml,${line}")}`;
+}
+
+rmSync(OUT, { recursive: true, force: true });
+mkdirSync(`${OUT}/fonts`, { recursive: true });
+
+for (const [name, contents] of Object.entries(MODULES)) {
+  const stdin = { contents, resolveDir: "." };
+  buildSync({ stdin, outfile: `${OUT}/${name}.js`, bundle: true, minify: true, format: "esm" });
+}
+
+// Every browser that runs the page reads WOFF2, so KaTeX's other font files stay behind.
+const katex = read("katex/dist/katex.min.css").replace(/,url\([^)]*\.(woff|ttf)\) format\("\w+"\)/g, "");
+const styles = [katex, read("uplot/dist/uPlot.min.css"), ...ICONS.split(/\s+/).map(iconRule)];
+writeFileSync(`${OUT}/styles.css`, `${styles.join("\n")}\n`);
+for (const [font] of katex.matchAll(/fonts\/[\w-]+\.woff2/g)) {
+  copyFileSync(`node_modules/katex/dist/${font}`, `${OUT}/${font}`);
+}
+
+const { dependencies } = JSON.parse(readFileSync("package.json", "utf8"));
+const licences = Object.entries(dependencies).map(([name, version]) => {
+  const file = readdirSync(`node_modules/${name}`).find((file) => /^licen[cs]e(\.\w+)?$/i.test(file));
+  return `======== ${name} ${version}\n\n${read(`${name}/${file}`).trim()}\n`;
+});
+const fonts = `======== fonts/KaTeX_*
+
+Copyright (c) 2009-2010 Design Science, Inc. and 2014-2018 Khan Academy. Under the SIL Open Font License,
+Version 1.1 (https://openfontlicense.org); each file holds its own notice.
+`;
+writeFileSync(`${OUT}/LICENSES.txt`, [...licences, fonts].join("\n"));
