@@ -41,6 +41,15 @@ def read_json(path: Path) -> dict[str, Any]:
     return value
 
 
+def read_image_settings(folder: Path) -> tuple[dict[str, Any], Path]:
+    """The image processor's, and their file. transformers 5 nests them in the processor's."""
+    path = folder / "processor_config.json"
+    if path.exists() and isinstance(nested := read_json(path).get("image_processor"), dict):
+        return nested, path
+    path = folder / "preprocessor_config.json"
+    return read_json(path) if path.exists() else {}, path
+
+
 def indexed_files(folder: Path) -> list[str] | None:
     """The shards that the folder's index names, if it has one."""
     if not (folder / INDEX).exists():

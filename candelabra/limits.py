@@ -5,6 +5,7 @@ MAX_LOGPROBS = 20  # alternatives reported for one token
 MAX_LOGIT_BIAS = 1024  # biased tokens in one request
 MAX_DRAFTS = 8  # tokens guessed for one sequence in one step
 USUAL_DRAFTS = 4  # the most of the MTP head, unless the user says otherwise
+USUAL_PIXELS = 2048 * 2048  # a larger image is scaled down, unless the user says otherwise
 
 # Row 0, page 0 and state slot 0 belong to no sequence: the padding of a recorded step writes there.
 NULL = 0

@@ -23,6 +23,8 @@ class Settings(Struct, frozen=True, kw_only=True):
     isq: Isq | None = None
     fp8_cache: bool = False
     yarn_factor: float | None = None
+    max_images: int | None = None  # in a prompt; with 0, the vision tower is not loaded
+    max_pixels: int | None = None  # of an image; None: the checkpoint's, up to limits.USUAL_PIXELS
 
     # None: chosen from the device and the memory at hand.
     max_model_len: int | None = None

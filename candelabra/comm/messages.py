@@ -53,6 +53,26 @@ class Sampling(Struct, frozen=True, kw_only=True):
         return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
 
 
+class Image(Struct, frozen=True, array_like=True):
+    """Where one lies in a prompt, and its size in tokens."""
+
+    start: int
+    rows: int
+    columns: int
+
+    @property
+    def end(self) -> int:
+        return self.start + self.rows * self.columns
+
+
+class Look(Struct):
+    """A row's advance has tokens of this image."""
+
+    row: int
+    image: Image
+    pixels: bytes | None  # RGB, line after line; None if they are those that were sent last
+
+
 class Admit(Struct):
     """Give a row of the device's tables to a sequence."""
 
@@ -62,6 +82,7 @@ class Admit(Struct):
     prompt: list[int]
     reply: list[int]  # so far
     stop_tokens: frozenset[int] = frozenset()
+    images: list[Image] = []
 
 
 class Advance(Struct, array_like=True):
@@ -91,6 +112,7 @@ class Step(Struct, tag=True):
     slot_copies: list[tuple[int, int]]
     advances: list[Advance]
     price: float = 1  # a draft is worth verifying if it is likelier than this to become a token
+    looks: list[Look] = []  # in their order, before the advances
 
 
 class Logprobs(Struct, array_like=True):
@@ -142,6 +164,7 @@ class Capacity(Struct, frozen=True):
     max_num_batched_tokens: int
     pages: int  # neither count includes the null entry
     slots: int  # 0 for a model without recurrent state
+    image_tokens: int = 0  # of the largest image; 0 for a model that cannot see
 
 
 class Ready(Struct, tag=True):

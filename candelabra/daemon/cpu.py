@@ -31,7 +31,7 @@ class CpuPlatform:
 
     def __init__(self, settings: Settings, rank: int) -> None:
         self._rank, self._ranks = rank, len(settings.devices)
-        threads = settings.threads or max(1, host.usable_cores() // self._ranks)
+        threads = self._threads = settings.threads or max(1, host.usable_cores() // self._ranks)
         usable = [*usable_isas(), "reference"]
         kernels = usable[0] if settings.kernels == "auto" else settings.kernels
         if kernels not in usable:
@@ -66,3 +66,5 @@ class CpuPlatform:
 
     def finish(self, runner: Runner) -> None:
         self.ops.run(runner.rehearsal([1]))
+        if runner.images:
+            runner.images.threads = self._threads

@@ -17,6 +17,9 @@ from candelabra.models.mtp import saved_at
 from candelabra.ops.interface import Program, Reading
 from candelabra.ops.operands import Batch, Picks, SamplingTables
 
+FIELDS = 7  # that are staged for a sequence, besides a position for each draft
+PADDING = NULL, NULL, 0, 0
+
 
 class Drafter:
     """It samples with the reply's own noise, so where the head is right about the logits, its draft wins."""
@@ -33,7 +36,7 @@ class Drafter:
         floats, ints = (ops.empty(table.shape, table.dtype) for table in (tables.floats, tables.ints))
         self._tables = replace(tables, floats=floats, ints=ints)
         most = self.buckets[-1]
-        self._staged = ops.empty([(self._mtp.depth + 4) * most], torch.int32)
+        self._staged = ops.empty([(FIELDS + self._mtp.depth) * most], torch.int32)
         self._starts = ops.upload(torch.arange(most + 1, dtype=torch.int32))
         self._inputs = ops.upload(
             -1 - torch.arange(self._mtp.depth, dtype=torch.int32)[:, None].expand(-1, most)
@@ -67,7 +70,9 @@ class Drafter:
         depth = min(max(p.row.predicted for p in chosen), min(p.advance.drafts for p in chosen))
         for part in chosen:
             part.row.predicted = min(part.row.predicted, depth)
-        bucket = self._stage([(p.row.index, p.row.slot, p.start + len(p.tokens)) for p in chosen])
+        bucket = self._stage(
+            [(p.row.index, p.row.slot, p.start + len(p.tokens), p.row.shifts.last) for p in chosen]
+        )
         for index in range(depth):
             self.program(bucket, index)()
         if any(part.row.guide for part in chosen):
@@ -84,7 +89,7 @@ class Drafter:
         return self._programs[bucket, index]
 
     def rehearsal(self, count: int) -> Program:
-        return partial(self._pass, self._stage([(NULL, NULL, 0)] * min(count, self.buckets[-1])), 0)
+        return partial(self._pass, self._stage([PADDING] * min(count, self.buckets[-1])), 0)
 
     def rehearse(self, recorded: bool) -> None:
         for bucket in self.buckets:
@@ -92,32 +97,33 @@ class Drafter:
             for index in range(self._mtp.depth):
                 (self.program(bucket, index) if recorded else partial(self._pass, bucket, index))()
 
-    def _stage(self, sequences: list[tuple[int, int, int]]) -> int:
-        """Each is (row, slot, position of the sampled token), as they are if no draft was accepted."""
+    def _stage(self, sequences: list[tuple[int, int, int, int]]) -> int:
+        """Each is (row, slot, position of the sampled token if no draft was accepted, its shift)."""
         bucket = self._ops.bucket(len(sequences))
         columns = [
             [
+                *[shift] * 3,
                 row,
                 SAMPLE if row != NULL else 0,
                 saved_at(slot, 0),
                 *range(position, position + self._mtp.depth + 1),
             ]
-            for row, slot, position in sequences + [(NULL, NULL, 0)] * (bucket - len(sequences))
+            for row, slot, position, shift in sequences + [PADDING] * (bucket - len(sequences))
         ]
         self._ops.write(
             self._columns(bucket), torch.tensor(list(zip(*columns, strict=True)), dtype=torch.int32)
         )
         return bucket
 
-    def _columns(self, count: int) -> Tensor:  # [row, target, saved vector, then the positions; count]
-        return self._staged[: (self._mtp.depth + 4) * count].view(-1, count)
+    def _columns(self, count: int) -> Tensor:  # [3 shifts, row, target, saved vector, positions; count]
+        return self._staged[: (FIELDS + self._mtp.depth) * count].view(-1, count)
 
     def _pass(self, count: int, index: int) -> None:
         ops, tables, columns = self._ops, self._tables, self._columns(count)
-        rows, targets, saved, *positions = columns
+        rows, targets, saved, *positions = columns[3:]
         x, starts = self._hidden[:count], self._starts[: count + 1]
         if index == 0:
-            ops.add_accepted(columns[2:], rows, tables)
+            ops.add_accepted(columns[5:], rows, tables)
         tokens = self._inputs[index, :count]
         batch = Batch(
             tokens,
@@ -129,6 +135,7 @@ class Drafter:
             self._page_table,
             self._slots,
             tables.last_tokens,
+            shifts=columns[:3] if self._model.tower else None,
         )
         self._mtp.draft(x, saved if index == 0 else None, batch, self._cache)
         # The draft goes where the last token would, one line of the table further down.

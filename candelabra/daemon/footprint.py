@@ -41,8 +41,8 @@ class Footprint:
 class Outline:
     """A model cut down to one layer of each kind, which is quick to build and to rehearse."""
 
-    def __init__(self, config: ModelConfig, source: Generated, drafts: int = 0) -> None:
-        """`drafts` is as for a `Decoder`."""
+    def __init__(self, config: ModelConfig, source: Generated, drafts: int = 0, sees: bool = False) -> None:
+        """`drafts` and `sees` are as for a `Decoder`."""
         self._prefix = "model.language_model" if source.has("model.language_model.embed_tokens") else "model"
         kinds: defaultdict[object, list[int]] = defaultdict(list)
         for index, layer in enumerate(config.layers):
@@ -51,7 +51,7 @@ class Outline:
             kinds[layer, *map(source.scheme, names)].append(index)
         self._kinds = sorted(kinds.values(), key=max)  # the last layer stays last
         self.config = replace(config, layers=[config.layers[kind[0]] for kind in self._kinds])
-        self._drafts, self._source = drafts, copy(source)
+        self._drafts, self._sees, self._source = drafts, sees, copy(source)
         self._source.scheme = cache(lambda module: source.scheme(self._real_name(module)))
 
     def measure(self, platform: Platform, settings: Settings, rank: int, limits: Capacity) -> Footprint:
@@ -62,7 +62,7 @@ class Outline:
                 ops.kv_dtype = torch.float8_e4m3fn
             own = ledger.nbytes
             load = Loader(self.config, self._source, ops, rank, ranks, settings.isq)
-            model = Decoder(load, Alone(rank, ranks), self._drafts)
+            model = Decoder(load, Alone(rank, ranks), self._drafts, self._sees)
             built = ledger.nbytes
             weights, entries = built - own, list(model.cache_entries)
             for index, kind in enumerate(self._kinds):
@@ -74,6 +74,7 @@ class Outline:
             runner = Runner(model, limits, lookups=settings.lookup_drafts)
             platform.warm_up(runner)
             working = own + ledger.nbytes - built - runner.cache.nbytes
+        working += model.tower.scratch_bytes if model.tower else 0
         return Footprint(weights, working, Costs.of(entries), runner)
 
     def _real_name(self, module: str) -> str:

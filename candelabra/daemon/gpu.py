@@ -133,6 +133,8 @@ class GpuPlatform:
         for lengths in runner.largest_step, *prompts:
             runner.rehearsal(lengths)()
         runner.rehearse_decoding(recorded=False)
+        if runner.images and runner.ops.device.type != "meta":
+            runner.images.rehearse()
 
     def finish(self, runner: Runner) -> None:
         self._cuda.launch.freeze()

@@ -24,7 +24,7 @@ class Headers(Generated):
         self._files, self._checkpoint = files, files.checkpoint
 
     def has(self, module: str) -> bool:
-        outside_layers = re.search(r"embed_tokens|lm_head|^mtp\.(fc|norm)$", module)
+        outside_layers = re.search(r"embed_tokens|lm_head|visual\.|^mtp\.(fc|norm)$", module)
         return self._files.has(module) if outside_layers else super().has(module)
 
     def _stored(self, module: str) -> Scheme:

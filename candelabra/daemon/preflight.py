@@ -12,10 +12,11 @@ from candelabra.daemon import plan
 from candelabra.daemon.footprint import Footprint, Outline
 from candelabra.daemon.platform import Platform
 from candelabra.errors import CandelabraError
-from candelabra.limits import USUAL_DRAFTS
+from candelabra.limits import USUAL_DRAFTS, USUAL_PIXELS
 from candelabra.models.config import ModelConfig
 from candelabra.models.generated import Generated
 from candelabra.models.rope import make_rope
+from candelabra.models.vision import tower_name
 from candelabra.settings import Settings
 from candelabra.units import show_size
 
@@ -53,12 +54,19 @@ class Planner:
         self.platform, self.config = platform, config
         self._outline = cache(partial(Outline, config, source))
         self._has_head = config.family.hybrid and (source.has("mtp.fc") or source.has("mtp.norm"))
+        self._vision = config.vision if tower_name(source) else None
 
     def drafts(self, settings: Settings) -> int:
         """The most that the MTP head is to make. With 0, it is not loaded."""
         if settings.mtp_drafts and not self._has_head:
             raise CandelabraError("the checkpoint has no MTP head (`mtp.*`) to draft with: try --lookup")
         return USUAL_DRAFTS * self._has_head if settings.mtp_drafts is None else settings.mtp_drafts
+
+    def image_tokens(self, settings: Settings) -> int:
+        """Of the largest image. With 0, the vision tower is not loaded."""
+        if not self._vision or settings.max_images == 0:
+            return 0
+        return max(1, (settings.max_pixels or USUAL_PIXELS) // self._vision.token_side**2)
 
     def plan(self, settings: Settings, rank: int) -> Plan:
         """With the largest steps that leave a fair cache."""
@@ -80,7 +88,9 @@ class Planner:
         platform, room = self.platform, self.platform.room(settings)
         defaults = platform.max_num_seqs >> halvings, platform.max_num_batched_tokens >> halvings
         limits = plan.wishes(settings, self.config.vocab, make_rope(self.config).context, *defaults)
-        footprint = self._outline(self.drafts(settings)).measure(platform, settings, rank, limits)
+        limits = replace(limits, image_tokens=min(self.image_tokens(settings), limits.max_model_len))
+        outline = self._outline(self.drafts(settings), limits.image_tokens > 0)
+        footprint = outline.measure(platform, settings, rank, limits)
         budget = int((room - footprint.weights - footprint.working) * platform.cache_share)
         return Plan(room, footprint, halvings, limits, plan.fit(settings, limits, footprint.costs, budget))
 
@@ -98,7 +108,7 @@ class Planner:
 
     def _remedies(self, settings: Settings) -> Iterator[Changes]:
         """Each change that is enough by itself, or else the fewest that are together. Then more cards."""
-        changes = dict(_changes(settings, self.drafts(settings) > 0))
+        changes = dict(_changes(settings, self.drafts(settings) > 0, self.image_tokens(settings) > 0))
         if together := self._fewest(settings, {}, changes):
             singles = ({flag: change} for flag, change in changes.items())
             yield from [single for single in singles if self._fits(settings, single)] or [together]
@@ -142,7 +152,7 @@ def _apply(settings: Settings, changes: Changes) -> Settings:
     return replace(settings, **dict(chain(*(change.items() for change in changes.values()))))
 
 
-def _changes(settings: Settings, drafts: bool) -> Iterator[tuple[str, dict[str, object]]]:
+def _changes(settings: Settings, drafts: bool, sees: bool) -> Iterator[tuple[str, dict[str, object]]]:
     """What could save memory or find more, those that cost least first. A later one overrides an earlier."""
     if settings.cache_memory:
         yield "no --cache-memory", {"cache_memory": None}
@@ -155,6 +165,8 @@ def _changes(settings: Settings, drafts: bool) -> Iterator[tuple[str, dict[str, 
         yield "--d 0", {"devices": (0,)}
     if not settings.cpu and settings.gpu_memory_utilization < MOST_UTILIZATION:
         yield f"--gpu-memory-utilization {MOST_UTILIZATION}", {"gpu_memory_utilization": MOST_UTILIZATION}
+    if sees:
+        yield "--limit-mm-per-prompt image=0", {"max_images": 0}
     if drafts:
         yield "--mtp 0", {"mtp_drafts": 0}
     if not settings.fp8_cache:

@@ -3,6 +3,7 @@
 from candelabra.comm.messages import Admit
 from candelabra.daemon.guide import Guide, Guides, Mask
 from candelabra.daemon.lookup import Lookup
+from candelabra.daemon.shifts import Shifts
 from candelabra.errors import RequestError
 
 HOPEFUL = 0.8  # the acceptance expected of the MTP head until it is measured
@@ -15,7 +16,7 @@ class Row:
         self.position = 0  # of the next token to feed
         self.last: int | None = None  # that token, once the host has seen it
         self.folds = 0  # accepted drafts that the recurrent state still lacks
-        self.lookup = lookup
+        self.lookup, self.shifts = lookup, Shifts(admit.images)
         self.predicted = 0  # drafts of the MTP head that wait on the device
         self.acceptance = HOPEFUL  # of those
         self.error = ""

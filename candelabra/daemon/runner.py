@@ -14,6 +14,7 @@ from candelabra.comm.messages import LAST_SAMPLED, SAMPLE, Capacity, Step, StepR
 from candelabra.daemon.drafter import Drafter
 from candelabra.daemon.flight import Flight, Part
 from candelabra.daemon.guide import Guides, Mask
+from candelabra.daemon.images import Images
 from candelabra.daemon.lookup import Lookup, Odds
 from candelabra.daemon.row import Row
 from candelabra.daemon.sampler import Pick, Sampler
@@ -21,6 +22,7 @@ from candelabra.daemon.staging import Span, Staging
 from candelabra.limits import PAGE
 from candelabra.models.cache import Cache
 from candelabra.models.decoder import Decoder
+from candelabra.models.vision import Overlay
 from candelabra.ops.interface import Program
 
 ROOM_FOR_DRAFTS = 32  # a decode step may have this many tokens, however few sequences are allowed
@@ -48,7 +50,8 @@ class Runner:
         self._slots = ops.empty([rows], torch.int32).zero_()
         self.sampler = Sampler(model, self._hidden, rows)
         tables = self._page_table, self._slots, self.sampler.tables.last_tokens
-        self._staging = Staging(ops, tokens, *tables, links=model.mtp is not None)
+        self._staging = Staging(ops, tokens, *tables, links=bool(model.mtp), shifts=bool(model.tower))
+        self.images = model.tower and Images(ops, model.tower, limits.image_tokens, tokens)
         self._drafter = model.mtp and Drafter(model, self.sampler.tables, self._page_table, self._slots)
         self._rows: dict[int, Row] = {}
         self._odds = Odds()
@@ -72,15 +75,17 @@ class Runner:
         self._prepare(step)
         parts = self._parts(step)
         spans = [span for part in parts for span in _spans(part)]
-        decoding = all(len(part.tokens) == 1 for part in parts)
+        decoding = not step.looks and all(len(part.tokens) == 1 for part in parts)
         drafting = any(span.depth or span.folds for span in spans)
         if decoding:
             bucket = self.ops.bucket(len(spans))
             self._staging.write(spans + [Span([0])] * (bucket - len(spans)))
             self.decode(bucket, drafting)()
         else:
+            lengths = [len(span.tokens) for span in spans]
+            overlay = self.images.lay_out(step.looks, parts, sum(lengths)) if self.images else None
             self._staging.write(spans)
-            self.ops.run(self._forward([len(span.tokens) for span in spans], drafting))
+            self.ops.run(self._forward(lengths, drafting, overlay))
 
         if any(part.row.guide for part in parts):
             self._settle()
@@ -102,7 +107,8 @@ class Runner:
     def rehearsal(self, lengths: list[int]) -> Program:
         """Stage a step of sequences this long in the null row. Returns its ops, the sampler's included."""
         self._staging.write([Span([0] * length) for length in lengths])
-        programs = [self._forward(lengths, False), self.sampler.rehearsal(sum(lengths))]
+        overlay = self.images.lay_out([], [], sum(lengths)) if self.images else None
+        programs = [self._forward(lengths, False, overlay), self.sampler.rehearsal(sum(lengths))]
         if self._drafter:
             programs.append(self._drafter.rehearsal(len(lengths)))
 
@@ -193,14 +199,14 @@ class Runner:
             end += len(drafts)
         return picks, masks
 
-    def _forward(self, lengths: list[int], drafting: bool) -> Program:
+    def _forward(self, lengths: list[int], drafting: bool, overlay: Overlay | None = None) -> Program:
         """The ops for what was staged."""
         batch, links = self._staging.view(lengths, drafting)
-        return partial(self.model.forward, self._hidden[: sum(lengths)], batch, self.cache, links)
+        return partial(self.model.forward, self._hidden[: sum(lengths)], batch, self.cache, links, overlay)
 
 
 def _spans(part: Part) -> Iterator[Span]:
     row = part.row
-    yield Span(part.tokens, part.start, row.index, row.slot, 0, row.folds)
+    yield Span(part.tokens, part.start, row.index, row.slot, 0, row.folds, row.shifts)
     for depth, draft in enumerate(part.drafts, 1):
-        yield Span([draft], part.start + depth, row.index, row.slot, depth)
+        yield Span([draft], part.start + depth, row.index, row.slot, depth, 0, row.shifts)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from candelabra.daemon.shifts import Shifts
 from candelabra.limits import NULL
 from candelabra.models.mtp import Links, saved_at
 from candelabra.ops.interface import Ops
@@ -21,29 +22,34 @@ class Span(NamedTuple):
     slot: int = NULL
     depth: int = 0
     folds: int = 0
+    shifts: Shifts = Shifts()
 
 
 class Staging:
-    def __init__(self, ops: Ops, tokens: int, *tables: Tensor, links: bool) -> None:
+    def __init__(self, ops: Ops, tokens: int, *tables: Tensor, links: bool, shifts: bool) -> None:
         """`tables` are the last three of a `Batch`."""
         self._ops, self._tables = ops, tables
-        self._per_token = 3 + len(Links._fields) * links
-        self._inputs = ops.empty([(self._per_token + 3) * tokens + 1], torch.int32)
+        self._links, self._axes = len(Links._fields) * links, 3 * shifts
+        self._inputs = ops.empty([(6 + self._axes + self._links) * tokens + 1], torch.int32)
 
     def write(self, spans: list[Span]) -> None:
         values = [token for span in spans for token in span.tokens]
         values += [p for span in spans for p in range(span.start, span.start + len(span.tokens))]
         values += [span.row for span in spans for _ in span.tokens]
         starts = list(accumulate((len(span.tokens) for span in spans), initial=0))
-        if self._per_token > 3:
+        for axis in range(self._axes):
+            values += [shift for s in spans for shift in s.shifts.of(axis, s.start, len(s.tokens))]
+        if self._links:
             values += _links(spans, starts)
         values += [span.depth for span in spans] + [span.folds for span in spans] + starts
         self._ops.write(self._inputs[: len(values)], torch.tensor(values, dtype=torch.int32))
 
     def view(self, lengths: list[int], drafting: bool) -> tuple[Batch, Links | None]:
         """Of spans this long."""
-        sizes = [sum(lengths)] * self._per_token + [len(lengths)] * 2 + [len(lengths) + 1]
-        tokens, positions, rows, *links, depths, folds, starts = self._inputs[: sum(sizes)].split(sizes)
+        count, seqs = sum(lengths), len(lengths)
+        sizes = [count] * 3 + [self._axes * count] + [count] * self._links + [seqs, seqs, seqs + 1]
+        columns = self._inputs[: sum(sizes)].split(sizes)
+        tokens, positions, rows, shifts, *links, depths, folds, starts = columns
         page_table, slots, last_tokens = self._tables
         drafts = (depths, folds) if drafting else (None, None)
         batch = Batch(
@@ -57,6 +63,7 @@ class Staging:
             slots,
             last_tokens,
             *drafts,
+            shifts.view(3, count) if self._axes else None,
         )
         return batch, Links(*links) if links else None
 

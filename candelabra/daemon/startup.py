@@ -57,7 +57,7 @@ def start(launch: Launch, status: Status) -> tuple[Runner, Ready]:
 
     status.phase = "loading"
     load = Loader(config, files, ops, launch.rank, ranks, settings.isq)
-    model = Decoder(load, group, planner.drafts(settings))
+    model = Decoder(load, group, planner.drafts(settings), planned.limits.image_tokens > 0)
     files.checkpoint.finish()
 
     status.phase = "warming up"

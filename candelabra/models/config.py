@@ -1,13 +1,14 @@
 """What a config.json says about a model, in one form for every architecture."""
 
 from dataclasses import dataclass
+from math import isqrt
 from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
 
 from candelabra.errors import CandelabraError
-from candelabra.files import read_json
+from candelabra.files import read_image_settings, read_json
 from candelabra.models.families import FAMILIES, Family
 
 T = TypeVar("T")
@@ -48,6 +49,25 @@ class LayerConfig:
 
 
 @dataclass(frozen=True)
+class VisionConfig:
+    depth: int
+    width: int
+    heads: int
+    mlp_width: int
+    patch: int  # pixels along a patch's side
+    frames: int  # in a patch
+    merge: int  # patches along a token's side
+    places: int  # along a side of the table of position embeddings
+    theta: float
+    mean: tuple[float, float, float]
+    deviation: tuple[float, float, float]
+
+    @property
+    def token_side(self) -> int:
+        return self.patch * self.merge
+
+
+@dataclass(frozen=True)
 class ModelConfig:
     family: Family
     vocab: int
@@ -68,6 +88,7 @@ class ModelConfig:
     residual_scale: float
     attention_scale: float
     logit_scale: float
+    vision: VisionConfig | None
 
 
 class Entries:
@@ -137,6 +158,30 @@ def read_config(folder: Path, yarn_factor: float | None = None) -> ModelConfig:
         residual_scale=entries.get("residual_multiplier", float, 1.0),
         attention_scale=entries.get("attention_multiplier", float, head_dim**-0.5),
         logit_scale=1 / entries.positive("logits_scaling", 1.0),
+        vision=_vision(entries) if family.sees else None,
+    )
+
+
+def _vision(outer: Entries) -> VisionConfig | None:
+    entries = Entries(outer.get("vision_config", dict, {}), outer.path)
+    if not entries.values or outer.get("language_model_only", bool, False):
+        return None
+    width, heads, merge = map(entries.size, ("hidden_size", "num_heads", "spatial_merge_size"))
+    entries.require(width % (4 * heads) == 0, f"a vision tower {width} wide cannot have {heads} heads")
+    entries.require(merge == 2, f"`spatial_merge_size` is {merge}, and only 2 is supported")
+    processor, colours = Entries(*read_image_settings(outer.path.parent)), tuple[float, float, float]
+    return VisionConfig(
+        depth=entries.size("depth"),
+        width=width,
+        heads=heads,
+        mlp_width=entries.size("intermediate_size"),
+        patch=entries.size("patch_size"),
+        frames=entries.size("temporal_patch_size"),
+        merge=merge,
+        places=isqrt(entries.size("num_position_embeddings")),
+        theta=Entries(entries.get("rope_parameters", dict, {}), outer.path).positive("rope_theta", 10000.0),
+        mean=processor.get("image_mean", colours, (0.5, 0.5, 0.5)),
+        deviation=processor.get("image_std", colours, (0.5, 0.5, 0.5)),
     )
 
 

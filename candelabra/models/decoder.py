@@ -13,13 +13,14 @@ from candelabra.models.loader import Loader
 from candelabra.models.mtp import Links, Mtp
 from candelabra.models.rope import make_rope
 from candelabra.models.sharding import span, vocabulary
+from candelabra.models.vision import Overlay, Tower
 from candelabra.ops.operands import Batch, Matrix
 from candelabra.ops.weight import Weight
 
 
 class Decoder:
-    def __init__(self, load: Loader, group: Collectives, drafts: int = 0) -> None:
-        """With `drafts`, the MTP head is loaded too."""
+    def __init__(self, load: Loader, group: Collectives, drafts: int = 0, sees: bool = False) -> None:
+        """With `drafts`, the MTP head is loaded too, and with `sees` the vision tower."""
         config = self.config = load.config
         self.ops, self.group = load.ops, group
         name = "model.language_model" if load.source.has("model.language_model.embed_tokens") else "model"
@@ -34,11 +35,19 @@ class Decoder:
             Layer(load, f"{name}.layers.{i}", layer, rope) for i, layer in enumerate(config.layers)
         ]
         self.mtp = Mtp(load, group, rope, self._embed, draft_head, drafts) if drafts else None
+        self.tower = Tower(load, group, config.vision) if sees and config.vision else None
         self.cache_entries = [layer.mixer.cache for layer in self.layers]
         if self.mtp:
             self.cache_entries.append(self.mtp.cache)
 
-    def forward(self, x: Tensor, batch: Batch, cache: Cache, links: Links | None = None) -> None:
+    def forward(
+        self,
+        x: Tensor,
+        batch: Batch,
+        cache: Cache,
+        links: Links | None = None,
+        overlay: Overlay | None = None,
+    ) -> None:
         """x [T, H] becomes what the LM head reads."""
         ops, config = self.ops, self.config
         residual = ops.buffer("residual", *x.shape, dtype=torch.float32)
@@ -49,7 +58,7 @@ class Decoder:
                 self.group.all_reduce(update)
             ops.add_norm(x, residual, update, config.residual_scale, weight, config.eps)
 
-        self._embed(residual, batch)
+        self._embed(residual, batch, overlay)
         for index, layer in enumerate(self.layers):
             add_norm(y if index else None, layer.mixer_norm)
             layer.mixer(y, x, cache.layers[index], batch)
@@ -57,7 +66,7 @@ class Decoder:
             layer.feed_forward(y, x)
         add_norm(y, self.norm)
         if self.mtp and links:
-            self.mtp.follow(x, batch, cache, links)
+            self.mtp.follow(x, batch, cache, links, overlay)
 
     def logits(self, x: Tensor, head: Matrix = None) -> Tensor:  # [R, H] -> [ranks, R, logit_width] fp32
         logits = self.ops.buffer("logits", self.group.size, len(x), self.logit_width, dtype=torch.float32)
@@ -65,9 +74,11 @@ class Decoder:
         self.group.all_gather(logits)
         return logits
 
-    def _embed(self, out: Tensor, batch: Batch) -> None:
+    def _embed(self, out: Tensor, batch: Batch, overlay: Overlay | None) -> None:
         self.ops.embed(out, self.embedding, self.tokens.start, self.config.embedding_scale, batch)
         self.group.all_reduce(out)
+        if overlay:
+            self.ops.gather(out, *overlay)
 
 
 def _load_vocabulary(load: Loader, name: str, tokens: range, drafts: bool) -> tuple[Matrix, Matrix, Matrix]:

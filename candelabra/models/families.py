@@ -20,6 +20,7 @@ class Family:
     rotary_share: float = 1.0
     slides: bool = False  # `sliding_window` applies without `use_sliding_window`
     hybrid: bool = False  # most layers are Gated DeltaNet
+    sees: bool = False  # it may have a vision tower
     moe: MoeNames | None = None
     renormalize: bool = True
     unused: tuple[str, ...] = ()  # prefixes of the tensors that generating text does not need
@@ -31,6 +32,7 @@ QWEN3_5 = Family(
     norm_offset=1.0,
     rotary_share=0.25,
     hybrid=True,
+    sees=True,
     unused=("model.visual.", "visual.", "mtp."),
 )
 

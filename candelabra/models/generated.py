@@ -18,7 +18,7 @@ from candelabra.models.stored import Stored
 from candelabra.ops.weight import BITS, Kind, Weight
 
 Json = dict[str, Any]
-# The embedding is never quantized, and the loader makes routers plain whatever they were.
+# The embedding is never quantized, and the loader makes routers and the vision tower plain.
 ALWAYS_PLAIN = (".embed_tokens", ".gate", ".shared_expert_gate", ".router.layer")
 SPREAD = {"int4": 4.6, "int8": 74.0, "fp4": 2.9, "fp8": 0.33}  # of the values in random codes
 SMALL_FP8 = 0xB7B7B7B7 - (1 << 32)  # clears the top bit of each exponent, so that no code is NaN
@@ -70,7 +70,7 @@ class Generated:
         # Configs name the experts one by one.
         name = re.sub(r"experts\.(gate|down)(_up)?_proj$", r"experts.0.\1_proj", module)
         kind, group, zeros, dtype = self.scheme(name)
-        if kind != "plain" and name.endswith(ALWAYS_PLAIN):
+        if kind != "plain" and (name.endswith(ALWAYS_PLAIN) or "visual." in name):
             kind, group, zeros, dtype = PLAIN
         *rows, columns = shape
         group = min(group, columns) if group > 0 else columns

@@ -18,6 +18,7 @@ from candelabra.models.layer import Layer
 from candelabra.models.loader import Loader
 from candelabra.models.mixers import AttentionMixer
 from candelabra.models.rope import Rope
+from candelabra.models.vision import Overlay
 from candelabra.ops.operands import Batch, Matrix
 
 
@@ -39,7 +40,7 @@ class Mtp:
         load: Loader,
         group: Collectives,
         rope: Rope,
-        embed: Callable[[Tensor, Batch], None],
+        embed: Callable[[Tensor, Batch, Overlay | None], None],
         head: Matrix,
         depth: int,
     ) -> None:
@@ -58,14 +59,16 @@ class Mtp:
         self._norm = load.norm("mtp.norm", hidden)
         self.cache = [*self._layer.mixer.cache, Entry((1 + MAX_DRAFTS, hidden), self._ops.dtype, paged=False)]
 
-    def follow(self, hidden: Tensor, batch: Batch, cache: Cache, links: Links) -> None:
+    def follow(
+        self, hidden: Tensor, batch: Batch, cache: Cache, links: Links, overlay: Overlay | None
+    ) -> None:
         """Cache the keys and values for a step's tokens, whose outputs are hidden [T, H]."""
         ops, saved = self._ops, cache.layers[-1][-1].flatten(0, 1)
         before = ops.buffer("before", *hidden.shape, dtype=torch.float32)
         ops.gather(before, hidden, links.in_step)
         ops.gather(before, saved, links.saved)
         ops.scatter(saved, hidden, links.to_save)
-        self._attend(ops.buffer("followed", *hidden.shape), before, batch, cache)
+        self._attend(ops.buffer("followed", *hidden.shape), before, batch, cache, overlay)
 
     def draft(self, x: Tensor, saved: Tensor | None, batch: Batch, cache: Cache) -> None:
         """x [S, H] becomes what the LM head reads. It follows the outputs at `saved` [S], or else x."""
@@ -82,11 +85,13 @@ class Mtp:
         self._group.all_reduce(y)
         ops.add_norm(x, residual, y, 1.0, self._norm, self._eps)
 
-    def _attend(self, x: Tensor, before: Tensor, batch: Batch, cache: Cache) -> tuple[Tensor, Tensor]:
+    def _attend(
+        self, x: Tensor, before: Tensor, batch: Batch, cache: Cache, overlay: Overlay | None = None
+    ) -> tuple[Tensor, Tensor]:
         """Returns the residual and this rank's share of the attention's output. x [T, H] is scratch."""
         ops, eps = self._ops, self._eps
         residual, y = ops.buffer("residual", *x.shape, dtype=torch.float32), ops.buffer("update", *x.shape)
-        self._embed(residual, batch)
+        self._embed(residual, batch, overlay)
         ops.add_norm(x, residual, None, 1.0, self._token_norm, eps)
         ops.linear(residual, x, self._from_token)
         ops.add_norm(x, before, None, 1.0, self._hidden_norm, eps)

@@ -4,9 +4,18 @@ from typing import Literal
 
 from msgspec import Struct
 
-from candelabra.comm.messages import Logprobs, Sampling
+from candelabra.comm.messages import Image, Logprobs, Sampling
 
 Finish = Literal["stop", "length", "error"]
+
+
+class Picture(Struct, frozen=True):
+    """An image that has been scaled for the model."""
+
+    pixels: bytes  # RGB, line after line
+    rows: int  # of tokens
+    columns: int
+    key: int  # a hash of all three, far above any token
 
 
 class Request(Struct, frozen=True, kw_only=True):
@@ -17,6 +26,7 @@ class Request(Struct, frozen=True, kw_only=True):
     score_prompt: bool = False  # needs sampling.logprobs
     # Prompt lengths that later requests are likely to share. A hybrid model saves its state there.
     marks: tuple[int, ...] = ()
+    images: tuple[tuple[Image, Picture], ...] = ()  # in order; the prompt has a placeholder for each token
 
 
 class Output(Struct, kw_only=True):

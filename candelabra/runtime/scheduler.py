@@ -12,6 +12,7 @@ from candelabra.runtime.prefix_cache import Hit, PrefixCache, common_length
 from candelabra.runtime.prices import Prices
 from candelabra.runtime.request import Output, Request
 from candelabra.runtime.sequence import Sequence
+from candelabra.runtime.viewer import Viewer
 
 DEPTH = 2  # steps in flight: the next is queued while one runs
 NEIGHBOURS = 8  # earlier prompts that a new one is compared with
@@ -47,7 +48,7 @@ class Scheduler:
         self.capacity = capacity
         self.cache = PrefixCache(capacity.pages, capacity.slots)
         self._rows = list(range(capacity.max_num_seqs, 0, -1))
-        self._next = Step(1, [], [], [], [])
+        self._next, self._viewer = Step(1, [], [], [], []), Viewer()
         for seq in self.waiting:
             seq.limit = min(seq.limit, capacity.max_model_len)
         return [seq for seq in self.waiting if len(seq.tokens) >= seq.limit]
@@ -124,13 +125,14 @@ class Scheduler:
 
     def _share_step(self) -> list[tuple[Sequence, Advance]]:
         work = []
+        self._viewer.begin_step()
         budget, index = self.capacity.max_num_batched_tokens, 0
         while index < len(self.running) or (
             budget and self.waiting and not self.waiting[0].suspect and self._admit()
         ):
             seq, index = self.running[index], index + 1
             later = len(self.running) - index  # a token is kept for each of them
-            if advance := self._advance(seq, budget - later):
+            if advance := self._advance(seq, self._viewer.allow(seq, min(seq.wanted(), budget - later))):
                 work.append((seq, advance))
                 budget -= len(advance.tokens)
         return work
@@ -145,16 +147,16 @@ class Scheduler:
             if not self._admit():
                 return None
         seq = self.running[-1]
-        if advance := self._advance(seq, self.capacity.max_num_batched_tokens):
+        if advance := self._advance(seq, min(seq.wanted(), self.capacity.max_num_batched_tokens)):
             return [(seq, advance)]
         if self._in_flight:
             return []
         self._preempt()  # it needs a page that only the others can free
         return None
 
-    def _advance(self, seq: Sequence, budget: int) -> Advance | None:
-        count = min(seq.wanted(), budget)
+    def _advance(self, seq: Sequence, count: int) -> Advance | None:
         if count and self._grow(seq, seq.computed + seq.slack + count):
+            self._next.looks += self._viewer.looks(seq, count)
             return seq.advance(count, self._allow_drafts(seq, count))
         return None
 
@@ -164,7 +166,7 @@ class Scheduler:
         best = PAGE - 1
         for other in earlier:
             if best < len(other.request.prompt) > other.published:
-                shared = min(common_length(seq.request.prompt, other.request.prompt), seq.reusable)
+                shared = min(common_length(seq.tokens, other.tokens), len(other.request.prompt), seq.reusable)
                 if shared >= best and shared > other.published:
                     seq.leader, best = (other, shared), shared
         if seq.leader and self.capacity.slots:
@@ -237,6 +239,7 @@ class Scheduler:
             self.cache.release_slot(seq.slot)
         self.cache.release(seq.pages)
         self.running.remove(seq)
+        self._viewer.leave(seq)
         self._rows.append(seq.row)
         seq.row, seq.slot, seq.pages = NULL, NULL, []
 

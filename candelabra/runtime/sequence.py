@@ -1,9 +1,9 @@
 """One request's progress. All of it lives in the main process, so the ranks' share can be rebuilt."""
 
-from candelabra.comm.messages import LAST_SAMPLED, SAMPLE, Admit, Advance, Logprobs
+from candelabra.comm.messages import LAST_SAMPLED, SAMPLE, Admit, Advance, Image, Logprobs
 from candelabra.limits import NULL, PAGE
 from candelabra.runtime.prefix_cache import Page
-from candelabra.runtime.request import Finish, Output, Request
+from candelabra.runtime.request import Finish, Output, Picture, Request
 
 MARK_EVERY = 8192  # tokens between the snapshots of a long prompt
 
@@ -12,6 +12,8 @@ class Sequence:
     def __init__(self, request: Request, max_model_len: int) -> None:
         self.request = request
         self.tokens = list(request.prompt)
+        for image, picture in request.images:  # prefixes part here unless the images are the same
+            self.tokens[image.start] = picture.key
         self.limit = min(max_model_len, len(self.tokens) + (request.max_tokens or max_model_len))
         self.unseen = 0  # tokens whose sampling is scheduled and has not come back
         self.done = False
@@ -80,7 +82,17 @@ class Sequence:
     def admission(self) -> Admit:
         request = self.request
         reply = self.tokens[len(request.prompt) :]
-        return Admit(self.row, self.slot, request.sampling, request.prompt, reply, request.stop_tokens)
+        images = [image for image, _ in request.images]
+        return Admit(
+            self.row, self.slot, request.sampling, request.prompt, reply, request.stop_tokens, images
+        )
+
+    def images_ahead(self, count: int) -> list[tuple[Image, Picture]]:
+        """Those that the next `count` tokens have a part in."""
+        if self.computed >= len(self.request.prompt):
+            return []
+        start, end = self.computed, self.computed + count
+        return [pair for pair in self.request.images if pair[0].start < end and start < pair[0].end]
 
     def samples_after(self, count: int) -> bool:
         return self.computed + count == len(self.tokens) + self.unseen
@@ -93,9 +105,8 @@ class Sequence:
             targets.append(SAMPLE)
             self.unseen += 1
         pages = [page.id for page in self.pages[self.synced :]]
-        advance = Advance(
-            self.row, start, self.tokens[start:end] or [LAST_SAMPLED], self.synced, pages, targets, drafts
-        )
+        tokens = prompt[start:end] + self.tokens[max(start, len(prompt)) : end] or [LAST_SAMPLED]
+        advance = Advance(self.row, start, tokens, self.synced, pages, targets, drafts)
         self.computed, self.synced = end, len(self.pages)
         self.slack, self.unfolded = self.slack + drafts, 0
         return advance

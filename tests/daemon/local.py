@@ -13,9 +13,9 @@ from candelabra.models.source import Files
 from candelabra.runtime.scheduler import Scheduler
 
 
-def load_model(folder, ops, drafts=0, isq=None):
+def load_model(folder, ops, drafts=0, isq=None, sees=False):
     config = read_config(folder)
-    return Decoder(Loader(config, Files(folder, config), ops, isq=isq), Alone(), drafts)
+    return Decoder(Loader(config, Files(folder, config), ops, isq=isq), Alone(), drafts, sees)
 
 
 class Local:
@@ -23,6 +23,7 @@ class Local:
         """Drafts cost `price`, whatever the clock says."""
         sizes = {"max_model_len": 256, "max_num_seqs": 4, "max_num_batched_tokens": 64, "pages": 64} | limits
         hybrid = any(layer.delta for layer in model.config.layers)
+        sizes["image_tokens"] = sizes["max_model_len"] * bool(model.tower)
         capacity = Capacity(model.config.vocab, slots=(sizes["max_num_seqs"] + 4) * hybrid, **sizes)
         self.scheduler = Scheduler(capacity, caching, max(drafts, lookups))
         self.scheduler.prices.quote = lambda sequences: price

@@ -60,6 +60,21 @@ QWEN_EXPERTS = {
     "shared_expert_intermediate_size": 512,
 }
 VISION = {"depth": 1, "hidden_size": 32, "intermediate_size": 48, "num_heads": 2, "out_hidden_size": 256}
+SEEING = {
+    "vision_config": VISION,
+    "vision_start_token_id": 614,
+    "vision_end_token_id": 615,
+    "image_token_id": 616,
+}
+PREPROCESSOR = {
+    "size": {"shortest_edge": 4 * 32 * 32, "longest_edge": 256 * 32 * 32},
+    "patch_size": 16,
+    "temporal_patch_size": 2,
+    "merge_size": 2,
+    "image_mean": [0.5, 0.45, 0.4],
+    "image_std": [0.5, 0.4, 0.3],
+    "image_processor_type": "Qwen2VLImageProcessorFast",
+}
 CONFIGS = {
     "llama": COMMON
     | {"rope_parameters": ROPE | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}}
@@ -73,14 +88,19 @@ CONFIGS = {
     "granitemoe": COMMON | GRANITE | {"num_local_experts": 6, "num_experts_per_tok": 3},
     "qwen3_5": {
         "text_config": QWEN3_5 | {"linear_num_key_heads": 3, "linear_num_value_heads": 9},
-        "vision_config": VISION,
+        **SEEING,
         "tie_word_embeddings": True,
     },
-    "qwen3_5_moe": {"text_config": QWEN3_5 | QWEN_EXPERTS, "vision_config": VISION},
+    "qwen3_5_moe": {"text_config": QWEN3_5 | QWEN_EXPERTS, **SEEING},
 }
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "<|im_start|>assistant\n<think>\n"
+)
+PARTS = (
+    "{% if m.content is string %}{{ m.content }}{% else %}{% for part in m.content %}"
+    "{{ '<|vision_start|><|image_pad|><|vision_end|>' if part.type == 'image' else part.text }}"
+    "{% endfor %}{% endif %}"
 )
 OFFICIAL_DYNAMIC = {"lm_head": {}, "model.language_model.embed_tokens": {}} | {
     f"-:.*{part}.*": {} for part in ("attn", "shared_expert", "mtp", "visual")
@@ -125,16 +145,19 @@ def randomize(model):
             p.normal_(0, (2 if re.search("lm_head|o_proj", name) else 1) * p.shape[-1] ** -0.5)
 
 
-def write_tokenizer(folder):
+def write_tokenizer(folder, sees=False):
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({byte: index for index, byte in enumerate(alphabet)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(["<|endoftext|>", "<|im_start|>", "<|im_end|>"])
     tokenizer.add_tokens(["<think>", "</think>", *(f"<{index}>" for index in range(261, VOCAB - 5))])
+    if sees:
+        tokenizer.add_special_tokens([f"<|{name}|>" for name in ("vision_start", "vision_end", "image_pad")])
+        (folder / "preprocessor_config.json").write_text(json.dumps(PREPROCESSOR))
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": "<|im_end|>"}))
-    (folder / "chat_template.jinja").write_text(CHATML)
+    (folder / "chat_template.jinja").write_text(CHATML.replace("{{ m.content }}", PARTS) if sees else CHATML)
 
 
 def plain(folder, kind, dtype=torch.bfloat16, **changes):
@@ -144,7 +167,7 @@ def plain(folder, kind, dtype=torch.bfloat16, **changes):
     with torch.no_grad():
         randomize(model)
     model.to(dtype).save_pretrained(folder)
-    write_tokenizer(folder)
+    write_tokenizer(folder, sees="vision_config" in CONFIGS[kind])
     return Small(folder, folder)
 
 

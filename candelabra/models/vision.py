@@ -1,0 +1,214 @@
+"""One rank's shard of Qwen3.5's vision tower, in plain torch. N counts an image's patches, W their width.
+
+The ranks share the heads and the MLPs, and every result is an all-reduce, so all get the same embeddings.
+Only the residual, keys and values are held for the whole image; the rest is done a chunk at a time.
+"""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from candelabra.comm.collectives import Collectives
+from candelabra.models.config import VisionConfig
+from candelabra.models.loader import Loader
+from candelabra.models.sharding import span
+from candelabra.models.source import Source
+from candelabra.models.stored import ALL
+
+CHUNK = 2048  # patches
+FUSED = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]  # these never hold all the scores
+
+
+class Overlay(NamedTuple):
+    """Embeddings from images, in place of those of their placeholders."""
+
+    embeddings: Tensor  # [any, H]
+    index: Tensor  # [T]: each token's, or negative
+
+
+class Linear(NamedTuple):
+    weight: Tensor  # in 16 bits, even where activations have 32
+    bias: Tensor | None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.weight.to(x.dtype), self.bias)
+
+
+class Norm(NamedTuple):
+    weight: Tensor
+    bias: Tensor
+
+    def __call__(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        return F.layer_norm(x, self.weight.shape, self.weight, self.bias, 1e-6).to(dtype)
+
+
+class Block(NamedTuple):
+    attention_norm: Norm
+    query: Linear
+    key: Linear
+    value: Linear
+    output: Linear
+    mlp_norm: Norm
+    up: Linear
+    down: Linear
+
+
+def tower_name(source: Source) -> str | None:
+    """None if the checkpoint was saved without its tower."""
+    return next((name for name in ("model.visual", "visual") if source.has(f"{name}.pos_embed")), None)
+
+
+class Tower:
+    def __init__(self, load: Loader, group: Collectives, config: VisionConfig) -> None:
+        self.config, self._ops, self._group = config, load.ops, group
+        read, name, width = _Reader(load), tower_name(load.source), config.width
+        self._heads = read.share(config.heads)
+        self._dim = width // config.heads
+        self._patches = read.convolution(f"{name}.patch_embed.proj", width, config.frames, config.patch)
+        self._places = read.keep(read.matrix(f"{name}.pos_embed", config.places**2, width, bias=False).weight)
+        self._blocks = [self._block(read, f"{name}.blocks.{index}") for index in range(config.depth)]
+        joined = width * config.merge**2
+        self._norm = read.norm(f"{name}.merger.norm", width)
+        self._up, self._down = read.mlp(f"{name}.merger", joined, joined, load.config.hidden)
+
+    def _block(self, read: "_Reader", name: str) -> Block:
+        width = self.config.width
+        qkv = read.matrix(f"{name}.attn.qkv", 3 * width, width)
+        query, key, value = (read.outputs(qkv, span(self._heads, self._dim, i * width)) for i in range(3))
+        output = read.inputs(read.matrix(f"{name}.attn.proj", width, width), span(self._heads, self._dim))
+        up, down = read.mlp(f"{name}.mlp", width, self.config.mlp_width, width)
+        first, second = (read.norm(f"{name}.norm{number}", width) for number in (1, 2))
+        return Block(first, query, key, value, output, second, up, down)
+
+    def reserve(self, tokens: int) -> None:
+        """Take the memory for an image of this many tokens."""
+        ops, config = self._ops, self.config
+        patches, dtype = tokens * config.merge**2, ops.dtype
+        self._pixels = ops.empty([patches, 3, config.patch, config.patch], torch.uint8)
+        self._residual = ops.empty([patches, config.width], torch.float32)
+        self._keys_values = ops.empty([2, patches, len(self._heads), self._dim], dtype)
+        self._update = ops.empty([min(patches, CHUNK), config.width], dtype)
+        self.embeddings = ops.empty([tokens, len(self._down.weight)], dtype)  # of the last image
+        # What torch takes besides, for a moment: a chunk's intermediate results, and a widened matrix.
+        chunk = len(self._update) * (2 * len(self._blocks[0].up.weight) + 6 * config.width) * 4
+        self.scratch_bytes = chunk + 4 * self._down.weight.numel() * (dtype != self._down.weight.dtype)
+
+    def encode(self, pixels: Tensor) -> None:
+        """Fill the first `embeddings` from pixels [height, width, 3] uint8, which are on the host."""
+        config, dtype, device = self.config, self._ops.dtype, self._ops.device
+        grid = torch.tensor(pixels.shape[:2]) // config.patch
+        cells = in_patch_order(
+            torch.cartesian_prod(*map(torch.arange, grid.tolist())).view(*grid, 2), config, 1
+        )
+        count, cells, last = len(cells), cells.view(-1, 2).to(device), (grid - 1).to(device)
+        self._ops.write(self._pixels[:count], in_patch_order(pixels, config, config.patch))
+        chunks = [slice(start, min(count, start + CHUNK)) for start in range(0, count, CHUNK)]
+        x, (keys, values) = self._residual, self._keys_values[:, :count]
+        for chunk in chunks:
+            x[chunk] = self._patches(pixel_values(self._pixels[chunk], config).to(dtype))
+            x[chunk] += self._place(cells[chunk] / last)
+
+        steps = torch.arange(0, self._dim // 2, 2, device=device) / (self._dim // 2)
+        angles = (cells[:, :, None] / config.theta**steps).view(count, 1, -1)
+        cos, sin = angles.cos(), angles.sin()
+        for block in self._blocks:
+            for chunk in chunks:
+                normed = block.attention_norm(x[chunk], dtype)
+                keys[chunk] = _rotate(block.key(normed).view_as(keys[chunk]), cos[chunk], sin[chunk])
+                values[chunk] = block.value(normed).view_as(keys[chunk])
+            for chunk in chunks:
+                queries = block.query(block.attention_norm(x[chunk], dtype)).view_as(keys[chunk])
+                mixed = _attend(_rotate(queries, cos[chunk], sin[chunk]), keys, values)
+                x[chunk] += self._sum(self._update, block.output(mixed))
+                inner = F.gelu(block.up(block.mlp_norm(x[chunk], dtype)), approximate="tanh")
+                x[chunk] += self._sum(self._update, block.down(inner))
+
+        merged = config.merge**2
+        for chunk in chunks:
+            joined = self._norm(x[chunk], dtype).view(-1, merged * config.width)
+            self._sum(self.embeddings[chunk.start // merged :], self._down(F.gelu(self._up(joined))))
+
+    def _place(self, where: Tensor) -> Tensor:  # [N, (row, column)] from 0 to 1 -> [N, W] fp32
+        table = self._places.T.float().reshape(1, -1, self.config.places, self.config.places)
+        return F.grid_sample(table, 2 * where.flip(1)[None, None] - 1, align_corners=True)[0, :, 0].T
+
+    def _sum(self, room: Tensor, share: Tensor) -> Tensor:
+        total = room[: len(share)].copy_(share)
+        self._group.all_reduce(total)
+        return total
+
+
+def in_patch_order(image: Tensor, config: VisionConfig, side: int) -> Tensor:
+    """[height, width, C] -> [N, C, side, side], with the patches of one token together."""
+    blocks = image.unflatten(1, (-1, config.merge, side)).unflatten(0, (-1, config.merge, side))
+    return blocks.permute(0, 3, 1, 4, 6, 2, 5).flatten(0, 3)
+
+
+def pixel_values(patches: Tensor, config: VisionConfig) -> Tensor:
+    """[N, 3, side, side] uint8 -> [N, 3 * frames * side * side] fp32. A still image fills every frame."""
+    channels = zip(patches.unbind(1), config.mean, config.deviation, strict=True)
+    frames = [(channel / 255 - mean) / deviation for channel, mean, deviation in channels]
+    return torch.stack([frame for frame in frames for _ in range(config.frames)], 1).flatten(1)
+
+
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:  # [N, heads, dim], [N, 1, dim / 2] fp32
+    a, b = x.chunk(2, -1)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin], -1).to(x.dtype)
+
+
+def _attend(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:  # [., heads, dim] -> [., heads * dim]
+    if not queries.numel():  # there are more ranks than heads
+        return queries.flatten(1)
+    with sdpa_kernel(FUSED):
+        mixed = F.scaled_dot_product_attention(*(t.transpose(0, 1)[None] for t in (queries, keys, values)))
+    return mixed[0].transpose(0, 1).flatten(1)
+
+
+class _Reader:
+    """Cuts this rank's shares from the checkpoint. It does no arithmetic on `meta`."""
+
+    def __init__(self, load: Loader) -> None:
+        self._load, self._ops, self._source = load, load.ops, load.source
+        self._dtype = load.ops.dtype if load.ops.dtype.itemsize == 2 else torch.bfloat16
+
+    def share(self, total: int, unit: int = 1) -> range:
+        units, load = -(-total // unit), self._load
+        return range(*(min(total, units * r // load.ranks * unit) for r in (load.rank, load.rank + 1)))
+
+    def keep(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        kept = self._ops.empty(tensor.shape, dtype or self._dtype).copy_(tensor)
+        self._load.weight_bytes += kept.nbytes
+        return kept
+
+    def matrix(self, module: str, rows: int, columns: int, bias: bool = True) -> Linear:
+        """Still on the host. The few towers that are quantized are unpacked."""
+        self._source.release()
+        weight = self._source.matrix(module, rows, columns, bias=bias).columns()
+        values = weight.codes if weight.scales is None else weight.dequantize()
+        if weight.perm is not None:  # -1 is padding
+            values = values[:, weight.perm.argsort()[-columns:]]
+        return Linear(values, weight.bias)
+
+    def outputs(self, whole: Linear, rows: slice) -> Linear:
+        bias = None if whole.bias is None else self.keep(whole.bias[rows], self._ops.dtype)
+        return Linear(self.keep(whole.weight[rows]), bias)
+
+    def inputs(self, whole: Linear, columns: slice) -> Linear:
+        """The ranks will add their outputs up, so only one of them keeps the bias."""
+        return self.outputs(Linear(whole.weight[:, columns], None if self._load.rank else whole.bias), ALL)
+
+    def mlp(self, name: str, inputs: int, width: int, outputs: int) -> tuple[Linear, Linear]:
+        own = span(self.share(width, 8))  # tensor cores want rows that are aligned
+        up = self.outputs(self.matrix(f"{name}.linear_fc1", width, inputs), own)
+        return up, self.inputs(self.matrix(f"{name}.linear_fc2", outputs, width), own)
+
+    def convolution(self, name: str, width: int, frames: int, side: int) -> Linear:
+        weight = self._source.tensor(f"{name}.weight", width, 3, frames, side, side).flatten(1)
+        return self.outputs(Linear(weight, self._source.tensor(f"{name}.bias", width)), ALL)
+
+    def norm(self, name: str, width: int) -> Norm:
+        parts = (self._source.tensor(f"{name}.{part}", width) for part in ("weight", "bias"))
+        return Norm(*(self.keep(part, torch.float32) for part in parts))
