@@ -21,7 +21,7 @@ from candelabra import hub
 from candelabra.api.app import create_app
 from candelabra.api.service import Service
 from candelabra.errors import CandelabraError
-from candelabra.runtime.engine import Engine
+from candelabra.runtime.engine import Engine, show_requests
 from candelabra.runtime.launcher import LocalRanks, Ranks
 from candelabra.settings import Settings
 
@@ -59,7 +59,7 @@ async def _serve(settings: Settings, listener: socket.socket) -> None:
         if http.should_exit:
             model.cancel()
         elif engine.load:
-            log.info("finishing %d requests; signal again to stop at once", engine.load)
+            log.info("finishing %s; signal again to stop at once", show_requests(engine.load))
         http.should_exit = True  # it closes the port, and returns when its last request has
 
     for number in signal.SIGINT, signal.SIGTERM:

@@ -6,7 +6,7 @@ encrypted by CURVE and open only to the ranks' keys.
 
 import threading
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 import msgspec
@@ -46,7 +46,7 @@ class MainEnd:
         self._context = zmq.asyncio.Context()
         self._socket = self._context.socket(zmq.ROUTER)
         self._notes: dict[str, bytes] = {}
-        self._stop_guard = lambda: None
+        self._stop_guard: Callable[[], None] = lambda: None
 
     def listen_in(self, directory: Path) -> None:
         self._socket.bind(_address(directory))

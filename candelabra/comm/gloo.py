@@ -6,12 +6,12 @@ from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
-from torch._C._distributed_c10d import FileStore
+from torch._C._distributed_c10d import FileStore, Store
 
 from candelabra.comm.channel import Board, Rendezvous
 
 
-class BoardStore(dist.Store):
+class BoardStore(Store):
     """As much of torch's store as Gloo uses."""
 
     def __init__(self, board: Board) -> None:

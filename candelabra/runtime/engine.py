@@ -33,6 +33,10 @@ class Restart(NamedTuple):
     cause: str
 
 
+def show_requests(count: int) -> str:
+    return f"{count} request{'s' * (count != 1)}"
+
+
 class Engine:
     _supervisor: Supervisor
     _scheduler: Scheduler
@@ -43,7 +47,7 @@ class Engine:
         self.ready = asyncio.Event()  # clear while the ranks start, or start again
         self.restarts: list[Restart] = []
         self.metrics = Metrics(settings.name)
-        self._settings = settings
+        self._settings, self._down_since = settings, 0.0
         self._watch = Watch(len(settings.devices))
         self._open: dict[Sequence, tuple[asyncio.Queue[Output], Timing]] = {}
 
@@ -82,6 +86,8 @@ class Engine:
         finally:
             self.failure = self.failure or "the server is shutting down"
             reporting.cancel()
+            if unfinished := sum(not seq.done for seq in self._open):
+                log.warning("stopping with %s unfinished", show_requests(unfinished))
             for seq in self._open:
                 self._fail(seq, self.failure)
 
@@ -117,7 +123,9 @@ class Engine:
             )
         self.restarts.append(Restart(now, failure.rank, str(failure)))
         self.metrics.restarts += 1
-        log.warning("%s. Restarting the ranks; %d requests will go on", failure, self.load)
+        log.warning("%s. Restarting the ranks; %s will go on", failure, show_requests(self.load))
+        if self.ready.is_set():
+            self._down_since = now
         self._watch.reset()
         for seq in self._scheduler.rewind():
             self._fail(seq, f"this request made the ranks fail twice: {failure}")
@@ -142,7 +150,7 @@ class Engine:
                 capacity, settings.prefix_cache, max(settings.lookup_drafts, predicted)
             )
         else:
-            log.info("the ranks are back after %.1f s", time.time() - self.restarts[-1].time)
+            log.info("the ranks are back after %.1f s", time.time() - self._down_since)
             for seq in self._scheduler.resize(capacity):
                 self._fail(seq, f"after a restart, memory is left for only {capacity.max_model_len} tokens")
         self.capacity = capacity

@@ -41,10 +41,10 @@ class Keeper:
         self._daemon: Daemon | None = None
 
     def introduce(self) -> tuple[str, str]:
-        return ray.util.get_node_ip_address(), self._keys[0]
+        return _own_host(), self._keys[0]
 
     def start(self, settings: bytes, rank: int, address: str, server_key: str) -> None:
-        link = Link(address, ray.util.get_node_ip_address(), server_key, *self._keys)
+        link = Link(address, _own_host(), server_key, *self._keys)
         self._daemon = Daemon(Launch(msgspec.json.decode(settings, type=Settings), rank, "", link))
 
     def vitals(self) -> Vitals:
@@ -87,7 +87,7 @@ class RayRanks:
     async def start(self, channel: MainEnd, on_wait: Callable[[int], None]) -> None:
         hosts, keys = zip(*await self._place(on_wait), strict=True)
         log.info("the ranks are on %s", ", ".join(hosts))
-        address, server_key = channel.listen_on(ray.util.get_node_ip_address(), keys)
+        address, server_key = channel.listen_on(_own_host(), keys)
         settings = msgspec.json.encode(self._cluster.settings)
         for rank, keeper in enumerate(self._keepers):
             started = keeper.start.remote(settings, rank, address, server_key)
@@ -112,26 +112,32 @@ class RayRanks:
                 ray.kill(keeper)
 
     async def _place(self, on_wait: Callable[[int], None]) -> list[tuple[str, str]]:
-        """Each rank's host and public key."""
-        answers = [asyncio.ensure_future(keeper.introduce.remote()) for keeper in self._keepers]
-        patience = FIRST_NOTICE
+        answers = [asyncio.create_task(self._introduce(rank)) for rank in range(len(self._keepers))]
+        everyone, patience = asyncio.gather(*answers), FIRST_NOTICE
+        [(kind, amount)] = self._cluster.bundle.items()
         try:
             while True:
-                await asyncio.wait(answers, timeout=patience, return_when=asyncio.FIRST_EXCEPTION)
-                for rank, answer in enumerate(answers):
-                    if answer.done():
-                        with _blaming(rank):
-                            answer.result()
-                if not (missing := [rank for rank, answer in enumerate(answers) if not answer.done()]):
-                    return [answer.result() for answer in answers]
-                [(kind, amount)] = self._cluster.bundle.items()
-                for rank in missing:
-                    on_wait(rank)
-                    log.warning("rank %d: waiting for a Ray node with %d %s free", rank, amount, kind)
+                with contextlib.suppress(TimeoutError):
+                    return await asyncio.wait_for(asyncio.shield(everyone), patience)
                 patience = NOTICE_EVERY
+                for rank, answer in enumerate(answers):
+                    if not answer.done():
+                        on_wait(rank)
+                        log.warning("rank %d: waiting for a Ray node with %d %s free", rank, amount, kind)
         finally:
             for answer in answers:
                 answer.cancel()
+
+    async def _introduce(self, rank: int) -> tuple[str, str]:
+        """Its host and its public key."""
+        with _blaming(rank):
+            try:
+                host, key = await self._keepers[rank].introduce.remote()
+            except RayError:  # Ray sends actors to a lost node until it has noticed the loss
+                ray.kill(self._keepers[rank])
+                self._keepers[rank] = self._cluster.new_keeper(rank)
+                host, key = await self._keepers[rank].introduce.remote()
+        return host, key
 
     async def _follow(self, rank: int, started: Any) -> None:
         try:
@@ -154,12 +160,17 @@ def _blaming(rank: int) -> Iterator[None]:
         raise RankFailure(rank, f"its Ray actor or node was lost ({why})") from None
 
 
+def _own_host() -> str:
+    find: Callable[[], str] = ray.util.get_node_ip_address
+    return find()
+
+
 def _join(address: str) -> None:
     try:
         if address != "auto":  # Ray would try for minutes
             host, _, port = address.rpartition(":")
             socket.create_connection((host.strip("[]"), int(port)), ANSWER).close()
-        ray.init(address, logging_level=logging.WARNING)
+        ray.init(address, logging_level=logging.ERROR)
     except Exception as error:  # Ray raises many kinds
         raise CandelabraError(
             f"cannot join the Ray cluster at {address}: {error}. "

@@ -6,8 +6,9 @@ import subprocess
 import sys
 from pathlib import Path
 from types import SimpleNamespace
-from unittest.mock import patch
+from unittest.mock import MagicMock, patch
 
+import psutil
 import pytest
 import torch
 
@@ -83,6 +84,21 @@ def test_what_reaches_nccl(tmp_path):
         "51 on 73: gather 40 of type 1, at 40",
         "NCCL cannot join GPU 6 to the others: NCCL_ERROR_SYSTEM_ERROR: unhandled system error",
     ]
+
+
+def test_between_machines_the_id_goes_by_the_board_and_nccl_listens_beside_ray(monkeypatch):
+    notes, joined = {}, []
+    board = SimpleNamespace(own_host="10.0.0.7", put=notes.__setitem__, get=notes.__getitem__)
+    library = MagicMock(get_unique_id=iter([b"one", b"another"]).__next__)
+    library.NcclCommunicator = lambda *arguments: joined.append(arguments)
+    interfaces = {f"eth{n}": [SimpleNamespace(address=f"10.0.0.{n}")] for n in (6, 7)}
+    monkeypatch.setattr(os, "environ", {})
+    monkeypatch.setattr(psutil, "net_if_addrs", lambda: interfaces)
+    monkeypatch.setitem(sys.modules, "cupy.cuda", SimpleNamespace(nccl=library))
+    for rank in range(2):
+        Nccl(board, rank, 2, gpu=0)
+    assert joined == [(2, b"one", 0), (2, b"one", 1)]
+    assert os.environ["NCCL_SOCKET_IFNAME"] == "=eth7"
 
 
 def test_without_the_library_the_error_says_where_it_comes_from(tmp_path, monkeypatch):

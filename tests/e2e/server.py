@@ -1,19 +1,23 @@
 """Run the real command on a free loopback port."""
 
+import json
 import re
 import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from contextlib import contextmanager
 from pathlib import Path
 
 import httpx
 import psutil
+from prometheus_client.parser import text_string_to_metric_families
 
 COMMAND = (sys.executable, "-m", "candelabra", "--cpu")
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+HTTP = httpx.Client(timeout=600, limits=httpx.Limits(max_keepalive_connections=0))  # a new one is costly
 
 
 def wait_until(condition, what, seconds=300):
@@ -48,9 +52,31 @@ class Server:
         return sorted(psutil.Process(self.process.pid).children(), key=lambda rank: rank.pid)
 
     def complete(self, prompt, **options):
-        response = httpx.post(f"{self.url}/v1/completions", json={"prompt": prompt, **options}, timeout=600)
+        response = HTTP.post(f"{self.url}/v1/completions", json={"prompt": prompt, **options})
         assert response.status_code == 200, response.text
         return response.json()
+
+    def stream(self, prompt, **options):
+        """The events of a streamed completion."""
+        body = {"prompt": prompt, "stream": True, **options}
+        with HTTP.stream("POST", f"{self.url}/v1/completions", json=body) as response:
+            assert response.status_code == 200, response.read()
+            yield from (json.loads(line[5:]) for line in response.iter_lines() if line.startswith("data: {"))
+
+    def get(self, path):
+        return HTTP.get(f"{self.url}{path}")
+
+    def metrics(self):
+        """Each sample's name, with its sum over all labels."""
+        return read_metrics(self.get("/metrics").text)
+
+
+def read_metrics(text):
+    sums = Counter()
+    for family in text_string_to_metric_families(text):
+        for sample in family.samples:
+            sums[sample.name] += sample.value
+    return dict(sums)
 
 
 @contextmanager
@@ -64,7 +90,10 @@ def serve(model, *flags, ready=True, command=COMMAND, **popen):
             yield server
         finally:
             server.process.terminate()
-            server.process.wait(60)
+            try:
+                server.process.wait(60)
+            finally:
+                server.process.kill()  # it would drain for as long as a failed test's request stays open
 
 
 def ranks_flag(count):

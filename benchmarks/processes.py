@@ -1,0 +1,101 @@
+"""Measure the server's processes at full size: `python -m benchmarks.processes TRIAL`."""
+
+import argparse
+import random
+import statistics
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import psutil
+
+from benchmarks.servers import peak_memory
+from candelabra.units import show_size
+from tests.e2e.server import SMOL, ranks_flag, serve
+from tests.models import small
+
+VOCAB = 248_320  # Qwen3.5's
+
+
+def idle(model, seconds=30):
+    with serve(model, *ranks_flag(4)) as server:
+        server.complete("Hello", max_tokens=4)
+        family = [psutil.Process(server.process.pid), *server.ranks()]
+        for process in family:
+            process.cpu_percent()
+        time.sleep(seconds)
+        shares = ", ".join(f"{process.cpu_percent():.1f}%" for process in family)
+    print(f"idle for {seconds} s, of one core: {shares} (the main process, then four ranks)")
+
+
+def starts(model):
+    for _ in range(2):
+        with serve(model, "--disable-prefix-cache") as server:
+            print(server.wait_for_log("rank 0 spent.*")[0])
+            times = []
+            for _ in range(10):
+                began = time.perf_counter()
+                server.complete("Hello", max_tokens=16, ignore_eos=True)
+                times.append(time.perf_counter() - began)
+        print(f"the first request took {times[0]:.3f} s, the next nine {statistics.median(times[1:]):.3f} s")
+
+
+@contextmanager
+def twins(model):
+    """Two servers of two ranks each, started at the same instant."""
+    with serve(model, *ranks_flag(2), ready=False) as one, serve(model, *ranks_flag(2), ready=False) as other:
+        for server in one, other:
+            server.wait_for_log("is ready after")
+        yield one, other
+
+
+def many_twins(model, rounds=20):
+    for _ in range(rounds):
+        with twins(model) as (one, other):
+            one.complete("Hello", max_tokens=4)
+            one.process.terminate()
+            one.process.wait()
+            other.complete("Hello", max_tokens=4)
+            assert "Restarting" not in other.log()
+    print(f"both of two servers served, {rounds} times in {rounds}")
+
+
+def score_prompts(count, length):
+    """By how many bytes the rank's peak memory grows while it scores these prompts, all sent at once."""
+    sizes = {"vocab_size": VOCAB, "hidden_size": 64, "max_position_embeddings": 8192}
+    with TemporaryDirectory() as folder:
+        small.plain(Path(folder), "mistral", **sizes)
+        with serve(folder, "--cache-memory", "32MiB") as server, ThreadPoolExecutor(count) as clients:
+
+            def score(seed):
+                prompt = random.Random(seed).choices(range(500), k=length)
+                [choice] = server.complete(prompt, echo=True, logprobs=1, max_tokens=1)["choices"]
+                return len(choice["logprobs"]["token_logprobs"])
+
+            [rank] = server.ranks()
+            Path(f"/proc/{rank.pid}/clear_refs").write_text("5")  # forget the peak of loading
+            before = peak_memory(rank)
+            assert list(clients.map(score, range(count))) == [length + 1] * count
+            assert server.ranks() == [rank]
+            return peak_memory(rank) - before
+
+
+def logprobs(_):
+    print(
+        f"50 prompts of 4,000 tokens were scored, and the rank grew by {show_size(score_prompts(50, 4000))}"
+    )
+
+
+def main():
+    trials = {"idle": idle, "starts": starts, "twins": many_twins, "logprobs": logprobs}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("trial", choices=trials)
+    parser.add_argument("--model", default=SMOL)
+    args = parser.parse_args()
+    trials[args.trial](args.model)
+
+
+if __name__ == "__main__":
+    main()

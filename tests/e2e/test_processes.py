@@ -1,0 +1,185 @@
+"""The server's processes: how they start, what they listen on, and how they end."""
+
+import os
+import pty
+import re
+import signal
+import stat
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+from benchmarks import processes
+from tests.e2e import faulty
+from tests.e2e.server import COMMAND, HTTP, ranks_flag, serve, wait_until
+from tests.models import small
+
+LONG = {"max_tokens": 80, "ignore_eos": True, "return_token_ids": True}
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    return small.plain(tmp_path_factory.mktemp("llama"), "llama").folder
+
+
+def is_gone(process):
+    """Whoever adopts an orphan reaps it, and in a container that may be nobody."""
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def private_directory(server):
+    sockets = psutil.Process(server.process.pid).net_connections("unix")
+    [path] = {Path(socket.laddr).parent for socket in sockets if socket.laddr}
+    return path
+
+
+def kill_and_find_nothing_left(server):
+    ranks, directory = server.ranks(), private_directory(server)
+    assert len(ranks) == 2
+    server.process.kill()
+    wait_until(lambda: all(map(is_gone, ranks)), "the ranks to end")
+    assert not directory.exists()
+
+
+def test_sigkill_while_loading_leaves_nothing(llama):
+    with faulty.serve(llama, *ranks_flag(2), orders=["hang loading"], ready=False) as server:
+        server.wait_for_log("rank 1: loading")
+        directory = private_directory(server)
+        assert stat.S_IMODE(directory.stat().st_mode) == 0o700
+        assert {path.name for path in directory.iterdir()} == {"channel", "mailboxes"}
+        kill_and_find_nothing_left(server)
+
+
+def test_sigkill_while_generating_leaves_nothing_not_even_a_stopped_rank(llama):
+    with faulty.serve(llama, *ranks_flag(2), orders=["stop mid-stream"]) as server:
+        stream = server.stream([1], **LONG)
+        next(stream)
+        wait_until(lambda: psutil.STATUS_STOPPED in [rank.status() for rank in server.ranks()], "the stop")
+        kill_and_find_nothing_left(server)
+        port = server.url.rpartition(":")[2]
+    with serve(llama, "--p", port, ready=False) as again:
+        assert again.url.endswith(port)
+
+
+@pytest.fixture(scope="module")
+def twins(llama):
+    with processes.twins(llama) as servers:
+        yield servers
+
+
+def test_each_phase_is_logged_with_its_time(twins):
+    log = twins[0].log()
+    phases = "starting", "checking", "connecting", "preparing", "loading", "warming up"
+    for rank in 0, 1:
+        assert re.search(f"rank {rank} spent: " + ", ".join(rf"{phase} \d+\.\d s" for phase in phases), log)
+        assert re.search(rf"rank {rank}: warming up, (.+) of \1\n", log)
+    assert re.search(r"context 1024 tokens, \d+ sequences at a time", log)
+    assert "\x1b" not in log and "\r" not in log
+
+
+def test_only_the_http_port_can_be_reached(twins):
+    server = twins[0]
+    family = [psutil.Process(server.process.pid), *server.ranks()]
+    open_ports = [
+        "http://{}:{}".format(*socket.laddr)
+        for process in family
+        for socket in process.net_connections("inet")
+        if not socket.raddr
+    ]
+    assert open_ports == [server.url] and server.url.startswith("http://127.0.0.1:")
+    names = {socket.laddr for process in family for socket in process.net_connections("unix")} - {""}
+    assert [name.startswith("/") and not os.path.exists(name) for name in names] == [True]
+
+
+def test_nothing_is_unpickled():
+    sources = Path(faulty.__file__).parents[2].glob("candelabra/**/*.py")
+    ways = re.compile(
+        r"import (pickle|marshal|shelve)|from pickle|torch\.load\(|_pyobj|allow_pickle|_object_list"
+    )
+    assert {
+        path.name: ways.findall(path.read_text()) for path in sources if ways.search(path.read_text())
+    } == {}
+
+
+def test_two_servers_that_start_together_leave_each_other_alone(twins):
+    first, second = twins
+    reply = first.complete([1], seed=1, **LONG)["choices"]
+    kill_and_find_nothing_left(first)
+    assert second.complete([1], seed=1, **LONG)["choices"] == reply
+    assert "Restarting" not in second.log()
+
+
+def test_sigterm_drains_even_if_the_ranks_get_it_too(llama):
+    with faulty.serve(llama) as server, ThreadPoolExecutor(1) as client:
+        with server.orders.hold("mid-stream") as until_there:
+            reply = client.submit(server.complete, [1], **LONG)
+            until_there()
+            body = {"input": "Hi", "background": True, "max_output_tokens": 900, "ignore_eos": True}
+            assert HTTP.post(f"{server.url}/v1/responses", json=body).status_code == 200
+            wait_until(lambda: server.get("/load").json()["server_load"] == 2, "both requests")
+            [rank] = server.ranks()
+            for process in server.process, rank:
+                process.terminate()
+            server.wait_for_log("finishing 2 requests")
+        assert reply.result()["usage"]["completion_tokens"] == 80
+        assert server.process.wait(300) == 0
+        assert not rank.is_running()
+        assert not re.search("Traceback|Restarting|unfinished", server.log())
+
+
+def test_a_second_signal_stops_at_once(llama):
+    with faulty.serve(llama) as server, server.orders.hold("mid-stream") as until_there:
+        stream = server.stream([1], **LONG)
+        next(stream)
+        until_there()
+        [rank] = server.ranks()
+        server.process.send_signal(signal.SIGINT)
+        server.wait_for_log("finishing 1 request")
+        server.process.send_signal(signal.SIGINT)
+        *_, last = stream
+        assert "shutting down" in last["error"]["message"]
+        assert server.process.wait(300) == 0
+        assert not rank.is_running()
+        assert "stopping with 1 request unfinished" in server.log()
+        assert not re.search("Traceback|Restarting", server.log())
+
+
+def test_a_terminal_gets_one_bar_for_each_rank(llama):
+    screen, terminal = pty.openpty()
+    command = [*COMMAND, "--m", llama, "--p", "0", *ranks_flag(2)]
+    shown = b""
+    with subprocess.Popen(command, stderr=terminal, env=os.environ | {"TERM": "xterm"}) as process:
+        os.close(terminal)
+        with suppress(OSError):  # the terminal closes if the server exits
+            while b"is ready after" not in shown:
+                shown += os.read(screen, 1 << 16)
+        process.terminate()
+    os.close(screen)
+    last_frame = re.sub(r"\x1b\[[\d;?]*\w", "", shown.decode().rpartition("\x1b[2K")[2])
+    assert re.findall(r"rank (\d)  serving +━+ ([\d.]+)/\2 MiB", last_frame)[1][0] == "1"
+    assert last_frame.count(" serving ") == 2
+    assert b"rank 0: loading" not in shown
+
+
+@pytest.mark.slow
+def test_prompt_logprobs_under_load_stay_in_the_planned_memory():
+    prompts, length = 4, 1000
+    assert (
+        processes.score_prompts(prompts, length) < length * processes.VOCAB * 4 / 10
+    )  # of one prompt's logits
+
+
+@pytest.mark.slow
+def test_a_short_soak():
+    from benchmarks import soak
+
+    outcome = soak.soak(requests=120, rounds=2, faults=2, seed=0)
+    assert outcome.problems == []
+    assert len(outcome.recoveries) == 4

@@ -1,0 +1,102 @@
+"""Two ranks on two nodes of a real Ray cluster."""
+
+import importlib.util
+import os
+import re
+import shutil
+import signal
+import socket
+import subprocess
+
+import psutil
+import pytest
+
+from candelabra import hub
+from tests.e2e import accuracy
+from tests.e2e.cluster import ADDRESS, two_nodes
+from tests.e2e.server import SMOL, serve, wait_until
+from tests.models import small
+
+pytestmark = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="Ray is not installed")
+ON_RAY = "--ray-address", ADDRESS, "--tensor-parallel-size", 2, "--threads", 1, "--cache-memory", "64MiB"
+LONG = {"max_tokens": 200, "ignore_eos": True, "seed": 1, "return_token_ids": True}
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    if os.geteuid() or not shutil.which("ip") or subprocess.run(["unshare", "--net", "true"]).returncode:
+        pytest.skip("network namespaces need root and iproute2")
+    with two_nodes() as cluster:
+        yield cluster
+
+
+def daemons(cluster, *nodes):
+    found = psutil.process_iter(["cmdline"])
+    pids = set().union(*map(cluster.pids, nodes))
+    return [
+        each for each in found if each.pid in pids and "candelabra.daemon" in (each.info["cmdline"] or ())
+    ]
+
+
+def tokens(events):
+    return [token for event in events for token in event["choices"][0]["token_ids"]]
+
+
+@pytest.mark.slow
+def test_two_nodes_serve_a_model_and_go_on_when_one_is_replaced(cluster, tmp_path):
+    model = small.plain(tmp_path, "qwen3_5")
+    oracle, prompt = model.oracle(), accuracy.random_prompt(70)
+    with cluster.on_head(), serve(model.folder, *ON_RAY, env=cluster.environment) as server:
+        assert [len(daemons(cluster, node)) for node in (1, 2)] == [1, 1]
+        accuracy.check(accuracy.run(server, prompt), oracle, "two nodes")
+        calm = tokens(server.stream([1, 2, 3], **LONG))
+
+        doomed, stream = cluster.pids(2), server.stream([1, 2, 3], **LONG)
+        first = next(stream)
+        cluster.signal(doomed, signal.SIGSTOP)
+        cluster.remove_node(2)
+        server.wait_for_log("Restarting the ranks; 1 request")
+        server.wait_for_log(r"rank \d: waiting for a Ray node with 1 CPU free")
+        health = server.get("/health")
+        assert health.status_code == 503 and "waiting for a node" in health.text
+
+        cluster.add_node(3)
+        assert tokens([first, *stream]) == calm
+        assert server.get("/health").status_code == 200
+        accuracy.check(accuracy.run(server, prompt), oracle, "after the node was replaced")
+        assert [len(daemons(cluster, node)) for node in (1, 3)] == [1, 1]
+
+        server.process.terminate()
+        assert server.process.wait(300) == 0
+        assert server.log().count("Restarting") == 1
+        assert not re.search("Traceback|SIGTERM", server.log())
+        wait_until(lambda: not daemons(cluster, 1, 3), "the ranks to end")
+
+
+@pytest.mark.slow
+def test_nodes_find_a_hub_model_themselves_and_sigkill_leaves_no_rank(cluster):
+    hub.download(SMOL)  # the nodes have no route to the hub
+    with cluster.on_head(), serve(SMOL, *ON_RAY, env=cluster.environment) as server:
+        assert "rank 1: downloading" in server.log()
+        assert server.complete("1, 2, 3, 4,", temperature=0, max_tokens=6)["choices"][0]["text"] == " 5, 6,"
+        assert len(daemons(cluster, *cluster.nodes)) == 2
+        server.process.kill()
+        wait_until(lambda: not daemons(cluster, *cluster.nodes), "the ranks to end")
+
+
+@pytest.mark.parametrize(
+    ("flags", "error"),
+    [
+        ((), "cannot join the Ray cluster at 127.0.0.1:"),
+        (("--d", "0,1"), "Ray picks the GPUs"),
+        (("--ray-address", "ray://127.0.0.1:1"), "--ray-address takes HOST:PORT"),
+    ],
+)
+def test_a_cluster_that_cannot_be_used_is_one_line(tmp_path, flags, error):
+    (tmp_path / "config.json").write_text("{}")
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        address = "{}:{}".format(*closed.getsockname())
+        with serve(tmp_path, "--ray-address", address, *flags, ready=False) as server:
+            assert server.process.wait(300) == 1
+            assert server.log().splitlines()[-1].startswith(f"error: {error}")
