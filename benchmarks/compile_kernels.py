@@ -9,6 +9,7 @@ import sys
 import time
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import product
 from typing import Any, cast
@@ -74,6 +75,8 @@ def step(ops: CudaOps, tokens: int, is_decode: bool) -> None:
     each, sequences = blank(tokens), tokens if is_decode else 1
     lengths = tokens * is_decode, tokens // sequences
     batch = Batch(each, each, each, blank(sequences + 1), *lengths, blank(2, 2), each, each)
+    if tokens == DECODE_TOKENS:  # drafts take more shared memory
+        batch = replace(batch, depths=each, folds=each)
 
     router = ops.pack([Weight("plain", blank(65, WIDTH, dtype=torch.bfloat16))])
     for one, stack in zip(weights(), weights(64), strict=True):
@@ -92,8 +95,11 @@ def step(ops: CudaOps, tokens: int, is_decode: bool) -> None:
         ops.embed(wide, router, 0, 1, batch)
         ops.add_norm(wide, wide, wide, 1, wide, 1)
         ops.gather(wide, wide, each)
+        ops.scatter(wide, wide, each)
     for vocab in VOCABULARIES:
-        ops.sample(floats(1, tokens, vocab), SamplingTables(*[blank(2, vocab)] * 6), Picks(*[each] * 5))
+        tables = SamplingTables(*[blank(2, vocab)] * 7)
+        ops.sample(floats(1, tokens, vocab), tables, Picks(*[each] * 5))
+        ops.add_accepted(blank(2, tokens), each, tables)
 
 
 def survey(target: str) -> tuple[CudaOps, dict[Kernel, int], set[Kernel]]:

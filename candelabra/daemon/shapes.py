@@ -9,7 +9,6 @@ from torch import Tensor, UntypedStorage
 from torch.overrides import TorchFunctionMode
 
 from candelabra.ops.interface import Ops, Program
-from candelabra.ops.operands import SamplingTables
 from candelabra.ops.weight import Weight
 
 
@@ -60,12 +59,6 @@ class ShapeOps(Ops):
     def record(self, step: Program) -> Program:
         step()
         return step
-
-    def scatter(self, out: Tensor, x: Tensor, index: Tensor) -> None:
-        pass
-
-    def add_accepted(self, values: Tensor, rows: Tensor, tables: SamplingTables) -> None:
-        pass
 
 
 ShapeOps.__abstractmethods__ = frozenset()

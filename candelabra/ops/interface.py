@@ -47,6 +47,7 @@ class Ops(ABC):
     kv_dtype = torch.float16  # every backend also takes a cache of float8_e4m3fn
     logit_rows = 32  # the LM head and the sampler take this many rows at a time
     asynchronous = False  # whether ops are only queued when they return
+    exact_tokens = 0  # if set, a token's bits can depend on the size of a step that has more than these
 
     def __init__(self) -> None:
         self._buffers: dict[tuple[str, torch.dtype], Tensor] = {}
@@ -148,20 +149,21 @@ class Ops(ABC):
         likes. A sequence at position 0 starts from zeros, whatever its slot holds.
 
         A draft leaves window and state alone. Its x, less z, waits in pending [slots, MAX_DRAFTS, ...] for
-        the next step, whose token first takes in the `batch.folds` that were accepted.
+        the next step, whose token first takes in the `batch.folds` that were accepted. Only a batch with
+        `depths` needs `pending`.
         """
 
     @abstractmethod
     def gather(self, out: Tensor, x: Tensor, index: Tensor) -> None:
         """out [R, H] = x [T, H] at index [R], where that is not negative. `out` may be fp32."""
 
+    @abstractmethod
     def scatter(self, out: Tensor, x: Tensor, index: Tensor) -> None:
         """out [T, H] at index [R], where that is not negative, = x [R, H]."""
-        raise NotImplementedError
 
+    @abstractmethod
     def add_accepted(self, values: Tensor, rows: Tensor, tables: SamplingTables) -> None:
         """values [K, R] int32 += tables.accepted at rows [R]."""
-        raise NotImplementedError
 
     @abstractmethod
     def sample(self, logits: Tensor, tables: SamplingTables, picks: Picks) -> None:

@@ -1,4 +1,4 @@
-"""Paged attention: one launch for the sequences with one new token, two for the others."""
+"""Paged attention: one launch for the sequences with one new token (two with drafts), two for the others."""
 
 from math import e, log2
 from typing import TYPE_CHECKING
@@ -34,8 +34,9 @@ def attention(
     pages = batch.positions, batch.rows, batch.page_table, batch.page_table.stride(0)
     inputs = qkv, qkv.stride(0), cache, *pages, layer.heads, layer.kv_heads
     rotation = layer.q_norm, layer.k_norm, layer.eps, layer.frequencies, rotated // 2, layer.magnitude
-    transform = *rotation, 1 / layer.k_scale, 1 / layer.v_scale
-    softmax = layer.scale * layer.k_scale * log2(e), layer.v_scale, layer.window, layer.gated
+    shifts = batch.shifts, 0 if batch.shifts is None else batch.shifts.stride(0)
+    transform = *rotation, *shifts, 1 / layer.k_scale, 1 / layer.v_scale
+    softmax = layer.scale * layer.k_scale * log2(e), layer.v_scale, layer.window, layer.first, layer.gated
     group, singles = layer.heads // layer.kv_heads, batch.singles
 
     if singles:
@@ -47,9 +48,10 @@ def attention(
         means = ops.buffer("attention means", *shape, layer.dim)
         log_weights = ops.buffer("attention log weights", *shape, dtype=torch.float32)
         scratch = means, log_weights, splits, ops.counters(singles * tiles)
-        grid = blocks, tiles, singles
         arguments: tuple[Argument, ...] = out, *inputs, *transform, *softmax, *scratch
-        ops.launch("attention_decode.cu", "attention_decode", defines, grid, 128, *arguments)
+        for only_stores in (False,) if batch.depths is None else (True, False):
+            grid = 1 if only_stores else blocks, tiles, singles
+            ops.launch("attention_decode.cu", "attention_decode", defines, grid, 128, *arguments, only_stores)
 
     if sequences := len(batch.starts) - 1 - singles:
         file, keys = "attention_prefill.cu", 32 if layer.dim > 128 else 64

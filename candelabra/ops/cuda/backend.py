@@ -19,6 +19,8 @@ COUNTERS = 1 << 16
 class CudaOps(Ops):
     """No op reads a tensor on the host, so all of them also run in the launcher's dry mode on `meta`."""
 
+    asynchronous = True
+    exact_tokens = matmul.DECODE_TOKENS
     # The token count picks the matrix kernels. Steps of these sizes and of the largest use every one.
     warm_up_tokens = (1, matmul.DECODE_TOKENS, matmul.DECODE_TOKENS + 1)
 
@@ -101,10 +103,16 @@ class CudaOps(Ops):
         batch: Batch,
         pending: Tensor | None = None,
     ) -> None:
-        delta.delta_net(self, out, x, layer, window, state, batch)
+        delta.delta_net(self, out, x, layer, window, state, batch, pending)
 
     def gather(self, out: Tensor, x: Tensor, index: Tensor) -> None:
         rows.gather(self, out, x, index)
+
+    def scatter(self, out: Tensor, x: Tensor, index: Tensor) -> None:
+        rows.scatter(self, out, x, index)
+
+    def add_accepted(self, values: Tensor, rows: Tensor, tables: SamplingTables) -> None:
+        sampling.add_accepted(self, values, rows, tables)
 
     def sample(self, logits: Tensor, tables: SamplingTables, picks: Picks) -> None:
         sampling.sample(self, logits, tables, picks)

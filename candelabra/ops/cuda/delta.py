@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from candelabra.errors import CandelabraError
-from candelabra.limits import NULL
+from candelabra.limits import MAX_DRAFTS, NULL
 from candelabra.ops.operands import Batch, DeltaNet
 
 if TYPE_CHECKING:
@@ -20,7 +20,14 @@ RECIPE_BYTES = 80
 
 
 def delta_net(
-    ops: "CudaOps", out: Tensor, x: Tensor, layer: DeltaNet, window: Tensor, state: Tensor, batch: Batch
+    ops: "CudaOps",
+    out: Tensor,
+    x: Tensor,
+    layer: DeltaNet,
+    window: Tensor,
+    state: Tensor,
+    batch: Batch,
+    pending: Tensor | None,
 ) -> None:
     if layer.dim not in HEAD_SIZES:
         raise CandelabraError(f"the GPU kernels take DeltaNet heads of size {HEAD_SIZES}, not {layer.dim}")
@@ -31,11 +38,15 @@ def delta_net(
     tables = batch.positions, batch.rows, batch.slots
 
     if singles:
-        grid = _slices(layer.dim, heads * singles, ops.gpu.multiprocessors), heads, singles
+        most = 0 if batch.depths is None else MAX_DRAFTS
+        fewest = -(-singles // (1 + most))  # of the tokens that are real: the blocks of drafts are idle
+        slices = _slices(layer.dim, heads * fewest, ops.gpu.multiprocessors)
+        grid, shared = (slices, heads, singles), 4 * (1 + 2 * most) * (2 * layer.dim + layer.dim // slices)
         unnormed = ops.buffer("delta unnormed", singles, heads, layer.dim, dtype=torch.float32)
         scratch = unnormed, ops.counters(singles * layer.key_heads)
-        arguments = out, *inputs, *weights, *norm, window, state, *tables, *scratch
-        ops.launch("delta_decode.cu", "delta_decode", defines, grid, THREADS, *arguments)
+        drafts = batch.depths, batch.folds, pending, MAX_DRAFTS
+        arguments = out, *inputs, *weights, *norm, window, state, *tables, *drafts, *scratch
+        ops.launch("delta_decode.cu", "delta_decode", defines, grid, THREADS, *arguments, shared=shared)
 
     if sequences := len(batch.starts) - 1 - singles:
         file = "delta_prefill.cu"

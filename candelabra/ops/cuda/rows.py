@@ -20,7 +20,7 @@ WIDTHS = 2048, 8192, 16384  # a row gets the kernel for the first of these that 
 
 def embed(ops: "CudaOps", out: Tensor, table: list[Packed], first: int, scale: float, batch: Batch) -> None:
     [matrix] = table
-    tokens = batch.tokens, batch.rows, batch.last_tokens
+    tokens = batch.tokens, batch.rows, batch.last_tokens, len(batch.slots)
     _launch(ops, "embed", out, matrix.codes, matrix.codes.stride(0), first, matrix.rows, scale, *tokens)
 
 
@@ -31,11 +31,16 @@ def add_norm(
 
 
 def gather(ops: "CudaOps", out: Tensor, x: Tensor, index: Tensor) -> None:
-    _launch(ops, "gather", out, x, index)
+    _launch(ops, "gather", out, out.dtype == torch.float32, x, index)
 
 
-def _launch(ops: "CudaOps", name: str, out: Tensor, *arguments: Argument) -> None:
-    count, width = out.shape
+def scatter(ops: "CudaOps", out: Tensor, x: Tensor, index: Tensor) -> None:
+    _launch(ops, "scatter", x, out, index)
+
+
+def _launch(ops: "CudaOps", name: str, rows: Tensor, *arguments: Argument) -> None:
+    """A block for each of `rows`."""
+    count, width = rows.shape
     if width % PIECE or width > WIDTHS[-1]:
         raise CandelabraError(
             f"the GPU kernels take hidden sizes that are multiples of {PIECE}, up to {WIDTHS[-1]}, "
@@ -43,4 +48,4 @@ def _launch(ops: "CudaOps", name: str, out: Tensor, *arguments: Argument) -> Non
         )
     rounds = min(most for most in WIDTHS if width <= most) // (PIECE * THREADS)
     defines = {"BF16": ops.dtype == torch.bfloat16, "ROUNDS": rounds}
-    ops.launch("rows.cu", name, defines, count, THREADS, out, width, *arguments)
+    ops.launch("rows.cu", name, defines, count, THREADS, rows, width, *arguments)

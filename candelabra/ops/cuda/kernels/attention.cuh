@@ -12,7 +12,10 @@ DEVICE float power_of_2(float x) {
     return x;
 }
 
-DEVICE int first_seen(int position, int window) { return window ? max(position - window + 1, 0) : 0; }
+// The oldest position that a query sees.
+DEVICE int first_seen(int position, int window, int earliest) {
+    return min(max(window ? position - window + 1 : 0, earliest), position);
+}
 
 // `load8` for a whole warp whose lanes read neighbouring pieces. Two lanes share each 32-byte sector and then
 // swap halves, so that no sector is asked for twice.
@@ -37,19 +40,23 @@ struct HeadTransform {
     bool is_normed;
     int partner;
 
-    DEVICE HeadTransform(int position, int dim, const float* q_norm, const float* k_norm, float eps,
-                         const float* frequencies, int count, float magnitude, float k_inverse,
-                         float v_inverse)
+    DEVICE HeadTransform(int token, int position, int dim, const float* q_norm, const float* k_norm,
+                         float eps, const float* frequencies, int count, float magnitude, const int* shifts,
+                         int shifts_stride, float k_inverse, float v_inverse)
         : eps(eps), k_inverse(k_inverse), v_inverse(v_inverse), is_normed(q_norm) {
         if (is_normed) load8_by_pairs(q_gain, q_norm + dim), load8_by_pairs(k_gain, k_norm + dim);
         const bool turns = dim < 2 * count, first = dim < count;
         partner = lane_id() + (first ? count / 8 : turns ? -count / 8 : 0);
+        const int lowest = first ? dim : dim - count;
         float frequency[8] = {};
-        if (turns) load8(frequency, frequencies + (first ? dim : dim - count));
+        if (turns) load8(frequency, frequencies + lowest);
+        int place[3];  // frequencies take the three axes of an image in turn
+        UNROLL for (int i = 0; i < 3; i++)
+            place[i] = position + (shifts ? shifts[(lowest + i) % 3 * shifts_stride + token] : 0);
         UNROLL for (int i = 0; i < 8; i++) {
             // The hardware's sine is accurate only within one turn. Take whole turns off with 2 pi in two
             // parts: fused multiply-adds keep the error below 1e-6 up to millions of radians.
-            const float angle = __fmul_rn(position, frequency[i]), whole = rintf(angle * 0.15915494f);
+            const float angle = __fmul_rn(place[i % 3], frequency[i]), whole = rintf(angle * 0.15915494f);
             const float rest = fmaf(whole, 1.7484555e-7f, fmaf(whole, -6.2831855f, angle));
             cos[i] = turns ? __cosf(rest) * magnitude : 1;
             sin[i] = turns ? __sinf(rest) * (first ? -magnitude : magnitude) : 0;
@@ -75,9 +82,10 @@ struct HeadTransform {
 // Kernels take no structs. These match `transform` in attention.py.
 #define TRANSFORM_PARAMETERS                                                                   \
     const float *q_norm, const float *k_norm, float eps, const float *frequencies, int turned, \
-        float magnitude, float k_inverse, float v_inverse
-#define TRANSFORM(position, dim) \
-    HeadTransform(position, dim, q_norm, k_norm, eps, frequencies, turned, magnitude, k_inverse, v_inverse)
+        float magnitude, const int *shifts, int shifts_stride, float k_inverse, float v_inverse
+#define TRANSFORM(token, position, dim)                                                              \
+    HeadTransform(token, position, dim, q_norm, k_norm, eps, frequencies, turned, magnitude, shifts, \
+                  shifts_stride, k_inverse, v_inverse)
 
 DEVICE void apply_gate(float (&y)[8], const act* gates) {
     float gate[8];

@@ -8,6 +8,9 @@
 // A warp reads a whole page at a time, in 16-byte loads that go straight into mma fragments: a dot product
 // does not care in which order a lane holds the dims. The scores are Q K^T, with heads as rows. That leaves
 // them in the layout of the right operand of V^T P^T, where the 8 heads fill the narrow side of the mma.
+//
+// A draft reads the keys of the tokens before it in the same step. So a step with drafts has a launch before
+// this one, of the same kernel with `only_stores`: the same instructions give the cache the same bits.
 #include "attention.cuh"
 
 constexpr int WARPS = 4, THREADS = 32 * WARPS;
@@ -146,14 +149,14 @@ DEVICE void merge(float (&y)[8], const NewHeads& fresh, int head, int dim, const
 KERNEL(THREADS, 2) attention_decode(
     act* out, const act* qkv, int stride, cached* cache, const int* positions, const int* rows,
     const int* page_table, int pages_per_row, int heads, int kv_heads,
-    TRANSFORM_PARAMETERS, float scale, float v_scale, int window, int gated,
+    TRANSFORM_PARAMETERS, float scale, float v_scale, int window, int earliest, int gated,
     act* means,  // [sequences, gridDim.y, max_splits, HEADS, DIM]
     float* log_weights,  // the same without DIM
-    int max_splits, u32* counters) {
+    int max_splits, u32* counters, int only_stores) {
     __shared__ __align__(16) NewHeads fresh;
     const int token = blockIdx.z, position = positions[token], row = rows[token];
-    const int oldest = first_seen(position, window), first_page = oldest / PAGE;
-    const int pages = oldest < position ? ceil_div(position, PAGE) - first_page : 0;
+    const int oldest = first_seen(position, window, earliest), first_page = oldest / PAGE;
+    const int pages = oldest < position && !only_stores ? ceil_div(position, PAGE) - first_page : 0;
     const int split_pages = max(MIN_SPLIT, ceil_div(pages, max_splits * WARPS) * WARPS);
     const int splits = ceil_div(pages, split_pages), blocks = min(max(splits, 1), gridDim.x);
     if (blockIdx.x >= blocks) return;
@@ -179,7 +182,7 @@ KERNEL(THREADS, 2) attention_decode(
         const int query = first_head + min(i, tile_heads - 1), key = heads + kv_head;
         raw[round] = load16(qkv + (i < NEW_KEY ? query : i == NEW_KEY ? key : key + kv_heads) * DIM);
     }
-    const HeadTransform transform = TRANSFORM(position, dim);
+    const HeadTransform transform = TRANSFORM(token, position, dim);
     UNROLL for (int round = 0; round < ROUNDS; round++) {
         const int i = round * SLOTS + slot;
         const uint4 prepared = transform(raw[round], i < NEW_KEY ? QUERY : i == NEW_KEY ? KEY : VALUE);
@@ -207,6 +210,7 @@ KERNEL(THREADS, 2) attention_decode(
         cached* page = cache + key_offset(new_page, kv_head, kv_heads) + slot * value_offset(kv_heads);
         store_piece(page, (u32)position % PAGE, dim, load16(&fresh[NEW_KEY + slot][dim]));
     }
+    if (only_stores) return;
     ROLLED for (int first = 0; first < tile_heads; first += SLOTS) {
         const int i = min(first + slot, tile_heads - 1), head = first_head + i;
         float y[8];

@@ -11,7 +11,7 @@ KERNEL(STORE_THREADS) attention_store(
     const int* page_table, int pages_per_row, int heads, int kv_heads, TRANSFORM_PARAMETERS) {
     const int token = first_token + blockIdx.x, position = positions[token], dim = threadIdx.x % LANES * 8;
     const int page = page_table[(i64)rows[token] * pages_per_row + position / PAGE];
-    const HeadTransform transform = TRANSFORM(position, dim);
+    const HeadTransform transform = TRANSFORM(token, position, dim);
     ROLLED for (int first = 0; first < heads + 2 * kv_heads; first += STORE_THREADS / LANES) {
         const int head = first + threadIdx.x / LANES, key = head - heads, value = key - kv_heads;
         act* x = qkv + (i64)token * stride + head * DIM + dim;
@@ -105,7 +105,7 @@ struct Softmax {
 KERNEL(THREADS, 1) attention_prefill(
     act* out, const int* starts, const act* qkv, int stride, const cached* cache, const int* positions,
     const int* rows, const int* page_table, int pages_per_row, int heads, int kv_heads,
-    float scale, float v_scale, int window, int gated) {
+    float scale, float v_scale, int window, int earliest, int gated) {
     extern __shared__ __align__(128) act shared[];
     const int start = starts[blockIdx.z], group = heads / kv_heads, kv_head = blockIdx.y;
     const int row_count = (starts[blockIdx.z + 1] - start) * group;
@@ -118,7 +118,8 @@ KERNEL(THREADS, 1) attention_prefill(
     const auto token_of = [&](int row) { return min(row, row_count - 1) / group; };
     const auto head_of = [&](int row) { return kv_head * group + row % group; };
     const auto position_of = [&](int row) { return first_position + token_of(row); };
-    const int oldest = first_seen(position_of(block_row), window), newest = position_of(block_row + ROWS - 1);
+    const auto oldest_for = [&](int position) { return first_seen(position, window, earliest); };
+    const int oldest = oldest_for(position_of(block_row)), newest = position_of(block_row + ROWS - 1);
     const int warp_first = position_of(first_row), warp_last = position_of(first_row + 15);
     const int own[] = {position_of(first_row + Tile::row(0)), position_of(first_row + Tile::row(2))};
     page_table += (i64)rows[start] * pages_per_row;
@@ -161,11 +162,11 @@ KERNEL(THREADS, 1) attention_prefill(
         if (!sees) continue;
 
         UNROLL for (Tile& tile : scores) FOR_TILE(n, i) tile.at[n][i] *= scale;
-        if (first_key + KEYS - 1 > warp_first || first_key < first_seen(warp_last, window)) {
+        if (first_key + KEYS - 1 > warp_first || first_key < oldest_for(warp_last)) {
             UNROLL for (int k = 0; k < KEYS / 16; k++) FOR_TILE(n, i) {
-                // Unsigned, a key from the future is very old, and no window is a very long one.
+                // Unsigned, a key from the future is very old.
                 const u32 age = own[i / 2] - (first_key + 16 * k + Tile::column(n, i));
-                if (age > ((window - 1u) & 0x7fffffff)) scores[k].at[n][i] = -INFINITY;
+                if (age > (u32)(own[i / 2] - oldest_for(own[i / 2]))) scores[k].at[n][i] = -INFINITY;
             }
         }
         softmax.weigh(scores);

@@ -29,17 +29,24 @@ struct Layout {
 DEVICE u32 load_pair(const act* from) { return *reinterpret_cast<const u32*>(from); }
 DEVICE void store_pair(act* to, u32 pair) { *reinterpret_cast<u32*>(to) = pair; }
 
-// A sequence's convolution inputs: those of this step, and before them the window.
+// A sequence's convolution inputs: those of this step, before them the accepted drafts, then the window.
 struct Inputs {
     const act* x;
     int stride;
     act* window;
     int channels;
     bool is_new;  // then the window counts as zeros
+    const act* pending = nullptr;
+    int pending_stride = 0, folds = 0;
+
+    // From `-folds` on.
+    DEVICE const act* of(int token) const {
+        return token >= 0 ? x + (i64)token * stride : pending + (folds + token) * pending_stride;
+    }
 
     DEVICE u32 pair(int token, int channel) const {
-        if (token >= 0) return load_pair(x + (i64)token * stride + channel);
-        return is_new ? 0 : load_pair(window + (3 + token) * channels + channel);
+        if (token >= -folds) return load_pair(of(token) + channel);
+        return is_new ? 0 : load_pair(window + (3 + folds + token) * channels + channel);
     }
 
     // Move the window of two channels past `tokens` tokens.

@@ -1,6 +1,6 @@
 // The ops that treat each token alone: one block a row. A thread takes 4 elements at a time, so that a warp's
 // accesses to fp32 are contiguous. The define ROUNDS says how often a block may have to go round a row.
-#include "common.cuh"
+#include "drafts.cuh"
 
 constexpr int THREADS = 256;
 
@@ -16,9 +16,9 @@ DEVICE float4 scaled(Four x, float scale) {
 }
 
 KERNEL(THREADS) embed(float4* out, int width, const Four* table, int stride, int first, int count,
-                      float scale, const int* tokens, const int* rows, const int* last_tokens) {
-    const int token = tokens[blockIdx.x];
-    const i64 index = (token < 0 ? last_tokens[rows[blockIdx.x]] : token) - first;
+                      float scale, const int* tokens, const int* rows, const int* last_tokens,
+                      int table_rows) {
+    const i64 index = known_token(tokens[blockIdx.x], last_tokens, table_rows, rows[blockIdx.x]) - first;
     const bool is_held = 0 <= index && index < count;
     out += (i64)blockIdx.x * width / 4, table += index * stride / 4;
     FOR_PIECES(round, i, width) out[i] = is_held ? scaled(table[i], scale) : float4{};
@@ -49,7 +49,18 @@ KERNEL(THREADS) add_norm(Four* out, int width, float4* residual, const Four* x, 
     }
 }
 
-KERNEL(THREADS) gather(Four* out, int width, const Four* x, const int* index) {
-    out += (i64)blockIdx.x * width / 4, x += (i64)index[blockIdx.x] * width / 4;
-    FOR_PIECES(round, i, width) out[i] = x[i];
+KERNEL(THREADS) gather(void* out, int width, int is_fp32, const Four* x, const int* index) {
+    const i64 from = (i64)index[blockIdx.x] * width / 4, to = (i64)blockIdx.x * width / 4;
+    if (from < 0) return;
+    FOR_PIECES(round, i, width) {
+        const Four piece = x[from + i];
+        if (is_fp32) static_cast<float4*>(out)[to + i] = scaled(piece, 1);
+        else static_cast<Four*>(out)[to + i] = piece;
+    }
+}
+
+KERNEL(THREADS) scatter(const Four* x, int width, Four* out, const int* index) {
+    const i64 from = (i64)blockIdx.x * width / 4, to = (i64)index[blockIdx.x] * width / 4;
+    if (to < 0) return;
+    FOR_PIECES(round, i, width) out[to + i] = x[from + i];
 }

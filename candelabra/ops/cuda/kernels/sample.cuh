@@ -1,12 +1,15 @@
-// Sampling in three launches, none of which sorts. Defines: SEGMENT, NULL_ROW, MAX_LOGPROBS, MAX_LOGIT_BIAS.
+// Sampling in three launches, none of which sorts. Defines: SEGMENT and `sampling.CONSTANTS`.
 //
 // The vocabulary is cut into at most 1,024 segments. `sample_survey` applies biases and penalties, and notes
 // each segment's best token and total weight. `sample_filter` turns min-p, top-k and top-p into one limit on
 // a token's depth, (largest logit - its logit) / temperature, and skips every segment that lies wholly below
 // the limit so far: under a top-k of 20 it reads about 20. `sample_draw` adds the noise to what is left.
 // Rounding follows the reference step by step wherever it could reorder two tokens.
+//
+// A token and its drafts are sampled side by side, each as if the drafts before it were right. Only then is
+// it known which were, and only those picks leave a trace in the tables.
 #pragma once
-#include "common.cuh"
+#include "drafts.cuh"
 
 constexpr int THREADS = 256, WARPS = THREADS / 32;  // where a warp takes one segment
 constexpr int FILTER_THREADS = 1024;  // one for each segment
@@ -109,6 +112,9 @@ struct Depths {
         }
     }
 };
+
+// The drafts of `Picks`, whose pointers may be null.
+#define DRAFT_PARAMETERS const int *depths, const int *drafts, int *last_tokens, int table_rows
 
 // What all three kernels take first.
 #define SAMPLE_PARAMETERS \

@@ -2,6 +2,8 @@
 #include "gumbel.cuh"
 #include "sample.cuh"
 
+constexpr int ANSWERS = 1 + MAX_LOGPROBS;  // of a pick
+
 // The race for the largest noise - depth. It is run in fp32, and only a close finish is judged in fp64.
 struct Race {
     Depths depths;
@@ -42,10 +44,11 @@ struct Race {
     }
 };
 
-// The grid is (segments / WARPS, picks). The last block of a pick to finish writes its answer.
+// The grid is (segments / WARPS, picks). The last block of a pick to finish writes its answer, and the last
+// of a token and its drafts to get that far accepts or rejects them.
 KERNEL(THREADS) sample_draw(
-    SAMPLE_PARAMETERS, const Verdict* verdicts, int* tokens, float* logprobs, const int* positions, int* seen,
-    int* last_tokens,
+    SAMPLE_PARAMETERS, DRAFT_PARAMETERS, const Verdict* verdicts, int* tokens, float* logprobs,
+    const int* positions, int* seen, int* accepted,
     float* estimates,  // [picks, segments]
     u32* counters) {
     const int pick = blockIdx.y, segments = ceil_div(vocab, SEGMENT);
@@ -53,19 +56,21 @@ KERNEL(THREADS) sample_draw(
     const i64 row = rows[pick];
     const Floats settings = floats[row];
     const Verdict verdict = verdicts[pick];
+    const int own_depth = depths ? depths[pick] : 0;
+    const bool samples = targets[pick] < 0;
     int token = isnan(verdict.log_total) ? -1 : targets[pick];
 
-    if (token < 0 && !isnan(verdict.log_total)) {
+    if (samples && !isnan(verdict.log_total)) {
         const bool is_noisy = settings.temperature != 0;
         adjusted += (i64)pick * segments * SEGMENT;
-        const Depths depths{adjusted, verdict.peak, is_noisy ? settings.temperature : 1};
-        const Race race{depths, verdict.limit, is_noisy, Gumbel(ints[row].seed, positions[pick])};
+        const Depths below{adjusted, verdict.peak, is_noisy ? settings.temperature : 1};
+        const Race race{below, verdict.limit, is_noisy, Gumbel(ints[row].seed, positions[pick])};
         estimates += pick * segments;
         if (segment < segments) {
             float best = -INFINITY;
-            if (depths.of(summaries[pick][segment].peak) <= race.limit) {
+            if (below.of(summaries[pick][segment].peak) <= race.limit) {
                 float depth[HELD];
-                depths.load(depth, segment);
+                below.load(depth, segment);
                 UNROLL for (int i = 0; i < HELD; i++)
                     best = max(best, race.estimate(depth[i], held_token(segment, i)));
                 best = warp_max(best);
@@ -74,16 +79,36 @@ KERNEL(THREADS) sample_draw(
         }
         if (!is_last_block(counters + pick, gridDim.x)) return;
         token = race.judge(estimates, segments);
-        if (threadIdx.x == 0 && token >= 0 && row != NULL_ROW) {  // padding would race for the null row
-            last_tokens[row] = token;
-            if (settings.penalises()) seen[row * vocab + token] += 2;
-        }
     } else if (blockIdx.x) {
         return;
     }
-    if (threadIdx.x) return;
-    tokens[pick * (1 + MAX_LOGPROBS)] = token;
-    if (token < 0 || ints[row].alternatives < 0) return;
-    const RawLogits raw{logits + (i64)pick * shard, (int)gridDim.y, shard, vocab};
-    logprobs[pick * (1 + MAX_LOGPROBS)] = verdict.logprob(*raw.at(token));
+    if (threadIdx.x == 0) {
+        tokens[pick * ANSWERS] = token;
+        const RawLogits raw{logits + (i64)pick * shard, (int)gridDim.y, shard, vocab};
+        if (token >= 0 && ints[row].alternatives >= 0)
+            logprobs[pick * ANSWERS] = verdict.logprob(*raw.at(token));
+    }
+    if (!samples || row == NULL_ROW) return;  // padding would race for the null row
+    const int first = pick - own_depth, count = 1 + count_drafts(depths, first, gridDim.y);
+    if (count > 1 && !is_last_block(counters + gridDim.y + first, count)) return;
+    if (warp_id()) return;
+
+    const int depth = lane_id(), at = first + depth;  // a lane for each pick
+    const bool exists = depth < count, is_draft = exists && depth;
+    if (exists && at != pick) token = __ldcg(tokens + at * ANSWERS);
+    const int draft = is_draft ? known_token(drafts[at], last_tokens, table_rows, row) : 0;
+    const int before = __shfl_up_sync(ALL_LANES, token, 1);
+    const int reached = __ffs(__ballot_sync(ALL_LANES, !exists || (is_draft && before != draft))) - 1;
+    const int kept = __popc(__ballot_sync(ALL_LANES, depth < reached && token >= 0));
+    if (exists && depth >= reached) tokens[at * ANSWERS] = REJECTED;
+    if (depth < kept && settings.penalises()) atomicAdd(seen + row * vocab + token, 2);
+    if (depth != kept - 1) return;
+    last_tokens[row] = token;
+    if (accepted) accepted[row] = depth;
+}
+
+// The grid is the lines of values [lines, count].
+KERNEL(THREADS) add_accepted(int* values, int count, const int* rows, const int* accepted) {
+    ROLLED for (int i = threadIdx.x; i < count; i += THREADS)
+        values[blockIdx.x * count + i] += accepted[rows[i]];
 }

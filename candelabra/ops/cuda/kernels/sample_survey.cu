@@ -1,4 +1,4 @@
-// Sampling, first launch: apply biases and penalties, and summarise each segment.
+// Sampling, first launch: apply biases, penalties and masks, and summarise each segment.
 #include "sample.cuh"
 
 DEVICE float penalise(float x, int seen, const Floats& settings) {
@@ -8,8 +8,9 @@ DEVICE float penalise(float x, int seen, const Floats& settings) {
 }
 
 // The grid is (segments / WARPS, picks).
-KERNEL(THREADS) sample_survey(SAMPLE_PARAMETERS, const int* bias_tokens, const float* bias_values,
-                              const int* seen) {
+KERNEL(THREADS) sample_survey(SAMPLE_PARAMETERS, DRAFT_PARAMETERS, const int* bias_tokens,
+                              const float* bias_values, const int* seen, const int* masked, const u32* masks,
+                              int mask_words) {
     __shared__ float bias[WARPS * SEGMENT];
     const int pick = blockIdx.y, segments = ceil_div(vocab, SEGMENT);
     const int segment = blockIdx.x * WARPS + warp_id();
@@ -18,6 +19,7 @@ KERNEL(THREADS) sample_survey(SAMPLE_PARAMETERS, const int* bias_tokens, const f
     const i64 row = rows[pick];
     const Floats settings = floats[row];
     const bool samples = targets[pick] < 0;
+    const bool is_masked = masked && masked[pick];
     const int biases = samples ? ints[row].biases : 0;
     if (biases) {
         UNROLL for (int i = 0; i < HELD; i++) bias[i * THREADS + threadIdx.x] = 0;
@@ -44,9 +46,19 @@ KERNEL(THREADS) sample_survey(SAMPLE_PARAMETERS, const int* bias_tokens, const f
             int counts[HELD];
             UNROLL for (int i = 0; i < HELD; i++)
                 counts[i] = seen[row * vocab + min(held_token(segment, i), vocab - 1)];
+            ROLLED for (int back = 0; depths && back < depths[pick]; back++) {
+                const int draft = known_token(drafts[pick - back], last_tokens, table_rows, row);
+                UNROLL for (int i = 0; i < HELD; i++) counts[i] += held_token(segment, i) == draft ? 2 : 0;
+            }
             UNROLL for (int i = 0; i < HELD; i++)
                 if (held_token(segment, i) < vocab) x[i] = penalise(x[i], counts[i], settings);
         }
+        if (is_masked)
+            UNROLL for (int i = 0; i < HELD; i += 4) {
+                const int token = held_token(segment, i);
+                const u32 bits = token < vocab ? masks[pick * mask_words + token / 32] >> token % 32 : 0;
+                UNROLL for (int j = 0; j < 4; j++) x[i + j] = bits >> j & 1 ? x[i + j] : -INFINITY;
+            }
         adjusted += (i64)pick * segments * SEGMENT;
         UNROLL for (int i = 0; i < HELD; i += 4) {
             const float4 run = {x[i], x[i + 1], x[i + 2], x[i + 3]};
@@ -58,7 +70,7 @@ KERNEL(THREADS) sample_survey(SAMPLE_PARAMETERS, const int* bias_tokens, const f
         summary.peak = warp_max(summary.peak);
         const float sharpness = min(1 / settings.temperature, 1e38f);
         UNROLL for (int i = 0; i < HELD; i++) summary.weight += __expf((x[i] - summary.peak) * sharpness);
-        summary.weight = warp_sum(summary.weight);
+        summary.weight = summary.peak == -INFINITY ? 0 : warp_sum(summary.weight);  // all may be masked
     }
     if (lane_id() == 0) summaries[pick].put(segment, summary);
 }
