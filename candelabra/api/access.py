@@ -1,7 +1,11 @@
-"""Demand an API key."""
+"""Who may call: whoever has a key, or, if there is none, anyone but a stranger's web page."""
 
 import hashlib
 import hmac
+import ipaddress
+import re
+import socket
+from abc import ABC, abstractmethod
 from collections.abc import Collection
 
 from starlette.exceptions import HTTPException
@@ -10,30 +14,79 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from candelabra.api.errors import error_response
 
+# Names that no stranger can register, and so none can point at this machine. Docker's end in `.internal`.
+PRIVATE_NAME = re.compile(r"[\w-]*|[\d.]+|\[.*\]|.*\.(localhost|internal|localdomain)")
+
+
+class Guard(ABC):
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    @abstractmethod
+    def refusal(self, request: Request) -> HTTPException | None: ...
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app = self._app
+        if scope["type"] == "http" and (refusal := self.refusal(request := Request(scope))):
+            app = await error_response(request, refusal)
+        await app(scope, receive, send)
+
+
+class KeyCheck(Guard):
+    def __init__(self, app: ASGIApp, keys: Collection[str], open_paths: Collection[str]) -> None:
+        super().__init__(app)
+        self._open_paths = open_paths
+        self._keys = [digest(key.encode(errors="surrogateescape")) for key in keys]
+
+    def refusal(self, request: Request) -> HTTPException | None:
+        scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
+        given = bearer.strip(" ") if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")
+        offers = [digest(key.encode("latin-1")) for key in given if key]  # back to the bytes that were sent
+        matches = sum(hmac.compare_digest(offer, key) for offer in offers for key in self._keys)
+        if matches or request.scope["path"] in self._open_paths:
+            return None
+        message = "a valid API key is needed, in `Authorization: Bearer KEY` or in `x-api-key`"
+        return HTTPException(401, message, {"WWW-Authenticate": "Bearer"})
+
+
+class OriginCheck(Guard):
+    """Any page can make a browser post to this machine, and then `Origin` names the page.
+
+    A page can also have its own name resolve to this machine. Then only `Host` gives it away.
+    """
+
+    def __init__(self, app: ASGIApp, bound_to: str, origins: Collection[str]) -> None:
+        super().__init__(app)
+        self._origins, self._local = origins, is_loopback(bound_to)
+        self._names = {name_in(origin.partition("://")[2]) for origin in origins} | {name_in(bound_to)}
+
+    def refusal(self, request: Request) -> HTTPException | None:
+        host, origin = request.headers.get("host", ""), request.headers.get("origin")
+        if self._local and (name := name_in(host)) not in self._names and not PRIVATE_NAME.fullmatch(name):
+            return HTTPException(
+                403,
+                f"this server is private to its machine, but was called by the name {name}. Call it as "
+                f"localhost, or start it with --api-key or with --allowed-origins http://{host}",
+            )
+        if origin is None or origin in self._origins or origin.partition("://")[2] == host:
+            return None
+        if request.headers.get("sec-fetch-site") == "same-origin":  # through a proxy that rewrites `Host`
+            return None
+        return HTTPException(
+            403,
+            f"pages from {origin} may not call this server, unless it starts with --allowed-origins {origin}",
+        )
+
 
 def digest(key: bytes) -> bytes:
     """Keys are compared as digests, so that the time taken does not even tell their length."""
     return hashlib.sha256(key).digest()
 
 
-class KeyCheck:
-    def __init__(self, app: ASGIApp, keys: Collection[str], open_paths: Collection[str]) -> None:
-        self._app, self._open_paths = app, open_paths
-        self._keys = [digest(key.encode(errors="surrogateescape")) for key in keys]
+def name_in(host: str) -> str:
+    return re.sub(r"\.?(:\d*)?$", "", host.lower())
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        app = self._app
-        if scope["type"] == "http" and scope["path"] not in self._open_paths:
-            request = Request(scope)
-            if not self._admits(request):
-                message = "a valid API key is needed, in `Authorization: Bearer KEY` or in `x-api-key`"
-                app = await error_response(
-                    request, HTTPException(401, message, {"WWW-Authenticate": "Bearer"})
-                )
-        await app(scope, receive, send)
 
-    def _admits(self, request: Request) -> bool:
-        scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
-        given = bearer.strip(" ") if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")
-        offers = [digest(key.encode("latin-1")) for key in given if key]  # back to the bytes that were sent
-        return sum(hmac.compare_digest(offer, key) for offer in offers for key in self._keys) > 0
+def is_loopback(host: str) -> bool:
+    found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    return ipaddress.ip_address(found[0][4][0]).is_loopback

@@ -8,7 +8,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
 from candelabra.api import status
-from candelabra.api.access import KeyCheck
+from candelabra.api.access import KeyCheck, OriginCheck
 from candelabra.api.anthropic.body import MessagesBody
 from candelabra.api.anthropic.messages import count_tokens, messages
 from candelabra.api.endpoint import Endpoint
@@ -19,11 +19,15 @@ from candelabra.api.openai.chat_body import ChatBatchBody, ChatBody
 from candelabra.api.openai.completions import CompletionBody, completions
 from candelabra.api.openapi import openapi_routes
 from candelabra.api.page import page_routes
+from candelabra.api.process import fit_process
 from candelabra.api.responses.body import ResponsesBody
 from candelabra.api.responses.routes import Responses
 from candelabra.api.service import Service
 from candelabra.api.transport import note_departure
 from candelabra.errors import CandelabraError
+
+# Probes, scrapers and a browser's address bar send no key.
+OPEN_PATHS = {"/health", "/ping", "/load", "/metrics", "/version", "/docs", "/openapi.json"}
 
 
 def endpoints() -> list[Endpoint]:
@@ -62,15 +66,18 @@ def create_app(service: Service) -> Starlette:
             )
         )
     if settings.api_keys:
-        open_paths = {"/health", "/ping", *(route.path for route in page)}
-        middleware.append(Middleware(KeyCheck, settings.api_keys, open_paths))
+        files = {route.path for route in page if not route.path.startswith("/ui/")}
+        middleware.append(Middleware(KeyCheck, settings.api_keys, OPEN_PATHS | files))
+    elif "*" not in settings.allowed_origins:
+        middleware.append(Middleware(OriginCheck, settings.host, settings.allowed_origins))
     app = Starlette(
         routes=[
             *(endpoint.route(service) for endpoint in table),
-            *openapi_routes(table, bool(settings.api_keys)),
+            *openapi_routes(table, OPEN_PATHS if settings.api_keys else None),
             *page,
         ],
         middleware=middleware,
+        lifespan=fit_process,
         exception_handlers={
             CandelabraError: error_response,
             HTTPException: error_response,

@@ -7,7 +7,7 @@ from contextlib import aclosing
 from starlette.requests import Request
 from starlette.responses import Response
 
-from candelabra.api.generation import Delta, Usage
+from candelabra.api.generation import Delta, Deltas, Usage
 from candelabra.api.jobs import Job
 from candelabra.api.parsing.pieces import Piece, blocks
 from candelabra.api.transport import EventStream, Json, JsonResponse, event, while_connected
@@ -16,7 +16,7 @@ from candelabra.api.transport import EventStream, Json, JsonResponse, event, whi
 class BlockReply(ABC):
     """Each hook gives the events of a stream and builds up the plain reply, so the two cannot differ."""
 
-    def __init__(self, job: Job, deltas: AsyncGenerator[Delta, None]) -> None:
+    def __init__(self, job: Job, deltas: Deltas) -> None:
         self._deltas = deltas
         self._open: list[Piece] = []
         self.usage = Usage(job)

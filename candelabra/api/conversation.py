@@ -5,6 +5,7 @@ from typing import Literal, NoReturn
 import jiter
 from msgspec import Struct
 
+from candelabra.api import limits
 from candelabra.api.tools import Tool, ToolChoice
 from candelabra.api.transport import Json
 from candelabra.errors import RequestError
@@ -35,6 +36,10 @@ class Conversation(Struct, frozen=True, kw_only=True):
     variables: Json = {}  # for the template
     ending: Literal["reply", "continue", "none"] = "reply"  # what follows the last message
 
+    def __post_init__(self) -> None:
+        limits.MESSAGES.check(len(self.messages), "messages")
+        limits.TOOLS.check(len(self.tools), "tools")
+
     def callable_tools(self) -> list[Tool]:
         choice, tools = self.tool_choice, {tool.name: tool for tool in self.tools}
         for name in choice.names or ():
@@ -51,6 +56,7 @@ class Conversation(Struct, frozen=True, kw_only=True):
 def past_call(call_id: str, name: str, arguments: str | Json) -> Json:
     """A call in the history. A model can write broken arguments, so they must be welcome back."""
     if isinstance(arguments, str):
+        limits.CONTAINERS.check(arguments.count("[") + arguments.count("{"))
         found = read_arguments(arguments.strip() or "{}", cut_strings=True)
         arguments = {"arguments": arguments} if found is None else found
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
@@ -74,11 +80,18 @@ def add_to_reply(
     if not messages or messages[-1]["role"] != "assistant":
         messages.append({"role": "assistant", "content": ""})
     turn = messages[-1]
-    turn["content"] += text
+    extend(turn, "content", text)
     if reasoning:
-        turn["reasoning_content"] = turn.get("reasoning_content", "") + reasoning
+        extend(turn, "reasoning_content", reasoning)
     if call:
         turn.setdefault("tool_calls", []).append(call)
+
+
+def extend(turn: Message, key: str, more: str) -> None:
+    """Python extends a string in place only while nothing else holds it. Copies would take quadratic time."""
+    text, turn[key] = turn.get(key, ""), ""
+    text += more
+    turn[key] = text
 
 
 def refuse_content(kind: str, param: str) -> NoReturn:

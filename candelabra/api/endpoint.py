@@ -3,12 +3,15 @@
 from collections.abc import Awaitable, Callable
 
 from msgspec import Struct
+from starlette.middleware import Middleware
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
+from starlette.types import ASGIApp, Receive, Scope, Send
 
+from candelabra.api import limits
+from candelabra.api.body import read_body
 from candelabra.api.service import Service
-from candelabra.api.transport import read_body
 
 
 class Endpoint(Struct, frozen=True):
@@ -27,4 +30,20 @@ class Endpoint(Struct, frozen=True):
             fields = [await read_body(request)] if self.bodies else []
             return await self.handler(service, request, *fields)
 
-        return Route(self.path, answer, methods=self.methods.split())
+        middleware = [Middleware(Counted, service)] if self.bodies else []
+        return Route(self.path, answer, methods=self.methods.split(), middleware=middleware)
+
+
+class Counted:
+    """Counts a request until its last byte has gone. One too many is refused before its body is read."""
+
+    def __init__(self, app: ASGIApp, service: Service) -> None:
+        self._app, self._service = app, service
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        limits.REQUESTS.check(self._service.open_requests + 1)
+        self._service.open_requests += 1
+        try:
+            await self._app(scope, receive, send)
+        finally:
+            self._service.open_requests -= 1

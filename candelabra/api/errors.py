@@ -7,6 +7,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
+from candelabra.api.limits import Exceeded
 from candelabra.api.prompts import Overflow
 from candelabra.api.service import Failed, Loading
 from candelabra.api.transport import Json, JsonResponse
@@ -16,6 +17,7 @@ log = logging.getLogger(__name__)
 
 ANTHROPIC_TYPES = {
     401: "authentication_error",
+    403: "permission_error",
     404: "not_found_error",
     413: "request_too_large",
     429: "rate_limit_error",
@@ -33,6 +35,8 @@ class Problem(Struct):
 
 def describe(error: Exception) -> Problem:
     match error:
+        case Exceeded():
+            return Problem(error.status, str(error), error.param, error.code)
         case RequestError():
             return Problem(400, str(error), error.param, error.code)
         case HTTPException():
@@ -75,7 +79,7 @@ async def error_response(request: Request, error: Exception) -> Response:
         longest = min(error.window, error.tokens - 1)
         problem.message = f"prompt is too long: {error.tokens} tokens > {longest} maximum"
     response = JsonResponse(anthropic_error(problem) if anthropic else openai_error(problem), problem.status)
-    if isinstance(error, Loading):
+    if isinstance(error, Loading) or problem.status == 429:
         response.headers["Retry-After"] = "2"
     if isinstance(error, HTTPException):
         response.headers.update(error.headers or {})

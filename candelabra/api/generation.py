@@ -1,26 +1,29 @@
 """One job in, one stream of deltas out. Every dialect translates to the first and from the second."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from itertools import takewhile
 from typing import Literal
 
 from msgspec import Struct
 
+from candelabra.api import limits
 from candelabra.api.jobs import Job
 from candelabra.api.parsing.pieces import Kind, Piece, blocks
 from candelabra.api.parsing.reply import ReplyParser
+from candelabra.api.service import Engine
 from candelabra.api.stops import StopScanner
 from candelabra.api.tokenizer import Detokenizer
 from candelabra.comm.messages import Logprobs
 from candelabra.errors import CandelabraError
-from candelabra.runtime.request import Output, Request
+from candelabra.runtime.request import Output
 
-Generate = Callable[[Request], AsyncGenerator[Output, None]]
+Deltas = AsyncGenerator["Delta", None]
 Finish = Literal["stop", "length", "tool_calls"]
 
 LONGEST_CHARACTER = 4  # in bytes, and so in tokens
+BURST = 32  # tokens that a reader may catch up on before the others get a turn
 
 
 class GenerationError(CandelabraError):
@@ -49,7 +52,7 @@ class Delta(Struct, kw_only=True):
     accepted: int = 0
 
     def text(self, kind: Kind = "text") -> str:
-        return "".join(piece.text for piece in self.pieces if piece.kind == kind)
+        return "".join([piece.text for piece in self.pieces if piece.kind == kind])
 
 
 class Usage:
@@ -142,54 +145,72 @@ class Writer:
         )
 
 
-async def run(
-    job: Job, generate: Generate, halt: asyncio.Future[Exception] | None = None
-) -> AsyncGenerator[Delta, None]:
+def run(job: Job, engine: Engine, halt: asyncio.Future[Exception] | None = None) -> Deltas:
     """The deltas of all choices, as they come. Closing the stream, or one choice's failure, ends them all.
 
-    So does an exception given to `halt`, which is then raised here.
+    So does an exception given to `halt`, which is then raised there. Tokens that are not asked for stay in
+    the engine, which bounds them.
     """
-    queue: asyncio.Queue[Delta | Exception] = asyncio.Queue()
-    if halt is not None:
-        halt.add_done_callback(lambda _: queue.put_nowait(halt.result()))
+    limits.QUEUE.check(engine.load + len(job.choices))
+    streams = [follow(job, index, engine) for index in range(len(job.choices))]
+    return streams[0] if len(streams) == 1 and halt is None else merge(streams, halt)
 
-    async def follow(index: int) -> None:
-        try:
-            writer, echo = Writer(job, index), job.options.echo
-            async with aclosing(generate(job.choices[index].request)) as outputs:
-                async for output in outputs:
-                    if output.finish == "error":
-                        raise GenerationError(output.error)
-                    if echo:
-                        queue.put_nowait(delta := await asyncio.to_thread(writer.echo, output))
-                        echo = False
-                        if delta.finish:
-                            return
-                    queue.put_nowait(delta := writer.write(output))
-                    if delta.finish:
-                        return
+
+async def follow(job: Job, index: int, engine: Engine) -> Deltas:
+    writer, count = Writer(job, index), 0
+    async with aclosing(engine.generate(job.choices[index].request)) as outputs:
+        async for output in outputs:
+            if output.finish == "error":
+                raise GenerationError(output.error)
+            if not count and job.options.echo:
+                if (delta := await asyncio.to_thread(writer.echo, output)).finish:
+                    break
+                yield delta
+            if (delta := writer.write(output)).finish:
+                break
+            yield delta
+            if not (count := count + 1) % BURST:
+                await asyncio.sleep(0)
+        else:
             raise GenerationError("the engine ended the reply early")
-        except Exception as error:
-            queue.put_nowait(error)
+    yield delta  # only now, so that the engine need not wait for the reader
 
-    tasks = [asyncio.create_task(follow(index)) for index in range(len(job.choices))]
+
+async def merge(streams: list[Deltas], halt: asyncio.Future[Exception] | None) -> Deltas:
+    queue: asyncio.Queue[Delta | Exception] = asyncio.Queue(len(streams))
+
+    async def forward(stream: Deltas) -> None:
+        try:
+            async with aclosing(stream):
+                async for delta in stream:
+                    await queue.put(delta)
+        except Exception as error:
+            await queue.put(error)
+
+    async def interrupt(halt: asyncio.Future[Exception]) -> None:
+        error = await asyncio.shield(halt)
+        for task in tasks[:-1]:  # at once, as the reader may have stalled
+            task.cancel()
+        await queue.put(error)
+
+    tasks = [asyncio.create_task(forward(stream)) for stream in streams]
+    if halt is not None:
+        tasks.append(asyncio.create_task(interrupt(halt)))
     try:
-        unfinished = len(tasks)
+        unfinished = len(streams)
         while unfinished:
             item = await queue.get()
             if isinstance(item, Exception):
                 raise item
             unfinished -= item.finish is not None
             yield item
-    except BaseException:
+    finally:
         for task in tasks:
             task.cancel()
-        raise
-    finally:
         await asyncio.wait(tasks)
 
 
-async def collect(deltas: AsyncGenerator[Delta, None]) -> list[Delta]:
+async def collect(deltas: Deltas) -> list[Delta]:
     """Each choice as a single delta, in order."""
     choices: dict[int, list[Delta]] = {}
     async with aclosing(deltas):

@@ -3,9 +3,10 @@
 import re
 from typing import Any, Literal
 
-from llguidance import LLMatcher
+from llguidance import LLMatcher, LLParserLimits
 from msgspec import Struct
 
+from candelabra.api import limits
 from candelabra.api.calls.syntax import Syntax
 from candelabra.api.conversation import CLOSE, OPEN
 from candelabra.api.lark import ANYTHING, Lark, either, literal, regex
@@ -59,14 +60,32 @@ def build_grammar(
 ) -> Grammar | None:
     if shape is None and not (calls and calls.need_grammar):
         return None
-    lark, options, schemas = Lark(tokenizer.added_token), [], {}
+    schemas = {tool.name: enforceable(tool, calls, tokenizer) for tool in calls.tools} if calls else {}
+    try:
+        return assemble(tokenizer, lead, shape, calls, schemas)
+    except RequestError:  # together the schemas may be too large, and only the strict ones are promised
+        strict = (
+            {tool.name: tool.parameters if tool.strict else None for tool in calls.tools} if calls else {}
+        )
+        if strict == schemas:
+            raise
+        return assemble(tokenizer, lead, shape, calls, strict)
+
+
+def assemble(
+    tokenizer: Tokenizer,
+    lead: Lead,
+    shape: Shape | None,
+    calls: Calls | None,
+    schemas: dict[str, Json | None],
+) -> Grammar:
+    lark, options = Lark(tokenizer.added_token), []
     required = calls and calls.choice.mode == "required"
     if shape and not required:
         options.append(shape.grammar(lark))
         check(lark.finish(options[0]), f"`{shape.param}`", shape.param)
     if calls:
         syntax = calls.syntax
-        schemas = {tool.name: enforceable(tool, calls, tokenizer) for tool in calls.tools}
         body = syntax.grammar(lark, schemas, calls.choice.parallel)
         if required or shape:
             options.append(f"{lark.tag(syntax.openers[0])} {body}" if syntax.announced else body)
@@ -116,7 +135,8 @@ def lead_in(lark: Lark, lead: Lead) -> str:
 
 
 def check(grammar: str, what: str, param: str) -> None:
-    failed, messages = LLMatcher.validate_grammar_with_warnings(grammar)
+    most = LLParserLimits(max_grammar_size=limits.SYMBOLS.most)
+    failed, messages = LLMatcher.validate_grammar_with_warnings(grammar, limits=most)
     if failed:  # the message points into our grammar, which the client never saw
         cause = re.sub(r"^at \d+\(\d+\): |\n +\d+ \| (?s:.*)", "", messages[0]).strip()
         raise RequestError(f"{what} cannot be enforced: {cause[:500]}", param)

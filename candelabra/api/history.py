@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from candelabra.api.calls.choose import recognise, syntax_for
 from candelabra.api.conversation import Message, past_call
-from candelabra.api.template import ChatTemplate
+from candelabra.api.template import ChatTemplate, Runaway
 from candelabra.api.tools import function_tool
 from candelabra.api.transport import Json
 from candelabra.errors import RequestError
@@ -41,6 +41,8 @@ def probe(template: ChatTemplate) -> Abilities:
         """Whether the words, or else the contents, appear in their order."""
         try:
             text = template.render(list(messages), {"tools": tools}, add_generation_prompt=True)
+        except Runaway:
+            raise
         except RequestError:
             return False
         places = [

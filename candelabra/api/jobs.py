@@ -8,6 +8,7 @@ from typing import TypeVar
 from msgspec import Struct
 from msgspec.structs import replace
 
+from candelabra.api import limits
 from candelabra.api.conversation import CLOSE, Conversation
 from candelabra.api.grammar import Calls, Grammar, Lead, Shape, build_grammar
 from candelabra.api.parsing.reply import Rules
@@ -17,13 +18,10 @@ from candelabra.api.service import Service
 from candelabra.api.tokenizer import Tokenizer
 from candelabra.api.transport import Json
 from candelabra.comm.messages import Constraint
-from candelabra.errors import RequestError
 from candelabra.limits import MAX_LOGIT_BIAS
 from candelabra.runtime.request import Request
 
 T = TypeVar("T")
-
-MAX_CHOICES = 1024  # prompts times n
 
 
 class Options(Struct, frozen=True, kw_only=True):
@@ -58,6 +56,7 @@ class Planner:
         self.checkpoint, self.capacity = service.ready()
         self.prompter = Prompter(self.checkpoint, self.capacity)
         self._tokenizer = self.checkpoint.tokenizer
+        self._tokens = self._grammars = 0  # the sizes of the choices so far
 
     def raw(self, sources: list[str | list[int]], add_special_tokens: bool, options: Options) -> Job:
         self.check(options, len(sources))
@@ -91,8 +90,8 @@ class Planner:
         return Job(choices, options, self._tokenizer)
 
     def check(self, options: Options, prompts: int) -> None:
-        if prompts * options.n > MAX_CHOICES:
-            raise RequestError(f"a request may ask for {MAX_CHOICES} choices, not {prompts * options.n}", "n")
+        limits.CHOICES.check(prompts * options.n, "n")
+        limits.STOP_TOKENS.check(len(options.stop_tokens), "stop_token_ids")
         check_tokens(options.logit_bias, self.capacity.vocab, "logit_bias")
         check_tokens(options.stop_tokens, self.capacity.vocab, "stop_token_ids")
 
@@ -112,9 +111,13 @@ class Planner:
         self, prompt: Prompt, options: Options, grammar: Grammar | None, rules: Rules | None
     ) -> list[Choice]:
         self.prompter.check(prompt)
+        self._tokens += options.n * len(prompt.tokens)
+        self._grammars += options.n * len(grammar.text) if grammar else 0
+        limits.TOKENS.check(self._tokens, "n")
+        limits.GRAMMARS.check(self._grammars, "n")
         checkpoint, vocab = self.checkpoint, self.capacity.vocab
-        limits = self.capacity.max_model_len - len(prompt.tokens), options.max_tokens, checkpoint.max_tokens
-        max_tokens = max(1, min(limit for limit in limits if limit is not None))
+        caps = self.capacity.max_model_len - len(prompt.tokens), options.max_tokens, checkpoint.max_tokens
+        max_tokens = max(1, min(cap for cap in caps if cap is not None))
         stop_tokens = options.stop_tokens
         if grammar or not options.ignore_eos:  # nothing else can follow a grammar's end
             stop_tokens |= {token for token in checkpoint.stop_tokens if 0 <= token < vocab}
@@ -146,7 +149,4 @@ class Planner:
 
 async def prepare(service: Service, work: Callable[[Planner, Json], T], fields: Json) -> T:
     """Templates, tokenizers and grammars are slow, so they run in a thread."""
-    try:
-        return await asyncio.to_thread(work, Planner(service), fields)
-    except RecursionError:
-        raise RequestError("the body is nested too deeply") from None
+    return await asyncio.to_thread(work, Planner(service), fields)

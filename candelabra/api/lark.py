@@ -6,14 +6,13 @@ from typing import Any
 
 import llguidance
 
+from candelabra.api import limits
+from candelabra.api.references import greatest_depth, objects
 from candelabra.api.transport import Json
-from candelabra.errors import RequestError
 
 ANYTHING = "/(?s:.*)/"
 # Room for indentation, but not for a model to write blanks until its tokens run out.
 JSON_SPACE = r"[ \n\t]{1,40}"
-# llguidance follows references by recursion. At about twice this depth it ends the process.
-MAX_DEPTH = 1000
 
 
 def literal(text: str) -> str:
@@ -21,6 +20,7 @@ def literal(text: str) -> str:
 
 
 def regex(pattern: str) -> str:
+    limits.GRAMMAR.check(len(pattern))
     return f"/{llguidance.regex_to_lark(pattern, 'dw')}/"
 
 
@@ -28,24 +28,24 @@ def either(options: Iterable[str]) -> str:
     return f"({' | '.join(options)})"
 
 
-def greatest_depth(schema: Json) -> int:
-    """How deep references could lead: each is followed once at most, from its deepest place."""
-    depths: dict[str, int] = {}
-    level: list[Any] = [schema]
-    depth = 0
-    while level:
-        depth += 1
-        objects = [node for node in level if isinstance(node, dict)]
-        depths |= {node["$ref"]: depth for node in objects if isinstance(node.get("$ref"), str)}
-        level = [item for node in level if isinstance(node, list) for item in node]
-        level += [value for node in objects for value in node.values()]
-    return sum(depths.values())
+def without_notes(node: Any) -> Any:
+    """Descriptions are most of a schema's size, and nothing to its grammar."""
+    if isinstance(node, list):
+        return list(map(without_notes, node))
+    if not isinstance(node, dict):
+        return node
+    return {
+        key: value if key in ("const", "enum") else without_notes(value)
+        for key, value in node.items()
+        if key not in ("description", "title") or not isinstance(value, str)
+    }
 
 
 class Lark:
     def __init__(self, added_token: Callable[[str], int | None]) -> None:
         self.added_token = added_token
         self._lines: list[str] = []
+        self._size = 0
 
     def tag(self, text: str) -> str:
         """llguidance never matches an added token by its spelling, only by its id."""
@@ -63,17 +63,21 @@ class Lark:
         return self.rule(f"{ANYTHING} {literal(text)}", "[lazy]")
 
     def json(self, schema: Json) -> str:
-        if (depth := greatest_depth(schema)) > MAX_DEPTH:
-            raise RequestError(
-                f"a schema cannot be enforced: the depths of its distinct `$ref`s add up to {depth}, "
-                f"and the limit is {MAX_DEPTH}"
-            )
         options = {"whitespace_pattern": JSON_SPACE, "coerce_one_of": True}
-        return self.rule("%json " + json.dumps(schema | {"x-guidance": options}, ensure_ascii=False))
+        schema = without_notes(schema)
+        rule = self.rule("%json " + json.dumps(schema | {"x-guidance": options}, ensure_ascii=False))
+        for _, node in objects(schema):
+            if isinstance(properties := node.get("properties"), dict):
+                limits.PROPERTIES.check(len(properties))
+        limits.REFERENCES.check(greatest_depth(schema))
+        return rule
 
     def finish(self, start: str) -> str:
+        limits.GRAMMAR.check(self._size + len(start))
         return "\n".join([f"start: {start}", *self._lines])
 
     def _define(self, name: str, options: str, body: str) -> str:
+        self._size += len(name) + len(body)
+        limits.GRAMMAR.check(self._size)
         self._lines.append(f"{name}{options}: {body}")
         return name

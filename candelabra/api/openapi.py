@@ -22,7 +22,8 @@ ANSWERS = {
 }
 
 
-def document(endpoints: list[Endpoint], needs_key: bool) -> Json:
+def document(endpoints: list[Endpoint], open_paths: set[str] | None) -> Json:
+    """`open_paths` is None if no route needs a key."""
     shapes = list(dict.fromkeys(shape for endpoint in endpoints for shape in endpoint.bodies))
     references, schemas = msgspec.json.schema_components(shapes, ref_template="#/components/schemas/{name}")
     for schema in schemas.values():
@@ -32,6 +33,7 @@ def document(endpoints: list[Endpoint], needs_key: bool) -> Json:
         operation: Json = {
             "summary": (endpoint.handler.__doc__ or "").partition("\n")[0],
             "responses": ANSWERS,
+            "security": [] if open_paths is None or endpoint.path in open_paths else [{"key": []}],
         }
         operation["parameters"] = [
             {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
@@ -46,13 +48,12 @@ def document(endpoints: list[Endpoint], needs_key: bool) -> Json:
         "info": {"title": "Candelabra", "version": version("candelabra")},
         "paths": paths,
         "components": {"schemas": schemas, "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}}},
-        "security": [{"key": []}] if needs_key else [],
     }
 
 
-def openapi_routes(endpoints: list[Endpoint], needs_key: bool) -> list[Route]:
+def openapi_routes(endpoints: list[Endpoint], open_paths: set[str] | None) -> list[Route]:
     """Both are made when first asked for, and in a thread, which is where Starlette runs plain functions."""
-    made = cache(lambda: document(endpoints, needs_key))
+    made = cache(lambda: document(endpoints, open_paths))
 
     def as_json(request: Request) -> Response:
         return JsonResponse(made())

@@ -14,6 +14,7 @@ from candelabra.api.checkpoint import Checkpoint
 from candelabra.api.conversation import CLOSE, OPEN, Conversation, Message
 from candelabra.api.parsing.reply import Start
 from candelabra.api.template import ChatTemplate
+from candelabra.api.tokenizer import STRETCH
 from candelabra.api.transport import Json
 from candelabra.comm.messages import Capacity
 from candelabra.errors import RequestError
@@ -102,10 +103,13 @@ class Prompter:
         check_tokens(prompt.tokens, self._capacity.vocab, param)
 
     def _check_size(self, text: str, param: str) -> None:
-        # Tokenizing takes far more memory than the text, so refuse first what cannot possibly fit.
-        window, least = self._capacity.max_model_len, len(text) // self._tokenizer.longest_token
-        if len(text) > ALWAYS_COUNTED and least > window:
-            raise Overflow(least, window, param, exact=False)
+        # Tokenizing takes a hundred times the text's memory, so a long one is first counted in stretches.
+        window, least = self._capacity.max_model_len, 0
+        for start in range(0, len(text), STRETCH) if len(text) > max(ALWAYS_COUNTED, 6 * window) else ():
+            tokens, _ = self._tokenizer.encode_quoted(text[start : start + STRETCH])
+            least += len(tokens) - self._tokenizer.longest_token  # a cut may split a token into that many
+            if least > window:
+                raise Overflow(least, window, param, exact=False)
 
     def _budget(self, conversation: Conversation, template: ChatTemplate) -> int | None:
         thinking = conversation.thinking

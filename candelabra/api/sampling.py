@@ -13,8 +13,6 @@ Share = Annotated[float, Meta(ge=0, le=1)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 MaxTokens = Annotated[int, Meta(ge=1)]
 Budget = Annotated[int, Meta(ge=0)]
-StopString = Annotated[str, Meta(max_length=1024)]
-StopStrings = Annotated[list[StopString], Meta(max_length=64)]
 
 # Below this the kernels' fp32 reciprocals and sums stop being meaningful.
 TINY = 1e-6

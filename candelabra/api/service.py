@@ -46,6 +46,7 @@ class Service:
     def __init__(self, settings: Settings, engine: Engine) -> None:
         self.settings = settings
         self.engine = engine
+        self.open_requests = 0
         self._checkpoint: Checkpoint | None = None
 
     def load(self, folder: Path) -> None:

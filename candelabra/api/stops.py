@@ -2,6 +2,15 @@
 
 from collections.abc import Iterable
 
+from candelabra.api import limits
+
+
+def stop_strings(given: str | list[str] | None, param: str) -> tuple[str, ...]:
+    strings = (given,) if isinstance(given, str) else tuple(given or ())
+    limits.STOPS.check(len(strings), param)
+    limits.STOP_LENGTH.check(max(map(len, strings), default=0), param)
+    return strings
+
 
 class Matcher:
     """Knuth-Morris-Pratt for one string. Its table grows only as far as the text has matched."""
@@ -36,6 +45,8 @@ class StopScanner:
         self.rest = ""  # what followed it in the last piece
 
     def feed(self, piece: str) -> str:
+        if not self._matchers:
+            return piece
         text = self.held + piece
         for end, character in enumerate(piece, len(self.held) + 1):
             for matcher in self._matchers:

@@ -16,6 +16,7 @@ from candelabra.errors import CandelabraError
 from candelabra.files import read_text
 
 SURROGATES = 0xD800
+STRETCH = 1 << 16  # characters that one call may hold the GIL for
 FALLBACK_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
 
 
@@ -77,6 +78,11 @@ class Tokenizer:
 
         Until `encode_quoted`, half a surrogate pair stands for its first character. No request can hold one.
         """
+        if isinstance(value, str) and len(value) > 2 * STRETCH:  # a spelling may cross a stretch's end
+            starts = range(0, len(value), STRETCH)
+            return "".join(
+                self.quote(value[at : at + STRETCH + self.longest_token])[:STRETCH] for at in starts
+            )
         if isinstance(value, str):
             return self._special_start.sub(lambda found: self._stand_ins[found[0]], value)
         if isinstance(value, dict):
@@ -146,13 +152,15 @@ class Detokenizer:
     def __init__(self, tokenizer: Tokenizer, skip_special: bool, keep: Collection[int | None] = ()) -> None:
         self._tokenizer = tokenizer
         self._skip_special, self._keep = skip_special, keep
-        self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
+        self._unfinished = b""
         self._first = True
 
     def feed(self, token: int) -> str:
         special = token in self._tokenizer.special
         if special and self._skip_special and token not in self._keep:
             return ""
-        piece = self._tokenizer.piece(token, self._first)
+        data = self._unfinished + self._tokenizer.piece(token, self._first)
         self._first &= special
-        return self._utf8.decode(piece)
+        text, used = codecs.utf_8_decode(data, "replace", False)
+        self._unfinished = data[used:]
+        return text

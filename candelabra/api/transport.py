@@ -8,8 +8,7 @@ from contextlib import aclosing
 from typing import Any, NoReturn, TypeVar
 
 import msgspec
-from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import ClientDisconnect
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
@@ -20,20 +19,7 @@ Json = dict[str, Any]
 
 log = logging.getLogger(__name__)
 
-MAX_BODY = 32 << 20
 KEEP_ALIVE_SECONDS = 5.0
-
-
-async def read_body(request: Request) -> Json:
-    body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > MAX_BODY:
-            raise HTTPException(413, f"the body is larger than {MAX_BODY >> 20} MiB")
-    try:
-        return msgspec.json.decode(body, type=Json)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise RequestError(f"the body is not a valid JSON object: {error}") from None
 
 
 def parse(fields: Json, shape: type[T], unsupported: dict[str, tuple[Any, ...]] | None = None) -> T:

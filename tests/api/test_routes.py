@@ -73,7 +73,7 @@ def test_the_openapi_document_lists_every_route_and_describes_real_bodies(server
     routes = {
         route.path for route in create_app(server.service).routes if not route.path.startswith("/static/")
     }
-    assert document["paths"].keys() == routes - {"/", "/docs", "/openapi.json"}
+    assert document["paths"].keys() == routes - {"/", "/ui/status", "/docs", "/openapi.json"}
     loop = CONVERSATIONS["tool_loop"]
     for dialect, path in PATHS.items():
         body = document["paths"][path]["post"]["requestBody"]["content"]["application/json"]["schema"]
@@ -107,11 +107,12 @@ def test_a_key_is_needed_in_every_dialect(locked, way):
     )
 
 
-def test_only_health_and_the_page_are_open(locked):
+def test_only_the_reports_and_the_pages_are_open(locked):
     server, http = locked
     paths = {route.path for route in create_app(server.service).routes} | {"/nothing", "/static/x"}
     page = {path for path in paths if path.startswith("/static/")} - {"/static/x"}
-    assert {path for path in paths if http.get(path).status_code != 401} == {"/", "/health", "/ping", *page}
+    reports = {"/health", "/ping", "/load", "/metrics", "/version", "/docs", "/openapi.json"}
+    assert {path for path in paths if http.get(path).status_code != 401} == {"/", *reports, *page}
 
 
 @pytest.mark.parametrize(

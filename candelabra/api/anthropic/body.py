@@ -17,7 +17,8 @@ from candelabra.api.conversation import (
 from candelabra.api.history import paragraphs
 from candelabra.api.jobs import Options
 from candelabra.api.openai.body import Format
-from candelabra.api.sampling import Budget, MaxTokens, SamplingOptions, StopStrings
+from candelabra.api.sampling import Budget, MaxTokens, SamplingOptions
+from candelabra.api.stops import stop_strings
 from candelabra.api.tools import Tool, ToolChoice, function_tool, note_hosted_tools
 from candelabra.api.transport import Json, parse
 from candelabra.errors import RequestError
@@ -125,7 +126,7 @@ class MessagesBody(SamplingOptions, kw_only=True):
     model: str | None = None
     system: str | list[Block] | None = None
     max_tokens: MaxTokens | None = None
-    stop_sequences: StopStrings | None = None
+    stop_sequences: list[str] | None = None
     stream: bool | None = None
     tools: list[MessagesTool] | None = None
     tool_choice: MessagesToolChoice | None = None
@@ -145,7 +146,7 @@ class MessagesBody(SamplingOptions, kw_only=True):
             sampling=self,
             max_tokens=self.max_tokens,
             seed=self.seed,
-            stop_strings=tuple(self.stop_sequences or ()),
+            stop_strings=stop_strings(self.stop_sequences, "stop_sequences"),
             shape=form.shape("output_config") if form else None,
         )
 

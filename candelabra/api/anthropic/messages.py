@@ -27,7 +27,7 @@ DELTAS = {
 
 class MessagesReply(BlockReply):
     def __init__(self, service: Service, body: MessagesBody, job: Job) -> None:
-        super().__init__(job, run(job, service.engine.generate))
+        super().__init__(job, run(job, service.engine))
         self._head = {
             "id": f"msg_{uuid.uuid4().hex}",
             "type": "message",

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 from typing import Any
-from urllib.parse import unquote
 
+from candelabra.api.references import follow
 from candelabra.api.transport import Json
 
 KINDS = {
@@ -32,13 +32,6 @@ def branches(schema: Any, root: Json) -> Iterator[Json]:
             waiting.append(follow(reference, root))
         for key in "anyOf", "oneOf", "allOf":
             waiting += reversed(as_list(node.get(key)))
-
-
-def follow(reference: str, root: Json) -> Any:
-    node: Any = root if reference.startswith("#") else None
-    for step in unquote(reference).split("/")[1:]:
-        node = node.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(node, dict) else None
-    return node
 
 
 def as_list(value: Any) -> list[Any]:

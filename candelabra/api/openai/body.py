@@ -2,12 +2,13 @@
 
 from typing import Annotated, Any, Literal
 
-import msgspec
 from msgspec import Meta, Struct
 
+from candelabra.api.body import read_embedded
 from candelabra.api.grammar import Shape
 from candelabra.api.jobs import Options
-from candelabra.api.sampling import SamplingOptions, StopString, StopStrings
+from candelabra.api.sampling import SamplingOptions
+from candelabra.api.stops import stop_strings
 from candelabra.api.transport import Json
 from candelabra.errors import RequestError
 from candelabra.limits import MAX_LOGIT_BIAS, MAX_LOGPROBS
@@ -66,10 +67,7 @@ class StructuredOutputs(Struct):
     structural_tag: None = None
 
     def shapes(self, param: str) -> list[Shape]:
-        try:
-            schema = msgspec.json.decode(self.json, type=Json) if isinstance(self.json, str) else self.json
-        except msgspec.DecodeError as error:
-            raise RequestError(f"the schema is not a JSON object: {error}", param) from None
+        schema = read_embedded(self.json, param) if isinstance(self.json, str) else self.json
         shapes = [
             Shape("schema", schema, param),
             Shape("schema", {"type": "object"} if self.json_object else None, param),
@@ -86,7 +84,7 @@ class Body(SamplingOptions, kw_only=True):
     n: Annotated[int, Meta(ge=1)] | None = None
     seed: int | None = None
     logit_bias: Annotated[dict[int, Bias], Meta(max_length=MAX_LOGIT_BIAS)] | None = None
-    stop: StopString | StopStrings | None = None
+    stop: str | list[str] | None = None
     stop_token_ids: list[int] | None = None
     ignore_eos: bool | None = None
     min_tokens: int | None = None
@@ -109,7 +107,7 @@ class Body(SamplingOptions, kw_only=True):
             n=self.n or 1,
             seed=self.seed,
             logit_bias=self.logit_bias or {},
-            stop_strings=(self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ()),
+            stop_strings=stop_strings(self.stop, "stop"),
             stop_tokens=frozenset(self.stop_token_ids or ()),
             ignore_eos=bool(self.ignore_eos),
             skip_special_tokens=self.skip_special_tokens is not False,

@@ -1,5 +1,6 @@
 """Answer a job, as a stream of chunks or as their sum. Chat and completions differ only in their choices."""
 
+import asyncio
 import time
 import uuid
 from abc import ABC, abstractmethod
@@ -25,7 +26,7 @@ class Reply(ABC):
 
     def __init__(self, service: Service, body: Body, job: Job) -> None:
         self.body, self.job = body, job
-        self._deltas = run(job, service.engine.generate)
+        self._deltas = run(job, service.engine)
         self._usage = Usage(job)
         self._head = {
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
@@ -45,10 +46,14 @@ class Reply(ABC):
     async def respond(self, request: Request) -> Response:
         if self.body.stream:
             return EventStream(self._events(), keep_alive=lambda: b": keep-alive\n\n")
-        choices = [
-            self._choice(whole) for whole in await while_connected(request.receive, collect(self._deltas))
-        ]
-        return JsonResponse(self._head | self.preamble() | {"choices": choices, "usage": self._totals()})
+        choices = await while_connected(request.receive, collect(self._deltas))
+        if self.job.options.logprobs is None:
+            return self._whole(choices)
+        return await asyncio.to_thread(self._whole, choices)  # a long reply's logprobs take seconds to spell
+
+    def _whole(self, choices: list[Delta]) -> Response:
+        fields = {"choices": list(map(self._choice, choices)), "usage": self._totals()}
+        return JsonResponse(self._head | self.preamble() | fields)
 
     async def _events(self) -> AsyncGenerator[bytes, None]:
         head = self._head | self.preamble()
@@ -58,7 +63,10 @@ class Reply(ABC):
                     if delta.first and self.opening:
                         yield event(head | {"choices": [{"index": delta.index, **self.opening}]})
                         head = self._head
-                    yield event(head | {"choices": [self._choice(delta)]})
+                    choice = (
+                        await asyncio.to_thread(self._choice, delta) if delta.echoed else self._choice(delta)
+                    )
+                    yield event(head | {"choices": [choice]})
                     head = self._head
             if self.body.stream_options and self.body.stream_options.include_usage:
                 yield event(head | {"choices": [], "usage": self._totals()})

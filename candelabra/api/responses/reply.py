@@ -10,11 +10,12 @@ from contextlib import aclosing
 from candelabra.api.block_reply import BlockReply
 from candelabra.api.conversation import read_arguments
 from candelabra.api.errors import describe, report
-from candelabra.api.generation import Delta, Generate, run
+from candelabra.api.generation import Delta, run
 from candelabra.api.jobs import Job
 from candelabra.api.parsing.pieces import Piece
 from candelabra.api.responses.body import seal
 from candelabra.api.responses.tools import INPUT, Origin
+from candelabra.api.service import Engine
 from candelabra.api.transport import Json
 
 PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
@@ -66,9 +67,9 @@ def failed(response: Json, error: Exception) -> Json:
 
 
 class ResponsesReply(BlockReply):
-    def __init__(self, response: Json, origins: dict[str, Origin], job: Job, generate: Generate) -> None:
+    def __init__(self, response: Json, origins: dict[str, Origin], job: Job, engine: Engine) -> None:
         self._halt: asyncio.Future[Exception] = asyncio.Future()
-        super().__init__(job, run(job, generate, self._halt))
+        super().__init__(job, run(job, engine, self._halt))
         self._response, self._origins = response, origins
         self._numbers = itertools.count()
         self._item_id = ""

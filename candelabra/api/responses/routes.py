@@ -32,7 +32,7 @@ class Responses:
             if not fields.get("stream"):
                 raise
             return overflow_stream(response, overflow)
-        reply = ResponsesReply(response, origins, job, service.engine.generate)
+        reply = ResponsesReply(response, origins, job, service.engine)
         if history is not None:
             self._store.add(reply, history)
         if not body.background:
@@ -45,15 +45,11 @@ class Responses:
         """A stored response."""
         if request.query_params.get("stream") == "true":
             raise RequestError("a stored response cannot be streamed", "stream", "unsupported_parameter")
-        stored = self._store.get(request.path_params["id"])
-        if stored.reply:
-            return JsonResponse(stored.reply.whole())
-        return Response(stored.response, media_type=JsonResponse.media_type)
+        return Response(self._store.get(request.path_params["id"]), media_type=JsonResponse.media_type)
 
     async def cancel(self, service: Service, request: Request) -> Response:
         """End a stored response that is still running."""
-        if reply := self._store.get(request.path_params["id"]).reply:
-            reply.cancel()
+        self._store.cancel(request.path_params["id"])
         return await self.retrieve(service, request)
 
     def _plan(
@@ -61,7 +57,7 @@ class Responses:
     ) -> tuple[ResponsesBody, dict[str, Origin], bytes | None, Job]:
         body = parse(fields, ResponsesBody, UNSUPPORTED)
         items = self._store.history(body.previous_response_id) if body.previous_response_id else []
-        items += map(self._store.resolve, body.items())
+        items += self._store.resolve(body.items())
         tools = flatten(body.tools or [])
         job = planner.chat([body.conversation(items, [tool for tool, _ in tools])], body.options())
         history = None if body.store is False else msgspec.json.encode(items)

@@ -1,0 +1,48 @@
+"""The most that a request may bring. docs/api.md has the same table, and a test holds it to this one."""
+
+from msgspec import Struct
+
+from candelabra.errors import RequestError
+
+
+class Limit(Struct):
+    most: int
+    what: str
+    status: int = 400
+
+    def check(self, count: int, param: str | None = None) -> None:
+        if count > self.most:
+            raise Exceeded(self, param)
+
+
+class Exceeded(RequestError):
+    def __init__(self, limit: Limit, param: str | None) -> None:
+        super().__init__(f"too many {limit.what}: the limit is {limit.most:,}", param, "limit_exceeded")
+        self.status = limit.status
+
+
+# Decoding holds the GIL, so these are counted before it, as the body arrives.
+BODY = Limit(64 << 20, "bytes in the body", 413)
+DEPTH = Limit(128, "levels of nesting in the body")
+CONTAINERS = Limit(200_000, "arrays and objects in the body")
+VALUES = Limit(2_500_000, "keys and values in the body")
+
+MESSAGES = Limit(20_000, "messages in a conversation")
+TOOLS = Limit(2048, "tools")
+CHOICES = Limit(1024, "choices (prompts times `n`)")
+TOKENS = Limit(8_000_000, "prompt tokens over all choices")
+STOPS = Limit(64, "stop strings")
+STOP_LENGTH = Limit(1024, "characters in a stop string")
+STOP_TOKENS = Limit(1024, "stop token ids")
+
+# A rank builds each choice's matcher between two steps. That takes time in proportion to the grammar's size,
+# and to the square of an object's width.
+GRAMMAR = Limit(256 << 10, "characters in a grammar")
+GRAMMARS = Limit(4 << 20, "characters of grammar over all choices")
+SYMBOLS = Limit(50_000, "symbols in a compiled grammar")
+PROPERTIES = Limit(1000, "properties in one object of a schema")
+# llguidance follows references by recursion. At about twice this depth it ends the process.
+REFERENCES = Limit(1000, "levels of nesting along a schema's `$ref`s")
+
+QUEUE = Limit(8192, "choices running or waiting", 429)
+REQUESTS = Limit(8192, "open requests", 429)  # fewer where files are scarce: see process.py
