@@ -136,6 +136,8 @@ def make_settings(args: argparse.Namespace) -> Settings:
         isq=args.isq,
         fp8_cache=args.kv_cache_dtype != "auto",
         yarn_factor=args.yarn_scaling_factor,
+        max_images=0 if args.text_only else args.max_images,
+        max_pixels=args.max_pixels,
         max_model_len=args.max_model_len,
         max_num_seqs=args.max_num_seqs,
         max_num_batched_tokens=args.max_num_batched_tokens,

@@ -52,10 +52,26 @@ def _speculation(text: str) -> Changes:
     raise ArgumentTypeError(f"the method {method!r} cannot be honoured, only mtp and ngram")
 
 
-def _media_limits(text: str) -> None:
-    """The server takes text alone, which is within any limit."""
-    if "=" not in text:
-        values.json_object(text)
+def _media_limits(text: str) -> Changes:
+    """No video or audio is taken, which is within any limit."""
+    if "=" in text:
+        limits = {
+            kind.strip(): count.strip() for kind, _, count in (p.partition("=") for p in text.split(","))
+        }
+    else:
+        limits = values.json_object(text)
+    if unknown := limits.keys() - {"image", "video", "audio"}:
+        raise ArgumentTypeError(f"{min(unknown)!r} is not image, video or audio")
+    images: Any = limits.get("image")
+    images = images.get("count") if isinstance(images, dict) else images
+    return {} if images is None else {"max_images": values.whole(str(images))}
+
+
+def _processor(text: str) -> Changes:
+    settings = values.json_object(text)
+    if settings.keys() != {"max_pixels"}:
+        raise ArgumentTypeError(f"{text!r} cannot be honoured, only max_pixels")
+    return {"max_pixels": values.positive(str(settings["max_pixels"]))}
 
 
 IGNORED, IGNORED_SWITCH = Flag(lambda _: None), Flag(lambda _: None, nargs=0)
@@ -87,6 +103,8 @@ FLAGS = {
     "--tool-call-parser": one_of({name: {"tool_format": form} for name, form in TOOL_PARSERS.items()}),
     "--reasoning-parser": one_of({"qwen3": {}, "deepseek_r1": {}}),
     "--limit-mm-per-prompt": Flag(_media_limits),
+    "--language-model-only": switch(text_only=True),
+    "--mm-processor-kwargs": Flag(_processor),
     "--pipeline-parallel-size -pp": one_of({"1": None}, ": use --tensor-parallel-size"),
     "--data-parallel-size -dp": one_of({"1": None}, ": use --tensor-parallel-size"),
     "--disable-access-log-for-endpoints": IGNORED,
@@ -113,6 +131,7 @@ class Translate(argparse.Action):
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(ignored=(), ranks=None, quantized=None, tool_format=None)
+    parser.set_defaults(max_images=None, max_pixels=None, text_only=False)
     group = parser.add_argument_group("vLLM's flags", "These are understood too.")
     for names, flag in FLAGS.items():
         how: dict[str, Any] = {"nargs": flag.nargs, "const": flag, "default": argparse.SUPPRESS}

@@ -14,6 +14,7 @@ STALLED_START = 1800  # in which no rank loads a byte or enters a phase
 FIRST_STEP = 600
 ANY_STEP, MARGIN = 10, 20  # later steps get the one, plus the other times what their work should take
 GRAMMAR = 120  # more, for a step that compiles one
+TOWER_TOKENS = 4  # of text, that cost no less than the vision tower does for one token of an image
 PHASES = get_args(Phase)
 
 
@@ -41,6 +42,15 @@ class Work(NamedTuple):
     logits: int
 
 
+class Sent(NamedTuple):
+    """A step in flight."""
+
+    number: int
+    text: Work  # the tower says nothing of the decoder's pace, so only this is remembered
+    work: Work
+    grammar: bool
+
+
 class Pace:
     """How long a step may take, judged by earlier ones."""
 
@@ -57,7 +67,7 @@ class Pace:
             seconds * max(1, *(new / old for new, old in zip(work, known, strict=True)))
             for known, seconds in self._known
         )
-        return ANY_STEP + MARGIN * min(bounds) if self._known else FIRST_STEP
+        return ANY_STEP + MARGIN * min(bounds) if self._known else FIRST_STEP * max(1, work.tokens / 4096)
 
 
 class Watch:
@@ -72,7 +82,7 @@ class Watch:
         self.silence = [0.0] * self._ranks
         self._frozen, self._cpu = [0.0] * self._ranks, [0.0] * self._ranks
         self._connecting = self._stalled = self._waited = 0.0
-        self._steps: deque[tuple[int, Work, bool]] = deque()  # in flight: number, work, has it a grammar
+        self._steps: deque[Sent] = deque()
 
     def hear(self, rank: int, beat: Heartbeat) -> bool:
         """False if a later one has overtaken it, as they come on two sockets."""
@@ -92,11 +102,15 @@ class Watch:
             attention += len(advance.tokens) * (1024 + advance.start)
             logits += len(advance.targets)
         grammar = any(admit.sampling.constraint for admit in step.admits)
-        self._steps.append((step.number, Work(tokens, attention, max(1, logits)), grammar))
+        text = Work(tokens, attention, max(1, logits))
+        for look in step.looks:
+            size = TOWER_TOKENS * look.image.rows * look.image.columns * (look.pixels is not None)
+            tokens, attention = tokens + size, attention + size * (1024 + size)
+        self._steps.append(Sent(step.number, text, Work(tokens, attention, text.logits), grammar))
 
     def done(self) -> None:
         # MARGIN times the addition is the tick that the count may be short by.
-        self._pace.note(self._steps.popleft()[1], self._waited + TICK / MARGIN)
+        self._pace.note(self._steps.popleft().text, self._waited + TICK / MARGIN)
         self._waited, self._patience = 0, 1
 
     def check_alive(self, vitals: list[Vitals]) -> None:
@@ -139,7 +153,7 @@ class Watch:
 
     def _check_step(self) -> None:
         self._waited += TICK
-        number, work, grammar = self._steps[0]
+        number, _, work, grammar = self._steps[0]
         if self._waited > self._pace.allow(work) * self._patience + GRAMMAR * grammar:
             self._patience *= 2
             rank = min(range(self._ranks), key=lambda rank: self.heartbeats[rank].step)
