@@ -12,12 +12,14 @@ from candelabra.ops.cpu.backend import CpuOps
 
 ROOM = 1 << 17  # floats in one rank's mailbox
 HEADER = 64  # bytes of the barrier's counter
+SPIN = 100  # microseconds to wait for the others before sleeping
 
 
 class SharedMemory:
     """See `ops/cpu/csrc/collectives.cpp`."""
 
-    def __init__(self, ops: CpuOps, directory: Path, rank: int, size: int) -> None:
+    def __init__(self, ops: CpuOps, directory: Path, rank: int, size: int, crowded: bool = False) -> None:
+        """`crowded`: there are fewer cores than threads, so the rank waited for may need this one's core."""
         self.rank, self.size, self._ops = rank, size, ops
         length = HEADER + 2 * size * ROOM * 4
         with open(directory / "mailboxes", "a+b") as file:
@@ -28,7 +30,15 @@ class SharedMemory:
                     f"no {length >> 20} MiB of shared memory in {directory}: {error}"
                 ) from None
             shared = torch.frombuffer(mmap.mmap(file.fileno(), length), dtype=torch.uint8)
-        self._group = shared, shared[HEADER:], torch.zeros(1, dtype=torch.int32), rank, size, ROOM
+        self._group = (
+            shared,
+            shared[HEADER:],
+            torch.zeros(1, dtype=torch.int32),
+            rank,
+            size,
+            ROOM,
+            0 if crowded else SPIN,
+        )
 
     def all_reduce(self, x: Tensor) -> None:
         self._ops.call("all_reduce", self._group, x, x.numel())

@@ -45,7 +45,7 @@ class CpuPlatform:
         if not isinstance(self.ops, CpuOps):
             return Gloo(place, self._rank, self._ranks)
         if isinstance(place, Path):
-            return SharedMemory(self.ops, place, self._rank, self._ranks)
+            return SharedMemory(self.ops, place, self._rank, self._ranks, self._crowded)
         return Gloo(place, self._rank, self._ranks, self.ops.call_python)
 
     def room(self, settings: Settings) -> int:

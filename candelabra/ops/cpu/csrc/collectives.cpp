@@ -13,6 +13,7 @@ struct Group {
   float* mailboxes;   // shared: [2][size][room]
   uint32_t* rounds;   // this rank's own count
   long rank, size, room;
+  long spin;  // microseconds
 
   // Calls read(offset, length, mailboxes) for each piece of x.
   template <class Read>
@@ -23,7 +24,7 @@ struct Group {
       float* posted = mailboxes + round % 2 * size * room;
       std::copy_n(x + offset, length, posted + rank * room);
       arrivals->add(1);
-      arrivals->wait_for(round * size);
+      arrivals->wait_for(round * size, spin);
       read(offset, length, posted);
     }
   }

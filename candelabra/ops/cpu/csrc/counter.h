@@ -22,19 +22,17 @@ class alignas(64) Counter {
     if (sleepers.load()) wake();
   }
 
-  // Spins first, as the wait is usually shorter than a wake-up; then offers the core to whoever else wants it,
-  // who may be the one waited for; and at last sleeps.
-  void wait_for(uint32_t target) {
+  // Spins first, as the wait is usually shorter than a wake-up, and then sleeps. It never yields: on a busy
+  // machine that gives the core away for a whole time slice, thousands of times a second.
+  void wait_for(uint32_t target, long spin_microseconds) {
     auto reached = [&](uint32_t now) { return int32_t(now - target) >= 0; };
-    for (int spins = 0; spins < 256; spins++) {
-      if (reached(value())) return;
-      pause();
-    }
-    auto deadline = std::chrono::steady_clock::now() + std::chrono::milliseconds(1);
-    while (std::chrono::steady_clock::now() < deadline) {
-      if (reached(value())) return;
-      std::this_thread::yield();
-    }
+    auto deadline = std::chrono::steady_clock::now() + std::chrono::microseconds(spin_microseconds);
+    do {
+      for (int spins = 0; spins < 64; spins++) {
+        if (reached(value())) return;
+        pause();
+      }
+    } while (std::chrono::steady_clock::now() < deadline);
     sleepers++;
     for (uint32_t now; !reached(now = value());) sleep_while(now);
     sleepers--;

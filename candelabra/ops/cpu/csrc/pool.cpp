@@ -8,6 +8,7 @@
 namespace {
 
 constexpr long MAX_THREADS = 256;
+constexpr long SPIN = 300;  // microseconds: longer than Python takes between two steps
 constexpr long VICTIMS = 4;  // how many shares a worker looks at; the caller looks at all
 
 struct alignas(64) Share {
@@ -39,7 +40,7 @@ void worker(long self) {
   for (;;) {
     uint32_t seen = jobs.value();
     if (self < threads) work(self, VICTIMS);
-    jobs.wait_for(seen + 1);
+    jobs.wait_for(seen + 1, SPIN);
   }
 }
 
@@ -67,5 +68,5 @@ void run_tasks(long count, void (*task)(const void*, long), const void* context)
   }
   jobs.add(1);
   work(0, n);
-  done.wait_for(target);
+  done.wait_for(target, SPIN);
 }
