@@ -12,9 +12,10 @@ from candelabra.api.sampling import SamplingOptions
 from candelabra.api.template import ChatTemplate
 from candelabra.api.tokenizer import Tokenizer
 from candelabra.api.transport import Json
+from candelabra.api.vision import ProcessorConfig, Vision
 from candelabra.comm.messages import Sampling
 from candelabra.errors import CandelabraError
-from candelabra.files import read_json, read_text
+from candelabra.files import read_image_settings, read_json, read_text
 from candelabra.settings import Settings
 
 T = TypeVar("T")
@@ -29,6 +30,7 @@ class Checkpoint(Struct, frozen=True, kw_only=True):
     defaults: Sampling
     stop_tokens: frozenset[int]
     max_tokens: int | None  # of any reply
+    vision: Vision
 
 
 class TextConfig(Struct):
@@ -37,6 +39,7 @@ class TextConfig(Struct):
 
 class Config(TextConfig):
     text_config: TextConfig | None = None
+    image_token_id: int | None = None
 
 
 class GenerationConfig(SamplingOptions):
@@ -85,6 +88,7 @@ def read_checkpoint(folder: Path, settings: Settings) -> Checkpoint:
         template = read_template(folder, special_tokens)
     else:
         template = ChatTemplate(settings.chat_template, "--chat-template", special_tokens)
+    processor, path = read_image_settings(folder) if config.image_token_id is not None else ({}, folder)
     return Checkpoint(
         tokenizer=tokenizer,
         special_tokens=special_tokens,
@@ -94,6 +98,7 @@ def read_checkpoint(folder: Path, settings: Settings) -> Checkpoint:
         defaults=overrides.over(generation.over(Sampling())),
         stop_tokens=frozenset(stop_tokens),
         max_tokens=overrides.max_new_tokens,
+        vision=Vision(convert(processor, ProcessorConfig, str(path)), config.image_token_id, settings),
     )
 
 

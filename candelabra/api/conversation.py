@@ -1,5 +1,6 @@
 """A conversation, as every dialect states it once its own spelling is gone."""
 
+from collections.abc import Iterable
 from typing import Literal, NoReturn
 
 import jiter
@@ -14,6 +15,7 @@ Message = Json  # in the form that chat templates read
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 OPEN, CLOSE = "<think>", "</think>"
+IMAGE = "\udbfe"  # in a message's text, an image is its URL between two of these, which no request can hold
 
 
 class Thinking(Struct, frozen=True):
@@ -94,6 +96,20 @@ def extend(turn: Message, key: str, more: str) -> None:
     turn[key] = text
 
 
+def image_text(url: object, param: str) -> str:
+    if not isinstance(url, str):
+        raise RequestError("an image must come in the request itself, in base64", param)
+    return IMAGE + url + IMAGE
+
+
+def join_parts(between: str, texts: Iterable[str]) -> str:
+    """A template sets an image apart by itself, so nothing goes beside one."""
+    pieces: list[str] = []
+    for text in texts:
+        apart = pieces and not pieces[-1].endswith(IMAGE) and not text.startswith(IMAGE)
+        pieces += [between, text] if apart else [text]
+    return "".join(pieces)
+
+
 def refuse_content(kind: str, param: str) -> NoReturn:
-    what = "images are" if "image" in kind else f"content of type `{kind}` is"
-    raise RequestError(f"{what} not supported: send only text", param)
+    raise RequestError(f"content of type `{kind}` is not supported: send only text and images", param)

@@ -6,7 +6,7 @@ from itertools import groupby
 from msgspec import Struct
 
 from candelabra.api.calls.choose import recognise, syntax_for
-from candelabra.api.conversation import Message, past_call
+from candelabra.api.conversation import Message, join_parts, past_call
 from candelabra.api.template import ChatTemplate, Runaway
 from candelabra.api.tools import function_tool
 from candelabra.api.transport import Json
@@ -117,7 +117,7 @@ class Fitter:
 
 
 def paragraphs(*texts: str) -> str:
-    return "\n\n".join(filter(None, texts))
+    return join_parts("\n\n", filter(None, texts))
 
 
 def has_user(messages: list[Message]) -> bool:

@@ -56,7 +56,7 @@ class Planner:
         self.checkpoint, self.capacity = service.ready()
         self.prompter = Prompter(self.checkpoint, self.capacity)
         self._tokenizer = self.checkpoint.tokenizer
-        self._tokens = self._grammars = 0  # the sizes of the choices so far
+        self._tokens = self._grammars = self._image_tokens = 0  # the sizes of the choices so far
 
     def raw(self, sources: list[str | list[int]], add_special_tokens: bool, options: Options) -> Job:
         self.check(options, len(sources))
@@ -115,6 +115,8 @@ class Planner:
         self._grammars += options.n * len(grammar.text) if grammar else 0
         limits.TOKENS.check(self._tokens, "n")
         limits.GRAMMARS.check(self._grammars, "n")
+        self._image_tokens += sum(image.tokens for image in prompt.images)
+        limits.IMAGE_TOKENS.check(self._image_tokens, "messages")
         checkpoint, vocab = self.checkpoint, self.capacity.vocab
         caps = self.capacity.max_model_len - len(prompt.tokens), options.max_tokens, checkpoint.max_tokens
         max_tokens = max(1, min(cap for cap in caps if cap is not None))
@@ -142,6 +144,7 @@ class Planner:
             stop_tokens=stop_tokens,
             score_prompt=options.echo and options.logprobs is not None,
             marks=prompt.marks,
+            images=tuple(map(checkpoint.vision.read, prompt.images)),
         )
         seeded = (replace(sampling, seed=choice_seed(options.seed, number)) for number in range(options.n))
         return [Choice(prompt, replace(request, sampling=sampling), rules) for sampling in seeded]

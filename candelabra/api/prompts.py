@@ -16,6 +16,7 @@ from candelabra.api.parsing.reply import Start
 from candelabra.api.template import ChatTemplate
 from candelabra.api.tokenizer import STRETCH
 from candelabra.api.transport import Json
+from candelabra.api.vision import Unread, as_parts
 from candelabra.comm.messages import Capacity
 from candelabra.errors import RequestError
 
@@ -44,6 +45,7 @@ class Prompt(Struct, frozen=True, kw_only=True):
     may_think: bool = False  # the model is known to open its reasoning by itself
     budget: int | None = None  # for the reasoning
     marks: tuple[int, ...] = ()
+    images: list[Unread] = []
 
 
 class Prompter:
@@ -61,7 +63,10 @@ class Prompter:
         if template is None or fitter is None:
             raise RequestError("this model has no chat template: use /v1/completions", "messages")
         specs = [tool.spec for tool in conversation.tools]
-        messages, tools = fitter.fit(quote(conversation.messages), quote(specs))
+        vision = self._checkpoint.vision
+        messages, urls = vision.take_out(conversation.messages, sees=self._capacity.image_tokens > 0)
+        messages, tools = fitter.fit(quote(messages), quote(specs))
+        messages, urls = as_parts(messages, urls)
         thinking = conversation.thinking
         asked = {"enable_thinking": thinking.enabled, "reasoning_effort": thinking.effort, "tools": tools}
         variables = (
@@ -85,8 +90,10 @@ class Prompter:
 
         tokens, token_at = self._tokenizer.encode_quoted(text)
         marks = {token_at(place) for place in branch_points(template, messages, variables, text)}
+        tokens, marks, images = vision.expand(tokens, marks, urls)
         return Prompt(
             tokens=tokens,
+            images=images,
             start=start,
             may_think=may_think,
             budget=budget,
@@ -130,7 +137,9 @@ def check_tokens(tokens: Collection[int], vocab: int, param: str) -> None:
 
 def continued(template: ChatTemplate, messages: list[Message], variables: Json) -> str:
     """The conversation up to the end of its last message's words."""
-    last = messages[-1] | {"content": messages[-1]["content"] + PLACEHOLDER}
+    content = messages[-1]["content"]
+    end = PLACEHOLDER if isinstance(content, str) else [{"type": "text", "text": PLACEHOLDER}]
+    last = messages[-1] | {"content": content + end}
     text, found, _ = template.render([*messages[:-1], last], variables, False).partition(PLACEHOLDER)
     if not found:
         raise RequestError("the chat template does not show the last message, so it cannot go on", "messages")

@@ -51,7 +51,6 @@ class Staging:
         columns = self._inputs[: sum(sizes)].split(sizes)
         tokens, positions, rows, shifts, *links, depths, folds, starts = columns
         page_table, slots, last_tokens = self._tables
-        drafts = (depths, folds) if drafting else (None, None)
         batch = Batch(
             tokens,
             positions,
@@ -62,7 +61,8 @@ class Staging:
             page_table,
             slots,
             last_tokens,
-            *drafts,
+            depths if drafting else None,
+            folds if drafting else None,
             shifts.view(3, count) if self._axes else None,
         )
         return batch, Links(*links) if links else None

@@ -26,7 +26,7 @@ class Overlay(NamedTuple):
     """Embeddings from images, in place of those of their placeholders."""
 
     embeddings: Tensor  # [any, H]
-    index: Tensor  # [T]: each token's, or negative
+    rows: Tensor  # [T]: each token's row of those, or negative
 
 
 class Linear(NamedTuple):
@@ -144,7 +144,7 @@ class Tower:
 def in_patch_order(image: Tensor, config: VisionConfig, side: int) -> Tensor:
     """[height, width, C] -> [N, C, side, side], with the patches of one token together."""
     blocks = image.unflatten(1, (-1, config.merge, side)).unflatten(0, (-1, config.merge, side))
-    return blocks.permute(0, 3, 1, 4, 6, 2, 5).flatten(0, 3)
+    return torch.permute(blocks, (0, 3, 1, 4, 6, 2, 5)).flatten(0, 3)
 
 
 def pixel_values(patches: Tensor, config: VisionConfig) -> Tensor:
@@ -162,8 +162,9 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:  # [N, heads, dim], 
 def _attend(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:  # [., heads, dim] -> [., heads * dim]
     if not queries.numel():  # there are more ranks than heads
         return queries.flatten(1)
+    q, k, v = (part.transpose(0, 1)[None] for part in (queries, keys, values))
     with sdpa_kernel(FUSED):
-        mixed = F.scaled_dot_product_attention(*(t.transpose(0, 1)[None] for t in (queries, keys, values)))
+        mixed = F.scaled_dot_product_attention(q, k, v)
     return mixed[0].transpose(0, 1).flatten(1)
 
 

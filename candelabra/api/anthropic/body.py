@@ -11,6 +11,7 @@ from candelabra.api.conversation import (
     Message,
     Thinking,
     add_to_reply,
+    image_text,
     past_call,
     refuse_content,
 )
@@ -48,7 +49,18 @@ class Block(Struct):
             return f"The tool {self.tool_name} is available."
         if self.type == "document" and isinstance(self.source, dict) and self.source.get("type") == "text":
             return str(self.source.get("data", ""))
+        if self.type == "image":
+            return image_text(image_url(self.source), param)
         return self.text if self.type == "text" else refuse_content(self.type, param)
+
+
+def image_url(source: Any) -> object:
+    match source:
+        case {"type": "base64", "data": str(data)}:
+            return f"data:{source.get('media_type') or ''};base64,{data}"
+        case {"type": "url", "url": url}:
+            return url
+    return None
 
 
 def as_blocks(content: str | list[Block] | None) -> list[Block]:

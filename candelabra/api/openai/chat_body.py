@@ -4,7 +4,16 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from candelabra.api.conversation import Conversation, Effort, Message, Thinking, past_call, refuse_content
+from candelabra.api.conversation import (
+    Conversation,
+    Effort,
+    Message,
+    Thinking,
+    image_text,
+    join_parts,
+    past_call,
+    refuse_content,
+)
 from candelabra.api.jobs import Options
 from candelabra.api.openai.body import Alternatives, Body
 from candelabra.api.sampling import Budget, MaxTokens
@@ -13,14 +22,21 @@ from candelabra.api.transport import Json
 from candelabra.errors import RequestError
 
 
+class ImageUrl(Struct):
+    url: str
+
+
 class Part(Struct):
     type: str
     text: str | None = None
     refusal: str | None = None
+    image_url: str | ImageUrl | None = None
 
     def as_text(self, param: str) -> str:
         if self.type == "refusal":
             return self.refusal or ""
+        if self.type in ("image_url", "input_image"):
+            return image_text(getattr(self.image_url, "url", self.image_url), param)
         if self.type not in ("text", "input_text", "output_text", "reasoning_text", "summary_text"):
             refuse_content(self.type, param)
         if self.text is None:
@@ -29,9 +45,9 @@ class Part(Struct):
 
 
 def joined(content: str | list[Part] | None, between: str, param: str) -> str:
-    return (
-        content if isinstance(content, str) else between.join(part.as_text(param) for part in content or ())
-    )
+    if isinstance(content, str):
+        return content
+    return join_parts(between, (part.as_text(param) for part in content or ()))
 
 
 class FunctionCall(Struct):

@@ -1,0 +1,145 @@
+"""From a `data:` URL to the pixels that the model sees. No URL is ever fetched.
+
+This work is slow: call it from a thread.
+"""
+
+import base64
+import hashlib
+import io
+import math
+import re
+import threading
+import warnings
+from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from msgspec import Struct
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from candelabra.errors import RequestError
+from candelabra.runtime.request import Picture
+
+FORMATS = "PNG", "JPEG", "WEBP", "GIF"
+MOST_PIXELS = 8192 * 8192  # before scaling; a small file can claim any size
+MOST_ASPECT = 200
+CACHE_BYTES = 256 << 20
+DATA_URL = re.compile(r"data:([^,]{0,200});base64,", re.IGNORECASE)
+
+warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # our own limit is lower
+
+
+class Scale(Struct, frozen=True):
+    """How Qwen's image processor chooses a size."""
+
+    side: int  # of a token, in pixels
+    least: int  # pixels
+    most: int
+
+    def grid(self, height: int, width: int) -> tuple[int, int]:
+        """The rows and columns of tokens."""
+        side, sides = self.side, (height, width)
+        counts = [round(length / side) for length in sides]
+        if math.prod(counts) * side**2 > self.most:
+            shrink = math.sqrt(height * width / self.most)
+            counts = [math.floor(length / shrink / side) for length in sides]
+        elif math.prod(counts) * side**2 < self.least:
+            grow = math.sqrt(self.least / (height * width))
+            counts = [math.ceil(length * grow / side) for length in sides]
+        # Under a very low limit, rounding up could pass it.
+        tokens = max(1, self.most // side**2)
+        short = max(1, min(*counts, math.isqrt(tokens)))
+        long = max(1, min(max(counts), tokens // short))
+        return (short, long) if height < width else (long, short)
+
+
+class Pictures:
+    """An agent sends its images again at each turn, so the latest are kept."""
+
+    def __init__(self, scale: Scale) -> None:
+        self._scale = scale
+        self._kept: OrderedDict[bytes, Picture] = OrderedDict()  # by the URL's hash, least recent first
+        self._size = 0
+        self._keeping = threading.Lock()
+        self._decoding = threading.Semaphore(2)  # the largest image takes most of a gigabyte meanwhile
+
+    def count_tokens(self, url: str) -> int:
+        """Only the header is read."""
+        if picture := self._find(_hash(url.encode())):
+            return picture.rows * picture.columns
+        with _opened(url) as image:
+            return math.prod(self._scale.grid(image.height, image.width))
+
+    def read(self, url: str) -> Picture:
+        name = _hash(url.encode())
+        if picture := self._find(name):
+            return picture
+        with self._decoding, _opened(url) as file:
+            image, side = _as_seen(file), self._scale.side
+            rows, columns = self._scale.grid(image.height, image.width)
+            pixels = image.resize((columns * side, rows * side), Image.Resampling.BICUBIC).tobytes()
+        picture = Picture(pixels, rows, columns, int.from_bytes(_hash(pixels)) << 32 | rows)
+        self._keep(name, picture)
+        return picture
+
+    def _find(self, name: bytes) -> Picture | None:
+        with self._keeping:
+            if name in self._kept:
+                self._kept.move_to_end(name)
+            return self._kept.get(name)
+
+    def _keep(self, name: bytes, picture: Picture) -> None:
+        with self._keeping:
+            self._size += len(picture.pixels) * (name not in self._kept)
+            self._kept[name] = picture
+            while self._size > CACHE_BYTES:
+                self._size -= len(self._kept.popitem(last=False)[1].pixels)
+
+
+def _hash(data: bytes) -> bytes:
+    return hashlib.sha256(data).digest()
+
+
+def _refusal(why: str) -> RequestError:
+    return RequestError(why, "messages")
+
+
+@contextmanager
+def _opened(url: str) -> Iterator[Image.Image]:
+    if not (header := DATA_URL.match(url)):
+        raise _refusal("this server fetches no URL: send the image itself, as data:image/png;base64,...")
+    if header[1].lower().startswith("video/"):
+        raise _refusal("video is not supported: send its frames as images")
+    too_large = f"an image is too large: it may have {MOST_PIXELS:,} pixels"
+    try:
+        data = base64.b64decode(url[header.end() :] + "==")  # some clients leave the padding out
+    except ValueError:
+        raise _refusal("an image is broken: its base64 is not valid") from None
+    try:
+        with Image.open(io.BytesIO(data), formats=FORMATS) as image:
+            size = f"{image.width} x {image.height}"
+            if image.width * image.height > MOST_PIXELS:
+                raise _refusal(f"{too_large}, and is {size}")
+            if max(image.size) > MOST_ASPECT * min(image.size):
+                raise _refusal(f"an image is {size}, and may be only {MOST_ASPECT} times as long as wide")
+            yield image
+    except RequestError:
+        raise
+    except Image.DecompressionBombError:
+        raise _refusal(too_large) from None
+    except UnidentifiedImageError:
+        raise _refusal("an image is broken, or is not a PNG, JPEG, WebP or GIF file") from None
+    except Exception as error:  # damage can make a decoder fail in any way
+        raise _refusal(f"an image is broken: {error}") from None
+
+
+def _as_seen(image: Image.Image) -> Image.Image:
+    """Upright, in RGB, and on white where it is transparent. Of an animation, the first frame."""
+    image.load()
+    with suppress(Exception):  # viewers, too, show a photo whose EXIF data is damaged
+        ImageOps.exif_transpose(image, in_place=True)
+    if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip
+        return image.point(lambda value: value / 257 + 0.5).convert("L").convert("RGB")
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
