@@ -49,10 +49,13 @@ class Cluster:
         ray = Path(sys.executable).with_name("ray")
         sizes = "--num-cpus=1", "--num-gpus=0", f"--object-store-memory={80 << 20}"
         command = ray, "start", *role, f"--node-ip-address=10.99.0.{node}", *sizes, "--disable-usage-stats"
-        with open(f"{self._folder}/node{node}.log", "w+") as log:
-            words = ["ip", "netns", "exec", name, *command]
-            done = subprocess.run(words, env=self.environment, stdout=log, stderr=log, timeout=300)
-            assert done.returncode == 0, Path(log.name).read_text()
+        words, log = ["ip", "netns", "exec", name, *command], Path(self._folder, f"node{node}.log")
+        for _ in range(3):  # Ray gives a node a fixed 30 s to start, which a busy machine can miss
+            with log.open("w") as out:
+                if not subprocess.call(words, env=self.environment, stdout=out, stderr=out, timeout=300):
+                    return
+            self._end_processes(node)
+        raise AssertionError(log.read_text())
 
     def pids(self, node):
         return set(map(int, ip(f"netns pids {self.namespace(node)}").split())) - {os.getpid()}
@@ -66,13 +69,15 @@ class Cluster:
         """As in a power cut: no connection is closed."""
         self.nodes.remove(node)
         ip(f"-n {self.namespace(node)} link set eth0 down")
+        self._end_processes(node)
+        ip(f"netns delete {self.namespace(node)}")
 
+    def _end_processes(self, node):
         def emptied():
             self.signal(pids := self.pids(node), signal.SIGKILL)
             return not pids
 
         wait_until(emptied, "the node's processes to end")
-        ip(f"netns delete {self.namespace(node)}")
 
     @contextmanager
     def on_head(self):
