@@ -45,7 +45,8 @@ class CpuPlatform:
         if not isinstance(self.ops, CpuOps):
             return Gloo(place, self._rank, self._ranks)
         if isinstance(place, Path):
-            return SharedMemory(self.ops, place, self._rank, self._ranks, self._crowded)
+            crowded = self._threads * self._ranks > host.usable_cores()
+            return SharedMemory(self.ops, place, self._rank, self._ranks, crowded)
         return Gloo(place, self._rank, self._ranks, self.ops.call_python)
 
     def room(self, settings: Settings) -> int:

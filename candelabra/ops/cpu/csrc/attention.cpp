@@ -106,11 +106,6 @@ struct Softmax {
 };
 
 template <class Entry>
-void prefetch_page(const Entry* page, long dim) {
-  for (long i = 0; i < PAGE * dim; i += 64 / sizeof(Entry)) __builtin_prefetch(page + i, 0, 2);
-}
-
-template <class Entry>
 void attend(const Attention& a, const Task& task) {
   constexpr float unit = sizeof(Entry) == 1 ? E4M3_UNIT : 1;
   const long group = a.heads / a.kv_heads, row = a.batch.rows[task.first_token], count = task.count, dim = a.dim;
@@ -132,14 +127,16 @@ void attend(const Attention& a, const Task& task) {
   const long end = ends[count - 1], window = a.window ? a.window : end;
   for (long base = std::max(0L, ends[0] - window) / CHUNK * CHUNK; base < end; base += CHUNK) {
     const long length = std::min(CHUNK, end - base);
-    const Entry* values[CHUNK / PAGE];
+    // Pages lie apart, so the processor cannot foresee them: reading keys fetches their values, and reading
+    // values fetches the next keys.
+    const Entry *values[CHUNK / PAGE], *next_keys[CHUNK / PAGE];
     for (long p = 0; p < length; p += PAGE) {
       const Entry* keys = a.keys<Entry>(row, base + p, task.kv_head);
-      prefetch_page(values[p / PAGE] = a.values<Entry>(row, base + p, task.kv_head), dim);
-      if (base + p + PAGE < end) prefetch_page(a.keys<Entry>(row, base + p + PAGE, task.kv_head), dim);
+      values[p / PAGE] = a.values<Entry>(row, base + p, task.kv_head);
+      next_keys[p / PAGE] = a.keys<Entry>(row, std::min(base + p + CHUNK, end - 1), task.kv_head);
       in_runs<FLOAT_ROWS>(count, [&](long first, auto n) {
         Vec sums[n][SIDES] = {};
-        accumulate<n>(sums, keys, queries + first, 0, dim);
+        accumulate<n>(sums, keys, values[p / PAGE], queries + first, 0, dim);
         UNROLL for (int m = 0; m < n.value; m++) {
           UNROLL for (int h = 0; h < SIDES; h++) store(scores[first + m] + p + h * LANES, sums[m][h]);
         }
@@ -156,7 +153,8 @@ void attend(const Attention& a, const Task& task) {
           UNROLL for (int h = 0; h < SIDES; h++) sums[m][h] = load(outs[first + m] + d + h * LANES) * fades[first + m];
         }
         for (long p = 0; p < length; p += PAGE) {
-          accumulate<n>(sums, values[p / PAGE] + d * PAGE, weights + first, p, std::min(PAGE, length - p));
+          const Entry *tile = values[p / PAGE] + d * PAGE, *ahead = next_keys[p / PAGE] + d * PAGE;
+          accumulate<n>(sums, tile, ahead, weights + first, p, std::min(PAGE, length - p));
         }
         UNROLL for (int m = 0; m < n.value; m++) {
           UNROLL for (int h = 0; h < SIDES; h++) store(outs[first + m] + d + h * LANES, sums[m][h]);

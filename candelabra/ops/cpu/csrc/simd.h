@@ -108,10 +108,12 @@ INLINE void rms_norm(float* out, const float* x, const float* weight, long n, fl
 }
 
 // sums[m] += the sum over k < depth of x[m][first + k] * w[k][0..TILE): the inner loop of every float product.
+// It fetches as much from `ahead` as it reads from w.
 template <int M, class W>
-INLINE void accumulate(Vec (&sums)[M][SIDES], const W* w, const float* const* x, long first, long depth) {
-  for (long k = first; k < first + depth; k++, w += TILE) {
-    if (M <= 2) __builtin_prefetch(w + 2048 / sizeof(W));
+INLINE void accumulate(Vec (&sums)[M][SIDES], const W* w, const W* ahead, const float* const* x, long first,
+                       long depth) {
+  for (long k = first; k < first + depth; k++, w += TILE, ahead += TILE) {
+    if (M < FLOAT_ROWS) __builtin_prefetch(ahead);
     Vec weights[SIDES];
     UNROLL for (int h = 0; h < SIDES; h++) weights[h] = load(w + h * LANES);
     UNROLL for (int m = 0; m < M; m++) {

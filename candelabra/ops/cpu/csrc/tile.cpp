@@ -2,6 +2,8 @@
 
 namespace {
 
+constexpr long AHEAD = 4096;  // bytes between the weights that are read and those that are fetched
+
 template <int Bits, int Block>
 void quantize(const Part& part, const float* x, char* room) {
   auto scales = (float*)(room + part.columns), sums = scales + part.columns / Block;
@@ -37,7 +39,7 @@ __attribute__((noinline)) void integer_tile(const Part& part, long tile, const I
   for (long group = 0, block = 0; group < groups; group++) {
     Vec sums[M][SIDES] = {};
     for (long end = block + per_group; block < end; block++, words += BLOCK_WORDS) {
-      UNROLL for (int line = 0; line < BLOCK_WORDS; line += 16) __builtin_prefetch(words + 512 + line);
+      UNROLL for (int line = 0; line < BLOCK_WORDS; line += 16) __builtin_prefetch(words + AHEAD / 4 + line);
       Ints dots[M][SIDES];
       dot_block<K, Block, M>(dots, words, x, block * Block);
       UNROLL for (int m = 0; m < M; m++) {
@@ -70,7 +72,7 @@ void float_tiles(const Part& part, long tile, const Input* inputs, long count, T
   auto w = (const W*)part.codes + tile * part.columns * TILE;
   in_runs<FLOAT_ROWS>(count, [&](long first, auto n) {
     Vec sums[n][SIDES] = {};
-    accumulate<n>(sums, w, (const float* const*)inputs + first, 0, part.columns);
+    accumulate<n>(sums, w, w + AHEAD / sizeof(W), (const float* const*)inputs + first, 0, part.columns);
     std::memcpy(out + first, sums, sizeof sums);
   });
 }
@@ -84,7 +86,7 @@ void fp8_tiles(const Part& part, long tile, const Input* inputs, long count, Til
     for (long k = 0; k < part.columns; scales += TILE) {
       for (long end = k + part.group; k < end; k += 16) {
         Vec sums[n][SIDES] = {};
-        accumulate<n>(sums, w + k * TILE, (const float* const*)inputs + first, k, 16);
+        accumulate<n>(sums, w + k * TILE, w + k * TILE + AHEAD, (const float* const*)inputs + first, k, 16);
         UNROLL for (int h = 0; h < SIDES; h++) {
           Vec scale = load(scales + h * LANES) * E4M3_UNIT;
           UNROLL for (int m = 0; m < n.value; m++) totals[m][h] = fma(sums[m][h], scale, totals[m][h]);
