@@ -83,6 +83,8 @@ def add_to_reply(
         messages.append({"role": "assistant", "content": ""})
     turn = messages[-1]
     extend(turn, "content", text)
+    if IMAGE in reasoning:
+        raise RequestError("reasoning cannot hold an image", "input")
     if reasoning:
         extend(turn, "reasoning_content", reasoning)
     if call:

@@ -22,6 +22,7 @@ ROPE_NUMBERS = (
     *("rope_theta", "partial_rotary_factor", "factor", "original_max_position_embeddings"),
     *("beta_fast", "beta_slow", "attention_factor", "low_freq_factor", "high_freq_factor"),
 )
+MOST_LAYERS = 4096
 METHOD_ALIASES = {"auto_round": "auto-round", "intel/auto-round": "auto-round", "fbgemm_fp8": "fp8"}
 
 
@@ -103,7 +104,7 @@ class Entries:
             raise CandelabraError(f"{self.path} lacks `{name}`")
         try:
             return msgspec.convert(default if value is None else value, kind)
-        except msgspec.ValidationError as error:
+        except (msgspec.ValidationError, UnicodeEncodeError) as error:
             raise CandelabraError(f"{self.path}: `{name}` is {value!r}. {error}") from None
 
     def size(self, name: str, default: int | None = None) -> int:
@@ -114,6 +115,7 @@ class Entries:
     def positive(self, name: str, default: float | None = None) -> float:
         value = self.get(name, float, default)
         self.require(value > 0, f"`{name}` is {value:g}, and must be positive")
+        self.require(value < 2**31 or (name == "rope_theta" and value < 1e38), f"`{name}` is too large")
         return value
 
     def require(self, condition: bool, what: str) -> None:
@@ -166,19 +168,24 @@ def _vision(outer: Entries) -> VisionConfig | None:
     entries = Entries(outer.get("vision_config", dict, {}), outer.path)
     if not entries.values or outer.get("language_model_only", bool, False):
         return None
-    width, heads, merge = map(entries.size, ("hidden_size", "num_heads", "spatial_merge_size"))
+    width, heads = entries.size("hidden_size"), entries.size("num_heads")
+    patch, merge = entries.size("patch_size", 16), entries.size("spatial_merge_size", 2)
     entries.require(width % (4 * heads) == 0, f"a vision tower {width} wide cannot have {heads} heads")
     entries.require(merge == 2, f"`spatial_merge_size` is {merge}, and only 2 is supported")
     processor, colours = Entries(*read_image_settings(outer.path.parent)), tuple[float, float, float]
+    side = processor.size("patch_size", 16) * processor.size("merge_size", 2)
+    processor.require(
+        side == patch * merge, f"a token is {side} pixels wide, and {patch * merge} in config.json"
+    )
     return VisionConfig(
         depth=entries.size("depth"),
         width=width,
         heads=heads,
         mlp_width=entries.size("intermediate_size"),
-        patch=entries.size("patch_size"),
-        frames=entries.size("temporal_patch_size"),
+        patch=patch,
+        frames=entries.size("temporal_patch_size", 2),
         merge=merge,
-        places=isqrt(entries.size("num_position_embeddings")),
+        places=isqrt(entries.size("num_position_embeddings", 2304)),
         theta=Entries(entries.get("rope_parameters", dict, {}), outer.path).positive("rope_theta", 10000.0),
         mean=processor.get("image_mean", colours, (0.5, 0.5, 0.5)),
         deviation=processor.get("image_std", colours, (0.5, 0.5, 0.5)),
@@ -187,6 +194,9 @@ def _vision(outer: Entries) -> VisionConfig | None:
 
 def _layers(entries: Entries, family: Family) -> list[LayerConfig]:
     count = entries.size("num_hidden_layers")
+    entries.require(
+        count <= MOST_LAYERS, f"`num_hidden_layers` is {count}, and at most {MOST_LAYERS} are supported"
+    )
     slides = entries.get("use_sliding_window", bool, family.slides)
     window = entries.get("sliding_window", int, 0) if slides else 0
 
@@ -240,10 +250,16 @@ def _rope(entries: Entries, family: Family, yarn_factor: float | None) -> dict[s
         "rope_theta": entries.get("rope_theta", float, 10000.0),
         "partial_rotary_factor": entries.get("partial_rotary_factor", float, family.rotary_share),
     }
-    rope = older | entries.get("rope_parameters", dict, {}) | entries.get("rope_scaling", dict, {})
+    newer = entries.get("rope_parameters", dict, {}) | entries.get("rope_scaling", dict, {})
+    rope = older | {name: value for name, value in newer.items() if value is not None}
     rope["rope_type"] = rope.get("rope_type") or rope.get("type") or "default"
     for name in ROPE_NUMBERS:
         Entries(rope, entries.path).positive(name, 1.0)
+    entries.require(rope["rope_theta"] > 1, "`rope_theta` must be more than 1")
+    for name in "mscale", "mscale_all_dim":
+        entries.require(
+            Entries(rope, entries.path).get(name, float, 0.0) >= 0, f"`{name}` must not be negative"
+        )
     if not yarn_factor:
         return rope
     # The factor takes the place of one that YaRN has already. On top of another scaling it means nothing.

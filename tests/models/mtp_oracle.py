@@ -30,8 +30,10 @@ class MtpOracle:
         """tokens [T], hidden [T, H], positions [T] -> output [T, H], and the `past` of the next step.
 
         `visible` [T, rows in past + T] says which rows each row attends to: by default, those up to itself.
+        With images, `tokens` are embeddings [T, H], and `positions` are [3, T].
         """
-        embedded = self._norm("mtp.pre_fc_norm_embedding", F.embedding(tokens, self.tensors[EMBEDDING]))
+        embedded = tokens if tokens.is_floating_point() else F.embedding(tokens, self.tensors[EMBEDDING])
+        embedded = self._norm("mtp.pre_fc_norm_embedding", embedded)
         x = self._linear("mtp.fc", torch.cat((embedded, self._norm("mtp.pre_fc_norm_hidden", hidden)), -1))
         mixed, past = self._attention(self._norm(f"{LAYER}.input_layernorm", x), positions, past, visible)
         x = x + mixed
@@ -59,7 +61,8 @@ class MtpOracle:
     def _rotate(self, x, positions):  # [heads, T, width]
         rope = self.config["rope_parameters"]
         half = int(x.shape[-1] * rope["partial_rotary_factor"]) // 2
-        angles = positions[:, None] * rope["rope_theta"] ** (-torch.arange(half) / half)
+        positions = positions.expand(3, -1)[torch.arange(half) % 3].T
+        angles = positions * rope["rope_theta"] ** (-torch.arange(half) / half)
         cos, sin = angles.cos(), angles.sin()
         first, second, rest = x.tensor_split((half, 2 * half), -1)
         return torch.cat((first * cos - second * sin, second * cos + first * sin, rest), -1)
