@@ -9,10 +9,14 @@ import llguidance
 from candelabra.api import limits
 from candelabra.api.references import greatest_depth, objects
 from candelabra.api.transport import Json
+from candelabra.errors import RequestError
 
 ANYTHING = "/(?s:.*)/"
 # Room for indentation, but not for a model to write blanks until its tokens run out.
 JSON_SPACE = r"[ \n\t]{1,40}"
+# llguidance squeezes a schema's numbers into int64, and at the least of those it ends the process.
+LARGEST = 9 * 10**18
+LOWER_BOUNDS, UPPER_BOUNDS = ("minimum", "exclusiveMinimum"), ("max", "exclusiveMaximum")
 
 
 def literal(text: str) -> str:
@@ -41,6 +45,19 @@ def without_notes(node: Any) -> Any:
     }
 
 
+def within_range(node: Any, key: str = "") -> Any:
+    """Narrows bounds that lie past `LARGEST`, as those of int64 do, and refuses such a number elsewhere."""
+    if isinstance(node, list):
+        return [within_range(item, key) for item in node]
+    if isinstance(node, dict):  # in a `const`, a key is only data
+        return {k: within_range(v, key if key in ("const", "enum") else k) for k, v in node.items()}
+    if not isinstance(node, int | float) or abs(node) <= LARGEST:
+        return node
+    if key in ("default", "examples") or key.startswith(UPPER_BOUNDS if node > 0 else LOWER_BOUNDS):
+        return LARGEST if node > 0 else -LARGEST
+    raise RequestError(f"a schema cannot be enforced: a number in its `{key[:40]}` is past ±{LARGEST:.0e}")
+
+
 class Lark:
     def __init__(self, added_token: Callable[[str], int | None]) -> None:
         self.added_token = added_token
@@ -64,7 +81,7 @@ class Lark:
 
     def json(self, schema: Json) -> str:
         options = {"whitespace_pattern": JSON_SPACE, "coerce_one_of": True}
-        schema = without_notes(schema)
+        schema = within_range(without_notes(schema))
         rule = self.rule("%json " + json.dumps(schema | {"x-guidance": options}, ensure_ascii=False))
         for _, node in objects(schema):
             if isinstance(properties := node.get("properties"), dict):

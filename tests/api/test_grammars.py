@@ -129,6 +129,21 @@ def test_a_chain_of_references_cannot_overflow_the_stack(agent, clients, nesting
     assert clients.http.post(PATHS["chat"], json=body_for("chat", schema=schema)).status_code == status
 
 
+@pytest.mark.parametrize(
+    ("number", "status"),
+    [
+        ({"enum": ["a", -(2**63)]}, 400),
+        ({"const": {"minimum": [1 - 2**63]}}, 400),
+        ({"type": "integer", "allOf": [{"minimum": -1e30}, {"maximum": -(2**63)}]}, 400),
+        ({"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1, "default": 2**63 - 1}, 200),
+    ],
+)
+def test_numbers_at_the_ends_of_int64_cannot_overflow_the_stack(agent, clients, number, status):
+    schema = {"properties": {"n": number}}
+    for options in {"schema": schema}, {"tools": [function("f", schema, strict=True)]}:
+        assert clients.http.post(PATHS["chat"], json=body_for("chat", **options)).status_code == status
+
+
 def test_a_call_in_the_reasoning_cannot_get_around_a_grammar(agent, ask):
     agent.say(f"{BAD_COUNT}\n</think>")
     assert ask(HELLO, TOOLS, choice="required").calls == []
