@@ -86,8 +86,10 @@ def read_checkpoint(folder: Path, settings: Settings) -> Checkpoint:
         generation.do_sample = True
     if settings.chat_template is None:
         template = read_template(folder, special_tokens)
-    else:
+    elif settings.chat_template.strip():
         template = ChatTemplate(settings.chat_template, "--chat-template", special_tokens)
+    else:
+        raise CandelabraError("the file of --chat-template is empty")
     processor, path = read_image_settings(folder) if config.image_token_id is not None else ({}, folder)
     return Checkpoint(
         tokenizer=tokenizer,
@@ -114,15 +116,15 @@ def read_special_tokens(folder: Path) -> dict[str, str]:
 
 
 def read_template(folder: Path, special_tokens: dict[str, str]) -> ChatTemplate | None:
-    if (path := folder / "chat_template.jinja").exists():
-        return ChatTemplate(read_text(path), str(path), special_tokens)
+    """A blank template, as a failed copy leaves, counts as none."""
+    if (path := folder / "chat_template.jinja").exists() and (source := read_text(path)).strip():
+        return ChatTemplate(source, str(path), special_tokens)
     for path in (folder / "tokenizer_config.json", folder / "chat_template.json"):
         held = read_as(TemplateHolder, path).chat_template
-        sources = (
-            {named.name: named.template for named in held} if isinstance(held, list) else {"default": held}
-        )
-        if source := sources.get("default"):
-            return ChatTemplate(source, str(path), special_tokens, sources.get("tool_use"))
+        templates = held if isinstance(held, list) else [NamedTemplate("default", held or "")]
+        sources = {named.name: named.template for named in templates if named.template.strip()}
+        if "default" in sources:
+            return ChatTemplate(sources["default"], str(path), special_tokens, sources.get("tool_use"))
     return None
 
 

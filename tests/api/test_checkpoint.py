@@ -53,6 +53,8 @@ def test_sampling_defaults(read, config, defaults):
             "chat_template.json": {"chat_template": "wrong"},
         },
         {"tokenizer_config.json": {"chat_template": None}, "chat_template.json": {"chat_template": "right"}},
+        {"chat_template.jinja": "", "tokenizer_config.json": {"chat_template": "right"}},
+        {"tokenizer_config.json": {"chat_template": " \n"}, "chat_template.json": {"chat_template": "right"}},
         {"special_tokens_map.json": {"bos_token": "right"}, "chat_template.jinja": "{{ bos_token }}"},
         {
             "tokenizer_config.json": {
@@ -84,10 +86,13 @@ def test_settings_override_the_files(read):
     for bad in {"top_p": 2}, {"num_beams": 4}:
         with pytest.raises(CandelabraError, match=f"--override-generation-config.*{next(iter(bad))}"):
             read({}, generation_config=bad)
+    with pytest.raises(CandelabraError, match="--chat-template is empty"):
+        read(files, chat_template="\n")
 
 
-def test_a_model_without_a_template_takes_only_raw_prompts(read):
-    prompter = Prompter(read({}), CAPACITY)
+@pytest.mark.parametrize("files", [{}, {"chat_template.jinja": "\n"}])
+def test_a_model_without_a_template_takes_only_raw_prompts(read, files):
+    prompter = Prompter(read(files), CAPACITY)
     assert prompter.raw("a", True).tokens == [0]
     with pytest.raises(RequestError, match="no chat template"):
         prompter.chat(Conversation(messages=[{"role": "user", "content": "a"}]))
