@@ -17,8 +17,8 @@ class Gauge:
     """Follows the structure of JSON that arrives in chunks, with no Python loop over its bytes."""
 
     def __init__(self) -> None:
-        self.deepest = self.containers = 0
-        self.values = 1  # keys included; an empty container counts as holding one
+        self.deepest = self.containers = self.keys = 0
+        self.values = 1  # an empty container counts as holding one
         self._depth, self._in_string, self._escape = 0, False, b""
 
     def feed(self, chunk: bytes) -> None:
@@ -32,7 +32,8 @@ class Gauge:
         self._depth, self.deepest = depths[-1], max(self.deepest, max(depths))
         opened = brackets.count(b"[") + brackets.count(b"{")
         self.containers += opened
-        self.values += opened + outside.count(b",") + outside.count(b":")
+        self.values += opened + outside.count(b",")
+        self.keys += outside.count(b":")
 
 
 async def read_body(request: Request) -> Json:
@@ -44,6 +45,7 @@ async def read_body(request: Request) -> Json:
         limits.BODY.check(len(body))
         limits.DEPTH.check(gauge.deepest)
         limits.CONTAINERS.check(gauge.containers)
+        limits.KEYS.check(gauge.keys)
         limits.VALUES.check(gauge.values)
     return decode(body, "the body")
 

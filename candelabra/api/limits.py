@@ -25,7 +25,8 @@ class Exceeded(RequestError):
 BODY = Limit(64 << 20, "bytes in the body", 413)
 DEPTH = Limit(128, "levels of nesting in the body")
 CONTAINERS = Limit(200_000, "arrays and objects in the body")
-VALUES = Limit(2_500_000, "keys and values in the body")
+KEYS = Limit(300_000, "keys in the body")
+VALUES = Limit(2_500_000, "values in the body")
 
 MESSAGES = Limit(20_000, "messages in a conversation")
 TOOLS = Limit(2048, "tools")
@@ -41,7 +42,7 @@ STOP_TOKENS = Limit(1024, "stop token ids")
 # and to the square of an object's width.
 GRAMMAR = Limit(256 << 10, "characters in a grammar")
 GRAMMARS = Limit(4 << 20, "characters of grammar over all choices")
-SYMBOLS = Limit(50_000, "symbols in a compiled grammar")
+SYMBOLS = Limit(25_000, "symbols in a compiled grammar")
 PROPERTIES = Limit(1000, "properties in one object of a schema")
 # llguidance follows references by recursion. At about twice this depth it ends the process.
 REFERENCES = Limit(1000, "levels of nesting along a schema's `$ref`s")

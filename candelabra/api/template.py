@@ -45,7 +45,8 @@ class Sandbox(ImmutableSandboxedEnvironment):
         """Whatever can repeat starts with a look at the clock."""
         self.filters["check_deadline"] = check_deadline
         tree = self.parse(source)
-        for node in list(tree.find_all((nodes.For, nodes.Macro, nodes.CallBlock, nodes.Block))):
+        repeatable: list[Any] = [*tree.find_all((nodes.For, nodes.Macro, nodes.CallBlock, nodes.Block))]
+        for node in repeatable:
             check = nodes.Filter(nodes.ContextReference(), "check_deadline", [], [], None, None)
             node.body.insert(0, nodes.ExprStmt(check).set_lineno(node.lineno).set_environment(self))
         return tree
