@@ -21,6 +21,10 @@ class Rope:
 def make_rope(config: ModelConfig) -> Rope:
     rope = config.rope
     dims = int(config.head_dim * rope["partial_rotary_factor"])
+    if dims % 2 or not 0 < dims <= config.head_dim:
+        raise CandelabraError(
+            f"`partial_rotary_factor` would turn {dims} of a head's {config.head_dim} values"
+        )
     plain = 1 / rope["rope_theta"] ** (torch.arange(0, dims, 2).float() / dims)
     kind = rope["rope_type"]
     trained = rope.get("original_max_position_embeddings") or config.context

@@ -8,6 +8,7 @@ import mmap
 import warnings
 from math import prod
 from pathlib import Path
+from typing import Annotated
 
 import msgspec
 import torch
@@ -34,7 +35,7 @@ LONGEST_HEADER = 100_000_000  # as the format has it
 class Entry(msgspec.Struct, gc=False):
     # The defaults are for `__metadata__`, which sits among the tensors.
     dtype: str = ""
-    shape: tuple[int, ...] = ()
+    shape: tuple[Annotated[int, msgspec.Meta(ge=0)], ...] = ()
     data_offsets: tuple[int, int] = (0, 0)
 
 
@@ -58,7 +59,7 @@ class TensorFile:
             raise self._damaged("its header is cut short")
         try:
             header = msgspec.json.decode(self.data[8 : self.start], type=dict[str, Entry | None])
-        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             raise self._damaged(f"in its header, {error}") from None
         self.entries = {name: entry for name, entry in header.items() if entry and name != "__metadata__"}
         size = self.start + max((entry.data_offsets[1] for entry in self.entries.values()), default=0)

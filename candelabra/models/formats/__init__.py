@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import msgspec
 import torch
 
 from candelabra.errors import CandelabraError
@@ -14,11 +15,24 @@ METHODS = ("gptq", "auto-round", "awq", "fp8", "modelopt", "compressed-tensors",
 CODES = ("qweight", "weight_packed", "weight")  # every matrix has one of these
 
 
+class Layout(msgspec.Struct):
+    """The entries of a quantization config that the readers look into."""
+
+    dynamic: dict[str, dict[str, Any]] | None = None
+    extra_config: dict[str, dict[str, Any]] | None = None
+    packing_format: str | None = None
+    backend: str | None = None
+
+
 def check(config: dict[str, Any]) -> None:
     """Refuse what the tensors cannot show: other layouts under the same names and shapes."""
     method = config.get("quant_method")
     if config and method not in METHODS:
         raise CandelabraError(f"the quantization format `{method}` is not one of {', '.join(METHODS)}")
+    try:
+        msgspec.convert(config, Layout)
+    except (msgspec.ValidationError, UnicodeEncodeError) as error:
+        raise CandelabraError(f"the quantization config holds a bad value: {error}") from None
     if method == "gptq":
         gptq.check(config)
     if method == "awq":

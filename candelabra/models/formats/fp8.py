@@ -29,6 +29,9 @@ def read(module: Module, codes: str, config: dict[str, Any]) -> Stored:
 
 
 def _block(config: dict[str, Any]) -> list[int]:
-    schemes = [group.get("weights") or {} for group in (config.get("config_groups") or {}).values()]
-    sizes = [config.get("weight_block_size"), *(scheme.get("block_structure") for scheme in schemes)]
-    return next((size for size in sizes if isinstance(size, list)), BLOCK)
+    groups, sizes = config.get("config_groups"), [config.get("weight_block_size")]
+    for group in groups.values() if isinstance(groups, dict) else ():
+        match group:
+            case {"weights": {"block_structure": size}}:
+                sizes.append(size)
+    return next((size for size in sizes if isinstance(size, list) and len(size) == 2), BLOCK)

@@ -28,9 +28,9 @@ def narrowed(scales: Tensor) -> tuple[Tensor, Tensor | None]:
     return (half, None) if survive else normalized(scales)
 
 
-def group_size(name: str, length: int, count: int, declared: int = 0) -> int:
+def group_size(name: str, length: int, count: int, declared: object = 0) -> int:
     """The size of `count` groups that cover `length`. Only a declared size may leave the last one short."""
-    if declared > 0 and -(-length // declared) == count:
+    if isinstance(declared, int) and declared > 0 and -(-length // declared) == count:
         return min(declared, length)
     if length % count:
         raise CandelabraError(f"{name} has {count} scales for {length} weights, which fits no group size")
