@@ -1,6 +1,6 @@
 """The backends that the op suite holds to the reference."""
 
-from functools import cache
+from functools import cache, partial
 
 import pytest
 import torch
@@ -13,8 +13,6 @@ from tests.emulator import Emulator
 
 
 def cpu(isa):
-    if isa not in usable_isas():
-        pytest.skip(f"this processor lacks {isa}")
     return CpuOps(threads=2, isa=isa)
 
 
@@ -30,8 +28,7 @@ def real_gpu():
 
 
 BACKENDS = {
-    "cpu-avx2": lambda: cpu("avx2"),
-    "cpu-portable": lambda: cpu("portable"),
+    **{f"cpu-{isa}": partial(cpu, isa) for isa in usable_isas()},
     # Before Ampere: fp16, and no cp.async. The second runs its blocks and warps last to first.
     "cuda-sm75": lambda: CudaOps(Emulator(75, multiprocessors=40)),
     "cuda-sm90": lambda: CudaOps(Emulator(90, multiprocessors=132, reverse=True)),

@@ -10,7 +10,7 @@ def usable_isas() -> list[str]:
     portable = load("portable")
     if portable is None:
         return []
-    return [isa for isa in ("avx512", "avx2") if getattr(portable, f"has_{isa}")() and load(isa)] + [
+    return [isa for isa in ("avx512", "avx2", "neon") if getattr(portable, f"has_{isa}")() and load(isa)] + [
         "portable"
     ]
 

@@ -22,7 +22,7 @@ class PackedMatrix(Words):
 
     def __init__(self, ops: "CpuOps", weights: Sequence[Weight]) -> None:
         self._parts = Words(*(_part(ops, weight) for weight in weights))
-        super().__init__(torch.frombuffer(self._parts.data, dtype=torch.int64), len(weights))
+        super().__init__(ops.upload(torch.frombuffer(self._parts.data, dtype=torch.int64)), len(weights))
 
 
 def _part(ops: "CpuOps", weight: Weight) -> tuple[object, ...]:

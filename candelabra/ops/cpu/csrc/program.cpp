@@ -2,6 +2,10 @@
 
 #include "pool.h"
 
+#ifdef __linux__
+#include <sys/auxv.h>
+#endif
+
 VISIBLE void run_program(const int64_t* words, long count, long threads) {
   [[maybe_unused]] FlushSubnormals flush;
   use_threads(threads);
@@ -21,3 +25,11 @@ VISIBLE void run_program(const int64_t* words, long count, long threads) {
 // Ask the portable build. A processor with these features has the others that each build uses.
 VISIBLE int has_avx2() { return HAS("avx2") && HAS("fma"); }
 VISIBLE int has_avx512() { return HAS("avx512vnni") && HAS("avx512bw"); }
+
+VISIBLE int has_neon() {
+#if defined(__aarch64__) && defined(__linux__)
+  return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
+#else
+  return 0;
+#endif
+}

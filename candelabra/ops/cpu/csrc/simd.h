@@ -49,6 +49,8 @@ INLINE Vec to_float(Ints x) { return __builtin_convertvector(x, Vec); }
 #include "isa_avx512.h"
 #elif defined(__AVX2__)
 #include "isa_avx2.h"
+#elif defined(__ARM_FEATURE_DOTPROD)
+#include "isa_neon.h"
 #else
 #include "isa_portable.h"
 #endif
