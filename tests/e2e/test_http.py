@@ -1,5 +1,10 @@
 """The official client against the real command and a real model."""
 
+import json
+import socket
+import subprocess
+import sys
+
 import openai
 import pytest
 
@@ -95,3 +100,27 @@ def test_a_client_that_leaves_gives_up_its_seats(client, chat):
     with pytest.raises(openai.APITimeoutError):
         client.chat.completions.create(model="any", messages=STORY, extra_body=ENDLESS, timeout=0.5)
     assert chat(FRANCE, n=SEATS, max_tokens=2, ignore_eos=True).usage.completion_tokens == 2 * SEATS
+
+
+def bench(url, *flags):
+    command = [sys.executable, "-m", "candelabra", "bench", str(url), "--reply-tokens", "4", "--rounds", "1"]
+    return subprocess.run([*command, *flags], capture_output=True, text=True, timeout=300)
+
+
+def test_bench_measures_each_case(client):
+    flags = "--streams", "1,3", "--prompt-tokens", "20"
+    results = json.loads(bench(client.base_url, *flags, "--json").stdout)["results"]
+    assert [(result["streams"], result["prompt_tokens"]) for result in results] == [(1, 20), (3, 20)]
+    assert all(result["first_token"] > 0 < result["throughput"] for result in results)
+    rows = bench(client.base_url, *flags).stdout.splitlines()[-2:]
+    assert [row.split()[:2] for row in rows] == [["1", "20"], ["3", "20"]]
+
+
+def test_bench_names_what_went_wrong(client):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        unreachable = bench(f"http://127.0.0.1:{deaf.getsockname()[1]}")
+    too_long = bench(client.base_url, "--prompt-tokens", "9000")
+    for done, cause in (unreachable, "cannot reach"), (too_long, "maximum context length"):
+        [line] = done.stderr.splitlines()
+        assert done.returncode and cause in line
