@@ -19,7 +19,7 @@ from candelabra.cli.load import Client
 class Running:
     client: Client
     process: psutil.Process
-    launched: float
+    url: str
     log: str
 
 
@@ -32,7 +32,7 @@ def running(command: list[object]) -> Iterator[Running]:
     """The command takes --host and --port, and answers /health with 200 once it is ready."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    url, launched = f"http://127.0.0.1:{port}", time.perf_counter()
+    url = f"http://127.0.0.1:{port}"
     with tempfile.NamedTemporaryFile("w+") as log, httpx.Client() as http:
         words = [*map(str, command), "--host", "127.0.0.1", "--port", str(port)]
         process = subprocess.Popen(words, stdout=log, stderr=log)
@@ -45,7 +45,7 @@ def running(command: list[object]) -> Iterator[Running]:
             log.seek(0)
             if process.poll() is not None:
                 sys.exit(log.read())
-            yield Running(Client(url), psutil.Process(process.pid), launched, log.read())
+            yield Running(Client(url), psutil.Process(process.pid), url, log.read())
         finally:
             process.terminate()
             process.wait()
