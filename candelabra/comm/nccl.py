@@ -23,6 +23,10 @@ class Nccl:
         if interface := "lo" if isinstance(place, Path) else _interface_of(place.own_host):
             os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
         os.environ.setdefault("NCCL_RAS_ENABLE", "0")
+        if not isinstance(place, Path):
+            # Under Ray, NCCL's usual way to share host memory can fail with CUDA error 217 between cards
+            # without peer access (NVIDIA/nccl#1838). This makes it use /dev/shm.
+            os.environ.setdefault("NCCL_CUMEM_HOST_ENABLE", "0")
         nccl = self._nccl = _import_nccl()
         self._types = {
             torch.float32: nccl.NCCL_FLOAT32,
@@ -32,24 +36,30 @@ class Nccl:
         try:
             self._communicator = nccl.NcclCommunicator(size, _share_id(place, rank, nccl.get_unique_id), rank)
         except nccl.NcclError as error:
-            raise CandelabraError(
-                f"NCCL cannot join GPU {gpu} to the others: {error}. NCCL_DEBUG=INFO shows why. In a "
-                "container, the usual cause is too little shared memory: try `--shm-size=1g`"
-            ) from None
+            raise self._failure(error) from None
 
     def all_reduce(self, x: Tensor) -> None:
         at, kind = x.data_ptr(), self._types[x.dtype]
-        self._communicator.allReduce(at, at, x.numel(), kind, self._nccl.NCCL_SUM, self._stream())
+        self._queue(self._communicator.allReduce, at, at, x.numel(), kind, self._nccl.NCCL_SUM)
 
     def all_gather(self, x: Tensor) -> None:
         # NCCL works in place when what a rank sends is its own part of the result.
         own = x[self.rank]
-        self._communicator.allGather(
-            own.data_ptr(), x.data_ptr(), own.nbytes, self._nccl.NCCL_UINT8, self._stream()
-        )
+        gather = self._communicator.allGather
+        self._queue(gather, own.data_ptr(), x.data_ptr(), own.nbytes, self._nccl.NCCL_UINT8)
 
-    def _stream(self) -> int:
-        return torch._C._cuda_getCurrentRawStream(self._gpu)  # capture switches it, so ask each time
+    def _queue(self, collective: Callable[..., None], *arguments: int) -> None:
+        stream = torch._C._cuda_getCurrentRawStream(self._gpu)  # capture switches it, so ask each time
+        try:
+            collective(*arguments, stream)
+        except self._nccl.NcclError as error:  # NCCL connects two cards only when a collective needs them
+            raise self._failure(error) from None
+
+    def _failure(self, error: Exception) -> CandelabraError:
+        return CandelabraError(
+            f"NCCL failed on GPU {self._gpu}: {error}. NCCL_DEBUG=INFO shows why. If a start in a container "
+            "fails so, the usual cause is too little shared memory: try `--shm-size=1g`"
+        )
 
 
 def _share_id(place: Rendezvous, rank: int, make: Callable[[], bytes]) -> bytes:

@@ -34,6 +34,7 @@ int ncclCommInitRankConfig(long* comm, int size, Id id, int rank, void*) {
     return rank == 2 ? 2 : SAY("rank %d of %d, id %d\n", rank, size, id.bytes[127]);
 }
 int ncclAllReduce(char* from, char* to, size_t count, int type, int op, long comm, long stream) {
+    if (comm == 51) return 2;
     return SAY("%ld on %ld: reduce %zu of type %d, op %d, at %td\n",
                comm, stream, count, type, op, from - to);
 }
@@ -56,10 +57,12 @@ def drive(folder):
         for dtype in torch.float32, torch.float16, torch.bfloat16:
             first.all_reduce(torch.zeros(3, 5, dtype=dtype))
         second.all_gather(torch.zeros(3, 2, 5))
-    try:
-        Nccl(Path(folder), 2, 3, gpu=6)
-    except CandelabraError as error:
-        print(str(error).split(". ")[0])
+        for failing in lambda: Nccl(Path(folder), 2, 3, gpu=6), lambda: second.all_reduce(torch.zeros(1)):
+            try:
+                failing()
+            except CandelabraError as error:
+                print(str(error).split(". ")[0])
+    print("host memory:", os.environ.get("NCCL_CUMEM_HOST_ENABLE"))
 
 
 def test_what_reaches_nccl(tmp_path):
@@ -82,7 +85,9 @@ def test_what_reaches_nccl(tmp_path):
         "50 on 71: reduce 15 of type 6, op 0, at 0",
         "50 on 72: reduce 15 of type 9, op 0, at 0",
         "51 on 73: gather 40 of type 1, at 40",
-        "NCCL cannot join GPU 6 to the others: NCCL_ERROR_SYSTEM_ERROR: unhandled system error",
+        "NCCL failed on GPU 6: NCCL_ERROR_SYSTEM_ERROR: unhandled system error",
+        "NCCL failed on GPU 1: NCCL_ERROR_SYSTEM_ERROR: unhandled system error",
+        "host memory: None",
     ]
 
 
@@ -99,6 +104,7 @@ def test_between_machines_the_id_goes_by_the_board_and_nccl_listens_beside_ray(m
         Nccl(board, rank, 2, gpu=0)
     assert joined == [(2, b"one", 0), (2, b"one", 1)]
     assert os.environ["NCCL_SOCKET_IFNAME"] == "=eth7"
+    assert os.environ["NCCL_CUMEM_HOST_ENABLE"] == "0"
 
 
 def test_without_the_library_the_error_says_where_it_comes_from(tmp_path, monkeypatch):
