@@ -79,6 +79,7 @@ class GpuPlatform:
         torch.set_num_threads(max(1, host.usable_cores() // len(settings.devices)))  # for loading
         self._free_at_first = gpu.memory()[0]
         self._connected = False
+        self._borrowed = 0  # what torch takes only during a step, and so no measurement shows
         self._kernels: WeakKeyDictionary[Ops, list[Kernel]] = WeakKeyDictionary()  # that stand-ins launched
         self._cuda = CudaOps(gpu, settings.dtype and getattr(torch, settings.dtype), settings.cuda_graph)
         self.ops: Ops = self._cuda
@@ -86,7 +87,16 @@ class GpuPlatform:
 
     def connect(self, place: Rendezvous) -> Collectives:
         self._connected = True
-        return self._collectives(place)
+        group = self._collectives(place)
+        # NCCL does not compare the ranks' types: it would add the bits of one as if they were the other's.
+        own = [self.ops.dtype == dtype for dtype in (torch.float16, torch.bfloat16)]
+        votes = self.ops.upload(torch.tensor(own, dtype=torch.float32))
+        group.all_reduce(votes)
+        if all(0 < count < group.size for count in votes.tolist()):
+            raise CandelabraError(
+                "some of these cards compute in bfloat16, and those before sm_80 cannot: give --dtype float16"
+            )
+        return group
 
     def _collectives(self, place: Rendezvous) -> Collectives:
         devices = self._settings.devices
@@ -98,7 +108,7 @@ class GpuPlatform:
             free -= CONTEXT
         # The driver does not say which memory is whose, so ours is what has gone since this process came.
         ours = min(total - free, CONTEXT + self._free_at_first - free)
-        coming = RESERVE + NCCL * (len(settings.devices) > 1 and not self._connected)
+        coming = RESERVE + self._borrowed + NCCL * (len(settings.devices) > 1 and not self._connected)
         return min(free, int(total * settings.gpu_memory_utilization) - ours) - coming
 
     def describe_room(self, settings: Settings) -> str:
@@ -133,8 +143,9 @@ class GpuPlatform:
         for lengths in runner.largest_step, *prompts:
             runner.rehearsal(lengths)()
         runner.rehearse_decoding(recorded=False)
-        if runner.images and runner.ops.device.type != "meta":
+        if runner.images and runner.model.tower and runner.ops.device.type != "meta":
             runner.images.rehearse()
+            self._borrowed = runner.model.tower.scratch_bytes
 
     def finish(self, runner: Runner) -> None:
         self._cuda.launch.freeze()

@@ -4,6 +4,7 @@ import ctypes
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import MagicMock, patch
@@ -14,6 +15,8 @@ import torch
 
 from candelabra.comm.nccl import Nccl
 from candelabra.errors import CandelabraError
+from candelabra.settings import Settings
+from tests.daemon.emulated import EmulatedCard, EmulatedPlatform
 
 LIBNCCL = r"""
 #include <stdio.h>
@@ -112,3 +115,18 @@ def test_without_the_library_the_error_says_where_it_comes_from(tmp_path, monkey
     monkeypatch.setitem(sys.modules, "cupy.cuda", SimpleNamespace(nccl=SimpleNamespace(available=False)))
     with pytest.raises(CandelabraError, match="reinstall torch, or use one GPU"):
         Nccl(tmp_path, 0, 2, gpu=0)
+
+
+@pytest.mark.parametrize("dtype", [None, "float16"])
+def test_an_old_card_and_a_new_one_must_add_in_one_type(tmp_path, monkeypatch, dtype):
+    monkeypatch.setattr(torch, "set_num_threads", lambda count: None)
+    settings = Settings(model="", cpu=False, devices=(0, 1), dtype=dtype)
+    platforms = [EmulatedPlatform(settings, rank, EmulatedCard(arch)) for rank, arch in enumerate([75, 86])]
+    with ThreadPoolExecutor(2) as pool:
+        joining = [pool.submit(platform.connect, tmp_path) for platform in platforms]
+    for rank, group in enumerate(joining):
+        if dtype:
+            assert group.result().rank == rank
+        else:
+            with pytest.raises(CandelabraError, match="give --dtype float16"):
+                group.result()

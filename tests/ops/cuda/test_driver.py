@@ -7,13 +7,15 @@ import subprocess
 import sys
 from pathlib import Path
 from types import SimpleNamespace
-from unittest.mock import patch
+from unittest.mock import MagicMock, patch
 
 import torch
 
+from candelabra.daemon.gpu import GpuPlatform
 from candelabra.errors import CandelabraError
-from candelabra.ops.cuda.driver import Gpu, find_card
+from candelabra.ops.cuda.driver import AbsentGpu, Gpu, find_card
 from candelabra.ops.cuda.launcher import Launcher
+from candelabra.settings import Settings
 
 KERNEL = 'extern "C" __global__ void scale(bool flag, float* x, int count, float factor, const int* maybe) {}'
 
@@ -107,3 +109,12 @@ def test_what_reaches_the_driver(tmp_path):
         "function 12 <<<(9 1 1), (64 1 1), 0, 71>>> 0 2.5 8 2 0 0",
         "cannot load lost on card (sm_86): CUDA_ERROR_NOT_FOUND: named symbol not found",
     ]
+
+
+def test_the_cache_leaves_room_for_the_towers_scratch_which_the_driver_shows_as_free(monkeypatch):
+    monkeypatch.setattr(torch, "set_num_threads", lambda count: None)
+    settings, runner = Settings(model="", cpu=False), MagicMock(largest_step=[4])
+    platform = GpuPlatform(settings, 0, AbsentGpu(86, size=10 << 30))
+    runner.model.tower.scratch_bytes, before = 100 << 20, platform.room(settings)
+    platform.warm_up(runner)
+    assert before - platform.room(settings) == 100 << 20
