@@ -4,10 +4,8 @@ from pathlib import Path
 
 from starlette.requests import Request
 from starlette.responses import FileResponse, PlainTextResponse, Response
-from starlette.routing import Route, request_response
-from starlette.types import Receive, Scope, Send
+from starlette.routing import Route
 
-from candelabra.api.access import KeyCheck
 from candelabra.api.transport import JsonResponse
 from candelabra.runtime.engine import Engine
 from candelabra.settings import Settings
@@ -42,7 +40,7 @@ def page_routes(enabled: bool) -> list[Route]:
     files = [file for file in STATIC.rglob("*") if file.suffix in TYPES and file.suffix != ".html"]
     return [
         file_route("/", STATIC / "index.html"),
-        Route("/ui/status", GuardedStatus(), methods=["GET"]),
+        Route("/ui/status", status),  # unlike the files, it needs the key
         *(file_route(f"/static/{file.relative_to(STATIC).as_posix()}", file) for file in files),
     ]
 
@@ -60,14 +58,6 @@ async def no_page(request: Request) -> Response:
     return PlainTextResponse(
         "Candelabra's API is under /v1. For a chat page here, start it with --ui-server.\n"
     )
-
-
-class GuardedStatus:
-    """The app lets the page's routes pass without a key, so this one asks for it itself."""
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        keys, answer = scope["app"].state.service.settings.api_keys, request_response(status)
-        await (KeyCheck(answer, keys, ()) if keys else answer)(scope, receive, send)
 
 
 async def status(request: Request) -> Response:

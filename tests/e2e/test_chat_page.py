@@ -9,16 +9,7 @@ from playwright.sync_api import expect
 
 from tests.e2e.server import ranks_flag, serve, wait_until
 from tests.models.trained_conversations import CONVERSATIONS
-from tests.page.browser import (
-    ask,
-    button,
-    change_settings,
-    chromium,
-    export,
-    said,
-    send,
-    tab,
-)
+from tests.page.browser import ask, button, change_settings, chromium, export, pick, picture, said, send, tab
 
 FLAGS = "--ui-server", *ranks_flag(2)
 
@@ -36,9 +27,10 @@ def page(browser):
 
 
 @pytest.fixture(scope="module")
-def server(browser, small_qwen):
-    """Its first test finds it still loading."""
+def server(small_qwen):
+    """It cannot finish loading before the first `visit`."""
     with serve(small_qwen.folder, *FLAGS, ready=False) as server:
+        wait_until(server.ranks, "a rank")[0].suspend()
         yield server
 
 
@@ -48,6 +40,8 @@ def visit(page, server, limit):
     def go_on(route):
         route.continue_(post_data=route.request.post_data_json | {"ignore_eos": True})
 
+    server.ranks()[0].resume()
+    server.wait_for_log("is ready after")
     page.route("**/v1/chat/completions", go_on)
     page.goto(server.url)
     change_settings(page, {"Temperature": "0", "Token limit": str(limit)})
@@ -74,7 +68,6 @@ def test_load_chat_edit_and_reload(page, server):
     markup = '<img src=x onerror="alert(1)">'
     page.goto(server.url)
     expect(page.locator(".rank")).to_contain_text(["Rank 0", "Rank 1"])
-    server.wait_for_log("is ready after")
     visit(page, server, 8)
     ask(page, "Hello")
     expect(page.locator(".note")).to_contain_text("token limit")
@@ -92,8 +85,22 @@ def test_load_chat_edit_and_reload(page, server):
     assert edited["stats"]["prompt_tokens"] - first["stats"]["prompt_tokens"] == len(markup) - len("Hello")
 
 
+def test_images_reach_the_model_and_stay_in_the_chat(page, server):
+    visit(page, server, 8)
+    pick(page, "Attach images", [picture((64, 96)), picture((128, 64), "jpeg", "teal")])
+    ask(page, "Hello")
+    page.reload()
+    expect(page.locator(".images img").last).to_have_js_property("naturalWidth", 128)
+    button(page, "Edit").click()
+    button(page, "Remove image").last.click()
+    button(page, "Resend").click()
+    expect(page.locator(".images img")).to_have_count(1)
+    expect(page.locator(".note")).to_contain_text("token limit")
+    both, one = (reply["stats"]["prompt_tokens"] for reply in replies(page))
+    assert both - one == 128 * 64 // 32**2 + 2  # a token for each 32 by 32 pixels, between two marks
+
+
 def test_a_rank_dies_in_mid_reply_and_the_reply_goes_on(page, server):
-    server.wait_for_log("is ready after")
     visit(page, server, 300)
     rank = server.ranks()[1]
     rank.suspend()

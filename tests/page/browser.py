@@ -20,7 +20,7 @@ def chromium():
         pytest.skip("needs chromium on PATH")
     with sync_playwright() as playwright:
         # This name leads to the test's own server, but is as insecure to the browser as a LAN address.
-        flags = ["--host-resolver-rules=MAP lan.test 127.0.0.1", "--no-proxy-server", "--disable-gpu"]
+        flags = ["--host-resolver-rules=MAP lan.internal 127.0.0.1", "--no-proxy-server", "--disable-gpu"]
         yield playwright.chromium.launch(executable_path=path, args=flags)
 
 

@@ -32,10 +32,31 @@ def server(two_ranks):
     return serving(two_ranks)
 
 
-@pytest.fixture
-def blank(browser):
+@pytest.fixture(scope="module")
+def shared_tab(browser):
     with tab(browser) as page:
         yield page
+
+
+@pytest.fixture
+def fresh(browser):
+    """For a test that changes the browser. A profile costs more time than most tests do."""
+    with tab(browser) as page:
+        yield page
+
+
+@pytest.fixture
+def blank(shared_tab, server):
+    page = shared_tab
+    yield page
+    for other in page.context.pages[1:]:
+        other.close()
+    page.goto(f"{server.url}/version")
+    page.evaluate("""() => new Promise((done) => {
+        localStorage.clear();
+        sessionStorage.clear();
+        indexedDB.deleteDatabase("candelabra").onsuccess = () => done();
+    })""")
 
 
 @pytest.fixture

@@ -42,7 +42,7 @@ HOSTILE = [
 def test_markdown_becomes_a_document_whose_code_can_be_copied(blank, server):
     page = blank
     server.say(f"Let me *see*.</think>{MARKDOWN}")
-    page.goto(server.url.replace("127.0.0.1", "lan.test"))  # where the clipboard's API is missing
+    page.goto(server.url.replace("127.0.0.1", "lan.internal"))  # where the clipboard's API is missing
     ask(page, "Show me")
     assert not page.evaluate("isSecureContext")
     content = page.locator(".content")

@@ -107,8 +107,8 @@ def test_two_tabs_lose_nothing_of_each_other(page, server):
     expect(said(page)).to_have_text(["Shared", "Yes.", "Left", "Slow", "Right", "Quick"])
 
 
-def test_a_full_storage_keeps_the_chat_until_there_is_room(blank, server):
-    page, tools = blank, blank.context.new_cdp_session(blank)
+def test_a_full_storage_keeps_the_chat_until_there_is_room(fresh, server):
+    page, tools = fresh, fresh.context.new_cdp_session(fresh)
     tools.send("Storage.overrideQuotaForOrigin", {"origin": server.url, "quotaSize": 1})
     page.goto(server.url)
     server.say("</think>Yes.")
@@ -127,8 +127,8 @@ def test_a_full_storage_keeps_the_chat_until_there_is_room(blank, server):
     expect(said(page)).to_have_text(["Precious", "Yes."])
 
 
-def test_a_browser_that_forbids_storage_still_chats_and_exports(blank, server):
-    page = blank
+def test_a_browser_that_forbids_storage_still_chats_and_exports(fresh, server):
+    page = fresh
     page.add_init_script("""for (const name of ["indexedDB", "localStorage", "sessionStorage"]) {
         Object.defineProperty(window, name, { get() { throw new DOMException("Denied", "SecurityError"); } });
     }""")

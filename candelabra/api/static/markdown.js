@@ -80,7 +80,7 @@ export function codeBlock(text, language, label = language) {
     element("span", {}, label),
     copyButton("Copy code", () => text),
   );
-  return element("div.code", {}, header, element("pre", {}, code));
+  return element("div.code", {}, header, element("pre", { tabindex: 0 }, code));
 }
 
 function block(html) {
@@ -96,6 +96,7 @@ function block(html) {
     table.replaceWith(frame);
     frame.append(table);
   }
+  for (const box of node.querySelectorAll("input")) box.ariaLabel = "Done";
   node.querySelectorAll("span.math").forEach(typeset);
   return node;
 }

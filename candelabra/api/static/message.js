@@ -88,6 +88,7 @@ function editor(message, edit, close) {
   const strip = element("div.attachments");
   const text = element("textarea", {
     "aria-label": "Edited text",
+    rows: 1,
     dir: "auto",
     oninput: () => fitHeight(text),
   });
