@@ -36,7 +36,7 @@ class Answers:
     tiles: list[tuple[list[int | None], Reading, Reading | None]] = field(default_factory=list)
 
     def done(self) -> bool:
-        return not self.tiles or self.tiles[-1][1].done()
+        return self.tiles[-1][1].done()
 
     def read(self) -> tuple[list[int], list[Logprobs | None]]:
         tokens: list[int] = []
@@ -98,6 +98,8 @@ class Sampler:
             counts = [self._alternatives[pick.row] for pick in tile]
             logprobs = ops.read(self._logprobs[: len(tile)]) if counts.count(None) < len(tile) else None
             answers.tiles.append((counts, ops.read(self._tokens[: len(tile)]), logprobs))
+        if not picks:  # a chunk in mid-prompt is done only once the device has come this far
+            answers.tiles.append(([], ops.read(self._tokens[:0]), None))
         return answers
 
     def program(self, bucket: int) -> Program:
