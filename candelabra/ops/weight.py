@@ -1,6 +1,6 @@
 """The one in-memory form of a weight matrix, whatever format it had on disk."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -98,29 +98,3 @@ def pack_fields(fields: Tensor, bits: int) -> Tensor:  # the inverse of unpack_f
         pairs = data.view(torch.int16)
         data = (pairs | pairs >> 4).to(torch.uint8)
     return data.view(torch.int32)
-
-
-def fuse(parts: Sequence[Weight]) -> list[Weight]:
-    """Join neighbours along their outputs wherever one kernel can run them as one matrix."""
-    runs: list[list[Weight]] = []
-    for part in parts:
-        if runs and _alike(runs[-1][0], part):
-            runs[-1].append(part)
-        else:
-            runs.append([part])
-    return [_join(run) for run in runs]
-
-
-def _alike(a: Weight, b: Weight) -> bool:
-    def traits(w: Weight) -> object:
-        return w.kind, w.codes.dtype, w.columns, w.group, w.tensors().keys()
-
-    return traits(a) == traits(b) and (a.perm is None or b.perm is None or torch.equal(a.perm, b.perm))
-
-
-def _join(run: list[Weight]) -> Weight:
-    if len(run) == 1:
-        return run[0]
-    axis = run[0].codes.dim() - 2
-    names = run[0].tensors().keys() - {"perm"}
-    return run[0].replace(**{name: torch.cat([w.tensors()[name] for w in run], axis) for name in names})
