@@ -161,6 +161,8 @@ class Runner:
     def _parts(self, step: Step) -> list[Part]:
         lengths = [len(advance.tokens) for advance in step.advances]
         room = min(self._most_singles - lengths.count(1), self._most_tokens - sum(lengths))
+        if sum(lengths) <= self.ops.exact_tokens:  # drafts must not move the step to other kernels
+            room = min(room, self.ops.exact_tokens - sum(lengths))
         parts = []
         for advance in step.advances:
             row = self._rows[advance.row]

@@ -22,8 +22,9 @@ def run_rank(module):
 
 def run_command():
     from candelabra.cli import check, main
-    from candelabra.runtime import launcher
+    from candelabra.runtime import launcher, prices
 
+    prices.Prices.quote = lambda self, sequences: 0.3  # the emulator's clock says nothing of a draft's cost
     launcher.DAEMON = [*COMMAND, "rank", "candelabra.daemon.main"]
     check.CHECKER = [*COMMAND, "rank", "candelabra.daemon.check"]
     main.main()

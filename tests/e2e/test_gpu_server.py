@@ -19,14 +19,17 @@ def check_against_transformers(model, *flags, length=37, command=COMMAND):
         cold = accuracy.run(server, prompt, max_tokens=12)
         warm = accuracy.run(server, prompt + accuracy.random_prompt(5, seed=1), echo=False, max_tokens=12)
         assert "(sm_" in server.log()
+        metrics = server.metrics()
     assert cold.cached == 0
     assert warm.cached >= len(prompt) - 1
     accuracy.check(cold, oracle, "cold")
     accuracy.check(warm, oracle, "cache hit")
+    return metrics
 
 
 def test_the_official_gptq_layout_on_two_emulated_ranks(small_qwen):
-    check_against_transformers(small_qwen, *ranks_flag(2), *SMALL_STEPS)
+    metrics = check_against_transformers(small_qwen, *ranks_flag(2), *SMALL_STEPS, "--lookup", 0)
+    assert metrics["vllm:spec_decode_num_draft_tokens_total"] > 0  # from the MTP head
 
 
 @pytest.mark.slow
