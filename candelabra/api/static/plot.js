@@ -31,7 +31,7 @@ export function plot({ title, lines, show, least, tick = (value) => value.toLoca
   const options = {
     width: 0,
     height: HEIGHT,
-    padding: [10, 6, 0, 0],
+    padding: [10, 26, 0, 0], // on the right, half of a time's label
     legend: { show: false },
     cursor: { y: false, drag: { x: false }, points: { show: false } },
     scales: { x: { range: span }, y: { range: (_, __, most) => [0, Math.max(least, 1.05 * most)] } },

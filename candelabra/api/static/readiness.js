@@ -33,7 +33,8 @@ function draw() {
   };
   document.body.dataset.state = state;
   setText(find("#state"), state);
-  if (status) setText(find("#model"), status.model);
+  // On a phone, an owner's name or a long path would leave no room for the model's.
+  if (status) setText(find("#model"), status.model.split("/").findLast(Boolean) ?? "");
 
   find("#readiness").hidden = state === "ready";
   setText(find("#headline"), headline[state] ?? "");

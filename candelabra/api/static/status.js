@@ -108,7 +108,7 @@ async function draw() {
   const { counts } = status;
   find("#status-body").hidden = false;
   showFacts(find("#totals"), {
-    "Tokens generated": whole(counts.generation_tokens),
+    "Reply tokens": whole(counts.generation_tokens),
     "Prompt tokens": whole(counts.prompt_tokens),
     "Cache hits": share(counts.prefix_cache_hits, counts.prefix_cache_queries),
     "Drafts accepted": share(counts.spec_decode_num_accepted_tokens, counts.spec_decode_num_draft_tokens),
@@ -133,3 +133,4 @@ export function showStatus() {
 }
 
 monitor.addEventListener("change", draw);
+matchMedia("(prefers-color-scheme: dark)").addEventListener("change", draw); // a canvas keeps its colours
