@@ -1,4 +1,4 @@
-"""Count what one decode step of a full-size model does on a GPU: launches, bytes, sectors and bank conflicts.
+"""Count what one decode step of a full-size model does on a GPU: launches, blocks, bytes and bank conflicts.
 
 These are counts from the emulator's model of the memory system, not speeds. One layer of each kind and the
 head are emulated at their true widths with generated weights, and each layer's counts are multiplied.
@@ -6,11 +6,13 @@ head are emulated at their true widths with generated weights, and each layer's 
 
 import argparse
 import sys
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from itertools import chain, pairwise
+from math import prod
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from rich.console import Console
@@ -28,12 +30,14 @@ from candelabra.models.loader import Loader
 from candelabra.models.stored import Stored
 from candelabra.ops.cuda.backend import CudaOps
 from candelabra.ops.cuda.driver import SHARED_KIB, AbsentGpu
+from candelabra.ops.cuda.launcher import Launcher
 from candelabra.ops.operands import Batch, Picks, SamplingTables
 from tests.emulator import Counts, Emulator
 
-MAX_LAUNCHES = 10  # in a layer
-MAX_BYTES = 1.05  # times the floor
+MAX_LAUNCHES = 7  # in a layer
+MAX_BYTES = 1.05  # times the floor, on one rank: several repeat each other's routers, keys and values
 MAX_SECTORS = MAX_WAVEFRONTS = 1.05  # times the fewest possible, in any kernel
+ONE_BLOCK = "embed", "add_norm", "gather", "sample_filter"  # a token's work is one row, or one verdict
 
 
 class Tally(Generated):
@@ -59,11 +63,35 @@ class Tally(Generated):
         return stored
 
 
+class GridNotes(Launcher):
+    def __init__(self, device: Emulator) -> None:
+        super().__init__(device)
+        self.grids: list[tuple[int, ...]] = []
+
+    def __call__(self, file: str, name: str, defines: Any, grid: Any, *rest: Any, shared: int = 0) -> None:
+        self.grids.append((grid,) if isinstance(grid, int) else grid)
+        super().__call__(file, name, defines, grid, *rest, shared=shared)
+
+
+class FirstRank(Alone):
+    def all_gather(self, x: Tensor) -> None:
+        x[1:] = x[0]  # any finite logits will do for the others'
+
+
+class Launch(NamedTuple):
+    counts: Counts
+    blocks: int
+    working: int  # of the blocks: attention's leave at once if the context has no pages for them
+
+
 @dataclass
 class Report:
-    layers: dict[LayerConfig, int]  # the launches in one layer of each kind
+    layers: dict[LayerConfig, list[Launch]]  # one of each kind
+    others: list[Launch]  # before and after the layers
     launches: list[Counts]  # of the whole step
-    floor: dict[str, int]  # bytes
+    floor: dict[str, int]  # bytes, for a rank's even share
+    ranks: int
+    multiprocessors: int
 
     @property
     def total(self) -> Counts:
@@ -77,15 +105,22 @@ class Report:
         return kernels
 
     def misses(self) -> list[str]:
-        figures = [
-            ("launches in a layer", max(self.layers.values()), MAX_LAUNCHES),
-            ("bytes read over the floor", self.total.distinct_read / sum(self.floor.values()), MAX_BYTES),
+        figures: list[tuple[str, float, float]] = [
+            ("launches in a layer", max(map(len, self.layers.values())), MAX_LAUNCHES)
         ]
+        if self.ranks == 1:
+            over = self.total.distinct_read / sum(self.floor.values())
+            figures += [("bytes read over the floor", over, MAX_BYTES)]
         for name, counts in self.kernels.items():
             sectors, wavefronts = ratios(counts)
             figures += [(f"{name}: sectors", sectors, MAX_SECTORS)]
             figures += [(f"{name}: wavefronts", wavefronts, MAX_WAVEFRONTS)]
-        return [f"{what} is {figure:.3g}, above {most}" for what, figure, most in figures if figure > most]
+        misses = [f"{what} is {figure:.3g}, above {most}" for what, figure, most in figures if figure > most]
+        return misses + [
+            f"{counts.name} has {blocks} blocks for {self.multiprocessors} multiprocessors"
+            for counts, blocks, _ in chain(*self.layers.values(), self.others)
+            if blocks < self.multiprocessors and counts.name not in ONE_BLOCK
+        ]
 
 
 def ratios(counts: Counts) -> tuple[float, float]:
@@ -135,22 +170,31 @@ def floor(config: ModelConfig, context: int, arch: int) -> dict[str, int]:
     }
 
 
-def measure(config: ModelConfig, context: int, arch: int = 90, multiprocessors: int = 132) -> Report:
-    repeats = Counter(config.layers)
-    short = replace(config, layers=list(repeats))
+def measure(
+    config: ModelConfig, context: int, arch: int = 90, multiprocessors: int = 132, ranks: int = 1
+) -> Report:
+    short = replace(config, layers=list(dict.fromkeys(config.layers)))
     gpu = Emulator(arch, multiprocessors, check_shared=False)
-    step = prepare_step(Decoder(Loader(short, Generated(short, "cpu"), CudaOps(gpu)), Alone()), context)
-    with gpu.count() as launches:
+    ops = CudaOps(gpu)
+    notes = ops.launch = GridNotes(gpu)
+    model = Decoder(Loader(short, Generated(short, "cpu"), ops, 0, ranks), FirstRank(0, ranks))
+    step = prepare_step(model, context)
+    with gpu.count() as counted:
         step()
-    # A layer starts at every other norm, and so does the head.
-    starts = [i for i, counts in enumerate(launches) if counts.name == "add_norm"][::2]
-    layers = {kind: launches[a:b] for kind, (a, b) in zip(repeats, pairwise(starts), strict=True)}
-    middle = [counts for kind in config.layers for counts in layers[kind]]
-    return Report(
-        {kind: len(counts) for kind, counts in layers.items()},
-        launches[: starts[0]] + middle + launches[starts[-1] :],
-        floor(config, context, arch),
-    )
+
+    launches, splits = [], -(-context // (PAGE * ops.tuning.split_pages))
+    for counts, grid in zip(counted, notes.grids, strict=True):
+        idle = max(grid[0] - splits, 0) * prod(grid[1:]) if counts.name == "attention_decode" else 0
+        launches.append(Launch(counts, prod(grid), prod(grid) - idle))
+    # A layer starts at the last norm before its mixer, and the head at the last of all.
+    norms = [i for i, counts in enumerate(counted) if counts.name == "add_norm"]
+    mixers = [i for i, counts in enumerate(counted) if counts.name in ("delta_decode", "attention_decode")]
+    starts = [max(i for i in norms if i < end) for end in [*mixers, len(counted)]]
+    layers = {kind: launches[a:b] for kind, (a, b) in zip(short.layers, pairwise(starts), strict=True)}
+    before, after = launches[: starts[0]], launches[starts[-1] :]
+    whole = [launch.counts for launch in chain(before, *(layers[kind] for kind in config.layers), after)]
+    least = {name: size // ranks for name, size in floor(config, context, arch).items()}
+    return Report(layers, before + after, whole, least, ranks, multiprocessors)
 
 
 def describe(report: Report) -> None:
@@ -163,8 +207,11 @@ def describe(report: Report) -> None:
     Console(width=110).print(table)
     print('\n"MB read" counts a byte once in each launch.')
     print("Sectors (coalescing) and wavefronts (bank conflicts) are given over the fewest possible.\n")
-    for kind, launches in report.layers.items():
-        print(f"Launches in a layer with {'DeltaNet' if kind.delta else 'attention'}: {launches}")
+    places = {f"a layer with {'DeltaNet' if k.delta else 'attention'}": v for k, v in report.layers.items()}
+    for place, launches in (places | {"the rest": report.others}).items():
+        print(f"Blocks of the {len(launches)} launches in {place}:")
+        for counts, blocks, working in launches:
+            print(f"  {counts.name:17}{blocks:6}" + f", {working} with pages to read" * (working < blocks))
     least, parts = sum(report.floor.values()), (f"{n / 1e6:.0f} {name}" for name, n in report.floor.items())
     print(f"Floor: {' + '.join(parts)} = {least / 1e6:.0f} MB")
     print(f"Bytes read over the floor: {report.total.distinct_read / least:.3f}")
@@ -175,14 +222,19 @@ def main() -> int:
     parser.add_argument("folder", type=Path, help="holds the model's config.json")
     parser.add_argument("--context", type=int, default=2048, help="tokens before this one (default 2048)")
     parser.add_argument("--arch", type=int, default=90, help="90 is sm_90 (the default)")
+    parser.add_argument("--ranks", type=int, default=1, help="count the first of this many (default 1)")
     arguments = parser.parse_args()
-    if arguments.context < 1 or arguments.arch not in SHARED_KIB:
-        parser.error(f"--context must be positive, and --arch one of {', '.join(map(str, SHARED_KIB))}")
+    if min(arguments.context, arguments.ranks) < 1:
+        parser.error("--context and --ranks must be positive")
+    if arguments.arch not in SHARED_KIB:
+        parser.error(f"--arch must be one of {', '.join(map(str, SHARED_KIB))}")
     try:
-        report = measure(read_config(arguments.folder.expanduser()), arguments.context, arguments.arch)
+        config = read_config(arguments.folder.expanduser())
+        report = measure(config, arguments.context, arguments.arch, ranks=arguments.ranks)
     except CandelabraError as error:
         parser.exit(1, f"{error}\n")
-    print(f"One token after {arguments.context} on one sm_{arguments.arch}. Counts, not speeds.\n")
+    card = f"one sm_{arguments.arch} of {arguments.ranks}"
+    print(f"One token after {arguments.context} on {card}. Counts, not speeds.\n")
     describe(report)
     for miss in report.misses():
         print(f"MISSED: {miss}")

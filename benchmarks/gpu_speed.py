@@ -12,11 +12,12 @@ from benchmarks import gpu_torch
 from benchmarks.gpu_bench import REHEARSING, open_platform, report, seconds, show_time, verdict
 from benchmarks.gpu_models import MODELS, SMALL, Steps, generate
 from candelabra.limits import MAX_LOGIT_BIAS, MAX_LOGPROBS
+from candelabra.ops.cuda.tuning import CANDIDATES, Tuning
 from candelabra.ops.operands import Picks, SamplingTables
 from tests.ops.cases import on
 
 CONTEXT, BATCH = (24, 2) if REHEARSING else (2048, 16)
-OPS = "embed", "add_norm", "linear", "mlp", "moe", "attention", "delta_net", "sample"
+OPS = "embed", "add_norm", "linear", "mlp", "add_norm_moe", "attention", "delta_net", "sample"
 
 
 def copy_bandwidth(ops):
@@ -79,7 +80,7 @@ def bytes_moved(op, arguments):
             return size(matrix)
         case "mlp", (_, _, mlp):
             return mlp_size(mlp)
-        case "moe", (_, _, moe):
+        case "add_norm_moe", (_, _, _, moe):
             return size(moe.router) + mlp_size(moe.shared) + mlp_size(moe.experts) * moe.top_k // moe.count
         case "attention", (_, _, layer, cache, _):
             return 2 * CONTEXT * layer.kv_heads * layer.dim * cache.element_size()
@@ -109,6 +110,16 @@ def time_ops(ops, label, calls, decoding, bandwidth):
         report(f"{label}: {name}, each of {len(each)}", "timed", cells)
 
 
+def time_candidates(ops, label, steps, program, moved, bandwidth):
+    """The same step under each of the other tunings."""
+    for ops.tuning in CANDIDATES:
+        steps.compile(program)
+        finite, duration = program().isfinite().all(), seconds(ops.record(program))
+        changes = (f"{k}={v}" for k, v in ops.tuning._asdict().items() if v != getattr(Tuning(), k))
+        report(f"{label}, with {' '.join(changes)}", verdict(finite), timing(duration, moved, bandwidth))
+    ops.tuning = Tuning()
+
+
 def time_model(ops, spy, name, bandwidth):
     model = generate(name, ops, **SMALL if REHEARSING else {})
     steps = Steps(model, BATCH, CONTEXT)
@@ -130,6 +141,8 @@ def time_model(ops, spy, name, bandwidth):
         moved = sum(bytes_moved(op, arguments) for (op, _), each in calls.items() for arguments in each)
         duration = seconds(ops.record(program) if decoding else program)
         report(f"{label}, with finite logits", verdict(finite), timing(duration, moved * single, bandwidth))
+        if single:
+            time_candidates(ops, label, steps, program, moved, bandwidth)
         if single or not decoding:
             time_ops(ops, label, calls, decoding, bandwidth)
     time_ops(ops, f"{name}, top-k 20 and top-p 0.95", spy.calls_in(sample), True, bandwidth)

@@ -44,7 +44,7 @@ def _equivalent(ops, op, arguments, context):
             return lambda: F.linear(x, weight)
         case "mlp", (_, x, ours):
             return mlp(x, ours.width)
-        case "moe", (_, x, moe):  # a dense MLP of the same arithmetic, with no routing
+        case "add_norm_moe", (_, x, _, moe):  # a dense MLP of the same arithmetic, with no norm or routing
             return mlp(x, moe.top_k * moe.experts.width + moe.shared.width)
         case "add_norm", (out, residual, _, _, weight, eps):
             return lambda: F.rms_norm(residual + out, weight.shape, weight, eps).to(out.dtype)

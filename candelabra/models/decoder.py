@@ -62,8 +62,8 @@ class Decoder:
         for index, layer in enumerate(self.layers):
             add_norm(y if index else None, layer.mixer_norm)
             layer.mixer(y, x, cache.layers[index], batch)
-            add_norm(y, layer.feed_forward_norm)
-            layer.feed_forward(y, x)
+            self.group.all_reduce(y)
+            layer.feed_forward(y, x, residual, config.residual_scale)
         add_norm(y, self.norm)
         if self.mtp and links:
             self.mtp.follow(x, batch, cache, links, overlay)

@@ -80,8 +80,7 @@ class Mtp:
             ops.gather(before, cache.layers[-1][-1].flatten(0, 1), saved)
         residual, y = self._attend(x, before, batch, cache)
         self._group.all_reduce(y)
-        ops.add_norm(x, residual, y, 1.0, self._layer.feed_forward_norm, self._eps)
-        self._layer.feed_forward(y, x)
+        self._layer.feed_forward(y, x, residual, 1.0)
         self._group.all_reduce(y)
         ops.add_norm(x, residual, y, 1.0, self._norm, self._eps)
 

@@ -8,7 +8,7 @@ an op says otherwise. Activations have the backend's `dtype`.
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,6 +17,16 @@ from candelabra.ops.operands import Attention, Batch, DeltaNet, Matrix, Mlp, Moe
 from candelabra.ops.weight import Weight
 
 Program = Callable[[], None]
+
+
+class AddNorm(NamedTuple):
+    """What `add_norm` takes after `out`."""
+
+    residual: Tensor
+    update: Tensor
+    scale: float
+    weight: Tensor
+    eps: float
 
 
 class Reading:
@@ -121,6 +131,11 @@ class Ops(ABC):
     @abstractmethod
     def moe(self, out: Tensor, x: Tensor, moe: Moe) -> None:
         """out [T, H] = the weighted sum of each token's experts on x [T, H]."""
+
+    def add_norm_moe(self, out: Tensor, x: Tensor, norm: AddNorm, moe: Moe) -> None:
+        """These two ops, which a backend may join if no bit changes. `out` may be the norm's update."""
+        self.add_norm(x, *norm)
+        self.moe(out, x, moe)
 
     @abstractmethod
     def attention(self, out: Tensor, qkv: Tensor, layer: Attention, cache: Tensor, batch: Batch) -> None:

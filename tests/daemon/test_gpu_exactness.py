@@ -1,6 +1,5 @@
 """In steps that the decode kernels take, neither drafts nor a crowd change a bit of a reply on a GPU."""
 
-
 import pytest
 
 from candelabra.comm.messages import Sampling

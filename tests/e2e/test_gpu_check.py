@@ -11,6 +11,7 @@ from candelabra.models.config import read_config
 from candelabra.models.decoder import Decoder
 from candelabra.models.generated import Generated
 from candelabra.models.loader import Loader
+from candelabra.ops.cuda.tuning import Tuning
 
 
 @pytest.mark.slow
@@ -24,6 +25,7 @@ def test_the_rehearsal_passes_every_part(tmp_path):
     assert {row[0][2:] for row in rows if "passed" in row} == set(gpu_check.PARTS)
     assert all(f"{name}, decode of 1" in table for name in gpu_models.MODELS)
     assert all(f": {op}" in table for op in gpu_speed.OPS)
+    assert all(f"with {name}=" in table for name in Tuning._fields)
 
 
 @pytest.mark.parametrize(

@@ -47,7 +47,7 @@ def attention(
         shape = singles, tiles, splits, TILE_HEADS
         means = ops.buffer("attention means", *shape, layer.dim)
         log_weights = ops.buffer("attention log weights", *shape, dtype=torch.float32)
-        scratch = means, log_weights, splits, ops.counters(singles * tiles)
+        scratch = means, log_weights, splits, ops.tuning.split_pages, ops.counters(singles * tiles)
         arguments: tuple[Argument, ...] = out, *inputs, *transform, *softmax, *scratch
         for only_stores in (False,) if batch.depths is None else (True, False):
             grid = 1 if only_stores else blocks, tiles, singles

@@ -9,7 +9,8 @@ from candelabra.errors import CandelabraError
 from candelabra.ops.cuda import attention, delta, experts, matmul, packing, rows, sampling
 from candelabra.ops.cuda.driver import Device
 from candelabra.ops.cuda.launcher import Launcher
-from candelabra.ops.interface import Ops, Program
+from candelabra.ops.cuda.tuning import Tuning
+from candelabra.ops.interface import AddNorm, Ops, Program
 from candelabra.ops.operands import Attention, Batch, DeltaNet, Matrix, Mlp, Moe, Picks, SamplingTables
 from candelabra.ops.weight import Weight
 
@@ -38,6 +39,7 @@ class CudaOps(Ops):
         self.dtype = self.kv_dtype = dtype or usable[0]
         self.description = f"{device.name} (sm_{device.arch}), {_name(self.dtype)}"
         self.graphs = graphs
+        self.tuning = Tuning()
         self.is_recording = False
         self._counters = device.empty([COUNTERS], torch.int32).zero_()
         # cuBLAS, like our kernels, is to keep its partial sums in fp32.
@@ -89,6 +91,9 @@ class CudaOps(Ops):
 
     def moe(self, out: Tensor, x: Tensor, moe: Moe) -> None:
         experts.moe(self, out, x, moe)
+
+    def add_norm_moe(self, out: Tensor, x: Tensor, norm: AddNorm, moe: Moe) -> None:
+        experts.add_norm_moe(self, out, x, norm, moe)
 
     def attention(self, out: Tensor, qkv: Tensor, layer: Attention, cache: Tensor, batch: Batch) -> None:
         attention.attention(self, out, qkv, layer, cache, batch)

@@ -11,14 +11,17 @@ from candelabra.errors import CandelabraError
 from candelabra.ops.cuda import matmul
 from candelabra.ops.cuda.matmul import DECODE_TOKENS, DecodeGrid, Routes, capacity, defines
 from candelabra.ops.cuda.packing import CHUNK, TILE, Packed
-from candelabra.ops.operands import Moe
+from candelabra.ops.interface import AddNorm
+from candelabra.ops.operands import Mlp, Moe
 
 if TYPE_CHECKING:
     from candelabra.ops.cuda.backend import CudaOps
 
 MAX_TOP_K = 32  # a lane for each
 MAX_EXPERTS = 512
-DOWN_WARPS = 16
+DOWN_WARPS = 16  # on a multiprocessor: in one block, or in two that split K
+MAX_FOLDED_WIDTH = 4096  # of a norm that the router's blocks make
+NO_NORM = None, None, 0.0, None, 0.0
 
 
 class Routing(NamedTuple):
@@ -34,7 +37,17 @@ class Routing(NamedTuple):
     weights: Tensor  # [T, top_k + 1] fp32
 
 
-def moe(ops: CudaOps, out: Tensor, x: Tensor, moe: Moe) -> None:
+def add_norm_moe(ops: CudaOps, out: Tensor, x: Tensor, norm: AddNorm, block: Moe) -> None:
+    """Where it can, the norm gets no launch of its own. The bits are the same either way."""
+    is_small = len(x) <= ops.tuning.folded_tokens and x.shape[1] <= MAX_FOLDED_WIDTH
+    if is_small and _suits_decode(x, block) and (not block.shared or _rides_with_router(x, block.shared)):
+        moe(ops, out, x, block, norm)
+    else:
+        ops.add_norm(x, *norm)
+        moe(ops, out, x, block)
+
+
+def moe(ops: CudaOps, out: Tensor, x: Tensor, moe: Moe, norm: AddNorm | None = None) -> None:
     if moe.top_k > MAX_TOP_K:
         raise CandelabraError(f"the GPU kernels give a token up to {MAX_TOP_K} experts, not {moe.top_k}")
     if moe.count > MAX_EXPERTS:
@@ -47,74 +60,91 @@ def moe(ops: CudaOps, out: Tensor, x: Tensor, moe: Moe) -> None:
         logits, stride, moe.count, moe.top_k, moe.renormalize, bool(moe.shared), chosen, weights
     )
 
-    fused = [moe.router, moe.experts.down, *([moe.shared.down] if moe.shared else [])]
-    simple = all(len(matrix) == 1 and matrix[0].bias is None for matrix in fused)
-    if tokens <= DECODE_TOKENS and simple and matmul.reads_directly(x, moe.router[0]):
-        _decode(ops, out, x, moe, routing)
+    if _suits_decode(x, moe):
+        _decode(ops, out, x, moe, routing, norm)
     else:
         _batch(ops, out, x, moe, routing)
 
 
-def _decode(ops: CudaOps, out: Tensor, x: Tensor, moe: Moe, routing: Routing) -> None:
+def _suits_decode(x: Tensor, moe: Moe) -> bool:
+    fused = [moe.router, moe.experts.down, *([moe.shared.down] if moe.shared else [])]
+    simple = all(len(matrix) == 1 and matrix[0].bias is None for matrix in fused)
+    return len(x) <= DECODE_TOKENS and simple and matmul.reads_directly(x, moe.router[0])
+
+
+def _rides_with_router(x: Tensor, shared: Mlp) -> bool:
+    return matmul.can_fuse_gate(shared) and matmul.reads_directly(x, shared.gate_up[0])
+
+
+def _decode(ops: CudaOps, out: Tensor, x: Tensor, moe: Moe, routing: Routing, norm: AddNorm | None) -> None:
     """Three launches: the router with the shared gate and up; the routed gate and up; all that goes down."""
     tokens, pairs = len(x), routing.chosen.numel()
     # What only small batches need is sized for the largest of them, so that it never has to grow.
     most = DECODE_TOKENS * moe.top_k * (2 + DECODE_TOKENS)
     groups = ops.buffer("moe.decode_groups", most, dtype=torch.int32)[: pairs * (2 + capacity(tokens))]
     routes = Routes(routing.chosen, groups.view(pairs, -1))
-    shared_hidden = _decode_route(ops, x, moe, routing, routes)
+    shared_hidden = _decode_route(ops, x, moe, routing, routes, norm)
 
     hidden = matmul.hidden_buffer(ops, pairs, moe.experts, routes)
     matmul.gate_up(ops, hidden, x, moe.experts, routes)
 
     [down] = moe.experts.down
     hidden = matmul.arrange(ops, hidden, down, routes)
-    slices = _slices(down, DOWN_WARPS // moe.top_k)
+    splits = 1
+    while down.tiles * splits < matmul.wanted_blocks(ops) and 2 * splits <= down.chunks:
+        splits *= 2
+    warps = DOWN_WARPS // min(splits, 2)
+    slices = _slices(down, splits, warps // moe.top_k)
     shared, shared_slices = down, 0  # a stand-in that gets no warps
     if moe.shared:
         [shared] = moe.shared.down
-        shared_slices = _slices(shared, DOWN_WARPS // 2)
+        shared_slices = _slices(shared, splits, warps // 2)
         if not matmul.reads_directly(shared_hidden, shared):
             into = ops.buffer("moe.shared_arranged", DECODE_TOKENS, shared.chunks * CHUNK)[:tokens]
             shared_hidden = matmul.arrange(ops, shared_hidden, shared, into=into)
     terms = moe.top_k * slices + shared_slices
     variant = defines(ops, TOKENS=capacity(tokens))
     arguments = (
-        *(out, down.rows, tokens, moe.top_k, routes.groups, routing.weights),
+        *(out, down.rows, *matmul.meeting_place(ops), *(norm or NO_NORM)),
+        *(tokens, moe.top_k, routes.groups, routing.weights),
         *(*down.arguments, hidden, slices),
         *(*shared.arguments, shared_hidden, shared_slices),
     )
-    size = 4 * tokens * (terms + terms % 2) * TILE
-    ops.launch("decode_down.cu", "decode_down", variant, down.tiles, 32 * DOWN_WARPS, *arguments, shared=size)
+    grid, size = (down.tiles, splits), 4 * tokens * (terms + terms % 2) * TILE
+    ops.launch("decode_down.cu", "decode_down", variant, grid, 32 * warps, *arguments, shared=size)
 
 
-def _decode_route(ops: CudaOps, x: Tensor, moe: Moe, routing: Routing, routes: Routes) -> Tensor:
+def _decode_route(
+    ops: CudaOps, x: Tensor, moe: Moe, routing: Routing, routes: Routes, norm: AddNorm | None
+) -> Tensor:
     """Fill `routing` and `routes`, and return the shared expert's hidden activations."""
     [router] = moe.router
     gate_up, hidden, grid = router, x, DecodeGrid(strips=0, splits=1, tiles=1)  # stand-ins that get no blocks
     if moe.shared:
         hidden = matmul.hidden_buffer(ops, len(x), moe.shared)
-        if matmul.can_fuse_gate(moe.shared) and matmul.reads_directly(x, moe.shared.gate_up[0]):
+        if _rides_with_router(x, moe.shared):
             [gate_up] = moe.shared.gate_up
-            grid = matmul.decode_grid(ops, gate_up, gated=True)
+            grid = matmul.decode_grid(ops, gate_up, gated=True, beside=router.tiles)
         else:
             matmul.gate_up(ops, hidden, x, moe.shared)
-    variant = defines(ops, TOKENS=capacity(len(x)))
-    counter = ops.counters(grid.strips + 1)[grid.strips :]  # the first ones are the strips'
+    own = matmul.decode_grid(ops, router, gated=False, beside=grid.blocks)
+    counters = ops.counters(grid.strips + 1 + own.strips)[grid.strips :]  # the first are the shared expert's
+    partials = ops.buffer("moe.partials", own.blocks, DECODE_TOKENS, own.tiles * TILE, dtype=torch.float32)
     arguments = (
-        *(routes.groups, counter, *router.arguments, x, len(x)),
+        *(*routing, routes.groups, *(norm or NO_NORM), x, len(x)),
+        *(counters, partials, *router.arguments, *own),
         *matmul.output_arguments(ops, hidden, gate_up, gated=True),
-        *(*gate_up.arguments, grid.tiles, grid.splits),
+        *(*gate_up.arguments, grid.splits, grid.tiles),
     )
-    blocks = router.tiles + grid.strips * grid.splits
-    threads = 32 * matmul.DECODE_WARPS
-    ops.launch("decode_route.cu", "decode_route", variant, blocks, threads, *routing, *arguments)
+    variant, blocks = defines(ops, TOKENS=capacity(len(x))), own.blocks + grid.blocks
+    threads, size = 32 * matmul.DECODE_WARPS, x.nbytes + 64 * len(x) if norm else 0  # padded rows
+    ops.launch("decode_route.cu", "decode_route", variant, blocks, threads, *arguments, shared=size)
     return hidden
 
 
-def _slices(part: Packed, warps: int) -> int:
-    """How many of `warps` should share a tile: a power of two, and few enough to fill each one's ring."""
-    return 1 << max(1, min(warps, part.chunks // part.depth)).bit_length() - 1
+def _slices(part: Packed, splits: int, warps: int) -> int:
+    """How many of a block's `warps` should share a tile: a power of two, few enough to fill their rings."""
+    return 1 << max(1, min(warps, part.chunks // splits // part.depth)).bit_length() - 1
 
 
 def _batch(ops: CudaOps, out: Tensor, x: Tensor, moe: Moe, routing: Routing) -> None:

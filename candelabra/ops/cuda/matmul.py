@@ -7,6 +7,7 @@ to cuBLAS. Grids depend only on shapes, so every launch can be recorded.
 from __future__ import annotations
 
 from collections.abc import Iterator
+from math import ceil
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -40,6 +41,10 @@ class DecodeGrid(NamedTuple):
     strips: int
     splits: int  # blocks that share a strip's K
     tiles: int  # in a strip
+
+    @property
+    def blocks(self) -> int:
+        return self.strips * self.splits
 
 
 def linear(ops: CudaOps, out: Tensor, x: Tensor, matrix: list[Packed], routes: Routes | None = None) -> None:
@@ -104,32 +109,39 @@ def capacity(tokens: int) -> int:
     return 8 if tokens <= 8 else DECODE_TOKENS if tokens <= DECODE_TOKENS else BATCH_TOKENS
 
 
-def decode_grid(ops: CudaOps, part: Packed, gated: bool, experts: int = 1) -> DecodeGrid:
-    """The grid for one token that visits `experts` matrices.
+def wanted_blocks(ops: CudaOps) -> int:
+    return ceil(ops.tuning.fill * ops.gpu.multiprocessors)
+
+
+def decode_grid(ops: CudaOps, part: Packed, gated: bool, experts: int = 1, beside: int = 0) -> DecodeGrid:
+    """The grid for one token that visits `experts` matrices, in a launch with `beside` other blocks.
 
     Larger batches use it too, which keeps the order of every sum.
     """
-    wanted, tiles = ops.gpu.multiprocessors, 2 if gated else 1
+    wanted, tiles = wanted_blocks(ops), 2 if gated else 1
     # Narrow strips balance best. Widen them only while a warp has too few chunks to keep its loads in flight.
     while tiles < DECODE_WARPS and part.chunks * tiles < DECODE_WARPS * part.depth:
         if experts * part.tiles < 2 * tiles * wanted:
             break
         tiles *= 2
     strips = -(-part.tiles // tiles)
-    # Blocks that split K pay a second trip to memory, which the last tenth of the card would not repay.
     splits = 1
-    while experts * strips * splits < 0.9 * wanted and 2 * splits * DECODE_WARPS <= part.chunks * tiles:
+    while beside + experts * strips * splits < wanted and 2 * splits * DECODE_WARPS <= part.chunks * tiles:
         splits *= 2
     return DecodeGrid(strips, splits, tiles)
 
 
 def output_arguments(ops: CudaOps, out: Tensor, part: Packed, gated: bool) -> tuple[Argument, ...]:
     """What a kernel declares as OUTPUT_PARAMETERS."""
-    # Blocks split K only on a small grid, so the card bounds what they need to meet, whatever the step.
-    blocks = 2 * ops.gpu.multiprocessors
-    partials = ops.buffer("matmul.partials", blocks * BATCH_SUMS, dtype=torch.float32)
     layout = out.stride(0), out.shape[1], out.dtype == torch.float32
-    return out, *layout, gated, part.bias, partials, ops.counters(blocks * DECODE_TOKENS)
+    return out, *layout, gated, part.bias, *meeting_place(ops)
+
+
+def meeting_place(ops: CudaOps) -> tuple[Tensor, Tensor]:
+    """Partial sums and counters for blocks that split K. Only a small grid does, so the card bounds them."""
+    blocks = 2 * max(ops.gpu.multiprocessors, wanted_blocks(ops))
+    partials = ops.buffer("matmul.partials", blocks * BATCH_SUMS, dtype=torch.float32)
+    return partials, ops.counters(blocks * DECODE_TOKENS)
 
 
 def defines(ops: CudaOps, **others: Define) -> dict[str, Define]:

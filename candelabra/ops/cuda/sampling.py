@@ -11,7 +11,7 @@ from candelabra.ops.operands import REJECTED, Picks, SamplingTables
 if TYPE_CHECKING:
     from candelabra.ops.cuda.backend import CudaOps
 
-THREADS = 256  # where a warp takes one segment of the vocabulary
+THREADS = 128  # where a warp takes one segment of the vocabulary
 MAX_SEGMENTS = 1024  # the filter has a thread for each
 SUMMARY_BYTES, VERDICT_BYTES = 20, 16
 CONSTANTS = {

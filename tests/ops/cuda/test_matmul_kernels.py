@@ -10,10 +10,12 @@ from candelabra.errors import CandelabraError
 from candelabra.ops.cuda import matmul
 from candelabra.ops.cuda.backend import CudaOps
 from candelabra.ops.cuda.driver import AbsentGpu
+from candelabra.ops.cuda.tuning import CANDIDATES, Tuning
+from candelabra.ops.interface import AddNorm
 from candelabra.ops.operands import Moe
 from candelabra.ops.weight import BITS
 from tests.emulator import Counts, Emulator
-from tests.ops.cases import REFERENCE, activations, poison, randn, weight
+from tests.ops.cases import REFERENCE, activations, assert_agrees, poison, randn, weight
 from tests.ops.test_matmul import BF16, FORMS, FP4, FP8, INT4, INT8, check_linear, mlp_weights, packed
 
 MULTIPROCESSORS = 132
@@ -62,9 +64,12 @@ class Mixture:
         routed = sum(part.nbytes for part in self.experts) * top_k // count
         self.nbytes = routed + sum(part.nbytes for part in [self.router, *self.shared])
 
-    def bind(self, ops):
+    def pack(self, ops):
         experts, shared = packed(ops, self.experts), packed(ops, self.shared)
-        moe = Moe(ops.pack([self.router]), experts, self.count, self.top_k, True, shared)
+        return Moe(ops.pack([self.router]), experts, self.count, self.top_k, True, shared)
+
+    def bind(self, ops):
+        moe = self.pack(ops)
         return lambda out, x: ops.moe(out, x, moe)
 
 
@@ -94,6 +99,39 @@ def test_decode_gives_the_same_bits_in_any_batch_and_block_order(name, arch):
     for tokens in slice(12, 13), slice(6, 11), slice(3, 16):
         assert torch.equal(run(ops, layer, op, x[tokens], dtype), together[tokens])
     assert not ops.counters(1).any()
+
+
+@pytest.mark.parametrize(
+    ("multiprocessors", "shared_width", "launches"), [(132, 128, 3), (4, 128, 3), (4, 40, 7)]
+)
+def test_a_norm_folded_into_the_experts_changes_no_bit(multiprocessors, shared_width, launches):
+    """On the large card, the router and the down projections split K too. A ragged expert cannot fold."""
+    ops, layer = CudaOps(Emulator(90, multiprocessors)), Mixture(1152, 128, 6, 2, shared_width)
+    moe, gain = layer.pack(ops), ops.upload(1 + torch.randn(1152) / 4)
+    start, update = torch.randn(9, 1152), randn(9, 1152)
+
+    def step(tokens):
+        residual, y = ops.upload(start[tokens]), activations(ops, update[tokens])
+        x = poison(ops, *y.shape)
+        with ops.gpu.count() as counts:
+            ops.add_norm_moe(y, x, AddNorm(residual, y, 0.3, gain, 0.1), moe)
+        [route] = (each for each in counts if each.name == "decode_route")
+        assert route.wavefronts == route.ideal_wavefronts
+        return len(counts), torch.cat([residual, x, y], 1)
+
+    _, apart = step(slice(9))
+    for tokens, ops.gpu.reverse in (slice(8, 9), False), (slice(2, 6), True):
+        launched, folded = step(tokens)
+        assert launched == launches
+        assert torch.equal(folded, apart[tokens])
+    assert not ops.counters(1).any()
+
+
+@pytest.mark.parametrize("tuning", [Tuning(), *CANDIDATES[:2]], ids=lambda tuning: f"fill {tuning.fill}")
+def test_every_fill_of_the_card_gives_the_references_result(tuning):
+    ops, layer, x = CudaOps(Emulator(90, 66)), Mixture(1024, 256, 6, 2), randn(2, 1024)
+    ops.tuning = tuning
+    assert_agrees(ops, lambda ops: run(ops, layer, layer.bind(ops), x), stages=2)
 
 
 @pytest.mark.parametrize("name", ["int4", "moe"])
@@ -228,12 +266,8 @@ def layers(ranks):
 
 @pytest.mark.parametrize("ranks", [1, 4])
 @pytest.mark.parametrize("name", layers(1))
-def test_one_token_has_a_block_for_nearly_every_multiprocessor(name, ranks):
-    blocks = [blocks for _, blocks in DryRun(layers(ranks)[name])(1)]
-    print(blocks)
-    if name == "35B moe" and ranks == 4:
-        assert blocks.pop(0) == 17 + 64  # the shared expert's warps are down to one chunk each
-    assert min(blocks) >= 128
+def test_one_token_has_a_block_for_every_multiprocessor(name, ranks):
+    assert min(blocks for _, blocks in DryRun(layers(ranks)[name])(1)) >= MULTIPROCESSORS
 
 
 @pytest.mark.parametrize(

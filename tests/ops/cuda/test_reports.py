@@ -28,7 +28,7 @@ def test_the_survey_reaches_every_form_and_cache_type():
 def test_a_spill_too_much_shared_memory_and_a_missed_kernel_are_faults(tmp_path, monkeypatch):
     ops, kernels, decode = compile_kernels.survey("86")
     kernel = next(k for k in kernels if k.name == "add_norm" and ("ROUNDS", 16) in k.variant.defines)
-    for name in "rows.cu", "drafts.cuh", "common.cuh":
+    for name in "rows.cu", "norm.cuh", "drafts.cuh", "common.cuh":
         shutil.copy(compiler.KERNELS / name, tmp_path)
     source = tmp_path / "rows.cu"
     source.write_text(source.read_text().replace("KERNEL(THREADS) add_norm", "KERNEL(THREADS, 6) add_norm"))
@@ -52,16 +52,18 @@ def test_a_report_multiplies_each_kind_of_layer_and_names_its_misses(real_config
     config = read_config(real_configs / GPTQ_35B)
     layers = [replace(layer, moe=replace(layer.moe, experts=8, width=128)) for layer in config.layers]
     report = decode_report.measure(replace(config, hidden=128, vocab=512, layers=layers), context=40)
-    assert list(report.layers.values()) == [8, 8]
-    assert report.total.launches == 8 * 40 + 7
+    assert [len(launches) for launches in report.layers.values()] == [7, 7]
+    assert report.total.launches == 7 * 40 + 7
     assert (report.kernels["delta_decode"].launches, report.kernels["attention_decode"].launches) == (30, 10)
     report.floor = {"weights": report.total.distinct_read / 1.06}
     assert "bytes read over the floor is 1.06, above 1.05" in report.misses()
+    assert "decode_down has 16 blocks for 132 multiprocessors" in report.misses()
 
 
 @pytest.mark.slow
-def test_a_decode_step_of_the_35b_meets_its_bounds(real_configs):
-    report = decode_report.measure(read_config(real_configs / GPTQ_35B), context=2048)
+@pytest.mark.parametrize("ranks", [1, 4])
+def test_a_decode_step_of_the_35b_meets_its_bounds(real_configs, ranks):
+    report = decode_report.measure(read_config(real_configs / GPTQ_35B), context=2048, ranks=ranks)
     decode_report.describe(report)
     assert not report.misses()
     assert report.total.distinct_read > sum(report.floor.values())

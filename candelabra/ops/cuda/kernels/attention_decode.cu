@@ -15,7 +15,6 @@
 
 constexpr int WARPS = 4, THREADS = 32 * WARPS;
 constexpr int HEADS = 8;
-constexpr int MIN_SPLIT = 2 * WARPS;  // pages
 constexpr int MERGED_AT_ONCE = 16;  // splits whose loads are in flight together
 
 // The new token: the tile's queries, then its key and value. The padding keeps two rows in different banks.
@@ -152,14 +151,14 @@ KERNEL(THREADS, 2) attention_decode(
     TRANSFORM_PARAMETERS, float scale, float v_scale, int window, int earliest, int gated,
     act* means,  // [sequences, gridDim.y, max_splits, HEADS, DIM]
     float* log_weights,  // the same without DIM
-    int max_splits, u32* counters, int only_stores) {
+    int max_splits, int split_pages, u32* counters, int only_stores) {
     __shared__ __align__(16) NewHeads fresh;
     const int token = blockIdx.z, position = positions[token], row = rows[token];
     const int oldest = first_seen(position, window, earliest), first_page = oldest / PAGE;
     const int pages = oldest < position && !only_stores ? ceil_div(position, PAGE) - first_page : 0;
-    const int split_pages = max(MIN_SPLIT, ceil_div(pages, max_splits * WARPS) * WARPS);
-    const int splits = ceil_div(pages, split_pages), blocks = min(max(splits, 1), gridDim.x);
+    const int splits = min(ceil_div(pages, split_pages), max_splits), blocks = min(max(splits, 1), gridDim.x);
     if (blockIdx.x >= blocks) return;
+    const auto start_of = [&](u32 split) -> int { return first_page + split * pages / max(splits, 1); };
 
     const int group = heads / kv_heads, tiles = ceil_div(group, HEADS);
     const int kv_head = blockIdx.y / tiles, tile = blockIdx.y % tiles;
@@ -173,7 +172,7 @@ KERNEL(THREADS, 2) attention_decode(
 
     // A warp looks up its next page well ahead, so that reading one waits for memory once, not twice.
     const auto look_up = [&](int page) { return page_table[min(page, position / PAGE)]; };
-    int next = look_up(first_page + blockIdx.x * split_pages + warp_id());
+    int next = look_up(start_of(blockIdx.x) + warp_id());
 
     constexpr int SLOTS = THREADS / LANES, ROUNDS = ceil_div(NEW_VALUE + 1, SLOTS);
     uint4 raw[ROUNDS];
@@ -191,8 +190,7 @@ KERNEL(THREADS, 2) attention_decode(
     __syncthreads();
 
     ROLLED for (int split = blockIdx.x; split < splits; split += gridDim.x) {
-        const int start = first_page + split * split_pages;
-        const int end = min(start + split_pages, first_page + pages);
+        const int start = start_of(split), end = start_of(split + 1);
         Softmax softmax;
         ROLLED for (int page = start + warp_id(); page < end; page += WARPS) {
             const cached* keys = cache + key_offset(next, kv_head, kv_heads);
@@ -200,7 +198,7 @@ KERNEL(THREADS, 2) attention_decode(
             add_page(softmax, fresh, keys, keys + value_offset(kv_heads), oldest - page * PAGE,
                      position - 1 - page * PAGE, scale);
         }
-        next = look_up(start + gridDim.x * split_pages + warp_id());
+        next = look_up(start_of(split + gridDim.x) + warp_id());
         store_split(softmax, means + split * HEADS * DIM, log_weights + split * HEADS);
     }
     const int new_page = page_table[position / PAGE];

@@ -1,12 +1,16 @@
 // The last launch of a small batch's mixture of experts: every down projection, and their weighted sum.
-// Define: TOKENS. A block makes one tile of outputs.
+// Define: TOKENS. The grid is (tiles of outputs, splits of every K), and a block has 8 or 16 warps.
 //
-// An expert's K is short, so the experts take the place of a split of K: warps take turns at slices of the
-// groups and of the shared expert. Each result is a term with its own place in shared memory, by token and
-// choice, so a token's sum has the same order whichever tokens shared its experts.
+// An expert's K is short, so a block's warps do not all split one K: they take turns at slices of the groups
+// and of the shared expert. Each result is a term with its own place in shared memory, by token and choice,
+// so a token's sum has the same order whichever tokens shared its experts.
+//
+// Given the norm that decode_route made, the kernel also adds its update to the residual. That comes first,
+// as `out` may be the update.
 #include "decode_matmul.cuh"
+#include "norm.cuh"
 
-constexpr int WARPS = 16;
+constexpr int MAX_WARPS = 16;
 constexpr int REGISTERS = 112;  // of 128: the matrix and the term take the rest
 
 // Where the result for one of a group's slots goes, and what multiplies it. Lane i knows slot i's.
@@ -28,16 +32,21 @@ struct Term {
     }
 };
 
-KERNEL(32 * WARPS, 1)
-decode_down(act* out, int columns, int tokens, int top_k, const int* groups, const float* weights,
-            MATRIX_PARAMETERS(down), const act* hidden, int slices, MATRIX_PARAMETERS(shared),
-            const act* shared_hidden, int shared_slices) {
+KERNEL(32 * MAX_WARPS, 1)
+decode_down(act* out, int columns, float4* partials, u32* counters, NORM_PARAMETERS(norm), int tokens,
+            int top_k, const int* groups, const float* weights, MATRIX_PARAMETERS(down), const act* hidden,
+            int slices, MATRIX_PARAMETERS(shared), const act* shared_hidden, int shared_slices) {
     extern __shared__ __align__(16) float terms[];
+    if (const Share mine(DECODE_THREADS, TILE); norm_update && blockIdx.y == 0 && mine.first < tokens) {
+        const int at = (mine.first * columns + blockIdx.x * TILE + mine.column) / 4;
+        norm_residual[at] = NORM(norm).add(norm_residual[at], norm_update[at]);
+    }
     const int count = top_k * slices + shared_slices;
     const Sums sums{terms, ceil_div(count, 2) * 2 * TILE, count, TILE};
     // The last warps start with a slice of the shared expert, which is a negative item.
-    const int first = warp_id() < WARPS - shared_slices ? warp_id() : warp_id() - WARPS;
-    ROLLED for (int item = first; item < tokens * top_k * slices; item += WARPS) {
+    const int warps = blockDim.x / 32;
+    const int first = warp_id() < warps - shared_slices ? warp_id() : warp_id() - warps;
+    ROLLED for (int item = first; item < tokens * top_k * slices; item += warps) {
         const bool is_shared = item < 0;
         const Group<TOKENS> group(is_shared ? nullptr : groups, max(item, 0) >> log2_of(slices), tokens);
         if (!group.count) continue;
@@ -47,10 +56,12 @@ decode_down(act* out, int columns, int tokens, int top_k, const int* groups, con
         const Term term{token, choice * slices + slice, weights[token * (top_k + 1) + choice]};
         const Matrix matrix = is_shared ? MATRIX(shared) : MATRIX(down);
         float c[OCTETS][4] = {};
-        multiply_slice<REGISTERS>(AnyForm{}, c, matrix, blockIdx.x, slice, is_shared ? shared_slices : slices,
-                                  is_shared ? shared_hidden : hidden, group, 1);
+        const int own = is_shared ? shared_slices : slices;
+        multiply_slice<REGISTERS>(AnyForm{}, c, matrix, blockIdx.x, blockIdx.y * own + slice, gridDim.y * own,
+                                  {is_shared ? shared_hidden : hidden}, group);
         term.keep(sums, c, group.count);
     }
     const Group<TOKENS> all(nullptr, 0, tokens);
-    Output{out, columns, columns}.write<32 * WARPS>(sums, all, {(int)blockIdx.x, 0, 1});
+    const Output output{out, columns, columns, false, false, nullptr, partials, counters};
+    output.write<DECODE_THREADS>(sums, all, place_in_grid());  // any further threads get no token
 }

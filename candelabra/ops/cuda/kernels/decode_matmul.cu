@@ -7,10 +7,10 @@ constexpr int REGISTERS = IS_LEAN ? 80 : 128;
 
 KERNEL(DECODE_THREADS, IS_LEAN ? 3 : 2)
 decode_matmul(OUTPUT_PARAMETERS(out), MATRIX_PARAMETERS(w), const act* x, int tokens, const int* groups,
-              int share, int tiles) {
+              u32 share, int tiles) {
     __shared__ __align__(16) float sums[TOKENS * DECODE_WARPS * TILE];
     const Group<TOKENS> group(groups, blockIdx.z, tokens);
     if (!group.count) return;
     const Place place = place_in_grid();
-    multiply_strip<REGISTERS, OneOf<FORM>>(sums, OUTPUT(out), MATRIX(w), tiles, x, group, share, place);
+    multiply_strip<REGISTERS, OneOf<FORM>>(sums, OUTPUT(out), MATRIX(w), tiles, {x, share}, group, place);
 }

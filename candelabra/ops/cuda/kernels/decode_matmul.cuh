@@ -3,7 +3,7 @@
 // Each weight goes once from global memory into the registers of the one lane that needs it. A warp keeps a
 // ring of chunks in flight, and refills a place as soon as it has used it: loads that cross a loop's end are
 // the only ones that the compiler cannot sink to their first use. Activations ride in the same ring. Nothing
-// in the loop touches shared memory or waits for another warp.
+// in the loop waits for another warp.
 //
 // The arithmetic is on the tensor cores, where eight tokens cost what one does and one token's sums never
 // meet another's. With K split by the matrix's shape alone, a token gets the same bits in any batch.
@@ -12,6 +12,13 @@
 
 constexpr int OCTETS = TOKENS / 8;
 constexpr int DECODE_WARPS = 8, DECODE_THREADS = 32 * DECODE_WARPS;
+
+// Rows of activations, in global or shared memory. A group's slot reads row `group.row(slot) / share`.
+struct Inputs {
+    const act* rows;
+    u32 share = 1;
+    int padding = 0;  // after each row, in units of 16 bytes
+};
 
 // A lane's place in a tile and in its tokens.
 template <class Form> struct Cursor {
@@ -27,17 +34,17 @@ template <class Form> struct Cursor {
     const uint4 *codes, *x[OCTETS];
     u32 scales;
 
-    // A group's slot reads row `group.row(slot) / share` of `inputs`. Lanes past the group repeat its last.
-    DEVICE Cursor(const Matrix& matrix, int tile, int chunk, const act* inputs, const Group<TOKENS>& group,
-                  u32 share)
+    // Lanes past the group repeat its last slot.
+    DEVICE Cursor(const Matrix& matrix, int tile, int chunk, Inputs inputs, const Group<TOKENS>& group)
         : matrix(matrix), chunk(chunk) {
         const int g = lane_id() / 4, t = lane_id() % 4;
         const int mine = Form::SPANS ? lane_id() : g * matrix.chunks * 8 + t;
         codes = matrix.codes_of<Form>(tile) + (chunk * STEP + mine);
         scales = 8 * tile * matrix.groups + g;
         UNROLL for (int o = 0; o < OCTETS; o++) {
-            const u32 row = group.row(min(8 * o + g, group.count - 1)) / share;
-            x[o] = reinterpret_cast<const uint4*>(inputs) + ((row * matrix.chunks + chunk) * 8 + t);
+            const u32 row = group.row(min(8 * o + g, group.count - 1)) / inputs.share;
+            const u32 pitch = matrix.chunks * 8 + inputs.padding;
+            x[o] = reinterpret_cast<const uint4*>(inputs.rows) + (row * pitch + chunk * 8 + t);
         }
     }
 
@@ -51,8 +58,7 @@ template <class Form> struct Cursor {
             to.weights.scales[span] = __ldg(matrix.scales + place(span));
         UNROLL for (int h = 0; h < Form::HAS_BYTES * BYTES<Form>; h++)
             to.weights.bytes[h] = __ldg(matrix.bytes_at(place(own_span<Form>(h))));
-        UNROLL for (int i = 0; i < 2 * OCTETS; i++)
-            to.x[i / 2][i % 2] = __ldg(x[i / 2] + (8 * ahead + i % 2 * 4));
+        UNROLL for (int i = 0; i < 2 * OCTETS; i++) to.x[i / 2][i % 2] = x[i / 2][8 * ahead + i % 2 * 4];
     }
 
     DEVICE void advance(int chunks) {
@@ -93,29 +99,29 @@ DEVICE void multiply_chunks(float (&c)[OCTETS][4], Cursor<Form> cursor, int end)
 // times x. `slices` is a power of two.
 template <int REGISTERS, int INDEX = 0, class Form, class... Others>
 DEVICE void multiply_slice(OneOf<Form, Others...>, float (&c)[OCTETS][4], const Matrix& matrix, int tile,
-                           int slice, int slices, const act* x, const Group<TOKENS>& group, u32 share) {
+                           int slice, int slices, Inputs x, const Group<TOKENS>& group) {
     if constexpr (sizeof...(Others) > 0) {
         if (matrix.form != INDEX)
             return multiply_slice<REGISTERS, INDEX + 1>(OneOf<Others...>{}, c, matrix, tile, slice, slices, x,
-                                                        group, share);
+                                                        group);
     }
     const int first = matrix.chunks * slice >> log2_of(slices);
     const int end = matrix.chunks * (slice + 1) >> log2_of(slices);
     tile += group.expert * matrix.tiles;
     const Gain gain = matrix.gain_of(tile);  // asked early, so that nothing waits for it
-    multiply_chunks<ring_depth<Form>(REGISTERS)>(c, Cursor<Form>(matrix, tile, first, x, group, share), end);
+    multiply_chunks<ring_depth<Form>(REGISTERS)>(c, Cursor<Form>(matrix, tile, first, x, group), end);
     UNROLL for (int o = 0; o < OCTETS; o++) gain.apply<Form>(c[o]);
 }
 
 // One block: a strip of 1, 2, 4 or 8 `tiles`. The warps that share a tile split its columns.
 template <int REGISTERS, class Forms>
-DEVICE void multiply_strip(float* shared, const Output& out, const Matrix& matrix, int tiles, const act* x,
-                           const Group<TOKENS>& group, int share, Place place) {
+DEVICE void multiply_strip(float* shared, const Output& out, const Matrix& matrix, int tiles, Inputs x,
+                           const Group<TOKENS>& group, Place place) {
     const int shift = log2_of(tiles), slices = DECODE_WARPS >> shift;
     const int tile = out.tile(place.strip, tiles, warp_id() & (tiles - 1));
     const int slice = place.split * slices + (warp_id() >> shift);
     float c[OCTETS][4] = {};
-    multiply_slice<REGISTERS>(Forms{}, c, matrix, tile, slice, place.splits * slices, x, group, share);
+    multiply_slice<REGISTERS>(Forms{}, c, matrix, tile, slice, place.splits * slices, x, group);
     const Sums sums{shared, DECODE_WARPS * TILE, slices, tiles * TILE};
     UNROLL for (int o = 0; o < OCTETS; o++) sums.put(8 * o, warp_id() * TILE, c[o]);
     out.write<DECODE_THREADS>(sums, group, place);

@@ -1,10 +1,34 @@
 // The first of the three launches of a small batch's mixture of experts: all that needs no routed weights.
 // Define: TOKENS.
 //
-// The first blocks multiply by the router, a tile each, and the last of them to finish chooses the experts
-// and groups the tokens. Meanwhile the others keep the memory busy with the shared expert's gate and up.
+// The first blocks multiply by the router, and the last of them to finish chooses the experts and groups the
+// tokens. Meanwhile the others keep the memory busy with the shared expert's gate and up.
+//
+// Given a norm, the kernel makes x too: every block for itself in shared memory, and one for the next launch
+// as well. All blocks read the residual, so none may change it. That is left to decode_down.
 #include "decode_matmul.cuh"
+#include "norm.cuh"
 #include "routing.cuh"
+
+constexpr int ROUNDS = 4;  // of the norm, for `experts.MAX_FOLDED_WIDTH`
+constexpr int PADDING = 4;  // puts the 64 bytes that two neighbouring tokens read at once in different banks
+static_assert(ROW_THREADS == DECODE_THREADS);
+
+DEVICE Inputs normalise(const AddNorm& norm, act* x, int tokens, int width) {
+    extern __shared__ __align__(16) Four rows[];
+    ROLLED for (int token = 0; token < tokens; token++) {
+        norm.each_piece<ROUNDS>(token, width, [&](int i, float4, Four normed) {
+            rows[token * (width / 4 + 2 * PADDING) + i] = normed;
+            if (blockIdx.x == gridDim.x - 1) reinterpret_cast<Four*>(x)[token * width / 4 + i] = normed;
+        });
+    }
+    __syncthreads();
+    return {reinterpret_cast<const act*>(rows), 1, PADDING};
+}
+
+DEVICE Place place_of(int block, int splits) {
+    return {block / splits, block % splits, splits, block / splits};
+}
 
 // Group p belongs to pair p if no earlier pair has its expert, and is empty otherwise.
 DEVICE void group_pairs(int* groups, const int* experts, int pairs) {
@@ -23,20 +47,25 @@ DEVICE void group_pairs(int* groups, const int* experts, int pairs) {
 }
 
 KERNEL(DECODE_THREADS, 2)
-decode_route(ROUTING_PARAMETERS(routing), int* groups, u32* counter, MATRIX_PARAMETERS(router), const act* x,
-             int tokens, OUTPUT_PARAMETERS(hidden), MATRIX_PARAMETERS(gate_up), int tiles, int splits) {
+decode_route(ROUTING_PARAMETERS(routing), int* groups, NORM_PARAMETERS(norm), act* x, int tokens,
+             u32* counters,  // one for all of the router's blocks, then one for each of its strips
+             float4* partials, MATRIX_PARAMETERS(router), int strips, int splits, int tiles,
+             OUTPUT_PARAMETERS(hidden), MATRIX_PARAMETERS(gate_up), int hidden_splits, int hidden_tiles) {
     __shared__ __align__(16) float sums[TOKENS * DECODE_WARPS * TILE];
     __shared__ int experts[TOKENS * 32];
     const Group<TOKENS> all(nullptr, 0, tokens);
-    if (const int block = (int)blockIdx.x - router_tiles; block >= 0) {
-        const Place place{block / splits, block % splits, splits, block / splits};
-        multiply_strip<128, AnyForm>(sums, OUTPUT(hidden), MATRIX(gate_up), tiles, x, all, 1, place);
+    const Inputs inputs = norm_residual ? normalise(NORM(norm), x, tokens, router_chunks * CHUNK) : Inputs{x};
+    if (const int block = (int)blockIdx.x - strips * splits; block >= 0) {
+        const Place place = place_of(block, hidden_splits);
+        multiply_strip<128, AnyForm>(sums, OUTPUT(hidden), MATRIX(gate_up), hidden_tiles, inputs, all, place);
         return;
     }
     const Routing routing = ROUTING(routing);
-    const Output logits{routing_logits, routing.stride, routing.stride, true};
-    multiply_strip<128, OneOf<Plain>>(sums, logits, MATRIX(router), 1, x, all, 1, {(int)blockIdx.x, 0, 1});
-    if (!is_last_block(counter, router_tiles)) return;
+    const Output logits{routing_logits, routing.stride, routing.stride, true, false, nullptr, partials,
+                        counters + 1};
+    const Place place = place_of(blockIdx.x, splits);
+    multiply_strip<128, OneOf<Plain>>(sums, logits, MATRIX(router), tiles, inputs, all, place);
+    if (!is_last_block(counters, strips * splits)) return;
     ROLLED for (int token = warp_id(); token < tokens; token += DECODE_WARPS) {
         const int expert = routing.choose(token);
         if (lane_id() < routing.top_k) experts[token * routing.top_k + lane_id()] = expert;

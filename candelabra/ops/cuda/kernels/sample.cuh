@@ -11,7 +11,7 @@
 #pragma once
 #include "drafts.cuh"
 
-constexpr int THREADS = 256, WARPS = THREADS / 32;  // where a warp takes one segment
+constexpr int THREADS = 128, WARPS = THREADS / 32;  // where a warp takes one segment
 constexpr int FILTER_THREADS = 1024;  // one for each segment
 constexpr int HELD = SEGMENT / 32;  // a lane's tokens, in runs of 4
 
