@@ -9,6 +9,7 @@ from candelabra.errors import CandelabraError
 
 LFS_POINTER = b"version https://git-lfs"
 INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
+LONGEST_NAME = 255 - len(".aria2")  # bytes
 UNFINISHED = ("*.incomplete", "*.part", "*.crdownload", "*.aria2", ".cache/huggingface/download/*.incomplete")
 
 
@@ -34,7 +35,7 @@ def refuse_lfs_pointer(path: Path, start: bytes) -> None:
 def read_json(path: Path) -> dict[str, Any]:
     try:
         value = json.loads(read_text(path))
-    except json.JSONDecodeError as error:
+    except (ValueError, RecursionError) as error:  # also a number too long, or nesting too deep
         raise CandelabraError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(value, dict):
         raise CandelabraError(f"{path} should hold a JSON object")
@@ -57,7 +58,11 @@ def indexed_files(folder: Path) -> list[str] | None:
     homes = read_json(folder / INDEX).get("weight_map")
     if not isinstance(homes, dict) or not homes:
         raise CandelabraError(f"{folder / INDEX} has no `weight_map`")
-    return sorted(set(map(str, homes.values())))
+    names = sorted(set(map(str, homes.values())))
+    for name in names:
+        if not name.isprintable() or len(name.encode()) > LONGEST_NAME:
+            raise CandelabraError(f"{folder / INDEX} names a file that cannot exist: {name[:80]!r}")
+    return names
 
 
 def weight_files(folder: Path) -> list[Path]:

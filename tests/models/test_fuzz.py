@@ -18,7 +18,6 @@ from tests.models.small import CONFIGS
 from tests.models.writers import FORMATS
 
 INDEX = "model.safetensors.index.json"
-UNCAUGHT = pytest.mark.xfail(raises=(RecursionError, OSError), reason="candelabra/files.py lets it through")
 QUANTIZED = [
     *("gptq act-order", "auto_round:auto_gptq", "awq", "block fp8", "modelopt nvfp4"),
     *(
@@ -115,7 +114,6 @@ def test_a_damaged_header(llama, rounds):
     assert_some_load(map(attempt, rounds(100)))
 
 
-@UNCAUGHT
 def test_a_damaged_index(llama, rounds):
     (llama / "model.safetensors").rename(llama / "shard.safetensors")
     index = {"metadata": {"total_size": 1}, "weight_map": dict.fromkeys("ab", "shard.safetensors")}
@@ -134,8 +132,8 @@ DEEP = b'{"a": {"b": ' + b"[" * 5000 + b"]" * 5000 + b"}}"
     ("name", "data"),
     [
         pytest.param("model.safetensors", len(DEEP).to_bytes(8, "little") + DEEP, id="deep header"),
-        pytest.param("config.json", DEEP, id="deep config", marks=UNCAUGHT),
-        pytest.param(INDEX, b'{"weight_map": {"a": "%s"}}' % (b"x" * 300), id="long name", marks=UNCAUGHT),
+        pytest.param("config.json", DEEP, id="deep config"),
+        pytest.param(INDEX, b'{"weight_map": {"a": "%s"}}' % (b"x" * 300), id="long name"),
     ],
 )
 def test_what_chance_would_not_write(llama, name, data):
