@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from itertools import accumulate
-from operator import mul
 
 SEARCHES = 2, 4, 8  # lengths of the ending to look for, in tokens
 LONG = 32  # matches this long count as equally good
@@ -55,7 +54,8 @@ class Lookup:
 
     def expected(self, count: int) -> float:
         """How many of `count` drafts would be accepted."""
-        return sum(accumulate((self._odds.of(self._length + i) for i in range(count)), mul))
+        chances: list[float] = [self._odds.of(self._length + i) for i in range(count)]
+        return sum(accumulate(chances, lambda a, b: a * b))
 
     def drafts(self, most: int, price: float) -> list[int]:
         """As many as have a chance above `price` of being reached and accepted."""
