@@ -11,6 +11,7 @@ from candelabra.errors import CandelabraError
 from candelabra.ops.cuda import matmul
 from candelabra.ops.cuda.matmul import DECODE_TOKENS, DecodeGrid, Routes, capacity, defines
 from candelabra.ops.cuda.packing import CHUNK, TILE, Packed
+from candelabra.ops.cuda.signature import Argument
 from candelabra.ops.interface import AddNorm
 from candelabra.ops.operands import Mlp, Moe
 
@@ -21,7 +22,6 @@ MAX_TOP_K = 32  # a lane for each
 MAX_EXPERTS = 512
 DOWN_WARPS = 16  # on a multiprocessor: in one block, or in two that split K
 MAX_FOLDED_WIDTH = 4096  # of a norm that the router's blocks make
-NO_NORM = None, None, 0.0, None, 0.0
 
 
 class Routing(NamedTuple):
@@ -105,7 +105,7 @@ def _decode(ops: CudaOps, out: Tensor, x: Tensor, moe: Moe, routing: Routing, no
     terms = moe.top_k * slices + shared_slices
     variant = defines(ops, TOKENS=capacity(tokens))
     arguments = (
-        *(out, down.rows, *matmul.meeting_place(ops), *(norm or NO_NORM)),
+        *(out, down.rows, *matmul.meeting_place(ops), *_norm_arguments(norm)),
         *(tokens, moe.top_k, routes.groups, routing.weights),
         *(*down.arguments, hidden, slices),
         *(*shared.arguments, shared_hidden, shared_slices),
@@ -131,7 +131,7 @@ def _decode_route(
     counters = ops.counters(grid.strips + 1 + own.strips)[grid.strips :]  # the first are the shared expert's
     partials = ops.buffer("moe.partials", own.blocks, DECODE_TOKENS, own.tiles * TILE, dtype=torch.float32)
     arguments = (
-        *(*routing, routes.groups, *(norm or NO_NORM), x, len(x)),
+        *(*routing, routes.groups, *_norm_arguments(norm), x, len(x)),
         *(counters, partials, *router.arguments, *own),
         *matmul.output_arguments(ops, hidden, gate_up, gated=True),
         *(*gate_up.arguments, grid.splits, grid.tiles),
@@ -140,6 +140,11 @@ def _decode_route(
     threads, size = 32 * matmul.DECODE_WARPS, x.nbytes + 64 * len(x) if norm else 0  # padded rows
     ops.launch("decode_route.cu", "decode_route", variant, blocks, threads, *arguments, shared=size)
     return hidden
+
+
+def _norm_arguments(norm: AddNorm | None) -> tuple[Argument, ...]:
+    """What a kernel declares as NORM_PARAMETERS."""
+    return (None, None, 0.0, None, 0.0) if norm is None else norm
 
 
 def _slices(part: Packed, splits: int, warps: int) -> int:
