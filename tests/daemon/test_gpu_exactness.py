@@ -9,9 +9,11 @@ from tests.daemon.local import Local, load_model
 from tests.daemon.test_exactness import OPTIONS, replies
 from tests.emulator import Emulator
 
+# Two replies repeat one token, so each soon wants 8 drafts a step. The others reject some of theirs.
+REPEATING = [([token] * 4, {"temperature": 0, "logit_bias": {token: 100.0}}) for token in (64, 65)]
 REQUESTS = [
     Request(prompt=prompt, sampling=Sampling(seed=1, logprobs=1, **options), max_tokens=12)
-    for prompt, options in [([64] * 5, OPTIONS[1]), ([65, 66, 65], OPTIONS[4]), ([66], OPTIONS[5])]
+    for prompt, options in [([65, 66, 65], OPTIONS[4]), ([66], OPTIONS[5]), *REPEATING]
 ]
 
 
