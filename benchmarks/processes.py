@@ -31,15 +31,19 @@ def idle(model, seconds=30):
 
 
 def starts(model):
-    for _ in range(2):
+    for _ in range(7):
+        launched = time.perf_counter()
         with serve(model, "--disable-prefix-cache") as server:
-            print(server.wait_for_log("rank 0 spent.*")[0])
-            times = []
+            ready, times = time.perf_counter() - launched, []
             for _ in range(10):
                 began = time.perf_counter()
-                server.complete("Hello", max_tokens=16, ignore_eos=True)
+                server.complete("Hello", max_tokens=1)
                 times.append(time.perf_counter() - began)
-        print(f"the first request took {times[0]:.3f} s, the next nine {statistics.median(times[1:]):.3f} s")
+            print(server.wait_for_log("rank 0 spent.*")[0])
+        print(
+            f"first token {ready + times[0]:.2f} s after launch; that request took {1000 * times[0]:.0f} ms, "
+            f"the next nine {1000 * statistics.median(times[1:]):.0f} ms"
+        )
 
 
 @contextmanager

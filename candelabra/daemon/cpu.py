@@ -67,5 +67,7 @@ class CpuPlatform:
 
     def finish(self, runner: Runner) -> None:
         self.ops.run(runner.rehearsal([1]))
+        runner.decode(1)  # recorded now, or the first request would wait for it
+        runner.sampler.program(1)
         if runner.images:
             runner.images.threads = self._threads

@@ -1,6 +1,7 @@
 """A rank's process: heartbeat, start-up, then one step after another until the main process is gone."""
 
 import ctypes
+import gc
 import os
 import shutil
 import signal
@@ -54,8 +55,11 @@ def _find_model(launch: Launch, status: Status) -> Launch:
 
 
 def _serve(launch: Launch, channel: RankEnd, status: Status) -> NoReturn:
+    gc.disable()  # torch's many objects are never garbage, and each pass over them is as long as ten steps
     from candelabra.daemon.startup import start  # torch takes a second to import: the heartbeat goes first
 
+    gc.freeze()
+    gc.enable()
     if not launch.settings.cpu:
         from torch.cuda import memory_reserved  # it asks torch's allocator, and never waits for the device
 
