@@ -1,7 +1,7 @@
 """How far a server's next-token distribution is from the 16-bit model's, measured over HTTP.
 
-A server shows only its 20 likeliest tokens, so all others count as one. That makes the figure a lower bound on
-the KL divergence, and the same one for any server.
+A server shows only its 20 likeliest tokens, so all others count as one. That makes the figure a lower bound
+on the KL divergence, and the same one for any server.
 """
 
 from collections import defaultdict

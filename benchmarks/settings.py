@@ -24,8 +24,9 @@ QUESTIONS = [
     for topic in ("lighthouses", "baking bread", "the tides", "chess")
 ]
 FILE = inspect.getsource(bisect.bisect_right) + "\n\n" + inspect.getsource(bisect.bisect_left)
-COPY = f"Rename `mid` to `middle` in this file. Change nothing else, and keep every comment.\n\n```python\n{FILE}```"
-# The flags of the two servers. Then for each case: the user's messages, how the replies begin, and their length.
+EDIT = "Rename `mid` to `middle` in this file. Change nothing else, and keep every comment."
+COPY = f"{EDIT}\n\n```python\n{FILE}```"
+# The two servers' flags. Then for each case: the user's messages, how the replies begin, and their length.
 TRIALS = {
     "lookup": (
         [],

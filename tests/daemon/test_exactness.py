@@ -14,11 +14,11 @@ from candelabra.runtime.request import Request
 from tests.daemon.local import Local, load_model
 
 # Only these can be sampled, so that a random model repeats itself and its drafts are often right.
-FEW = {token: 30.0 for token in (64, 65, 66)}
+FEW = dict.fromkeys((64, 65, 66), 30.0)
 OPTIONS = [
     {"temperature": 0},
     {"temperature": 0, "logit_bias": FEW},
-    {"temperature": 6, "logit_bias": {token: 100.0 for token in FEW}, "top_k": 3},
+    {"temperature": 6, "logit_bias": dict.fromkeys(FEW, 100.0), "top_k": 3},
     {"temperature": 2, "logit_bias": FEW, "top_p": 0.9, "min_p": 0.05},
     {"logit_bias": FEW, "presence_penalty": 1, "frequency_penalty": 0.3, "repetition_penalty": 1.05},
     {

@@ -32,6 +32,7 @@ from tests.models import reading, small, writers
 GIB = 1 << 30
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 64, "sym": False}
 AUTO_ROUND, MOE = "Qwen3.6-27B-int4-AutoRound", "Qwen3.5-35B-A3B-GPTQ-Int4"
+BARE = "--mtp 0 --language-model-only"  # the decoder alone
 
 
 @pytest.fixture(autouse=True)
@@ -50,12 +51,12 @@ def checkpoints(small_qwen, tmp_path_factory):
     }
 
 
-def really_taken(platform, load, drafts):
+def really_taken(platform, load, drafts, sees):
     """The bytes that the backend allocates for the model."""
     taken, owner = [], getattr(platform, "card", platform.ops)
     empty = owner.empty
     owner.empty = lambda *what: taken.append(tensor := empty(*what)) or tensor
-    model = Decoder(load, Alone(load.rank, load.ranks), drafts)
+    model = Decoder(load, Alone(load.rank, load.ranks), drafts, sees)
     return model, sum(tensor.nbytes for tensor in taken)
 
 
@@ -88,8 +89,10 @@ def assert_predicted(folder, kind, ranks=1, isq=None, drafts=0):
     settings = Settings(model=str(folder), devices=tuple(range(ranks)), isq=isq, threads=1)
     config, platform = read_config(folder), kind(settings, rank)
     files = Files(folder, config)
-    predicted = Planner(platform, config, Headers(config, files)).plan(replace(settings, mtp_drafts=drafts), rank).footprint
-    model, taken = really_taken(platform, Loader(config, files, platform.ops, rank, ranks, isq), drafts)
+    planner = Planner(platform, config, Headers(config, files))
+    predicted = planner.plan(replace(settings, mtp_drafts=drafts), rank).footprint
+    load = Loader(config, files, platform.ops, rank, ranks, isq)
+    model, taken = really_taken(platform, load, drafts, sees=planner.image_tokens(settings) > 0)
     print(f"{kind.__name__}: predicted {predicted.weights / taken:.4f} of what it took")
     assert predicted.weights == pytest.approx(taken, rel=0.03)
     assert predicted.costs == plan.Costs.of(model.cache_entries)
@@ -122,7 +125,7 @@ def refusal_and_remedies(folder, flags, size=None):
     message = str(planner.refusal(settings, failed))
     for remedy in message.partition("What would fit: ")[2].split("; or "):
         if remedy:
-            more = " ".join(re.findall(r"--[\w-]+ [\w.]+(?:,\d)*", remedy))
+            more = " ".join(re.findall(r"--[\w-]+ [\w.=]+(?:,\d)*", remedy))
             planner, settings = planner_for(folder, f"{flags} {more}", size)
             assert all(each.fits for each in planner.plan_all(settings)), remedy
     return message
@@ -130,19 +133,26 @@ def refusal_and_remedies(folder, flags, size=None):
 
 def test_the_27b_autoround_model_on_a_10_gib_card(real_configs):
     message = refusal_and_remedies(real_configs / AUTO_ROUND, "", 10 * GIB)
-    # 15,139 MB that a step reads, and the embedding's 2,543 MB.
-    assert re.search(r"needs 1[67]\.\d\d GiB and 8\.25 GiB is free .* 16\.4\d GiB for weights", message)
+    assert re.search(r"needs 19\.\d\d GiB and 8\.25 GiB is free", message)
     assert "3 such cards (--d 0,1,2)" in message
     assert "would fit: 2 such cards (--d 0,1) and " in message  # nothing is enough on one
 
 
+def test_the_27b_autoround_decoder_weighs_what_its_tensors_do(real_configs):
+    planner, settings = planner_for(real_configs / AUTO_ROUND, BARE, 10 * GIB)
+    read_by_a_step, embedding = 15_139e6, 2_543e6
+    assert planner.plan(settings, 0).footprint.weights == pytest.approx(read_by_a_step + embedding, rel=0.002)
+
+
+@pytest.mark.slow
 def test_a_context_that_was_asked_for_is_not_shortened(real_configs):
-    message = refusal_and_remedies(real_configs / AUTO_ROUND, "--max-model-len 65536", 24 * GIB)
+    message = refusal_and_remedies(real_configs / AUTO_ROUND, f"{BARE} --max-model-len 65536", 24 * GIB)
     assert re.search(r"a cache of 65536 tokens.*--max-model-len \d+;.*--kv-cache-dtype fp8", message)
 
 
+@pytest.mark.slow
 def test_changes_are_combined_when_none_is_enough(real_configs):
-    message = refusal_and_remedies(real_configs / AUTO_ROUND, "", int(16.75 * GIB))
+    message = refusal_and_remedies(real_configs / AUTO_ROUND, BARE, int(16.75 * GIB))
     assert "--gpu-memory-utilization 0.98 and --isq int4, for" in message
 
 
@@ -157,14 +167,14 @@ def test_cpu_ranks_are_refused_too(real_configs, monkeypatch):
 
 
 def test_defaults_shrink_to_the_memory_at_hand(real_configs):
-    planner, settings = planner_for(real_configs / MOE, "", 80 * GIB)
+    planner, settings = planner_for(real_configs / MOE, BARE, 80 * GIB)
     roomy = planner.plan(settings, 0)
     assert roomy.capacity.max_model_len == 262144
     assert (roomy.capacity.max_num_seqs, roomy.capacity.max_num_batched_tokens) == (128, 4096)
 
     six_states = 6 * roomy.footprint.costs.slot
     size = 80 * GIB - int((roomy.room - roomy.footprint.weights - six_states) / 0.9)
-    planner, settings = planner_for(real_configs / MOE, "", size)
+    planner, settings = planner_for(real_configs / MOE, BARE, size)
     tight = planner.plan(settings, 0)
     assert tight.fits
     assert tight.footprint.working < roomy.footprint.working / 2

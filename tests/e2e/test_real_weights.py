@@ -15,7 +15,9 @@ TEXT = (
 
 
 @pytest.mark.parametrize(
-    ("model", "rank_counts"), [(SMOL, (1, 3)), (GRANITE, (1, 2))], ids=["smol", "granite"]
+    ("model", "rank_counts"),
+    [(SMOL, (1, 3)), pytest.param(GRANITE, (1, 2), marks=pytest.mark.slow)],
+    ids=["smol", "granite"],
 )
 def test_real_weights_match_transformers(model, rank_counts):
     oracle = load_oracle(hub.download(model))

@@ -128,7 +128,8 @@ def test_past_the_budget_every_request_gets_an_error_and_the_server_exits(hybrid
 @pytest.mark.parametrize(
     ("order", "cause"),
     [
-        ("kill loading", "while loading, its process was ended by SIGKILL"),
+        # It is killed as it announces the phase, which may not get out.
+        ("kill loading", "while (preparing|loading), its process was ended by SIGKILL"),
         ("hang connecting", "the first all-reduce did not return in 5 s.*peer-to-peer.*IOMMU or ACS"),
     ],
 )

@@ -1,4 +1,4 @@
-"""The op suite on the NEON kernels, less the cases at real sizes, which the emulator would take minutes for."""
+"""The op suite on the NEON kernels, less the cases at real sizes, which qemu would take minutes for."""
 
 import shutil
 
