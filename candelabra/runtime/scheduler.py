@@ -85,6 +85,8 @@ class Scheduler:
         step.price = self.prices.quote(len(work))
         self._in_flight.append(work)
         for seq, _ in work:
+            if seq.replying and seq.computed - seq.published <= PAGE:
+                continue  # a reply is published a page at a time, and the rest when it stops
             self._publish(seq)
             if seq.computed in seq.marks and self.cache.spare_slots:
                 slot = self.cache.take_slot()
@@ -132,7 +134,8 @@ class Scheduler:
         ):
             seq, index = self.running[index], index + 1
             later = len(self.running) - index  # a token is kept for each of them
-            if advance := self._advance(seq, self._viewer.allow(seq, min(seq.wanted(), budget - later))):
+            count = min(seq.wanted(), budget - later)
+            if advance := self._advance(seq, self._viewer.allow(seq, count) if seq.request.images else count):
                 work.append((seq, advance))
                 budget -= len(advance.tokens)
         return work
@@ -156,7 +159,8 @@ class Scheduler:
 
     def _advance(self, seq: Sequence, count: int) -> Advance | None:
         if count and self._grow(seq, seq.computed + seq.slack + count):
-            self._next.looks += self._viewer.looks(seq, count)
+            if seq.request.images:
+                self._next.looks += self._viewer.looks(seq, count)
             return seq.advance(count, self._allow_drafts(seq, count))
         return None
 
@@ -177,6 +181,8 @@ class Scheduler:
         if not self._drafts or not seq.samples_after(count):
             return 0
         end = seq.computed + seq.slack + count
+        if end + 2 * self._drafts <= min(seq.limit, len(seq.pages) * PAGE):
+            return self._drafts
         room = min(seq.limit, (len(seq.pages) + max(0, self.cache.spare_pages - len(self.running))) * PAGE)
         drafts = min(self._drafts, (room - end) // 2)
         self._grow(seq, end + 2 * drafts)

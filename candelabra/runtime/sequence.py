@@ -44,6 +44,11 @@ class Sequence:
         return self.scored if self.scored < len(self.request.prompt) - 1 else len(self.tokens) - 1
 
     @property
+    def replying(self) -> bool:
+        """Whether it is being fed tokens that have not come back yet, and so is past all its marks."""
+        return self.computed > len(self.tokens)
+
+    @property
     def suspect(self) -> bool:
         return len(self.tokens) < self.suspect_until
 
@@ -64,6 +69,8 @@ class Sequence:
         length = len(self.tokens) + self.unseen
         if length >= self.limit:
             return 0
+        if length - self.computed <= 1:
+            return length - self.computed
         return min([length, *(mark for mark in self.marks if mark > self.computed)]) - self.computed
 
     def place_marks(self, branch: int) -> None:
