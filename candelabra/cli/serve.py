@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import resource
 import signal
 import socket
 import threading
@@ -37,10 +36,6 @@ class HttpServer(uvicorn.Server):
 
 
 def serve(settings: Settings) -> None:
-    # Each waiting request holds a file. The usual limit of 1,024 would leave none for new ranks.
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     with _listen(settings.host, settings.port) as listener:
         asyncio.run(_serve(settings, listener))
 
