@@ -5,44 +5,22 @@ scripts/python -m benchmarks.settings ranks MODEL --isq int8
 """
 
 import argparse
-import bisect
 import inspect
-from statistics import median
+import statistics
+from difflib import SequenceMatcher
 
 import httpx
 
 from benchmarks.servers import Running, candelabra, running
 
-QUESTIONS = [
-    f"{ask} {topic}."
-    for ask in (
-        "Explain",
-        "Write a short story about",
-        "Give a beginner advice on",
-        "Describe the history of",
-    )
-    for topic in ("lighthouses", "baking bread", "the tides", "chess")
-]
-FILE = inspect.getsource(bisect.bisect_right) + "\n\n" + inspect.getsource(bisect.bisect_left)
-EDIT = "Rename `mid` to `middle` in this file. Change nothing else, and keep every comment."
-COPY = f"{EDIT}\n\n```python\n{FILE}```"
-# The two servers' flags. Then for each case: the user's messages, how the replies begin, and their length.
-TRIALS = {
-    "lookup": (
-        [],
-        ["--lookup", 0],
-        {
-            "copying a file with small edits": ([COPY], f"```python\n{FILE.splitlines()[0]}\n", 384),
-            "chat": (QUESTIONS[:1], "", 192),
-            "16 streams of chat": (QUESTIONS, "", 96),
-        },
-    ),
-    "ranks": (
-        ["--d", "0,1", "--threads", 1, "--lookup", 0],
-        ["--threads", 2, "--lookup", 0],
-        {"2 ranks of 1 thread against 1 rank of 2": (QUESTIONS[:1], "", 192)},
-    ),
+SIDES = {
+    "lookup": ([], ["--lookup", 0]),
+    "ranks": (["--d", "0,1", "--threads", 1, "--lookup", 0], ["--threads", 2, "--lookup", 0]),
 }
+ASKS = "Explain", "Write a short story about", "Give a beginner advice on", "Describe the history of"
+QUESTIONS = [f"{ask} {topic}." for ask in ASKS for topic in ("lighthouses", "bread", "the tides", "chess")]
+FILE = "\n\n".join(map(inspect.getsource, [statistics.median, statistics.median_low, statistics.median_high]))
+OLD, NEW = "StatisticsError", "ValueError"
 
 
 def render(server: Running, text: str) -> str:
@@ -51,29 +29,51 @@ def render(server: Running, text: str) -> str:
     return httpx.post(f"{server.url}/detokenize", json={"tokens": tokens}).json()["prompt"]
 
 
+def copying(server: Running) -> tuple[str, int]:
+    """The prompt, and the length of the copy. What a model says past its end would be too easy to draft."""
+    opening = "\n".join(FILE.splitlines()[:2])
+    ask = f"```python\n{FILE}```\n\nChange `{OLD}` to `{NEW}` in this file. Change nothing else."
+    prompt = f"{render(server, ask)}```python\n{opening}"
+    body = {"prompt": prompt, "max_tokens": 1000, "temperature": 0, "stop": "```"}
+    reply = httpx.post(f"{server.url}/v1/completions", json=body, timeout=600).json()
+    copy, length = opening + reply["choices"][0]["text"], reply["usage"]["completion_tokens"]
+    likeness = SequenceMatcher(None, FILE.replace(OLD, NEW), copy, autojunk=False).ratio()
+    print(f"the copy has {length} tokens, and is {likeness:.0%} like the right one")
+    return prompt, length
+
+
+def compare(
+    name: str, servers: list[Running], prompts: list[str], length: int, rounds: int, **options
+) -> None:
+    rates = [
+        [
+            server.client.measure_prompts(prompts, length, seed=seed, **options).throughput
+            for server in servers
+        ]
+        for seed in range(1 + rounds)
+    ][1:]  # the first round fills the prefix cache
+    a, b = map(statistics.median, zip(*rates, strict=True))
+    ratio = statistics.median(x / y for x, y in rates)
+    print(f"{name}: {a:.1f} against {b:.1f} tokens/s, {ratio:.2f}x", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("trial", choices=TRIALS)
+    parser.add_argument("trial", choices=SIDES)
     parser.add_argument("model")
     parser.add_argument("--rounds", type=int, default=5)
     args, flags = parser.parse_known_args()  # the rest is for both servers
-    *sides, cases = TRIALS[args.trial]
-    commands = [candelabra(args.model, "--cache-memory", "512MiB", *flags, *side) for side in sides]
-    with running(commands[0]) as first, running(commands[1]) as second:
-        for name, (messages, opening, length) in cases.items():
-            prompts = [render(first, message) + opening for message in messages]
-            rates = []
-            for seed in range(1 + args.rounds):  # the first fills the prefix cache
-                options = {} if opening else {"temperature": 0.7, "seed": seed}
-                figures = [s.client.measure_prompts(prompts, length, **options) for s in (first, second)]
-                rates.append([each.throughput for each in figures])
-            a, b = (median(side) for side in zip(*rates[1:], strict=True))
-            print(
-                f"{name}: {a:.1f} against {b:.1f} tokens/s, {median(x / y for x, y in rates[1:]):.2f}x",
-                flush=True,
-            )
+    one, other = (candelabra(args.model, "--cache-memory", "512MiB", *flags, *s) for s in SIDES[args.trial])
+    with running(one) as first, running(other) as second:
+        both, chats = [first, second], [render(first, question) for question in QUESTIONS]
+        # One stream is quick, and what sets the two apart is less than the noise of one round.
+        compare("chat", both, chats[:1], 128, 4 * args.rounds, temperature=0.7)
+        if args.trial == "lookup":
+            compare("16 streams of chat", both, chats, 96, args.rounds, temperature=0.7)
+            prompt, length = copying(first)
+            compare("copying a file with small edits", both, [prompt], length, args.rounds)
 
 
 if __name__ == "__main__":
