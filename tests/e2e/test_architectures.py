@@ -38,6 +38,7 @@ def test_the_official_gptq_layout(small_qwen, qwen_oracle, ranks):
         check_cold_and_warm(server, qwen_oracle, f"Qwen3.5-MoE GPTQ on {ranks} ranks")
 
 
+@pytest.mark.slow
 def test_plain_torch_serves_too(small_qwen, qwen_oracle):
     with serve(small_qwen.folder, *ranks_flag(2), *CHUNKED, "--cpu-kernels", "reference") as server:
         check_cold_and_warm(server, qwen_oracle, "Qwen3.5-MoE GPTQ in plain torch")

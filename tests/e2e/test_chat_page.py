@@ -144,7 +144,8 @@ def test_a_trained_model_thinks_drafts_and_calls_a_tool(page, trained_qwen):
         expect(said(page)).to_have_text(texts)
         page.get_by_text("Thought").first.click()
         expect(page.locator(".reasoning").first).to_have_text(chat.messages[1]["reasoning_content"])
-        figures = r"tokens/s.*first in.*(s|ms)[1-9]\d* of \d+ cached[1-9]\d*% drafts accepted"
+        # So short a reply can reach the browser in one piece, and then has no rate.
+        figures = r"\d+ tokensfirst in.*(s|ms)[1-9]\d* of \d+ cached[1-9]\d*% drafts accepted"
         expect(page.locator(".stats").last).to_contain_text(re.compile(figures))
 
         change_settings(page, {"Tools": json.dumps(loop.tools)})

@@ -27,6 +27,7 @@ def check_against_transformers(model, *flags, length=37, command=COMMAND):
     return metrics
 
 
+@pytest.mark.slow
 def test_the_official_gptq_layout_on_two_emulated_ranks(small_qwen):
     metrics = check_against_transformers(small_qwen, *ranks_flag(2), *SMALL_STEPS, "--lookup", 0)
     assert metrics["vllm:spec_decode_num_draft_tokens_total"] > 0  # from the MTP head

@@ -62,6 +62,7 @@ def contents(folder):
     return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
 
 
+@pytest.mark.slow  # huggingface_hub tries a hub that is down for 23 s
 def test_only_what_is_needed_is_fetched_and_only_once(hub):
     names = "a/sharded", "a/single", "a/stale-index"
     folders, shown = download(hub, *names)
