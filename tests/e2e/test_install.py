@@ -5,6 +5,7 @@ import subprocess
 import sys
 import sysconfig
 import venv
+from importlib.metadata import version
 from pathlib import Path
 
 import httpx
@@ -23,16 +24,15 @@ def model(tmp_path_factory):
 
 
 def pip(*arguments, python=sys.executable, **env):
-    command = [sys.executable, "-m", "pip", "--python", python, "--quiet", *arguments, "--no-deps"]
+    command = [sys.executable, "-m", "pip", "--python", python, "--quiet", *arguments]
     subprocess.run(list(map(str, command)), check=True, env=os.environ | env)
 
 
-def install(place, source, **env):
-    """Into a new environment, which borrows its dependencies from ours. Returns where the package went."""
+def install(place, *arguments, **env):
+    """Into a new environment. Returns where the package went."""
     venv.create(place)
-    pip("install", "--no-cache-dir", source, python=place / "bin" / "python", **env)
+    pip("install", *arguments, python=place / "bin" / "python", **env)
     [packages] = place.glob("lib/*/site-packages")
-    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     return packages / "candelabra"
 
 
@@ -46,8 +46,10 @@ def log_of_serving(place, model):
 
 
 def test_from_a_wheel(tmp_path, model):
-    pip("wheel", "--wheel-dir", tmp_path, ROOT)
-    package = install(tmp_path / "venv", next(tmp_path.glob("*.whl")))
+    """With the dependencies that a user gets. Ours differ: the test tools add some, and hold others back."""
+    pip("wheel", "--no-deps", "--wheel-dir", tmp_path, ROOT)
+    torch = f"torch=={version('torch').partition('+')[0]}"
+    package = install(tmp_path / "venv", "--no-compile", next(tmp_path.glob("*.whl")), torch)
     for folder in "ops/cuda/kernels", "api/static":
         assert sorted(os.listdir(package / folder)) == sorted(os.listdir(ROOT / "candelabra" / folder))
     assert " kernels, " in log_of_serving(tmp_path / "venv", model)
@@ -56,6 +58,8 @@ def test_from_a_wheel(tmp_path, model):
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a git checkout")
 def test_from_a_git_url_with_no_compiler(tmp_path, model):
     hidden = "-DCMAKE_CXX_COMPILER=NOTFOUND"  # what CMake's search leaves on such a machine
-    package = install(tmp_path / "venv", f"git+{ROOT.as_uri()}", CMAKE_ARGS=hidden)
+    url = f"git+{ROOT.as_uri()}"
+    package = install(tmp_path / "venv", "--no-deps", "--no-cache-dir", url, CMAKE_ARGS=hidden)
+    (package.parent / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     assert not list(package.rglob("*.so"))
     assert "Install g++ or clang" in log_of_serving(tmp_path / "venv", model)
