@@ -63,18 +63,25 @@ class Cluster:
         """Slow: call it from a thread."""
         _join(str(settings.ray_address))
         ranks = len(settings.devices)
-        self.bundle: dict[str, float] = {"CPU": settings.threads or 1} if settings.cpu else {"GPU": 1}
-        self._group = ray.util.placement_group([self.bundle] * ranks, strategy="PACK")
+        self._bundle: dict[str, float] = {"CPU": settings.threads or 1} if settings.cpu else {"GPU": 1}
+        self._group = ray.util.placement_group([self._bundle] * ranks, strategy="PACK")
         # Ray shows an actor only its own GPU. Its traffic is not encrypted, so the API's keys stay here.
         self.settings = replace(settings, devices=(0,) * ranks, api_keys=())
 
     def new_keeper(self, rank: int) -> Any:
         actor: Any = ray.remote(Keeper)
         return actor.options(
-            num_cpus=self.bundle.get("CPU", 0),
-            num_gpus=self.bundle.get("GPU", 0),
+            num_cpus=self._bundle.get("CPU", 0),
+            num_gpus=self._bundle.get("GPU", 0),
             scheduling_strategy=PlacementGroupSchedulingStrategy(self._group, rank),
         ).remote()
+
+    def awaited(self) -> str:
+        """What holds up a rank that has no actor yet. Asks Ray's head: call it from a thread."""
+        if ray.util.placement_group_table(self._group)["state"] in ("PENDING", "RESCHEDULING"):
+            [(kind, amount)] = self._bundle.items()
+            return f"a Ray node with {amount} {kind} free"
+        return "its Ray node to answer"  # which is slow, or lost without Ray having noticed
 
 
 class RayRanks:
@@ -114,16 +121,15 @@ class RayRanks:
     async def _place(self, on_wait: Callable[[int], None]) -> list[tuple[str, str]]:
         answers = [asyncio.create_task(self._introduce(rank)) for rank in range(len(self._keepers))]
         everyone, patience = asyncio.gather(*answers), FIRST_NOTICE
-        [(kind, amount)] = self._cluster.bundle.items()
         try:
             while True:
                 with contextlib.suppress(TimeoutError):
                     return await asyncio.wait_for(asyncio.shield(everyone), patience)
-                patience = NOTICE_EVERY
+                patience, awaited = NOTICE_EVERY, await asyncio.to_thread(self._cluster.awaited)
                 for rank, answer in enumerate(answers):
                     if not answer.done():
                         on_wait(rank)
-                        log.warning("rank %d: waiting for a Ray node with %d %s free", rank, amount, kind)
+                        log.warning("rank %d: waiting for %s", rank, awaited)
         finally:
             for answer in answers:
                 answer.cancel()

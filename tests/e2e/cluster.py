@@ -96,12 +96,11 @@ class Cluster:
 
 
 @contextmanager
-def two_nodes():
+def head_alone():
     with TemporaryDirectory(dir="/tmp") as folder:  # short, as Ray keeps sockets there
         cluster = Cluster(folder)
         try:
             cluster.add_node(1)
-            cluster.add_node(2)
             yield cluster
         finally:
             cluster.close()

@@ -7,7 +7,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx
@@ -35,10 +35,14 @@ class Server:
     def log(self):
         return self._log_path.read_text()
 
-    def wait_for_log(self, pattern):
+    def mark(self):
+        """For `wait_for_log`, where an earlier event may have left the same line."""
+        return len(self.log())
+
+    def wait_for_log(self, pattern, since=0):
         def found():
             alive = self.process.poll() is None
-            match = re.search(pattern, self.log())
+            match = re.search(pattern, self.log()[since:])
             assert match or alive, f"the server exited:\n{self.log()}"
             return match
 
@@ -88,12 +92,16 @@ def serve(model, *flags, ready=True, command=COMMAND, **popen):
             if ready:
                 server.wait_for_log("is ready after")
             yield server
+            server.process.terminate()
+            server.process.wait(60)
+        except Exception as error:
+            error.add_note(f"the server's log ends:\n{server.log()[-4000:]}")
+            raise
         finally:
             server.process.terminate()
-            try:
-                server.process.wait(60)
-            finally:
-                server.process.kill()  # it would drain for as long as a failed test's request stays open
+            with suppress(subprocess.TimeoutExpired):
+                server.process.wait(5)  # it would drain for as long as a failed test's request stays open
+            server.process.kill()
 
 
 def ranks_flag(count):

@@ -12,8 +12,9 @@ import psutil
 import pytest
 
 from candelabra import hub
+from candelabra.settings import Settings
 from tests.e2e import accuracy
-from tests.e2e.cluster import ADDRESS, two_nodes
+from tests.e2e.cluster import ADDRESS, head_alone
 from tests.e2e.server import SMOL, serve, wait_until
 from tests.models import small
 
@@ -22,11 +23,11 @@ ON_RAY = "--ray-address", ADDRESS, "--tensor-parallel-size", 2, "--threads", 1, 
 LONG = {"max_tokens": 200, "ignore_eos": True, "seed": 1, "return_token_ids": True}
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def cluster():
     if os.geteuid() or not shutil.which("ip") or subprocess.run(["unshare", "--net", "true"]).returncode:
         pytest.skip("network namespaces need root and iproute2")
-    with two_nodes() as cluster:
+    with head_alone() as cluster:
         yield cluster
 
 
@@ -46,17 +47,20 @@ def tokens(events):
 def test_two_nodes_serve_a_model_and_go_on_when_one_is_replaced(cluster, tmp_path):
     model = small.plain(tmp_path, "qwen3_5")
     oracle, prompt = model.oracle(), accuracy.random_prompt(70)
-    with cluster.on_head(), serve(model.folder, *ON_RAY, env=cluster.environment) as server:
+    with cluster.on_head(), serve(model.folder, *ON_RAY, ready=False, env=cluster.environment) as server:
+        server.wait_for_log("rank 1: waiting for a Ray node with 1 CPU free")
+        cluster.add_node(2)
+        server.wait_for_log("is ready after")
         assert [len(daemons(cluster, node)) for node in (1, 2)] == [1, 1]
         accuracy.check(accuracy.run(server, prompt), oracle, "two nodes")
         calm = tokens(server.stream([1, 2, 3], **LONG))
 
         doomed, stream = cluster.pids(2), server.stream([1, 2, 3], **LONG)
-        first = next(stream)
+        first, before = next(stream), server.mark()
         cluster.signal(doomed, signal.SIGSTOP)
         cluster.remove_node(2)
         server.wait_for_log("Restarting the ranks; 1 request")
-        server.wait_for_log(r"rank \d: waiting for a Ray node with 1 CPU free")
+        server.wait_for_log(r"rank \d: waiting for (a|its) Ray node", since=before)
         health = server.get("/health")
         assert health.status_code == 503 and "waiting for a node" in health.text
 
@@ -76,12 +80,30 @@ def test_two_nodes_serve_a_model_and_go_on_when_one_is_replaced(cluster, tmp_pat
 @pytest.mark.slow
 def test_nodes_find_a_hub_model_themselves_and_sigkill_leaves_no_rank(cluster):
     hub.download(SMOL)  # the nodes have no route to the hub
+    cluster.add_node(2)
     with cluster.on_head(), serve(SMOL, *ON_RAY, env=cluster.environment) as server:
         assert "rank 1: downloading" in server.log()
         assert server.complete("1, 2, 3, 4,", temperature=0, max_tokens=6)["choices"][0]["text"] == " 5, 6,"
         assert len(daemons(cluster, *cluster.nodes)) == 2
         server.process.kill()
         wait_until(lambda: not daemons(cluster, *cluster.nodes), "the ranks to end")
+
+
+@pytest.mark.parametrize(
+    ("state", "awaited"),
+    [
+        ("PENDING", "a Ray node with 1 GPU free"),
+        ("RESCHEDULING", "a Ray node with 1 GPU free"),
+        ("CREATED", "its Ray node to answer"),
+    ],
+)
+def test_a_slow_node_is_not_called_a_missing_one(monkeypatch, state, awaited):
+    from candelabra.runtime import ray_launcher
+
+    monkeypatch.setattr(ray_launcher, "_join", lambda address: None)
+    monkeypatch.setattr("ray.util.placement_group", lambda bundles, strategy: None)
+    monkeypatch.setattr("ray.util.placement_group_table", lambda group: {"state": state})
+    assert ray_launcher.Cluster(Settings(model="a/model", cpu=False)).awaited() == awaited
 
 
 @pytest.mark.parametrize(
