@@ -1,6 +1,7 @@
 """The tensors of a safetensors checkpoint, by name. It notices those that are missing or never asked for."""
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -23,6 +24,7 @@ class Checkpoint:
         self._files = [TensorFile(path) for path in weight_files(folder)]
         self._homes = {name: file for file in self._files for name in file.entries}
         self._unused = set(self._homes)
+        self._reader = ThreadPoolExecutor(1)
         self.total = sum(len(file.data) for file in self._files)
         self.visited = 0  # bytes
 
@@ -74,6 +76,10 @@ class Checkpoint:
                 copy(index)
         return torch.from_numpy(stack).view(view.dtype)
 
+    def read_ahead(self, prefix: str, part: int, parts: int) -> None:
+        for file in self._files:
+            self._reader.submit(file.read_ahead, prefix, part, parts)
+
     def skip(self, *prefixes: str, suffixes: tuple[str, ...] = ()) -> None:
         """These tensors need not be asked for, though they may be."""
         for name in [name for name in self._unused if name.startswith(prefixes) or name.endswith(suffixes)]:
@@ -84,6 +90,7 @@ class Checkpoint:
             file.release()
 
     def finish(self) -> None:
+        self._reader.shutdown(cancel_futures=True)
         self.release()
         self.visited = self.total
         if unused := sorted(self._unused):

@@ -27,13 +27,15 @@ class Decoder:
         rope = make_rope(config)
         self.context = rope.context
         self.tokens, self.logit_width = vocabulary(config.vocab, load.rank, load.ranks)
+        load.source.read_ahead(f"{name}.layers.0", load.rank, load.ranks)
         # The largest matrices go first, while there is room for the copies that packing them makes.
         self.embedding, self.head, draft_head = _load_vocabulary(load, name, self.tokens, drafts > 0)
         self.norm = load.norm(f"{name}.norm", config.hidden, config.logit_scale)
         load.source.release()
-        self.layers = [
-            Layer(load, f"{name}.layers.{i}", layer, rope) for i, layer in enumerate(config.layers)
-        ]
+        self.layers: list[Layer] = []
+        for i, layer in enumerate(config.layers):
+            load.source.read_ahead(f"{name}.layers.{i + 1}", load.rank, load.ranks)
+            self.layers.append(Layer(load, f"{name}.layers.{i}", layer, rope))
         self.mtp = Mtp(load, group, rope, self._embed, draft_head, drafts) if drafts else None
         self.tower = Tower(load, group, config.vision) if sees and config.vision else None
         self.cache_entries = [layer.mixer.cache for layer in self.layers]

@@ -92,6 +92,9 @@ class Generated:
             weight = weight.replace(bias=self.tensor(f"{module}.bias", *rows))
         return Stored(weight, 0 if kind == "plain" else group)
 
+    def read_ahead(self, module: str, rank: int, ranks: int) -> None:
+        pass
+
     def release(self) -> None:
         pass
 

@@ -32,6 +32,9 @@ class Source(Protocol):
         A `*` in the name stacks the experts that are saved one by one, and fails if they differ in format.
         """
 
+    def read_ahead(self, module: str, rank: int, ranks: int) -> None:
+        """The tensors under this name are wanted soon. Each rank starts to fetch a part of them for all."""
+
     def release(self) -> None:
         """What was read so far has been copied."""
 
@@ -77,6 +80,10 @@ class Files:
             if bias if self._dry else values.any():  # AutoGPTQ gave every matrix a bias of zeros
                 return replace(stored, weight=stored.weight.replace(bias=values))
         return stored
+
+    def read_ahead(self, module: str, rank: int, ranks: int) -> None:
+        if not self._dry:
+            self.checkpoint.read_ahead(f"{module}.", rank, ranks)
 
     def release(self) -> None:
         self.checkpoint.release()

@@ -4,6 +4,7 @@ The safetensors package does not say where a tensor lies, and takes 30 microseco
 a hundred thousand tensors in batches needs their offsets.
 """
 
+import contextlib
 import mmap
 import warnings
 from math import prod
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import Annotated
 
 import msgspec
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -30,6 +32,7 @@ DTYPES = {
     "I64": torch.int64,
 }
 LONGEST_HEADER = 100_000_000  # as the format has it
+BLOCK = 2 << 20  # what the system reads at a fault, once it is asked for huge pages
 
 
 class Entry(msgspec.Struct, gc=False):
@@ -51,6 +54,8 @@ class TensorFile:
             raise CandelabraError(f"cannot read {path}: {error.strerror}") from None
         except ValueError:
             raise self._damaged("it is empty") from None
+        with contextlib.suppress(AttributeError, OSError):
+            self.data.madvise(mmap.MADV_HUGEPAGE)
         refuse_lfs_pointer(path, self.data[:64])
         if self.data[:4] == b"GGUF":
             raise CandelabraError(f"{path} is a GGUF file, whatever its name; Candelabra reads safetensors")
@@ -84,6 +89,20 @@ class TensorFile:
         shape, dtype, offset = self.entries[name].shape, self.dtype(name), self.offset(name)
         with warnings.catch_warnings(action="ignore"):  # that torch has no read-only tensors
             return torch.frombuffer(self.data, dtype=dtype, count=prod(shape), offset=offset).view(shape)
+
+    def blocks(self, prefix: str) -> list[int]:
+        """The blocks of the file in which the tensors under `prefix` lie."""
+        found: set[int] = set()
+        for name, entry in self.entries.items():
+            if name.startswith(prefix):
+                start, stop = (self.start + max(0, offset) for offset in entry.data_offsets)
+                found.update(range(start // BLOCK, -(-stop // BLOCK)))
+        return sorted(found)
+
+    def read_ahead(self, prefix: str, part: int, parts: int) -> None:
+        """Bring one part of those blocks into the page cache. The GIL is free while the disk works."""
+        own = np.array_split(np.array(self.blocks(prefix), int), parts)[part]
+        np.frombuffer(self.data, np.uint8).take(own * BLOCK)
 
     def release(self) -> None:
         """The pages read so far stop counting as this process's memory. Views stay valid."""

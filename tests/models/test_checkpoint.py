@@ -9,6 +9,7 @@ from safetensors.torch import save_file
 from candelabra.errors import CandelabraError
 from candelabra.models.checkpoint import Checkpoint
 from candelabra.models.config import read_config
+from candelabra.models.tensor_file import BLOCK, TensorFile
 from candelabra.ops.reference.backend import ReferenceOps
 from tests.models.reading import HIDDEN, llama_tensors, load_model, loader, write_checkpoint, write_config
 
@@ -129,6 +130,22 @@ def test_a_missing_wrong_or_spare_tensor_is_named(tmp_path, tensors, changes, ca
     write_checkpoint(tmp_path, {name: t for name, t in (tensors | changes).items() if t is not None})
     with pytest.raises(CandelabraError, match=cause):
         load_model(loader(tmp_path))
+
+
+def test_reading_ahead_takes_the_blocks_of_one_layer(tmp_path):
+    spans = {
+        "layers.1.a": (0, 8),
+        "layers.10.a": (BLOCK, 2 * BLOCK),
+        "layers.1.b": (3 * BLOCK, 4 * BLOCK),  # the header pushes its end into a fifth block
+        "layers.2.damaged": (-(2**60), 8),
+    }
+    header = json.dumps({name: {"data_offsets": span} for name, span in spans.items()}).encode()
+    (tmp_path / FIRST).write_bytes(len(header).to_bytes(8, "little") + header + bytes(4 * BLOCK))
+    file = TensorFile(tmp_path / FIRST)
+    for layer, blocks in {"layers.1.": [0, 3, 4], "layers.2.": [0], "layers.3.": []}.items():
+        assert file.blocks(layer) == blocks
+        for rank in range(4):
+            file.read_ahead(layer, rank, 4)
 
 
 def test_a_tied_embedding_may_be_saved_twice(tmp_path, tensors):
