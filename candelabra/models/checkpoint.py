@@ -17,7 +17,7 @@ THREADED = 1 << 16  # a copy of fewer bytes takes less time than handing over th
 
 
 class Checkpoint:
-    """A tensor is a view of its mapped file, so a rank reads from disk only the slices that it copies."""
+    """A tensor is a view of its mapped file, so a rank holds in memory only the slices that it copies."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
