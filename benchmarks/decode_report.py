@@ -32,7 +32,7 @@ from candelabra.ops.cuda.backend import CudaOps
 from candelabra.ops.cuda.driver import SHARED_KIB, AbsentGpu
 from candelabra.ops.cuda.launcher import Launcher
 from candelabra.ops.operands import Batch, Picks, SamplingTables
-from tests.emulator import Counts, Emulator
+from testkit.emulator import Counts, Emulator
 
 MAX_LAUNCHES = 7  # in a layer
 MAX_BYTES = 1.05  # times the floor, on one rank: several repeat each other's routers, keys and values

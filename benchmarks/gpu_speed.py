@@ -14,7 +14,7 @@ from benchmarks.gpu_models import MODELS, SMALL, Steps, generate
 from candelabra.limits import MAX_LOGIT_BIAS, MAX_LOGPROBS
 from candelabra.ops.cuda.tuning import CANDIDATES, Tuning
 from candelabra.ops.operands import Picks, SamplingTables
-from tests.ops.cases import on
+from candelabra.ops.reference.random_inputs import on
 
 CONTEXT, BATCH = (24, 2) if REHEARSING else (2048, 16)
 OPS = "embed", "add_norm", "linear", "mlp", "add_norm_moe", "attention", "delta_net", "sample"

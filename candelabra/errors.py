@@ -12,3 +12,8 @@ class RequestError(CandelabraError):
         super().__init__(message)
         self.param = param
         self.code = code
+
+
+def summarize(error: BaseException) -> str:
+    """The first line of a library's message. torch follows a CUDA error with lines of general advice."""
+    return str(error).strip().partition("\n")[0]

@@ -1,4 +1,4 @@
-"""Sizes that the main process and the kernels must agree on."""
+"""Sizes and limits that the main process, the ranks and the kernels must agree on."""
 
 PAGE = 16  # tokens in a KV page
 MAX_LOGPROBS = 20  # alternatives reported for one token
@@ -9,3 +9,11 @@ USUAL_PIXELS = 2048 * 2048  # a larger image is scaled down, unless the user say
 
 # Row 0, page 0 and state slot 0 belong to no sequence: the padding of a recorded step writes there.
 NULL = 0
+
+# Seconds for the first all-reduce, once every rank has come to it. A healthy NCCL can take a minute.
+CONNECTING = 300
+SLOW_CONNECTING = 25  # after which the user is told what to try, should it never return
+CONNECTING_ADVICE = (
+    "Between GPUs the usual cause is peer-to-peer traffic blocked by the IOMMU or ACS: try "
+    "NCCL_P2P_DISABLE=1, and NCCL_DEBUG=INFO for details. Between machines it is a firewall"
+)

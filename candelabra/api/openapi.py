@@ -2,7 +2,6 @@
 
 import re
 from functools import cache
-from importlib.metadata import version
 from pathlib import Path
 
 import jinja2
@@ -11,6 +10,7 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 from starlette.routing import Route
 
+from candelabra import __version__
 from candelabra.api.endpoint import Endpoint
 from candelabra.api.transport import Json, JsonResponse
 
@@ -45,7 +45,7 @@ def document(endpoints: list[Endpoint], open_paths: set[str] | None) -> Json:
         paths[endpoint.path] = dict.fromkeys(endpoint.methods.lower().split(), operation)
     return {
         "openapi": "3.1.0",
-        "info": {"title": "Candelabra", "version": version("candelabra")},
+        "info": {"title": "Candelabra", "version": __version__},
         "paths": paths,
         "components": {"schemas": schemas, "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}}},
     }

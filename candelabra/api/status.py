@@ -2,11 +2,11 @@
 
 import time
 from datetime import UTC, datetime
-from importlib.metadata import version as installed_version
 
 from starlette.requests import Request
 from starlette.responses import Response
 
+from candelabra import __version__
 from candelabra.api.errors import speaks_anthropic
 from candelabra.api.service import Failed, Loading, Service
 from candelabra.api.transport import Json, JsonResponse
@@ -66,4 +66,4 @@ async def metrics(service: Service, request: Request) -> Response:
 
 async def version(service: Service, request: Request) -> Response:
     """Candelabra's version."""
-    return JsonResponse({"version": installed_version("candelabra")})
+    return JsonResponse({"version": __version__})

@@ -43,10 +43,15 @@ def add_check_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--assume-gpu", type=_card, metavar="sm_86:24GiB", help=about)
 
 
+def without_weights(settings: Settings) -> Settings:
+    """With a folder for a model, if that was a name on the hub. Only its small files are fetched."""
+    if Path(settings.model).is_absolute():
+        return settings
+    return replace(settings, model=str(hub.download(settings.model, weights=False)))
+
+
 def check(settings: Settings, assumed: tuple[int, int] | None) -> None:
     """`assumed` is a card's architecture and memory."""
-    if not Path(settings.model).is_absolute():
-        settings = replace(settings, model=str(hub.download(settings.model, weights=False)))
     findings = _ask_checkers(settings, assumed)
     plans = {rank: plan for each in findings for rank, plan in each.plans.items()}
     if plans:

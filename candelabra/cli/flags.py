@@ -44,6 +44,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     kernels = ["auto", "avx512", "avx2", "neon", "portable", "reference"]
     add("--cpu-kernels", choices=kernels, default="auto", help="default: the fastest that can run")
     add("--disable-cuda-graph", action="store_true", help="launch a GPU's decode kernels one by one")
+    add("--disable-self-check", action="store_true", help="trust a GPU's kernels and graphs untested")
     add("--dtype", choices=DTYPES, default="auto", help="on a GPU (default: bfloat16 from sm_80 on)")
     add("--gpu-memory-utilization", type=values.share, metavar="X", help="of each card (default: 0.9)")
 
@@ -131,6 +132,7 @@ def make_settings(args: argparse.Namespace) -> Settings:
         threads=args.threads,
         kernels=args.cpu_kernels,
         cuda_graph=not args.disable_cuda_graph,
+        self_check=not args.disable_self_check,
         dtype=dtype,
         gpu_memory_utilization=args.gpu_memory_utilization or USUAL.gpu_memory_utilization,
         isq=args.isq,
@@ -164,6 +166,7 @@ def idle_flags(settings: Settings) -> list[str]:
     """The flags that were given and have no effect on this kind of rank."""
     for_gpus = {
         "--disable-cuda-graph": "cuda_graph",
+        "--disable-self-check": "self_check",
         "--dtype": "dtype",
         "--gpu-memory-utilization": "gpu_memory_utilization",
     }

@@ -3,11 +3,12 @@
 import argparse
 import logging
 import sys
-from importlib.metadata import PackageNotFoundError, version
 from typing import NoReturn
 
+from candelabra import __version__
 from candelabra.cli.bench import add_bench_flags, bench
-from candelabra.cli.check import add_check_flags, check
+from candelabra.cli.card_check import add_run_flags, run_on_cards
+from candelabra.cli.check import add_check_flags, check, without_weights
 from candelabra.cli.flags import add_flags, idle_flags, make_settings
 from candelabra.cli.serve import serve
 from candelabra.errors import CandelabraError
@@ -16,7 +17,8 @@ from candelabra.settings import Settings
 log = logging.getLogger("candelabra")
 ABOUT = {
     "serve": "Serve a language model over HTTP. The word `serve` is optional; other commands: check, bench.",
-    "check": "Say whether these flags would start a server, and with what memory. No weight is loaded.",
+    "check": "Say whether these flags would start a server, and with what memory; or with --run, test and time "
+    "the GPUs. No weight is loaded.",
     "bench": "Measure the latency and throughput of any OpenAI-compatible server.",
 }
 
@@ -30,9 +32,10 @@ def main() -> NoReturn:
     words = sys.argv[1:]
     command = words.pop(0) if words and words[0] in ABOUT else "serve"
     parser = Parser(prog=f"candelabra {command}", description=ABOUT[command], allow_abbrev=False)
-    parser.add_argument("--version", action="version", version=_version())
+    parser.add_argument("--version", action="version", version=__version__)
     if command == "check":
         add_check_flags(parser)
+        add_run_flags(parser)
     (add_bench_flags if command == "bench" else add_flags)(parser)
     args = parser.parse_args(words)
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
@@ -43,11 +46,7 @@ def main() -> NoReturn:
         elif command == "serve":
             serve(_settings(args))
         else:
-            if args.assume_gpu:
-                if args.cpu:
-                    parser.error("--assume-gpu and --cpu exclude each other")
-                args.devices = args.devices or tuple(range(args.ranks or 1))  # or no GPU would mean --cpu
-            check(_settings(args), args.assume_gpu)
+            _check(parser, args)
     except CandelabraError as error:
         sys.exit(f"error: {' '.join(str(error).split())}")
     except KeyboardInterrupt:
@@ -55,15 +54,24 @@ def main() -> NoReturn:
     sys.exit(0)
 
 
+def _check(parser: Parser, args: argparse.Namespace) -> None:
+    if args.assume_gpu and args.cpu:
+        parser.error("--assume-gpu and --cpu exclude each other")
+    if args.run and (args.assume_gpu or args.cpu or args.ray_address):
+        parser.error("--run uses this machine's GPUs, so it excludes --assume-gpu, --cpu and --ray-address")
+    if not args.run and (args.output or args.part or args.time_limit):
+        parser.error("--output, --part and --time-limit need --run")
+    if args.assume_gpu or args.run:
+        args.devices = args.devices or tuple(range(args.ranks or 1))  # or no GPU would mean --cpu
+    settings = without_weights(_settings(args))
+    if args.run:
+        run_on_cards(settings, args.output, args.part, args.time_limit)
+    else:
+        check(settings, args.assume_gpu)
+
+
 def _settings(args: argparse.Namespace) -> Settings:
     settings = make_settings(args)
     for flag in idle_flags(settings):
         log.warning("%s has no effect on %s ranks", flag, "CPU" if settings.cpu else "GPU")
     return settings
-
-
-def _version() -> str:
-    try:
-        return version("candelabra")
-    except PackageNotFoundError:
-        return "not installed, and running from its source"

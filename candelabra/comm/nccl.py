@@ -1,11 +1,11 @@
 """Collectives between GPUs, through CuPy's binding. They go on torch's stream, so a graph can hold them."""
 
 import os
+import shutil
 import time
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import psutil
 import torch
@@ -13,6 +13,9 @@ from torch import Tensor
 
 from candelabra.comm.channel import Rendezvous
 from candelabra.errors import CandelabraError
+from candelabra.units import show_size
+
+SHARED_MEMORY = 256 << 20  # with less free than this, NCCL may have run out of it. Docker gives 64 MiB
 
 
 class Nccl:
@@ -23,11 +26,16 @@ class Nccl:
         if interface := "lo" if isinstance(place, Path) else _interface_of(place.own_host):
             os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
         os.environ.setdefault("NCCL_RAS_ENABLE", "0")
-        if not isinstance(place, Path):
-            # Under Ray, NCCL's usual way to share host memory can fail with CUDA error 217 between cards
-            # without peer access (NVIDIA/nccl#1838). This makes it use /dev/shm.
-            os.environ.setdefault("NCCL_CUMEM_HOST_ENABLE", "0")
-        nccl = self._nccl = _import_nccl()
+        # Between cards without peer access, NCCL's usual way to share host memory fails under Ray and on some
+        # drivers (NVIDIA/nccl#1838, and its troubleshooting guide). This makes it use /dev/shm.
+        os.environ.setdefault("NCCL_CUMEM_HOST_ENABLE", "0")
+        # People turn this off for other servers. Here eager collectives are queued behind those of a graph.
+        os.environ.pop("NCCL_GRAPH_MIXING_SUPPORT", None)
+        _load_nccl()
+        from cupy.cuda import nccl
+
+        self._sum, self._bytes = nccl.NCCL_SUM, nccl.NCCL_UINT8
+        self._error: type[Exception] = nccl.NcclError
         self._types = {
             torch.float32: nccl.NCCL_FLOAT32,
             torch.float16: nccl.NCCL_FLOAT16,
@@ -40,25 +48,28 @@ class Nccl:
 
     def all_reduce(self, x: Tensor) -> None:
         at, kind = x.data_ptr(), self._types[x.dtype]
-        self._queue(self._communicator.allReduce, at, at, x.numel(), kind, self._nccl.NCCL_SUM)
+        self._queue(self._communicator.allReduce, at, at, x.numel(), kind, self._sum)
 
     def all_gather(self, x: Tensor) -> None:
         # NCCL works in place when what a rank sends is its own part of the result.
         own = x[self.rank]
-        gather = self._communicator.allGather
-        self._queue(gather, own.data_ptr(), x.data_ptr(), own.nbytes, self._nccl.NCCL_UINT8)
+        self._queue(self._communicator.allGather, own.data_ptr(), x.data_ptr(), own.nbytes, self._bytes)
 
     def _queue(self, collective: Callable[..., None], *arguments: int) -> None:
         stream = torch._C._cuda_getCurrentRawStream(self._gpu)  # capture switches it, so ask each time
         try:
             collective(*arguments, stream)
-        except self._nccl.NcclError as error:  # NCCL connects two cards only when a collective needs them
+        except self._error as error:  # NCCL connects two cards only when a collective needs them
             raise self._failure(error) from None
 
     def _failure(self, error: Exception) -> CandelabraError:
+        remedy = "try NCCL_P2P_DISABLE=1"
+        if os.environ["NCCL_CUMEM_HOST_ENABLE"] != "0":
+            remedy = "try NCCL_CUMEM_HOST_ENABLE=0"
+        elif (free := shutil.disk_usage("/dev/shm").free) < SHARED_MEMORY:
+            remedy = f"/dev/shm has only {show_size(free)} free, so give a container `--shm-size=1g`"
         return CandelabraError(
-            f"NCCL failed on GPU {self._gpu}: {error}. NCCL_DEBUG=INFO shows why. If a start in a container "
-            "fails so, the usual cause is too little shared memory: try `--shm-size=1g`"
+            f"NCCL failed on GPU {self._gpu}: {error}. NCCL_DEBUG=INFO shows why; {remedy}"
         )
 
 
@@ -81,7 +92,7 @@ def _interface_of(host: str) -> str | None:
     return next((name for name, found in interfaces if any(each.address == host for each in found)), None)
 
 
-def _import_nccl() -> Any:
+def _load_nccl() -> None:
     with warnings.catch_warnings(action="ignore"):  # CuPy's advice would replace the library that torch needs
         from cupy.cuda import nccl
     if not nccl.available:
@@ -89,4 +100,3 @@ def _import_nccl() -> Any:
             "several GPUs need NCCL, and CuPy cannot load libnccl.so.2. It comes with torch's CUDA builds "
             "for Linux: reinstall torch, or use one GPU"
         )
-    return nccl

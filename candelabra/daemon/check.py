@@ -11,24 +11,19 @@ import msgspec
 from candelabra.comm.messages import Launch
 from candelabra.daemon import startup
 from candelabra.daemon.gpu import GpuPlatform
-from candelabra.daemon.headers import Headers
+from candelabra.daemon.headers import Headers, read_shapes
 from candelabra.daemon.platform import Platform
 from candelabra.daemon.preflight import Plan, Planner
 from candelabra.daemon.runner import Runner
 from candelabra.errors import CandelabraError
-from candelabra.models.config import ModelConfig, read_config
-from candelabra.models.generated import Generated
-from candelabra.models.source import Files
+from candelabra.limits import CONNECTING, CONNECTING_ADVICE
+from candelabra.models.config import read_config
 from candelabra.ops.cuda.compiler import compile_variants
 from candelabra.ops.cuda.driver import AbsentGpu
 from candelabra.ops.interface import Program
 
-CONNECT_LIMIT = 25  # seconds
 NO_WEIGHTS = "the weights are not here, so their formats are those that config.json declares"
-NO_ANSWER = (
-    f"the first all-reduce did not return in {CONNECT_LIMIT} s. The usual cause is peer-to-peer traffic "
-    "blocked by the IOMMU or ACS: try NCCL_P2P_DISABLE=1, and NCCL_DEBUG=INFO for details"
-)
+NO_ANSWER = f"the first all-reduce did not return in {CONNECTING} s. {CONNECTING_ADVICE}"
 
 
 class AssumedPlatform(GpuPlatform):
@@ -49,7 +44,10 @@ class Checker:
             config = read_config(Path(settings.model), settings.yarn_factor)
             platform = self._open()
             self._findings["notices"] += platform.notices
-            planner = Planner(platform, config, self._source(config))
+            shapes = read_shapes(Path(settings.model), config)
+            if not isinstance(shapes, Headers):
+                self._findings["notices"].append(NO_WEIGHTS)
+            planner = Planner(platform, config, shapes)
             alone = self._assumed or settings.cpu  # there is no other checker
             plans = dict(enumerate(planner.plan_all(settings))) if alone else self._plan_own(planner)
             for rank, plan in plans.items():
@@ -69,16 +67,9 @@ class Checker:
         arch, size = self._assumed
         return AssumedPlatform(self._launch.settings, 0, AbsentGpu(arch, size=size))
 
-    def _source(self, config: ModelConfig) -> Generated:
-        folder = Path(self._launch.settings.model)
-        if any(folder.glob("*.safetensors")):
-            return Headers(config, Files(folder, config))
-        self._findings["notices"].append(NO_WEIGHTS)
-        return Generated(config)
-
     def _plan_own(self, planner: Planner) -> dict[int, Plan]:
         rank = self._launch.rank
-        deadline = threading.Timer(CONNECT_LIMIT, self._answer, [f"rank {rank}: {NO_ANSWER}"])
+        deadline = threading.Timer(CONNECTING, self._answer, [f"rank {rank}: {NO_ANSWER}"])
         deadline.daemon = True
         deadline.start()
         group = startup.connect(planner.platform, self._launch)
@@ -87,7 +78,7 @@ class Checker:
 
     def _answer(self, error: str = "") -> NoReturn:
         os.write(self._output, msgspec.json.encode(self._findings | {"error": error}) + b"\n")
-        _exit_with_parent()  # the other ranks may still be inside a collective with this one
+        exit_with_parent()  # the other ranks may still be inside a collective with this one
 
 
 def _describe(platform: Platform, plan: Plan) -> dict[str, object]:
@@ -95,7 +86,7 @@ def _describe(platform: Platform, plan: Plan) -> dict[str, object]:
     return {"device": platform.ops.description, "free": max(plan.room, 0), "capacity": plan.capacity, **sizes}
 
 
-def _exit_with_parent() -> NoReturn:
+def exit_with_parent() -> NoReturn:
     while os.read(0, 1):
         pass
     os._exit(0)
@@ -103,7 +94,7 @@ def _exit_with_parent() -> NoReturn:
 
 def main() -> NoReturn:
     launch = msgspec.json.decode(sys.stdin.buffer.readline(), type=Launch)
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    threading.Thread(target=exit_with_parent, daemon=True).start()
     Checker(launch, [int(word) for word in sys.argv[1:]]).run()
 
 

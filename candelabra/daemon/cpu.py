@@ -62,8 +62,14 @@ class CpuPlatform:
     def prepare(self, rehearsed: Runner, meet: Program) -> None:
         pass
 
-    def warm_up(self, runner: Runner) -> None:
+    def check_kernels(self, rehearsed: Runner) -> None:
+        pass
+
+    def rehearse(self, runner: Runner) -> None:
         runner.ops.record(runner.rehearsal(runner.largest_step))  # sizes the buffers, and computes nothing
+
+    def warm_up(self, runner: Runner) -> None:
+        self.rehearse(runner)
 
     def finish(self, runner: Runner) -> None:
         self.ops.run(runner.rehearsal([1]))

@@ -72,7 +72,7 @@ class Outline:
                 entries += (len(kind) - 1) * [twin.mixer.cache]
                 del twin
             runner = Runner(model, limits, lookups=settings.lookup_drafts)
-            platform.warm_up(runner)
+            platform.rehearse(runner)
             working = own + ledger.nbytes - built - runner.cache.nbytes
         working += model.tower.scratch_bytes if model.tower else 0
         return Footprint(weights, working, Costs.of(entries), runner)

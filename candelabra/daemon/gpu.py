@@ -8,71 +8,34 @@ from candelabra.comm.channel import Rendezvous
 from candelabra.comm.collectives import Collectives
 from candelabra.comm.nccl import Nccl
 from candelabra.daemon import host
+from candelabra.daemon.graph_check import find_graph_fault
+from candelabra.daemon.libraries import describe_software
 from candelabra.daemon.runner import Runner
+from candelabra.daemon.votes import on_any_rank, sum_over_ranks
 from candelabra.errors import CandelabraError
 from candelabra.ops.cuda.backend import CudaOps
 from candelabra.ops.cuda.compiler import compile_variants
-from candelabra.ops.cuda.driver import AbsentGpu, Card, Device, Gpu, find_card
+from candelabra.ops.cuda.driver import AbsentGpu, Device
 from candelabra.ops.cuda.launcher import Kernel
-from candelabra.ops.cuda.nvrtc import find_nvrtc
+from candelabra.ops.cuda.paths import NEEDED_BY_GRAPHS
+from candelabra.ops.cuda.self_check.comparison import compare_calls
+from candelabra.ops.cuda.self_check.verdict import Verdict, VerdictFile
+from candelabra.ops.cuda.trace import trace
 from candelabra.ops.interface import Ops, Program
 from candelabra.settings import Settings
 from candelabra.units import show_size
 
-OLDEST_ARCH = 70
-DRIVERS = {12: 525, 13: 580}  # the oldest driver for each major version of CUDA
 # Allowances for memory that cannot be measured at the time when it must be planned for.
 CONTEXT = 512 << 20  # the driver's own, for each process
 NCCL = 384 << 20
 RESERVE = 256 << 20  # graphs, and what libraries load on first use
 
 
-def open_gpu(index: int) -> Gpu:
-    card = find_card(index)
-    what = f"GPU {index} ({card.name}, sm_{card.arch}, driver for CUDA {card.driver[0]}.{card.driver[1]})"
-    try:
-        _check_versions(card)
-        return Gpu(index)
-    except CandelabraError as error:
-        raise CandelabraError(f"{what}: {error}") from None
-    except RuntimeError as error:
-        raise CandelabraError(
-            f"{what}: torch {torch.__version__} cannot use it ({str(error).splitlines()[0]}). Check in "
-            f"`nvidia-smi` that it has free memory, and that this torch is built for sm_{card.arch}"
-        ) from None
-
-
-def _check_versions(card: Card) -> None:
-    if card.arch < OLDEST_ARCH or card.driver[0] < min(DRIVERS):
-        remedy = "use another card" if card.arch < OLDEST_ARCH else "update the driver"
-        raise CandelabraError(
-            f"Candelabra needs sm_{OLDEST_ARCH} or newer, and driver {DRIVERS[min(DRIVERS)]} (CUDA 12) or "
-            f"newer: {remedy}, or run with --cpu"
-        )
-    best = 13 if card.driver[0] >= 13 and card.arch > 72 else 12  # CUDA 13 dropped Volta
-    remedy = f"install a torch built for CUDA {best}, then candelabra[cuda{best}]"
-    if not torch.version.cuda:
-        raise CandelabraError(f"torch {torch.__version__} is built without CUDA: {remedy}; or run with --cpu")
-    cuda = int(torch.version.cuda.split(".")[0])
-    if cuda > card.driver[0]:
-        driver = f"driver {DRIVERS[cuda]} or newer" if cuda in DRIVERS else "a newer driver"
-        raise CandelabraError(f"torch is built for CUDA {cuda}, which needs {driver}: update it, or {remedy}")
-    find_nvrtc(card.arch, cuda)
-    try:
-        from cupy.cuda.driver import get_build_version
-    except ImportError as error:
-        raise CandelabraError(f"CuPy cannot be imported ({error}): install candelabra[cuda{cuda}]") from None
-    if (built := get_build_version() // 1000) != cuda:
-        raise CandelabraError(
-            f"torch is built for CUDA {cuda} and CuPy for CUDA {built}: "
-            f"uninstall cupy-cuda{built}x, then install candelabra[cuda{cuda}]"
-        )
-
-
 class GpuPlatform:
     max_num_seqs = 128
     max_num_batched_tokens = 4096
     cache_share = 1.0
+    _verdict_file: VerdictFile
 
     def __init__(self, settings: Settings, rank: int, gpu: Device) -> None:
         self._settings, self._rank, self._gpu = settings, rank, gpu
@@ -84,15 +47,19 @@ class GpuPlatform:
         self._cuda = CudaOps(gpu, settings.dtype and getattr(torch, settings.dtype), settings.cuda_graph)
         self.ops: Ops = self._cuda
         self.notices: list[str] = []
+        self.verdict = Verdict()
+        self.graph_fault = ""  # why graphs were given up, if they were
+
+    @property
+    def uses_graphs(self) -> bool:
+        return self._cuda.graphs
 
     def connect(self, place: Rendezvous) -> Collectives:
         self._connected = True
         group = self._collectives(place)
         # NCCL does not compare the ranks' types: it would add the bits of one as if they were the other's.
         own = [self.ops.dtype == dtype for dtype in (torch.float16, torch.bfloat16)]
-        votes = self.ops.upload(torch.tensor(own, dtype=torch.float32))
-        group.all_reduce(votes)
-        if all(0 < count < group.size for count in votes.tolist()):
+        if all(0 < count < group.size for count in sum_over_ranks(self.ops, group, own)):
             raise CandelabraError(
                 "some of these cards compute in bfloat16, and those before sm_80 cannot: give --dtype float16"
             )
@@ -134,7 +101,23 @@ class GpuPlatform:
         meet()
         self._cuda.launch.load(kernels)
 
-    def warm_up(self, runner: Runner) -> None:
+    def check_kernels(self, rehearsed: Runner, anew: bool = False) -> None:
+        """`anew` discards what an earlier start found."""
+        if not self._settings.self_check:
+            return
+        kernels = sorted(set(map(str, self._kernels[rehearsed.ops])))
+        shapes = rehearsed.model.config, self._rank, len(self._settings.devices), sum(rehearsed.largest_step)
+        self._verdict_file = VerdictFile(self._gpu, repr((describe_software(), kernels, shapes)))
+        if anew:
+            self._verdict_file.delete()
+        if verdict := self._verdict_file.read():
+            self._adopt(verdict)
+            self.ops.description += ", self-check passed at an earlier start"
+        else:
+            self._check_rehearsal(rehearsed)
+            self.ops.description += f", self-check passed in {self.verdict.seconds:.1f} s"
+
+    def rehearse(self, runner: Runner) -> None:
         """For real, so that cuBLAS and NCCL take their memory too, and set up nothing during a capture."""
         most = sum(runner.largest_step)
         prompts = [
@@ -147,7 +130,40 @@ class GpuPlatform:
             runner.images.rehearse()
             self._borrowed = runner.model.tower.scratch_bytes
 
+    def warm_up(self, runner: Runner) -> None:
+        ops, group = self._cuda, runner.model.group
+        self.rehearse(runner)
+        # Weights can need kernels that their headers gave no sign of, as act-order does.
+        is_unchecked = any(str(kernel) not in self.verdict.kernels for kernel in ops.launch.loaded)
+        if self._settings.self_check and on_any_rank(ops, group, is_unchecked):
+            self._check_rehearsal(runner)
+            self.rehearse(runner)  # on whatever paths the verdict now says
+        # NCCL wants a collective to be in a graph on every rank or on none.
+        if on_any_rank(ops, group, bool(ops.avoided & NEEDED_BY_GRAPHS)):
+            ops.graphs = False
+
     def finish(self, runner: Runner) -> None:
         self._cuda.launch.freeze()
+        if self._settings.self_check and self._cuda.graphs:
+            self.graph_fault = find_graph_fault(runner)
+        if self.graph_fault:
+            self._cuda.graphs = False
+            runner.forget_recordings()
+            self.notices.append(
+                f"self-check on {self._gpu.name}: {self.graph_fault}. Kernels are launched one by one instead, "
+                "which is slower"
+            )
         runner.rehearse_decoding(recorded=True)  # a graph's first replay uploads it
         self._gpu.memory()  # waits, so that a fault surfaces before "ready"
+
+    def _check_rehearsal(self, runner: Runner) -> None:
+        """Check the ops of the runner's rehearsal that launch a kernel which the verdict does not cover."""
+        assert isinstance(runner.ops, CudaOps)
+        with trace(runner.ops) as calls:
+            self.rehearse(runner)
+        self._adopt(compare_calls(self._cuda, calls, self.verdict))
+        self._verdict_file.write(self.verdict)
+
+    def _adopt(self, verdict: Verdict) -> None:
+        self.verdict, self._cuda.avoided = verdict, verdict.avoided
+        self.notices += [notice for notice in verdict.notices if notice not in self.notices]

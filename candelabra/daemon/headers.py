@@ -1,6 +1,7 @@
 """The format of each matrix of a checkpoint, from the names and shapes of its tensors."""
 
 import re
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -71,6 +72,11 @@ class Headers(Generated):
         """Quantizers on a CPU save bf16 values as fp32, and the CPU kernels narrow them again."""
         sample = self._read(name)[:64]
         return not torch.equal(sample.bfloat16().float(), sample)
+
+
+def read_shapes(folder: Path, config: ModelConfig) -> Generated:
+    """From the headers, or where the folder holds no weights, from what its config declares."""
+    return Headers(config, Files(folder, config)) if any(folder.glob("*.safetensors")) else Generated(config)
 
 
 def _scheme(kind: Kind, columns: int, groups: int, declared: int, zeros: bool = False) -> Scheme:

@@ -19,7 +19,7 @@ from candelabra import hub
 from candelabra.comm.channel import RankEnd
 from candelabra.comm.messages import Fault, Launch, StepResult
 from candelabra.daemon.status import Status
-from candelabra.errors import CandelabraError
+from candelabra.errors import CandelabraError, summarize
 
 PR_SET_PDEATHSIG = 1
 
@@ -37,7 +37,8 @@ def main() -> NoReturn:
     except CandelabraError as error:
         channel.send(Fault(str(error)))
     except Exception as error:
-        channel.send(Fault(f"{type(error).__name__} while {status.phase}: {error}", traceback.format_exc()))
+        cause = f"{type(error).__name__} while {status.phase}: {summarize(error)}"
+        channel.send(Fault(cause, traceback.format_exc()))
     # The main process ends all ranks. If this one left first, the others would report a broken collective.
     orphaned.join()
     sys.exit(1)

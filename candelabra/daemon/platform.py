@@ -29,10 +29,16 @@ class Platform(Protocol):
         """A new backend that allocates as `ops` does, but on `meta`, and computes nothing."""
 
     def prepare(self, rehearsed: Runner, meet: Program) -> None:
-        """Get ready the kernels that this runner's warm-up used on a stand-in. `meet` waits for all ranks."""
+        """Get ready the kernels that this runner's rehearsal used on a stand-in. `meet` waits for all ranks."""
+
+    def check_kernels(self, rehearsed: Runner) -> None:
+        """Hold those kernels to the reference. This waits for no other rank."""
+
+    def rehearse(self, runner: Runner) -> None:
+        """Make the runner allocate all that its steps will need. Its backend may be a stand-in."""
 
     def warm_up(self, runner: Runner) -> None:
-        """Make the runner allocate all that its steps will need. Its backend may be a stand-in."""
+        """Rehearse on the loaded model, in step with the other ranks."""
 
     def finish(self, runner: Runner) -> None:
         """The runner has its cache. Do the last things that a first request should not wait for."""

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from functools import partial
 
 import torch
+from torch import Tensor
 
 from candelabra.comm.messages import LAST_SAMPLED, SAMPLE, Capacity, Step, StepResult
 from candelabra.daemon.drafter import Drafter
@@ -60,7 +61,7 @@ class Runner:
 
     def allocate_cache(self, pages: int, slots: int) -> None:
         self.cache = Cache(self.ops, self.model.cache_entries, pages, slots)
-        self._decodes: dict[tuple[int, bool], Program] = {}
+        self.forget_recordings()
         if self._drafter:
             self._drafter.use(self.cache)
 
@@ -129,6 +130,21 @@ class Runner:
             (self.sampler.program(bucket) if recorded else eager)()
         if self._drafter:
             self._drafter.rehearse(recorded)
+
+    def decode_alone(self, tokens: list[int], recorded: bool) -> Tensor:  # [tokens, H], on the host
+        """Feed a new sequence to the model, a token at a step. No request may be running."""
+        row = slot = page = 1
+        self._slots[row].fill_(slot)
+        self._page_table[row, 0].fill_(page)
+        outputs = []
+        for position, token in enumerate(tokens):
+            self._staging.write([Span([token], position, row, slot)])
+            (self.decode(1) if recorded else self._forward([1], False))()
+            outputs.append(self._hidden[0].to("cpu", copy=True))
+        return torch.stack(outputs)
+
+    def forget_recordings(self) -> None:
+        self._decodes: dict[tuple[int, bool], Program] = {}
 
     def _needs_last_result(self, step: Step) -> bool:
         """This depends on no clock, as every rank must draft alike."""

@@ -9,18 +9,20 @@ from candelabra.comm.collectives import Alone, Collectives
 from candelabra.comm.messages import Launch, Ready
 from candelabra.daemon import plan
 from candelabra.daemon.cpu import CpuPlatform
-from candelabra.daemon.gpu import GpuPlatform, open_gpu
+from candelabra.daemon.gpu import GpuPlatform
 from candelabra.daemon.guide import Guides
 from candelabra.daemon.headers import Headers
+from candelabra.daemon.libraries import open_gpu
 from candelabra.daemon.platform import Platform
 from candelabra.daemon.preflight import HALVINGS, Plan, Planner
 from candelabra.daemon.runner import Runner
 from candelabra.daemon.status import Status
+from candelabra.daemon.votes import sum_over_ranks
 from candelabra.errors import CandelabraError
 from candelabra.models.config import read_config
 from candelabra.models.decoder import Decoder
 from candelabra.models.loader import Loader
-from candelabra.models.source import Files
+from candelabra.models.source import Files, Source
 from candelabra.ops.interface import Ops
 from candelabra.settings import Settings
 from candelabra.units import show_size
@@ -34,31 +36,36 @@ def open_platform(launch: Launch) -> Platform:
 
 
 def start(launch: Launch, status: Status) -> tuple[Runner, Ready]:
-    settings, folder, ranks = launch.settings, Path(launch.settings.model), len(launch.settings.devices)
     status.phase = "checking"
-    config = read_config(folder, settings.yarn_factor)
+    folder = Path(launch.settings.model)
+    config = read_config(folder, launch.settings.yarn_factor)
     guides = Guides(folder, config.vocab)
     platform = open_platform(launch)
-    ops = platform.ops
-    if settings.fp8_cache:
-        ops.kv_dtype = torch.float8_e4m3fn
     files = Files(folder, config)
     status.progress = lambda: (files.checkpoint.visited, files.checkpoint.total)
+    return load(launch, status, Planner(platform, config, Headers(config, files)), files, guides)
 
+
+def load(
+    launch: Launch, status: Status, planner: Planner, source: Source, guides: Guides | None = None
+) -> tuple[Runner, Ready]:
+    settings, platform, ops = launch.settings, planner.platform, planner.platform.ops
+    if settings.fp8_cache:
+        ops.kv_dtype = torch.float8_e4m3fn
     status.phase = "connecting"
     group = connect(platform, launch)
     status.phase = "preparing"
-    planner = Planner(platform, config, Headers(config, files))
     planned = agree(planner, settings, group)
     if not planned.fits:
         raise planner.refusal(settings, planned)
     platform.prepare(planned.footprint.runner, lambda: meet(ops, group))
-    meet(ops, group)  # no rank reads a weight unless all fit
+    platform.check_kernels(planned.footprint.runner)
+    meet(ops, group)  # no rank reads a weight unless all have come this far
 
     status.phase = "loading"
-    load = Loader(config, files, ops, launch.rank, ranks, settings.isq)
-    model = Decoder(load, group, planner.drafts(settings), planned.limits.image_tokens > 0)
-    files.checkpoint.finish()
+    loader = Loader(planner.config, source, ops, group.rank, group.size, settings.isq)
+    model = Decoder(loader, group, planner.drafts(settings), planned.limits.image_tokens > 0)
+    source.finish()
 
     status.phase = "warming up"
     runner = Runner(model, planned.limits, guides, settings.lookup_drafts)
@@ -76,7 +83,7 @@ def start(launch: Launch, status: Status) -> tuple[Runner, Ready]:
     runner.allocate_cache(capacity.pages, capacity.slots)
     platform.finish(runner)
     status.phase = "serving"
-    sizes = load.weight_bytes, runner.cache.nbytes
+    sizes = loader.weight_bytes, runner.cache.nbytes
     return runner, Ready(capacity, ops.description, *sizes, platform.notices, status.heartbeat())
 
 
@@ -88,7 +95,7 @@ def connect(platform: Platform, launch: Launch) -> Collectives:
 
 def meet(ops: Ops, group: Collectives) -> None:
     """Wait for all ranks, and see that the collectives can add."""
-    total = _sum(ops, group, [group.rank + 1.0] * 8)
+    total = sum_over_ranks(ops, group, [group.rank + 1.0] * 8)
     if total != [group.size * (group.size + 1) / 2] * 8:
         raise CandelabraError(f"an all-reduce over {group.size} ranks gave a wrong sum: {total}")
 
@@ -96,12 +103,8 @@ def meet(ops: Ops, group: Collectives) -> None:
 def agree(planner: Planner, settings: Settings, group: Collectives) -> Plan:
     """This rank's plan, with steps of the size that the tightest rank chose: all must warm up alike."""
     planned = planner.plan(settings, group.rank)
-    votes = _sum(planner.platform.ops, group, [float(planned.halvings > n) for n in range(HALVINGS)])
+    votes = sum_over_ranks(
+        planner.platform.ops, group, [float(planned.halvings > n) for n in range(HALVINGS)]
+    )
     halvings = sum(map(bool, votes))
     return planned if halvings == planned.halvings else planner.plan_with(settings, group.rank, halvings)
-
-
-def _sum(ops: Ops, group: Collectives, values: list[float]) -> list[float]:
-    total = ops.upload(torch.tensor(values))
-    group.all_reduce(total)
-    return total.tolist()

@@ -3,6 +3,7 @@
 import re
 import zlib
 from collections.abc import Callable
+from copy import copy
 from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any, NamedTuple
@@ -48,6 +49,12 @@ class Generated:
         """`scheme` gives a module's format, where something better is known than what the config declares."""
         self._config, self._device = config, torch.device(device)
         self.scheme = scheme or partial(declared_scheme, config.quantization)
+
+    def on(self, device: torch.device) -> "Generated":
+        """The same shapes and formats, with random values there."""
+        twin = copy(self)
+        twin._device = device
+        return twin
 
     def has(self, module: str) -> bool:
         if module == "model.language_model.embed_tokens":  # exports of the text model alone drop that level
@@ -96,6 +103,9 @@ class Generated:
         pass
 
     def release(self) -> None:
+        pass
+
+    def finish(self) -> None:
         pass
 
 

@@ -38,6 +38,9 @@ class Source(Protocol):
     def release(self) -> None:
         """What was read so far has been copied."""
 
+    def finish(self) -> None:
+        """The model is loaded. Fails if a tensor was left over."""
+
 
 def check_format(config: ModelConfig) -> None:
     formats.check(config.quantization)
@@ -87,3 +90,6 @@ class Files:
 
     def release(self) -> None:
         self.checkpoint.release()
+
+    def finish(self) -> None:
+        self.checkpoint.finish()

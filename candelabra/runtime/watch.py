@@ -1,15 +1,17 @@
 """Decide that a rank has failed. Time is counted in ticks, so a machine that was suspended loses no rank."""
 
+import logging
 from collections import deque
 from typing import NamedTuple, get_args
 
 from candelabra.comm.messages import Heartbeat, Phase, Step
 from candelabra.errors import CandelabraError
+from candelabra.limits import CONNECTING, CONNECTING_ADVICE, SLOW_CONNECTING
 
+log = logging.getLogger("candelabra")
 TICK = 0.25  # seconds, as are all limits here
 SILENCE = 5  # without a heartbeat or any work from a rank that is serving
 LONG_SILENCE = 120  # a library that is loading or computing may hold up the heartbeat's thread
-CONNECTING = 25  # for the first all-reduce, once every rank has come to it
 STALLED_START = 1800  # in which no rank loads a byte or enters a phase
 FIRST_STEP = 600
 ANY_STEP, MARGIN = 10, 20  # later steps get the one, plus the other times what their work should take
@@ -141,13 +143,11 @@ class Watch:
         behind = min(phases, key=PHASES.index)
         self._connecting += TICK * (behind == "connecting")
         self._stalled += TICK * (behind != "serving")
+        if behind == "connecting" and self._connecting == SLOW_CONNECTING:
+            log.warning("the first all-reduce is slow, and gets %d s. %s", CONNECTING, CONNECTING_ADVICE)
         if self._connecting > CONNECTING:
-            raise RankFailure(
-                phases.index(behind),
-                f"the first all-reduce did not return in {CONNECTING} s. Between GPUs the usual cause is "
-                "peer-to-peer traffic blocked by the IOMMU or ACS: try NCCL_P2P_DISABLE=1, and "
-                "NCCL_DEBUG=INFO for details. Between machines it is a firewall",
-            )
+            cause = f"the first all-reduce did not return in {CONNECTING} s. {CONNECTING_ADVICE}"
+            raise RankFailure(phases.index(behind), cause)
         if self._stalled > STALLED_START:
             raise RankFailure(phases.index(behind), f"no progress for {STALLED_START} s while {behind}")
 

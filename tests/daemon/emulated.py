@@ -2,7 +2,7 @@
 
 from candelabra.comm.gloo import Gloo
 from candelabra.daemon.gpu import GpuPlatform
-from tests.emulator import Emulator, EmulatorError
+from testkit.emulator import Emulator, EmulatorError
 
 
 class EmulatedCard(Emulator):

@@ -15,7 +15,7 @@ from candelabra.ops.cuda import driver
 from candelabra.ops.cuda.driver import Card
 from candelabra.settings import Settings
 from tests.daemon.emulated import EmulatedCard, EmulatedPlatform
-from tests.emulator import EmulatorError
+from testkit.emulator import EmulatorError
 from tests.models import small
 
 T4, V100 = Card("T4", 75, (13, 0)), Card("V100", 70, (13, 0))

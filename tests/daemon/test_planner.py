@@ -193,7 +193,7 @@ def test_no_step_needs_a_kernel_or_a_buffer_that_the_warm_up_did_not(real_config
         runner = Runner(planned.footprint.runner.model, limits)
         runner.ops._buffers.clear()
         with runner.ops.launch.dry() as warmed:
-            planner.platform.warm_up(runner)
+            planner.platform.rehearse(runner)
         before = ledger.nbytes
         with runner.ops.launch.dry() as used:
             for _ in range(80):

@@ -6,7 +6,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 COMMAND = sys.executable, "-m", "tests.e2e.emulated"
-ENVIRONMENT = os.environ | {"PYTHONPATH": str(ROOT)}
+SEARCH_PATH = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+ENVIRONMENT = os.environ | {"PYTHONPATH": SEARCH_PATH}
 
 
 def run_rank(module):
@@ -21,12 +22,13 @@ def run_rank(module):
 
 
 def run_command():
-    from candelabra.cli import check, main
+    from candelabra.cli import card_check, check, main
     from candelabra.runtime import launcher, prices
 
     prices.Prices.quote = lambda self, sequences: 0.3  # the emulator's clock says nothing of a draft's cost
     launcher.DAEMON = [*COMMAND, "rank", "candelabra.daemon.main"]
     check.CHECKER = [*COMMAND, "rank", "candelabra.daemon.check"]
+    card_check.RANK = [*COMMAND, "rank", "candelabra.daemon.card_check"]
     main.main()
 
 

@@ -4,7 +4,7 @@ import tempfile
 from pathlib import Path
 
 from candelabra.ops.cuda.launcher import Launcher
-from tests.emulator import Emulator
+from testkit.emulator import Emulator
 
 
 class Bench:

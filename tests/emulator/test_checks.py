@@ -7,7 +7,7 @@ import torch
 
 from candelabra.ops.cuda.compiler import Binary
 from candelabra.ops.cuda.signature import Signature
-from tests.emulator import Counts, Emulator, EmulatorError
+from testkit.emulator import Counts, Emulator, EmulatorError
 from tests.emulator.bench import Bench
 
 SOURCE = r"""

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from candelabra.errors import CandelabraError
-from tests.emulator import EmulatorError
+from testkit.emulator import EmulatorError
 from tests.emulator.bench import Bench
 
 

@@ -12,7 +12,7 @@ from triton.compiler import ASTSource
 
 from candelabra.ops.cuda.compiler import Binary
 from candelabra.ops.cuda.signature import Signature
-from tests.emulator import Emulator
+from testkit.emulator import Emulator
 
 NAMES = {torch.float16: "*fp16", torch.bfloat16: "*bf16", torch.float32: "*fp32"}
 

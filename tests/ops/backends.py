@@ -5,11 +5,11 @@ from functools import cache, partial
 import pytest
 import torch
 
-from candelabra.daemon.gpu import open_gpu
+from candelabra.daemon.libraries import open_gpu
 from candelabra.ops.cpu.backend import CpuOps
 from candelabra.ops.cpu.library import usable_isas
 from candelabra.ops.cuda.backend import CudaOps
-from tests.emulator import Emulator
+from testkit.emulator import Emulator
 
 
 def cpu(isa):

@@ -7,7 +7,8 @@ import torch
 
 from candelabra.limits import MAX_DRAFTS, MAX_LOGIT_BIAS, MAX_LOGPROBS, PAGE
 from candelabra.ops.operands import REJECTED, Picks, SamplingTables
-from tests.ops.cases import REFERENCE, activations, assert_agrees, batch, on, poison, randn, weight
+from candelabra.ops.reference.random_inputs import activations, batch, ints, on, poison, randn, weight
+from tests.ops.cases import REFERENCE, assert_agrees
 from tests.ops.test_mixers import FP8, FP8_CACHE, FP16_CACHE, attention_layer, delta_layer
 
 PROMPT, LENGTH = 13, 48
@@ -20,10 +21,6 @@ SCRIPT = [
     [(1, 0), (0, 0)],
 ]
 TABLES = {"page_table": [[0, 0, 0], [3, 1, 5], [2, 6, 4], [7, 7, 7]], "slots": [0, 2, 1, 3]}
-
-
-def ints(ops, values):
-    return ops.upload(torch.tensor(values, dtype=torch.int32))
 
 
 def decode(ops, op, text, width, script):

@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from candelabra.ops.operands import Mlp, Moe
+from candelabra.ops.reference.random_inputs import activations, poison, randn, weight, without_nans
 from candelabra.ops.weight import BITS, Weight, pack_fields
-from tests.ops.cases import activations, assert_agrees, integer_floor, poison, randn, weight, without_nans
+from tests.ops.cases import assert_agrees, integer_floor
 
 FORMS = {
     "bf16": {"kind": "bf16"},

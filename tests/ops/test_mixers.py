@@ -6,7 +6,8 @@ import torch
 
 from candelabra.limits import PAGE
 from candelabra.ops.operands import Attention, DeltaNet
-from tests.ops.cases import activations, assert_agrees, batch, on, poison, randn
+from candelabra.ops.reference.random_inputs import activations, batch, on, poison, randn
+from tests.ops.cases import assert_agrees
 
 # (row, first position, tokens): prefill, mixed, decode with padding, and a row that is used again.
 STEPS = [

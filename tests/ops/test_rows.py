@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from tests.ops.cases import activations, assert_agrees, batch, poison, randn, weight
+from candelabra.ops.reference.random_inputs import activations, batch, poison, randn, weight
+from tests.ops.cases import assert_agrees
 
 
 @pytest.mark.parametrize("kind", ["bf16", "fp16", "fp32"])

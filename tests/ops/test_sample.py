@@ -6,8 +6,9 @@ from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from candelabra.limits import MAX_LOGIT_BIAS, MAX_LOGPROBS
 from candelabra.ops.operands import Picks, SamplingTables
+from candelabra.ops.reference.random_inputs import on
 from candelabra.ops.reference.sampling import truncate
-from tests.ops.cases import REFERENCE, on
+from tests.ops.cases import REFERENCE
 
 DEFAULTS = {
     "temperature": 1.0,

@@ -9,6 +9,7 @@ from candelabra.errors import CandelabraError
 from candelabra.ops.cuda import attention, delta, experts, matmul, packing, rows, sampling
 from candelabra.ops.cuda.driver import Device
 from candelabra.ops.cuda.launcher import Launcher
+from candelabra.ops.cuda.paths import Path
 from candelabra.ops.cuda.tuning import Tuning
 from candelabra.ops.interface import AddNorm, Ops, Program
 from candelabra.ops.operands import Attention, Batch, DeltaNet, Matrix, Mlp, Moe, Picks, SamplingTables
@@ -40,11 +41,14 @@ class CudaOps(Ops):
         self.description = f"{device.name} (sm_{device.arch}), {_name(self.dtype)}"
         self.graphs = graphs
         self.tuning = Tuning()
+        self.avoided: frozenset[Path] = frozenset()  # those that the self-check found wrong
         self.is_recording = False
         self._counters = device.empty([COUNTERS], torch.int32).zero_()
         # cuBLAS, like our kernels, is to keep its partial sums in fp32.
         torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
         torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
+        # The vision tower's `grid_sample` would load cuDNN, which is large and which nothing else needs.
+        torch.backends.cudnn.enabled = False
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         return self.gpu.empty(shape, dtype)

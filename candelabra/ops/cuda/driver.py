@@ -1,14 +1,14 @@
 """What the backend needs from a card. `Gpu` holds the only kernel code that needs a real driver."""
 
 import ctypes
-import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
+from candelabra.cards import find_card
 from candelabra.errors import CandelabraError
 from candelabra.ops.cuda.compiler import Binary
 from candelabra.ops.cuda.signature import Signature
@@ -19,21 +19,11 @@ Function = Callable[[Dim3, Dim3, int, bytes, Sequence[Tensor]], None]
 
 # The most shared memory that a block may ask for, in KiB (CUDA programming guide, compute capabilities)
 SHARED_KIB = {70: 96, 75: 64, 80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 103: 227, 120: 99, 121: 99}
-# From cuda.h
-NO_DEVICE = 100
-COMPUTE_CAPABILITY = 75, 76  # the attributes of its major and minor number
-
-
-class Card(NamedTuple):
-    """What the driver says, which it does even when torch and CuPy cannot use it."""
-
-    name: str
-    arch: int
-    driver: tuple[int, int]  # the newest CUDA that the driver runs
 
 
 class Device(Protocol):
     name: str
+    identity: str = ""  # tells this card, under this driver, from any other
     arch: int  # 86 means sm_86
     multiprocessors: int
     shared_limit: int  # bytes per block, static and dynamic together
@@ -90,14 +80,11 @@ class Gpu(Device):
     """A real card, used from the thread that opened it."""
 
     def __init__(self, index: int) -> None:
-        from cupy.cuda import driver
-
-        self._driver = driver
         self.torch_device = torch.device("cuda", index)
         torch.cuda.set_device(index)
         torch.zeros(1, device=self.torch_device)  # makes torch's context current, which the driver calls use
         properties: Any = torch.cuda.get_device_properties(index)  # torch's type stub omits the opt-in limit
-        self.name = properties.name
+        self.name, self.identity = properties.name, f"{properties.uuid} {find_card(index).driver}"
         self.arch = 10 * properties.major + properties.minor
         self.multiprocessors = properties.multi_processor_count
         self.shared_limit = properties.shared_memory_per_block_optin
@@ -110,7 +97,9 @@ class Gpu(Device):
         return torch.cuda.mem_get_info(self.torch_device)
 
     def load(self, binary: Binary, signature: Signature) -> Function:
-        driver, index = self._driver, self.torch_device.index
+        from cupy.cuda import driver
+
+        index = self.torch_device.index
         try:
             if binary.cubin not in self._modules:
                 self._modules[binary.cubin] = driver.moduleLoadData(binary.cubin)
@@ -159,40 +148,3 @@ class _Replay:
 
     def __call__(self) -> None:
         self.graph.replay()
-
-
-def find_card(index: int) -> Card:
-    """Ask the driver itself. It numbers the cards as torch does, CUDA_VISIBLE_DEVICES included."""
-    try:
-        library = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
-    except OSError:
-        raise CandelabraError(
-            f"GPU {index} needs an NVIDIA driver, and none is installed: install one, give a container "
-            "`--gpus all`, or run on the CPU with --cpu"
-        ) from None
-
-    def ask(function: str, *arguments: object) -> int:
-        value = ctypes.c_int()
-        getattr(library, function)(ctypes.byref(value), *arguments)
-        return value.value
-
-    status = library.cuInit(0)
-    if status not in (0, NO_DEVICE):
-        reason = ctypes.c_char_p()
-        library.cuGetErrorString(status, ctypes.byref(reason))
-        raise CandelabraError(
-            f"the NVIDIA driver does not start (error {status}: {(reason.value or b'unknown').decode()}). "
-            "Check `nvidia-smi`; a driver that was just updated needs a reboot"
-        )
-    count = 0 if status else ask("cuDeviceGetCount")
-    if index >= count:
-        remedy = f"choose --d from {','.join(map(str, range(count)))}" if count else "run with --cpu"
-        raise CandelabraError(
-            f"there is no GPU {index}: the driver shows {count}. "
-            f"Check `nvidia-smi` and CUDA_VISIBLE_DEVICES, or {remedy}"
-        )
-    device, name = ask("cuDeviceGet", index), ctypes.create_string_buffer(256)
-    library.cuDeviceGetName(name, len(name), device)
-    major, minor = (ask("cuDeviceGetAttribute", attribute, device) for attribute in COMPUTE_CAPABILITY)
-    version = ask("cuDriverGetVersion")  # 12040 is 12.4
-    return Card(name.value.decode(), 10 * major + minor, (version // 1000, version % 1000 // 10))

@@ -11,6 +11,7 @@ from candelabra.errors import CandelabraError
 from candelabra.ops.cuda import matmul
 from candelabra.ops.cuda.matmul import DECODE_TOKENS, DecodeGrid, Routes, capacity, defines
 from candelabra.ops.cuda.packing import CHUNK, TILE, Packed
+from candelabra.ops.cuda.paths import Path
 from candelabra.ops.cuda.signature import Argument
 from candelabra.ops.interface import AddNorm
 from candelabra.ops.operands import Mlp, Moe
@@ -40,7 +41,11 @@ class Routing(NamedTuple):
 def add_norm_moe(ops: CudaOps, out: Tensor, x: Tensor, norm: AddNorm, block: Moe) -> None:
     """Where it can, the norm gets no launch of its own. The bits are the same either way."""
     is_small = len(x) <= ops.tuning.folded_tokens and x.shape[1] <= MAX_FOLDED_WIDTH
-    if is_small and _suits_decode(x, block) and (not block.shared or _rides_with_router(x, block.shared)):
+    if (
+        is_small
+        and _suits_decode(ops, x, block)
+        and (not block.shared or _rides_with_router(x, block.shared))
+    ):
         moe(ops, out, x, block, norm)
     else:
         ops.add_norm(x, *norm)
@@ -60,13 +65,15 @@ def moe(ops: CudaOps, out: Tensor, x: Tensor, moe: Moe, norm: AddNorm | None = N
         logits, stride, moe.count, moe.top_k, moe.renormalize, bool(moe.shared), chosen, weights
     )
 
-    if _suits_decode(x, moe):
+    if _suits_decode(ops, x, moe):
         _decode(ops, out, x, moe, routing, norm)
     else:
         _batch(ops, out, x, moe, routing)
 
 
-def _suits_decode(x: Tensor, moe: Moe) -> bool:
+def _suits_decode(ops: CudaOps, x: Tensor, moe: Moe) -> bool:
+    if Path.FUSED_EXPERTS in ops.avoided:
+        return False
     fused = [moe.router, moe.experts.down, *([moe.shared.down] if moe.shared else [])]
     simple = all(len(matrix) == 1 and matrix[0].bias is None for matrix in fused)
     return len(x) <= DECODE_TOKENS and simple and matmul.reads_directly(x, moe.router[0])

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from candelabra.errors import CandelabraError
 from candelabra.ops.cuda.compiler import Binary, Define, Variant, compile_variants
@@ -16,6 +16,9 @@ class Kernel(NamedTuple):
     variant: Variant
     name: str
 
+    def __str__(self) -> str:
+        return f"{self.name} ({self.variant})"
+
 
 class Launcher:
     """`launch("norm.cu", "add_norm", {"WIDTH": 2048}, grid, block, out, x, eps)`
@@ -26,8 +29,9 @@ class Launcher:
     def __init__(self, device: Device) -> None:
         self.device = device
         self._binaries: dict[Variant, Binary] = {}
-        self._loaded: dict[tuple[object, ...], tuple[Signature, Function]] = {}  # by Kernel
+        self._loaded: dict[Kernel, tuple[Signature, Function]] = {}
         self._collected: list[Kernel] | None = None
+        self._watched: list[Kernel] | None = None
         self._frozen = False
 
     def __call__(
@@ -45,10 +49,12 @@ class Launcher:
             raise CandelabraError(
                 f"{name} needs {shared} bytes of shared memory, but {device.name} has {device.shared_limit}"
             )
+        if self._watched is not None:
+            self._watched.append(Kernel(Variant(file, items), name))
         if self._collected is not None:
             self._collected.append(Kernel(Variant(file, items), name))
             return
-        key = (file, items), name  # equal to the Kernel, and quicker to build
+        key: Any = (file, items), name  # equal to the Kernel, and quicker to build
         if key not in self._loaded:
             self.load([Kernel(Variant(file, items), name)])
         signature, function = self._loaded[key]
@@ -82,14 +88,24 @@ class Launcher:
         self._collected = []
         return self._collected
 
+    @contextmanager
+    def watch(self) -> Iterator[list[Kernel]]:
+        """Inside, a launch also adds its kernel to the list."""
+        outer, self._watched = self._watched, []
+        try:
+            yield self._watched
+        finally:
+            self._watched = outer
+
+    @property
+    def loaded(self) -> list[Kernel]:
+        return list(self._loaded)
+
     def load(self, kernels: Iterable[Kernel]) -> None:
         """Compile in parallel, and load, those that are still missing."""
         missing = [kernel for kernel in dict.fromkeys(kernels) if kernel not in self._loaded]
         if missing and self._frozen:
-            variant, name = missing[0]
-            raise CandelabraError(
-                f"{name} ({variant}) was not loaded during warm-up, and nothing compiles later"
-            )
+            raise CandelabraError(f"{missing[0]} was not loaded during warm-up, and nothing compiles later")
         variants = [variant for variant, _ in missing if variant not in self._binaries]
         self._binaries |= compile_variants(variants, self.device.arch)
         for kernel in missing:

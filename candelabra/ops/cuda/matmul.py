@@ -15,6 +15,7 @@ from torch import Tensor
 
 from candelabra.ops.cuda.compiler import Define
 from candelabra.ops.cuda.packing import CHUNK, TILE, Packed
+from candelabra.ops.cuda.paths import Path
 from candelabra.ops.cuda.signature import Argument
 from candelabra.ops.operands import Mlp
 
@@ -25,6 +26,7 @@ DECODE_TOKENS = 16  # the most that the decode kernels take
 CUBLAS_TOKENS = 128  # the most that stay with our kernels when cuBLAS could take them
 UNPACK_TOKENS = 1024  # the same for packed weights, which cuBLAS must get as a 16-bit copy
 UNPACKED = 1 << 25  # weights in that copy at a time
+WIDENED_ROWS = 1024  # of a matrix that cuBLAS gets in fp32 at a time
 DECODE_WARPS = 8
 BATCH_TOKENS, BATCH_TILES = 64, 8  # what a block of the batch kernel multiplies
 BATCH_SUMS = BATCH_TOKENS * BATCH_TILES * TILE
@@ -51,10 +53,12 @@ def linear(ops: CudaOps, out: Tensor, x: Tensor, matrix: list[Packed], routes: R
     first = 0
     for part in matrix:
         columns, inputs = out[:, first : first + part.rows], arrange(ops, x, part, routes)
-        if out.dtype == ops.dtype and _suits_cublas(ops, x, part, routes):
-            _cublas(ops, columns, inputs, part)
-        else:
+        if not _takes_cublas(ops, out, x, part, routes):
             _multiply(ops, columns, inputs, part, routes, gated=False)
+        elif routes:
+            _cublas_by_expert(ops, columns, inputs, part, routes)
+        else:
+            _cublas(ops, columns, inputs, part)
         first += part.rows
 
 
@@ -71,7 +75,7 @@ def hidden_buffer(ops: CudaOps, rows: int, mlp: Mlp, routes: Routes | None = Non
 def gate_up(ops: CudaOps, hidden: Tensor, x: Tensor, mlp: Mlp, routes: Routes | None = None) -> None:
     """hidden = silu(gate x) * up x."""
     part = mlp.gate_up[0]
-    if can_fuse_gate(mlp) and not _suits_cublas(ops, x, part, routes):
+    if can_fuse_gate(mlp) and not _takes_cublas(ops, hidden, x, part, routes):
         _multiply(ops, hidden, arrange(ops, x, part, routes), part, routes, gated=True)
         return
     both = ops.buffer("matmul.gate_up", len(hidden), 2 * mlp.width)
@@ -179,26 +183,48 @@ def _stage_bytes(part: Packed) -> int:
     return 2 * BATCH_TOKENS * CHUNK + BATCH_TILES * (codes + scaling)
 
 
-def _suits_cublas(ops: CudaOps, x: Tensor, part: Packed, routes: Routes | None) -> bool:
-    # Our kernels do not use Volta's tensor cores, so there the copy pays at once.
-    most = CUBLAS_TOKENS if part.kind == "plain" or ops.gpu.arch < 75 else UNPACK_TOKENS
+def _takes_cublas(ops: CudaOps, out: Tensor, x: Tensor, part: Packed, routes: Routes | None) -> bool:
+    tokens = len(routes.chosen if routes else x)
+    if (Path.DECODE_MATMUL if tokens <= DECODE_TOKENS else Path.BATCH_MATMUL) in ops.avoided:
+        return True
     # A recording may not allocate, and cuBLAS wants a workspace for each stream that it meets.
-    return len(x) > most and not routes and not ops.is_recording
+    if routes or out.dtype != ops.dtype or ops.is_recording or Path.CUBLAS in ops.avoided:
+        return False
+    # Our kernels do not use Volta's tensor cores, so there the copy pays at once.
+    return tokens > (CUBLAS_TOKENS if part.kind == "plain" or ops.gpu.arch < 75 else UNPACK_TOKENS)
 
 
-def _cublas(ops: CudaOps, out: Tensor, x: Tensor, part: Packed) -> None:
-    for first, weights in _plain_slabs(ops, part):
-        if not ops.launch.is_dry:
-            rows = weights[: part.rows - first]
-            torch.mm(x, rows.T, out=out[:, first : first + len(rows)])
+def _cublas(ops: CudaOps, out: Tensor, x: Tensor, part: Packed, expert: int = 0) -> None:
+    for first, weights in _plain_slabs(ops, part, expert):
+        if ops.launch.is_dry:
+            continue
+        rows = weights[: part.rows - first]
+        columns = out[:, first : first + len(rows)]
+        if out.dtype == x.dtype:
+            torch.mm(x, rows.T, out=columns)
+            continue
+        for some_columns, some_rows in zip(
+            columns.split(WIDENED_ROWS, 1), rows.split(WIDENED_ROWS), strict=True
+        ):
+            torch.mm(x.float(), some_rows.float().T, out=some_columns)
     if part.bias is not None and not ops.launch.is_dry:
         out += part.bias[: part.rows]
 
 
-def _plain_slabs(ops: CudaOps, part: Packed) -> Iterator[tuple[int, Tensor]]:
+def _cublas_by_expert(ops: CudaOps, out: Tensor, x: Tensor, part: Packed, routes: Routes) -> None:
+    """Only in place of a kernel that is wrong: this waits for the device, and allocates."""
+    chosen, pairs_per_row = routes.chosen.flatten().cpu(), len(out) // len(x)
+    for expert in chosen.unique().tolist():
+        pairs = (chosen == expert).nonzero().flatten().to(x.device)
+        results = out.new_empty(len(pairs), out.shape[1])
+        _cublas(ops, results, x[pairs // pairs_per_row], part, expert)
+        out[pairs] = results
+
+
+def _plain_slabs(ops: CudaOps, part: Packed, expert: int) -> Iterator[tuple[int, Tensor]]:
     """Runs of rows in the activation type, each with its first row. The next may overwrite the last."""
     if part.kind == "plain":
-        yield 0, part.codes
+        yield 0, part.codes if part.codes.dim() == 2 else part.codes[expert]
         return
     columns, variant = part.chunks * CHUNK, defines(ops, FORM=part.form)
     slabs = -(-part.tiles * TILE * columns // UNPACKED)
@@ -206,5 +232,6 @@ def _plain_slabs(ops: CudaOps, part: Packed) -> Iterator[tuple[int, Tensor]]:
     for first in range(0, part.tiles, size):
         grid = min(size, part.tiles - first), -(-part.chunks // 4)
         slab = ops.buffer("matmul.unpacked", grid[0] * TILE, columns)
-        ops.launch("unpack_weights.cu", "unpack_weights", variant, grid, 128, slab, *part.arguments, first)
+        arguments = slab, *part.arguments, expert * part.tiles + first
+        ops.launch("unpack_weights.cu", "unpack_weights", variant, grid, 128, *arguments)
         yield first * TILE, slab

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from candelabra.limits import PAGE
 from candelabra.ops.interface import Ops
-from candelabra.ops.operands import Attention, Batch, DeltaNet, Mlp, Moe, Picks, SamplingTables
+from candelabra.ops.operands import Attention, Batch, DeltaNet, Matrix, Mlp, Moe, Picks, SamplingTables
 from candelabra.ops.reference.sampling import sample
 from candelabra.ops.weight import Weight
 
@@ -34,14 +34,14 @@ class ReferenceOps(Ops):
         out.copy_(rms(residual, eps) * weight)
 
     def linear(self, out: Tensor, x: Tensor, matrix: list[Weight]) -> None:
-        y = multiply(x, matrix)
+        y = self.multiply(x, matrix)
         out[:, : y.shape[1]] = y
 
     def mlp(self, out: Tensor, x: Tensor, mlp: Mlp) -> None:
-        out.copy_(feed_forward(x, mlp))
+        out.copy_(self.feed_forward(x, mlp))
 
     def moe(self, out: Tensor, x: Tensor, moe: Moe) -> None:
-        logits = multiply(x, moe.router)
+        logits = self.multiply(x, moe.router)
         scores = logits[:, : moe.count]
         chosen = scores.argsort(dim=-1, descending=True, stable=True)[:, : moe.top_k]
         weights = scores.softmax(-1).gather(1, chosen)
@@ -50,9 +50,9 @@ class ReferenceOps(Ops):
         out.zero_()
         for expert in chosen.unique().tolist():
             token, choice = torch.where(chosen == expert)
-            out[token] += weights[token, choice, None] * feed_forward(x[token], moe.experts, expert)
+            out[token] += weights[token, choice, None] * self.feed_forward(x[token], moe.experts, expert)
         if moe.shared:
-            out += logits[:, -1:].sigmoid() * feed_forward(x, moe.shared)
+            out += logits[:, -1:].sigmoid() * self.feed_forward(x, moe.shared)
 
     def attention(self, out: Tensor, qkv: Tensor, layer: Attention, cache: Tensor, batch: Batch) -> None:
         heads = [layer.heads, layer.kv_heads, layer.kv_heads, layer.heads * layer.gated]
@@ -121,6 +121,19 @@ class ReferenceOps(Ops):
     def sample(self, logits: Tensor, tables: SamplingTables, picks: Picks) -> None:
         sample(logits, tables, picks)
 
+    def multiply(self, x: Tensor, matrix: Matrix, expert: int | None = None) -> Tensor:  # [T, K] -> [T, N]
+        outputs = []
+        for weight in matrix:
+            if expert is not None:
+                weight = weight.map(lambda tensor: tensor[expert])
+            inputs = x if weight.perm is None else F.pad(x, (0, 1))[:, weight.perm]  # -1 finds the added zero
+            outputs.append(F.linear(inputs, weight.dequantize(), weight.bias))
+        return torch.cat(outputs, 1)
+
+    def feed_forward(self, x: Tensor, mlp: Mlp, expert: int | None = None) -> Tensor:
+        gate, up = self.multiply(x, mlp.gate_up, expert).chunk(2, 1)
+        return self.multiply(F.silu(gate) * up, mlp.down, expert)
+
 
 def sequences(batch: Batch) -> Iterator[tuple[slice, int]]:
     """Each sequence's tokens and row."""
@@ -163,18 +176,3 @@ def rotate(x: Tensor, batch: Batch, layer: Attention) -> Tensor:  # [T, heads, d
     cos, sin = angles.cos() * layer.magnitude, angles.sin() * layer.magnitude
     a, b, rest = x.split([half, half, layer.dim - 2 * half], -1)
     return torch.cat((a * cos - b * sin, b * cos + a * sin, rest), -1)
-
-
-def multiply(x: Tensor, matrix: list[Weight], expert: int | None = None) -> Tensor:  # [T, K] -> [T, N]
-    outputs = []
-    for weight in matrix:
-        if expert is not None:
-            weight = weight.map(lambda tensor: tensor[expert])
-        inputs = x if weight.perm is None else F.pad(x, (0, 1))[:, weight.perm]  # -1 finds the added zero
-        outputs.append(F.linear(inputs, weight.dequantize(), weight.bias))
-    return torch.cat(outputs, 1)
-
-
-def feed_forward(x: Tensor, mlp: Mlp, expert: int | None = None) -> Tensor:
-    gate, up = multiply(x, mlp.gate_up, expert).chunk(2, 1)
-    return multiply(F.silu(gate) * up, mlp.down, expert)

@@ -6,7 +6,7 @@ from candelabra.errors import CandelabraError
 from candelabra.ops.cuda.compiler import Variant
 from candelabra.ops.cuda.driver import AbsentGpu
 from candelabra.ops.cuda.launcher import Kernel, Launcher
-from tests.emulator import Emulator
+from testkit.emulator import Emulator
 
 SOURCE = """
 extern "C" __global__ void echo(double* out, bool flag, long long big, short small, float single,

@@ -13,9 +13,10 @@ from candelabra.ops.cuda.driver import AbsentGpu
 from candelabra.ops.cuda.tuning import CANDIDATES, Tuning
 from candelabra.ops.interface import AddNorm
 from candelabra.ops.operands import Moe
+from candelabra.ops.reference.random_inputs import activations, poison, randn, weight
 from candelabra.ops.weight import BITS
-from tests.emulator import Counts, Emulator
-from tests.ops.cases import REFERENCE, activations, assert_agrees, poison, randn, weight
+from testkit.emulator import Counts, Emulator
+from tests.ops.cases import REFERENCE, assert_agrees
 from tests.ops.test_matmul import BF16, FORMS, FP4, FP8, INT4, INT8, check_linear, mlp_weights, packed
 
 MULTIPROCESSORS = 132

@@ -12,9 +12,10 @@ from candelabra.errors import CandelabraError
 from candelabra.limits import NULL, PAGE
 from candelabra.ops.cuda.backend import CudaOps
 from candelabra.ops.cuda.driver import AbsentGpu
+from candelabra.ops.reference.random_inputs import activations, batch, on, poison, randn
 from candelabra.ops.reference.sampling import gumbel
-from tests.emulator import Emulator
-from tests.ops.cases import activations, assert_agrees, batch, on, poison, randn
+from testkit.emulator import Emulator
+from tests.ops.cases import assert_agrees
 from tests.ops.test_mixers import (
     FP8,
     STEPS,

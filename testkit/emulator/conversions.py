@@ -1,8 +1,8 @@
 """The forms of `cvt`."""
 
-from tests.emulator.errors import EmulatorError
-from tests.emulator.formula import FORMATS, formula
-from tests.emulator.opcode import is_integer, width
+from testkit.emulator.errors import EmulatorError
+from testkit.emulator.formula import FORMATS, formula
+from testkit.emulator.opcode import is_integer, width
 
 TO_WHOLE = {"rni": "rint", "rzi": "trunc", "rmi": "floor", "rpi": "ceil"}
 

@@ -7,12 +7,12 @@ from math import prod
 
 import numpy
 
-from tests.emulator import build, ptx
-from tests.emulator.allocation import SLOT, allocate
-from tests.emulator.errors import EmulatorError
-from tests.emulator.formula import Formula, translate
-from tests.emulator.layout import SPACES, Layout
-from tests.emulator.lowering import Constant, Lowering
+from testkit.emulator import build, ptx
+from testkit.emulator.allocation import SLOT, allocate
+from testkit.emulator.errors import EmulatorError
+from testkit.emulator.formula import Formula, translate
+from testkit.emulator.layout import SPACES, Layout
+from testkit.emulator.lowering import Constant, Lowering
 
 OPERANDS = 15
 INSTRUCTION = struct.Struct(f"QqI?BBB??{OPERANDS}I")  # as in registers.h

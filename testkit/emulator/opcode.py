@@ -2,7 +2,7 @@
 
 import re
 
-from tests.emulator.errors import EmulatorError
+from testkit.emulator.errors import EmulatorError
 
 TYPE = re.compile(r"pred|[usb](8|16|32|64)|f32|f64|tf32|b?f16(x2)?|e4m3x2|e5m2x2")
 

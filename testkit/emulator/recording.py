@@ -6,7 +6,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.emulator.errors import EmulatorError
+from testkit.emulator.errors import EmulatorError
 
 # On a CPU tensor these reach no operator, but on a card they wait for it.
 READBACKS = {"tolist", "numpy", "__array__", "cpu"}

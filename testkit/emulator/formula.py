@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from tests.emulator.opcode import is_integer, width
+from testkit.emulator.opcode import is_integer, width
 
 FORMATS = {"f16": "F16", "bf16": "BF16", "e4m3": "E4M3", "e5m2": "E5M2"}
 HOST_ROUNDING = {"rz": "FE_TOWARDZERO", "rm": "FE_DOWNWARD", "rp": "FE_UPWARD"}

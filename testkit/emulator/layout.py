@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy
 
-from tests.emulator.arithmetic import WINDOWS
+from testkit.emulator.arithmetic import WINDOWS
 
 SPACES = ["generic", "global", "shared", "local", "const", "param"]  # as in registers.h
 GAPS = {"shared": 1024, "local": 32}  # between variables, so that an overrun lands in none

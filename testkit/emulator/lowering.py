@@ -4,12 +4,12 @@ import struct
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tests.emulator import ptx
-from tests.emulator.arithmetic import meaning
-from tests.emulator.errors import EmulatorError
-from tests.emulator.formula import Formula
-from tests.emulator.opcode import Opcode, is_integer, width
-from tests.emulator.ptx import Address, Label, Negated, Register, Variable
+from testkit.emulator import ptx
+from testkit.emulator.arithmetic import meaning
+from testkit.emulator.errors import EmulatorError
+from testkit.emulator.formula import Formula
+from testkit.emulator.opcode import Opcode, is_integer, width
+from testkit.emulator.ptx import Address, Label, Negated, Register, Variable
 
 SPACES = "global", "shared", "shared::cta", "local", "const", "param", "param::entry", "param::func"
 CACHE_HINTS = r"ca|cg|cs|lu|wb|wt|nc|L1::\w+|L2::\w+"

@@ -6,7 +6,7 @@ PTX takes a new register for nearly every result. Stored apart, those of one blo
 from collections import defaultdict
 from itertools import pairwise
 
-from tests.emulator.ptx import SPECIAL, Register
+from testkit.emulator.ptx import SPECIAL, Register
 
 SLOT = 128  # bytes: 32 lanes of 32 bits
 

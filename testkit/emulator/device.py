@@ -9,10 +9,10 @@ from math import prod
 import torch
 
 from candelabra.ops.cuda.driver import SHARED_KIB, Device
-from tests.emulator.errors import EmulatorError
-from tests.emulator.program import assemble
-from tests.emulator.recording import only_views
-from tests.emulator.runtime import Job
+from testkit.emulator.errors import EmulatorError
+from testkit.emulator.program import assemble
+from testkit.emulator.recording import only_views
+from testkit.emulator.runtime import Job
 
 MAX_GRID = 2**31 - 1, 65535, 65535
 MAX_BLOCK = 1024, 1024, 64

@@ -14,7 +14,7 @@ from functools import cache
 from pathlib import Path
 
 from candelabra.ops.cuda.compiler import cache_folder
-from tests.emulator.errors import EmulatorError
+from testkit.emulator.errors import EmulatorError
 
 NATIVE = Path(__file__).parent / "native"
 COMMAND = [

@@ -2,10 +2,10 @@
 
 from functools import cache
 
-from tests.emulator.conversions import convert
-from tests.emulator.errors import EmulatorError
-from tests.emulator.formula import FORMATS, Formula, cpp_type, formula
-from tests.emulator.opcode import Opcode, is_integer, width
+from testkit.emulator.conversions import convert
+from testkit.emulator.errors import EmulatorError
+from testkit.emulator.formula import FORMATS, Formula, cpp_type, formula
+from testkit.emulator.opcode import Opcode, is_integer, width
 
 # name: number of inputs, expression. F stands for the suffix of the C function.
 FLOAT = {

@@ -8,7 +8,7 @@ from functools import lru_cache
 from pathlib import PurePath
 from typing import NamedTuple
 
-from tests.emulator.errors import EmulatorError
+from testkit.emulator.errors import EmulatorError
 
 
 @dataclass(eq=False)

@@ -5,9 +5,9 @@ from ctypes import c_bool, c_char_p, c_uint32, c_uint64, c_void_p
 from dataclasses import astuple, dataclass
 from struct import Struct
 
-from tests.emulator import build
-from tests.emulator.errors import EmulatorError
-from tests.emulator.layout import SPACES, tensor_region
+from testkit.emulator import build
+from testkit.emulator.errors import EmulatorError
+from testkit.emulator.layout import SPACES, tensor_region
 
 NOWHERE, NO_ADDRESS = 2**32 - 1, 2**64 - 1
 REGION = Struct("5Q")

@@ -1,0 +1,137 @@
+"""The NVIDIA cards of this machine, and the CUDA version that suits them.
+
+This asks the driver itself and needs only the standard library, so it works before anything is installed:
+`python -m candelabra.cards` prints the extra that `scripts/setup` should install.
+"""
+
+import ctypes
+import sys
+from collections.abc import Container, Sequence
+from typing import NamedTuple
+
+from candelabra.errors import CandelabraError
+
+# From cuda.h
+NO_DEVICE = 100
+COMPUTE_CAPABILITY = 75, 76  # the attributes of its major and minor number
+
+
+class Cuda(NamedTuple):
+    """What the wheels of one major version of CUDA can run on."""
+
+    driver: int  # the oldest
+    archs: Container[int]
+
+
+OLDEST_ARCH = 70
+# By major version, the preferred one first. The `cuda12` extra holds CUDA 12.8, whose NVRTC lists these cards.
+CUDA = {
+    13: Cuda(driver=580, archs=range(75, 1000)),
+    12: Cuda(driver=525, archs={70, 72, 75, 80, 86, 87, 89, 90, 100, 101, 120}),
+}
+
+
+class Card(NamedTuple):
+    number: int  # as in --d
+    name: str
+    arch: int  # 86 means sm_86
+    driver: tuple[int, int]  # the newest CUDA that the driver runs
+
+    def __str__(self) -> str:
+        major, minor = self.driver
+        return f"GPU {self.number} ({self.name}, sm_{self.arch}, driver for CUDA {major}.{minor})"
+
+
+class NoDriver(CandelabraError):
+    pass
+
+
+def find_cards() -> list[Card]:
+    """The driver numbers them as torch does, CUDA_VISIBLE_DEVICES included."""
+    try:
+        library = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        raise NoDriver(
+            "no NVIDIA driver is installed: install one, give a container `--gpus all`, or run with --cpu"
+        ) from None
+
+    def ask(function: str, *arguments: object) -> int:
+        value = ctypes.c_int()
+        getattr(library, function)(ctypes.byref(value), *arguments)
+        return value.value
+
+    def describe(number: int) -> Card:
+        device, name = ask("cuDeviceGet", number), ctypes.create_string_buffer(256)
+        library.cuDeviceGetName(name, len(name), device)
+        major, minor = (ask("cuDeviceGetAttribute", attribute, device) for attribute in COMPUTE_CAPABILITY)
+        version = ask("cuDriverGetVersion")  # 12040 is 12.4
+        return Card(number, name.value.decode(), 10 * major + minor, (version // 1000, version % 1000 // 10))
+
+    status = library.cuInit(0)
+    if status == NO_DEVICE:
+        return []
+    if status:
+        reason = ctypes.c_char_p()
+        library.cuGetErrorString(status, ctypes.byref(reason))
+        raise CandelabraError(
+            f"the NVIDIA driver does not start (error {status}: {(reason.value or b'unknown').decode()}). "
+            "Check `nvidia-smi`; a driver that was just updated needs a reboot"
+        )
+    return [describe(number) for number in range(ask("cuDeviceGetCount"))]
+
+
+def find_card(number: int) -> Card:
+    try:
+        cards = find_cards()
+    except CandelabraError as error:
+        raise CandelabraError(f"GPU {number} cannot be used, as {error}") from None
+    if number >= len(cards):
+        remedy = f"choose --d from {','.join(str(c.number) for c in cards)}" if cards else "run with --cpu"
+        raise CandelabraError(
+            f"there is no GPU {number}: the driver shows {len(cards)}. "
+            f"Check `nvidia-smi` and CUDA_VISIBLE_DEVICES, or {remedy}"
+        )
+    return cards[number]
+
+
+def usable_cuda(card: Card) -> list[int]:
+    """The major versions of CUDA that run on this card under its driver, the preferred one first."""
+    for_arch = [major for major, cuda in CUDA.items() if card.arch in cuda.archs]
+    if not for_arch:
+        raise CandelabraError(
+            f"{card}: Candelabra needs sm_{OLDEST_ARCH} or newer: use another card, or run with --cpu"
+        )
+    if card.driver[0] < min(for_arch):
+        raise CandelabraError(
+            f"{card}: it needs driver {CUDA[min(for_arch)].driver} (CUDA {min(for_arch)}) or newer: "
+            "update the driver, or run with --cpu"
+        )
+    return [major for major in for_arch if major <= card.driver[0]]
+
+
+def choose_cuda(cards: Sequence[Card]) -> int:
+    """The major version that serves the most cards. If none serves any, the first card's error says why."""
+    usable, errors = [], []
+    for card in cards:
+        try:
+            usable += usable_cuda(card)
+        except CandelabraError as error:
+            errors.append(error)
+    if not usable:
+        raise errors[0]
+    return max(CUDA, key=usable.count)  # of equals, the preferred one
+
+
+def main() -> None:
+    """Prints nothing for a machine without a card that can be used."""
+    try:
+        if cards := find_cards():
+            print(f"cuda{choose_cuda(cards)}")
+    except NoDriver:
+        pass
+    except CandelabraError as error:
+        print(f"warning: {error}", file=sys.stderr)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,130 @@
+"""One rank's process in one part of `candelabra check --run`. It reads a `Launch`, and announces its results."""
+
+import faulthandler
+import os
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import NoReturn
+
+import msgspec
+import torch
+from msgspec.structs import astuple, replace
+
+from candelabra.check_report import announce, verdict
+from candelabra.comm.messages import Capacity, Launch, Ready
+from candelabra.daemon import startup, timing
+from candelabra.daemon.check import exit_with_parent
+from candelabra.daemon.gpu import GpuPlatform
+from candelabra.daemon.headers import read_shapes
+from candelabra.daemon.libraries import describe_software
+from candelabra.daemon.preflight import Planner
+from candelabra.daemon.runner import Runner
+from candelabra.daemon.status import Status
+from candelabra.errors import CandelabraError, summarize
+from candelabra.models.config import read_config
+
+
+def check_kernels(launch: Launch, platform: GpuPlatform) -> None:
+    """No rank waits for another, so this works where NCCL does not."""
+    folder = Path(launch.settings.model)
+    config = read_config(folder, launch.settings.yarn_factor)
+    planned = Planner(platform, config, read_shapes(folder, config)).plan(launch.settings, launch.rank)
+    platform.prepare(planned.footprint.runner, lambda: None)
+    platform.check_kernels(planned.footprint.runner, anew=True)
+    found = platform.verdict
+    for notice in found.notices:
+        announce("FAILED", f"rank {launch.rank}: {notice}")
+    if not found.notices:
+        what = f"rank {launch.rank}: {len(found.kernels)} kernels equal the reference"
+        announce("passed", what, {"time": timing.show_time(found.seconds)})
+
+
+def check_nccl(launch: Launch, platform: GpuPlatform) -> None:
+    if len(launch.settings.devices) == 1:
+        return announce("skipped", "there is only one card in --d, so nothing is sent")
+    ops, group = platform.ops, startup.connect(platform, launch)
+    for how, is_right in timing.try_collectives(ops, group):
+        announce(verdict(is_right), f"rank {group.rank}: all-reduce and all-gather, {how}")
+    for what, figures in timing.time_all_reduce(ops, group):
+        if group.rank == 0:
+            announce("timed", what, figures)
+    startup.meet(ops, group)
+
+
+def check_graphs(launch: Launch, platform: GpuPlatform) -> None:
+    runner, _ = _load_generated(launch, platform)
+    if platform.graph_fault:
+        announce("FAILED", f"rank {launch.rank}: {platform.graph_fault}")
+    elif not platform.uses_graphs:
+        announce("skipped", f"rank {launch.rank}: graphs are off, as a kernel was found wrong")
+    else:
+        announce("passed", f"rank {launch.rank}: replayed decode steps equal eager ones")
+    startup.meet(runner.ops, runner.model.group)
+
+
+def time_steps(launch: Launch, platform: GpuPlatform) -> None:
+    runner, ready = _load_generated(launch, platform)
+    for what, is_finite, figures in timing.time_steps(runner, _least_capacity(runner, ready.capacity)):
+        if launch.rank == 0:
+            announce(
+                "timed" if is_finite else "FAILED", what + ", with NaN logits" * (not is_finite), figures
+            )
+    startup.meet(runner.ops, runner.model.group)
+
+
+def _load_generated(launch: Launch, platform: GpuPlatform) -> tuple[Runner, Ready]:
+    """A server's start, but for the weights and the vision tower."""
+    launch = replace(launch, settings=replace(launch.settings, max_images=0))
+    folder = Path(launch.settings.model)
+    config = read_config(folder, launch.settings.yarn_factor)
+    shapes = read_shapes(folder, config)
+    status = Status(lambda beat: print(f"rank {launch.rank}: {beat.phase}"))
+    runner, ready = startup.load(
+        launch, status, Planner(platform, config, shapes), shapes.on(platform.ops.device)
+    )
+    print(f"rank {launch.rank}: {ready.device}; {ready.capacity}", *ready.notices, sep="\n")
+    return runner, ready
+
+
+def _least_capacity(runner: Runner, own: Capacity) -> Capacity:
+    """Shards are unequal, and so is what fits beside them."""
+    group = runner.model.group
+    limits = runner.ops.upload(torch.tensor(astuple(own)).expand(group.size, -1))
+    group.all_gather(limits)
+    return Capacity(*limits.cpu().amin(0).tolist())
+
+
+PARTS: dict[str, Callable[[Launch, GpuPlatform], None]] = {
+    "kernels": check_kernels,
+    "nccl": check_nccl,
+    "graphs": check_graphs,
+    "steps": time_steps,
+}
+
+
+def main() -> NoReturn:
+    part, seconds = sys.argv[1:]
+    faulthandler.dump_traceback_later(0.9 * int(seconds))  # shows where a part hangs, before it is ended
+    launch = msgspec.json.decode(sys.stdin.buffer.readline(), type=Launch)
+    threading.Thread(target=exit_with_parent, daemon=True).start()
+    try:
+        if launch.rank == 0:
+            print(describe_software())
+        platform = startup.open_platform(launch)
+        assert isinstance(platform, GpuPlatform)
+        print(f"rank {launch.rank}: {platform.ops.description}")
+        PARTS[part](launch, platform)
+    except Exception as error:
+        traceback.print_exc()
+        is_foreseen = isinstance(error, CandelabraError)
+        cause = " ".join(str(error).split()) if is_foreseen else f"{type(error).__name__}: {summarize(error)}"
+        announce("FAILED", f"rank {launch.rank}: {cause}")
+        os._exit(1)
+    os._exit(0)  # NCCL cannot be shut down while a graph holds it
+
+
+if __name__ == "__main__":
+    main()

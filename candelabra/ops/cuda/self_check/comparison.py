@@ -1,0 +1,166 @@
+"""Turn a model's calls into cases, run each on the card and on the reference, and find a way round what is wrong."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from itertools import combinations
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from candelabra.errors import CandelabraError, summarize
+from candelabra.ops.cuda.backend import CudaOps
+from candelabra.ops.cuda.launcher import Kernel
+from candelabra.ops.cuda.matmul import CUBLAS_TOKENS, UNPACK_TOKENS
+from candelabra.ops.cuda.paths import REPLACEMENTS, Path
+from candelabra.ops.cuda.self_check.case import DISTINCT_TOKENS, Case, repeat_rows
+from candelabra.ops.cuda.self_check.matrices import RepeatingReference
+from candelabra.ops.cuda.self_check.mixers import AttentionCase, DeltaNetCase
+from candelabra.ops.cuda.self_check.products import LinearCase, MlpCase, MoeCase
+from candelabra.ops.cuda.self_check.rows import AddNormCase, EmbedCase, GatherCase, ScatterCase
+from candelabra.ops.cuda.self_check.sampling import AddAcceptedCase, SampleCase
+from candelabra.ops.cuda.self_check.verdict import Verdict
+from candelabra.ops.cuda.trace import Call
+from candelabra.ops.interface import Ops
+
+# Simple ops come first, so that a kernel which several ops launch is blamed where it runs alone.
+CASES: dict[str, Callable[..., Case]] = {
+    "embed": EmbedCase.of,
+    "add_norm": AddNormCase.of,
+    "gather": GatherCase.of,
+    "scatter": ScatterCase.of,
+    "linear": LinearCase.of,
+    "mlp": MlpCase.of,
+    "add_norm_moe": MoeCase.of,
+    "attention": AttentionCase.of,
+    "delta_net": DeltaNetCase.of,
+    "sample": SampleCase.of,
+    "add_accepted": AddAcceptedCase.of,
+}
+# Steps up to the first number of tokens take the kernels of a step of the second, which fills no whole tile.
+STEP_SIZES = (CUBLAS_TOKENS, 77), (UNPACK_TOKENS, CUBLAS_TOKENS + 3), (float("inf"), UNPACK_TOKENS + 3)
+REPORT = "Please report it, with the file that `candelabra check --run` writes"
+
+
+class Trial(NamedTuple):
+    op: str
+    case: Case
+    sizes: list[int]
+
+
+class Outcome(NamedTuple):
+    launched: list[Kernel]  # up to the first wrong output, if there is one
+    error: float  # the largest, as a share of the tolerance
+    suspects: list[Kernel]
+
+    @property
+    def is_right(self) -> bool:
+        return self.error <= 1
+
+
+def compare_calls(ops: CudaOps, calls: Sequence[Call], known: Verdict) -> Verdict:
+    """Extend the verdict to the kernels of these calls. Raises if one is wrong and cannot be avoided."""
+    started, avoided, notices = time.monotonic(), known.avoided, list(known.notices)
+    trials = plan_trials(calls)
+    waiting = plan_trials([call for call in calls if not known.kernels.issuperset(map(str, call.kernels))])
+    while waiting:
+        trial = waiting.pop(0)
+        if (outcome := run_trial(ops, trial, avoided)).is_right:
+            continue
+        paths, cured = _find_detour(ops, trial, avoided, outcome)
+        wrong = [kernel for kernel in outcome.suspects if kernel not in cured.launched]
+        instead = ", and ".join(REPLACEMENTS[path] for path in paths)
+        notices.append(
+            f"{_describe(ops, trial, wrong, outcome)}. Instead {instead}, which is slower. {REPORT}"
+        )
+        avoided, waiting = avoided.union(paths), list(trials)  # other ops may now launch other kernels too
+    kernels = known.kernels.union(map(str, ops.launch.loaded))
+    return Verdict(kernels, avoided, tuple(notices), known.seconds + time.monotonic() - started)
+
+
+def plan_trials(calls: Sequence[Call]) -> list[Trial]:
+    """One for each case, with a step size for each set of kernels that the case was seen to launch."""
+    seen: dict[tuple[str, Case], dict[tuple[Kernel, ...], list[int]]] = defaultdict(lambda: defaultdict(list))
+    for op, arguments, kernels in calls:
+        seen[op, CASES[op](*arguments)][kernels].append(len(arguments[0]))
+
+    def step_size(counts: list[int]) -> int:
+        return min(max(counts), next(size for most, size in STEP_SIZES if min(counts) <= most))
+
+    trials = [
+        Trial(op, case, sorted(set(map(step_size, each.values())))) for (op, case), each in seen.items()
+    ]
+    return sorted(trials, key=lambda trial: list(CASES).index(trial.op))
+
+
+def run_trial(model_ops: CudaOps, trial: Trial, avoided: frozenset[Path]) -> Outcome:
+    ops = CudaOps(model_ops.gpu, model_ops.dtype)  # with buffers of its own, which are freed with it
+    ops.launch, ops.avoided = model_ops.launch, avoided
+    few = [min(size, DISTINCT_TOKENS) for size in trial.sizes]
+    wanted = list(_seeded_outputs(RepeatingReference(), trial.case, few))
+    worst, cleared = 0.0, 0
+    with ops.launch.watch() as launched:
+        try:
+            for got, right in zip(_seeded_outputs(ops, trial.case, trial.sizes), wanted, strict=True):
+                error = _error(got, right) / trial.case.tolerance(ops.dtype)
+                if error > 1:
+                    return Outcome(launched, error, _suspects(launched, cleared))
+                worst, cleared = max(worst, error), len(launched)
+        except torch.OutOfMemoryError:
+            raise CandelabraError(
+                f"self-check on {ops.gpu.name}: there is no memory to check `{trial.op}`. End other programs "
+                "that use the card, or give --disable-self-check"
+            ) from None
+        except RuntimeError as error:  # after a fault of the device, this process can try nothing else
+            kernels = _name(_suspects(launched, cleared))
+            raise CandelabraError(
+                f"self-check on {ops.gpu.name} (sm_{ops.gpu.arch}): {kernels} failed in `{trial.op}`: "
+                f"{summarize(error)}. {REPORT}"
+            ) from error
+    return Outcome(launched, worst, [])
+
+
+def _seeded_outputs(ops: Ops, case: Case, sizes: list[int]) -> Iterator[Tensor]:
+    torch.default_generator.manual_seed(0)
+    return (output.to("cpu", copy=True) for output in case.outputs(ops, sizes))
+
+
+def _error(got: Tensor, wanted: Tensor) -> float:
+    """The largest, over the largest output. It is infinite for a NaN, and for an integer that differs."""
+    if not wanted.is_floating_point():
+        return 0 if torch.equal(got, wanted) else float("inf")
+    error = repeat_rows(wanted, len(got)).sub_(got).abs_().max() / wanted.abs().max()
+    return float(error.nan_to_num(torch.inf, torch.inf))
+
+
+def _suspects(launched: list[Kernel], cleared: int) -> list[Kernel]:
+    """Those that first ran after the last right output. If none did, an earlier one stored something wrong."""
+    new = [kernel for kernel in launched[cleared:] if kernel not in launched[:cleared]]
+    return list(dict.fromkeys(new or launched))
+
+
+def _find_detour(
+    ops: CudaOps, trial: Trial, avoided: frozenset[Path], failure: Outcome
+) -> tuple[tuple[Path, ...], Outcome]:
+    """The fewest further paths without which the trial is right."""
+    is_product = isinstance(trial.case, LinearCase | MlpCase | MoeCase)
+    open_paths = [path for path in Path if is_product and path not in avoided]
+    for count in range(1, len(open_paths) + 1):
+        for paths in combinations(open_paths, count):
+            if (outcome := run_trial(ops, trial, avoided.union(paths))).is_right:
+                return paths, outcome
+    cause = _describe(ops, trial, failure.suspects, failure)
+    raise CandelabraError(f"{cause}, and there is no other way to compute that. {REPORT}")
+
+
+def _describe(ops: CudaOps, trial: Trial, kernels: list[Kernel], outcome: Outcome) -> str:
+    how = f" ({outcome.error:.3g} times the error allowed)" if outcome.error < float("inf") else ""
+    return (
+        f"self-check on {ops.gpu.name} (sm_{ops.gpu.arch}): "
+        f"{_name(kernels)} gives a wrong result in `{trial.op}`{how}"
+    )
+
+
+def _name(kernels: list[Kernel]) -> str:
+    return " or ".join(map(str, kernels)) or "cuBLAS"

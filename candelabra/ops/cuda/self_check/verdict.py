@@ -1,0 +1,45 @@
+"""What the self-check found, and the file that keeps it for later starts."""
+
+import hashlib
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from candelabra.ops.cuda import compiler, paths
+from candelabra.ops.cuda.driver import Device
+
+
+class Verdict(msgspec.Struct, frozen=True):
+    """A kernel that is wrong and has no replacement gets none: the start fails, and the next checks again."""
+
+    kernels: frozenset[str] = frozenset()  # that are right, or that `avoided` keeps from running
+    avoided: frozenset[paths.Path] = frozenset()
+    notices: tuple[str, ...] = ()  # for the user, one for each wrong result
+    seconds: float = 0
+
+
+class VerdictFile:
+    def __init__(self, gpu: Device, conditions: str) -> None:
+        """A verdict holds for this very card, this source of the kernels, and whatever `conditions` says."""
+        key = hashlib.sha256(
+            repr((gpu.name, gpu.identity, gpu.arch, gpu.multiprocessors, conditions)).encode()
+        )
+        for path in *sorted(Path(__file__).parents[2].rglob("*.py")), *sorted(compiler.KERNELS.iterdir()):
+            key.update(path.read_bytes())
+        self._path = compiler.cache_folder() / "verdicts" / f"{key.hexdigest()[:32]}.json"
+
+    def read(self) -> Verdict | None:
+        try:
+            return msgspec.json.decode(self._path.read_bytes(), type=Verdict)
+        except (OSError, msgspec.DecodeError):
+            return None
+
+    def write(self, verdict: Verdict) -> None:
+        with suppress(OSError):  # without a cache, the next start merely checks again
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            self._path.write_bytes(msgspec.json.encode(verdict))
+
+    def delete(self) -> None:
+        with suppress(OSError):
+            self._path.unlink()

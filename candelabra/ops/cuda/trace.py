@@ -1,0 +1,45 @@
+"""See which ops a model calls, with what operands, and which kernels each call launches."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+from candelabra.ops.cuda.backend import CudaOps
+from candelabra.ops.cuda.launcher import Kernel
+
+OPS = (
+    *("embed", "add_norm", "gather", "scatter", "linear", "mlp", "moe", "add_norm_moe"),
+    *("attention", "delta_net", "sample", "add_accepted"),
+)
+
+
+class Call(NamedTuple):
+    op: str
+    arguments: tuple[Any, ...]
+    kernels: tuple[Kernel, ...]
+
+
+@contextmanager
+def trace(ops: CudaOps) -> Iterator[list[Call]]:
+    """The ops run as ever. One that is called by another counts as a part of that."""
+    calls: list[Call] = []
+    is_inside_op = False
+
+    def traced(op: str, method: Callable[..., None], *arguments: Any) -> None:
+        nonlocal is_inside_op
+        if is_inside_op:
+            return method(*arguments)
+        is_inside_op = True
+        with ops.launch.watch() as kernels:
+            method(*arguments)
+        is_inside_op = False
+        calls.append(Call(op, arguments, tuple(kernels)))
+
+    for op in OPS:
+        setattr(ops, op, partial(traced, op, getattr(ops, op)))
+    try:
+        yield calls
+    finally:
+        for op in OPS:
+            delattr(ops, op)

@@ -1,0 +1,111 @@
+"""Random operands on which a backend is held to the reference, by the op suite and by a card's self-check.
+
+They come from torch's default generator, so the caller seeds that.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor
+
+from candelabra.ops.interface import Ops
+from candelabra.ops.operands import Batch
+from candelabra.ops.weight import BITS, Kind, Weight, pack_fields
+
+Operand = TypeVar("Operand")
+Integers = Tensor | Sequence[Any]
+
+FLOATS = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+SPREADS = {"int4": 16 / 3, "int8": 256 / 3, "fp4": 3, "fp8": 100}  # about the rms of a random field's value
+
+
+def randn(*shape: int, scale: float = 1.0) -> Tensor:
+    """Values that every activation type holds exactly."""
+    return (torch.randn(shape) * scale).bfloat16().half().float()
+
+
+def weight(
+    kind: str,
+    rows: int,
+    columns: int,
+    group: int | None = None,
+    zeros: bool = False,
+    padded: int | None = None,
+    bias: bool = False,
+    experts: int | None = None,
+    gain: bool = False,
+) -> Weight:
+    """`kind` is one of FLOATS or of BITS. Without a `group`, a row has one scale.
+
+    With `padded`, the matrix stores that many columns: the inputs shuffled, and some that read nothing.
+    """
+    stack = (experts,) if experts else ()
+    perm, stored = None, padded or columns
+    if padded:
+        orders = torch.rand(*stack, padded).argsort(-1)
+        perm = torch.where(orders < columns, orders, -1).int()
+    extras = {"perm": perm, "bias": randn(rows) if bias else None}
+    if kind in FLOATS:
+        return Weight("plain", randn(*stack, rows, stored, scale=columns**-0.5).to(FLOATS[kind]), **extras)
+    bits = BITS[kind]
+    fields = torch.randint(1 << bits, (*stack, rows, stored), dtype=torch.uint8)
+    if kind == "fp8":
+        fields = without_nans(fields)
+    shape = (*stack, rows, stored // (group or stored))
+    scales = (torch.rand(shape) + 0.5) * torch.randn(shape).sign() * columns**-0.5 / SPREADS[kind]
+    points = torch.randint(1 << bits, shape, dtype=torch.uint8) if zeros else None
+    if gain:  # as in real files, the scales are then large: values times scales may not fit in fp16
+        extras["gain"] = (torch.rand(*stack, rows) + 0.5) * scales.abs().max() / 400
+        scales *= 400 / scales.abs().max()
+    scales = scales.abs().to(torch.float8_e4m3fn) if kind == "fp4" else scales.half()
+    return Weight(cast(Kind, kind), pack_fields(fields, bits), scales, points, **extras)
+
+
+def without_nans(codes: Tensor) -> Tensor:  # of E4M3
+    return torch.where(codes % 128 == 127, codes - 1, codes)
+
+
+def batch(
+    ops: Ops,
+    spans: Sequence[tuple[int, int, int]],
+    page_table: Integers | None = None,
+    slots: Integers | None = None,
+    tokens: Integers | None = None,
+    last_tokens: Integers | None = None,
+) -> Batch:
+    """spans: (row, first position, token count) for each sequence."""
+    counts = [count for _, _, count in spans]
+    rows = 1 + max(row for row, _, _ in spans)
+    return Batch(
+        tokens=ints(ops, [0] * sum(counts) if tokens is None else tokens),
+        positions=ints(ops, [p for _, first, count in spans for p in range(first, first + count)]),
+        rows=ints(ops, [row for row, _, count in spans for _ in range(count)]),
+        starts=ints(ops, [0, *accumulate(counts)]),
+        singles=next((i for i, count in enumerate(counts) if count > 1), len(counts)),
+        longest=max(counts),
+        page_table=ints(ops, [[0]] * rows if page_table is None else page_table),
+        slots=ints(ops, [0] * rows if slots is None else slots),
+        last_tokens=ints(ops, [0] * rows if last_tokens is None else last_tokens),
+    )
+
+
+def ints(ops: Ops, values: Integers) -> Tensor:
+    return ops.upload(torch.as_tensor(values, dtype=torch.int32))
+
+
+def activations(ops: Ops, x: Tensor) -> Tensor:
+    return ops.upload(x.to(ops.dtype))
+
+
+def poison(ops: Ops, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+    """Memory that an op must write before it reads."""
+    return ops.upload(torch.full(shape, torch.nan, dtype=dtype or ops.dtype))
+
+
+def on(ops: Ops, operand: Operand) -> Operand:
+    """A copy of a bundle of operands with its tensors on the backend's device."""
+    tensors = {name: ops.upload(value) for name, value in vars(operand).items() if torch.is_tensor(value)}
+    return cast(Operand, dataclasses.replace(cast(Any, operand), **tensors))

@@ -1,0 +1,139 @@
+// Device memory and pinned memory. Both are mapped host memory, which costs nothing until it is written.
+#include <sys/mman.h>
+
+#include <fstream>
+#include <map>
+
+#include "card.h"
+
+namespace {
+
+// Without values, nothing reads what is copied but the ranks' small votes. Skipping the rest lets a model of its
+// true size load into a few megabytes.
+constexpr size_t LARGEST_COPY_WITHOUT_VALUES = 1 << 20;
+
+auto& allocations = *new std::map<const void*, Allocation>;
+auto& taken = *new std::map<int, size_t>;  // by device
+
+size_t free_memory() { return machine().memory - machine().occupied - taken[current_device()]; }
+
+// A line for each change, from which a test reads the most that a card has held.
+void note_use(int device) {
+    std::ofstream(machine().folder + "/memory-" + std::to_string(device), std::ios::app) << taken[device] << "\n";
+}
+
+cudaError_t allocate(void** address, size_t size, int device) {
+    CHECK(enter_context());
+    CHECK(forbid_in_capture("an allocation"));
+    LOCK_STATE;
+    if (device != PINNED && !take_memory(size)) return report(cudaErrorMemoryAllocation);
+    *address = mmap(nullptr, size + 1, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (*address == MAP_FAILED) return refuse(cudaErrorMemoryAllocation, "the host is out of address space");
+    allocations[*address] = {static_cast<char*>(*address), size, device};
+    return cudaSuccess;
+}
+
+cudaError_t release(void* address) {
+    CHECK(forbid_in_capture("freeing memory"));
+    finish_work();
+    LOCK_STATE;
+    if (!address) return device_status();
+    auto found = allocations.extract(address);
+    if (!found) return refuse(cudaErrorInvalidValue, "freeing what was not allocated");
+    auto [start, size, device] = found.mapped();
+    munmap(start, size + 1);
+    if (device != PINNED) {
+        taken[device] -= size;
+        note_use(device);
+    }
+    return device_status();
+}
+
+bool is_skipped(size_t bytes) { return is_muted() || (!machine().values && bytes > LARGEST_COPY_WITHOUT_VALUES); }
+
+bool suits_direction(void* to, size_t to_bytes, const void* from, size_t from_bytes, cudaMemcpyKind direction) {
+    bool to_device = direction == cudaMemcpyHostToDevice || direction == cudaMemcpyDeviceToDevice;
+    bool from_device = direction == cudaMemcpyDeviceToHost || direction == cudaMemcpyDeviceToDevice;
+    return is_on_device(to, to_bytes) == to_device && is_on_device(from, from_bytes) == from_device;
+}
+
+}  // namespace
+
+std::optional<Allocation> find_allocation(const void* address) {
+    LOCK_STATE;
+    auto after = allocations.upper_bound(address);
+    if (after == allocations.begin()) return {};
+    Allocation found = std::prev(after)->second;
+    if (address >= found.start + found.size) return {};
+    return found;
+}
+
+bool is_on_device(const void* address, size_t bytes) {
+    auto found = find_allocation(address);
+    return found && found->device == current_device() &&
+           static_cast<const char*>(address) + bytes <= found->start + found->size;
+}
+
+bool take_memory(size_t bytes) {
+    LOCK_STATE;
+    if (bytes > free_memory()) return false;
+    taken[current_device()] += bytes;
+    note_use(current_device());
+    return true;
+}
+
+extern "C" {
+
+cudaError_t cudaMalloc(void** address, size_t size) { return allocate(address, size, current_device()); }
+cudaError_t cudaHostAlloc(void** address, size_t size, unsigned) { return allocate(address, size, PINNED); }
+cudaError_t cudaFree(void* address) { return release(address); }
+cudaError_t cudaFreeHost(void* address) { return release(address); }
+
+cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
+    CHECK(enter_context());
+    LOCK_STATE;
+    *free = free_memory();
+    *total = machine().memory;
+    return cudaSuccess;
+}
+
+cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes, const void* address) {
+    *attributes = {};
+    if (auto found = find_allocation(address)) {
+        attributes->type = found->device == PINNED ? cudaMemoryTypeHost : cudaMemoryTypeDevice;
+        attributes->device = found->device == PINNED ? current_device() : found->device;
+        attributes->devicePointer = const_cast<void*>(address);
+    }
+    return cudaSuccess;
+}
+
+cudaError_t cudaMemcpy2DAsync(void* to, size_t to_pitch, const void* from, size_t from_pitch, size_t width,
+                              size_t rows, cudaMemcpyKind direction, cudaStream_t stream) {
+    CHECK(enter_context());
+    if (!width || !rows) return cudaSuccess;
+    if (width > to_pitch || width > from_pitch) return refuse(cudaErrorInvalidPitchValue, "a copy's rows overlap");
+    if (!suits_direction(to, (rows - 1) * to_pitch + width, from, (rows - 1) * from_pitch + width, direction))
+        return refuse(cudaErrorInvalidValue, "a copy's addresses do not match its direction");
+    bool is_pageable = !find_allocation(to) || !find_allocation(from);
+    if (is_pageable && is_capturing(stream)) return spoil_capture(stream, "a copy of pageable memory");
+    if (is_skipped(width * rows)) rows = 0;
+    CHECK(submit(stream, "a copy", [=] {
+        for (size_t row = 0; row < rows; row++)
+            memmove(static_cast<char*>(to) + row * to_pitch, static_cast<const char*>(from) + row * from_pitch, width);
+    }));
+    if (is_pageable) finish_work();  // the caller may reuse such memory at once
+    return device_status();
+}
+
+cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind direction, cudaStream_t stream) {
+    return cudaMemcpy2DAsync(to, bytes, from, bytes, bytes, 1, direction, stream);
+}
+
+cudaError_t cudaMemsetAsync(void* to, int value, size_t bytes, cudaStream_t stream) {
+    CHECK(enter_context());
+    if (bytes && !is_on_device(to, bytes)) return refuse(cudaErrorInvalidValue, "a fill outside the card's memory");
+    if (is_skipped(bytes)) bytes = 0;
+    return submit(stream, "a fill", [=] { memset(to, value, bytes); });
+}
+
+}
