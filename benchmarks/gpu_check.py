@@ -1,119 +1,118 @@
-"""Run each part of the GPU check in a process of its own, under a time limit, and print one table."""
+"""`candelabra check --run` on the 35B model, then the tests and a profile, with one table and one log."""
 
 import argparse
 import json
-import os
-import signal
-import subprocess
+import re
 import sys
 import tempfile
 import time
-from contextlib import suppress
-from importlib.util import find_spec
+import tomllib
+from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
-from xml.etree import ElementTree
+
+from benchmarks.gpu_configs import MOE_GPTQ, SMALL
+from candelabra.cards import find_cards
+from candelabra.check_report import Report, Result
+from candelabra.errors import CandelabraError
 
 ROOT = Path(__file__).parents[1]
-COLUMNS = "part", "what", "result", "time", "GB/s", "of copy", "torch's time"
+COLUMNS = "part", "what", "result", "time", "tokens/s", "GB/s", "of copy", "torch's time"
 REHEARSED = "Rehearsed on the emulator at small sizes. These numbers are not speeds."
-ENGINE = ["torch", "msgspec", "numpy", "psutil"]
-TESTS = [*ENGINE, "pytest", "hypothesis", "transformers"]
-SERVER = ["httpx", "jinja2", "llguidance", "prometheus_client", "rich", "starlette", "uvicorn", "zmq"]
+TEST_PACKAGES = "pytest", "hypothesis", "transformers"
+MARGIN = 5  # seconds that `check --run` gets to end a part itself, before it is ended with it
 
 
 class Part(NamedTuple):
     seconds: int  # the parts' limits add up to less than eight minutes; what one leaves, the next may use
-    packages: list[str]
-    target: str  # a module of this folder, or what pytest takes
-    chosen: tuple[str, str] | None = None  # for pytest's -k: on a card, and in a rehearsal
+    packages: tuple[str, ...] = ()  # besides the package's own dependencies
+    tests: str = ""  # what pytest takes
+    chosen: tuple[str, str] = "", ""  # for pytest's -k: on a card, and in a rehearsal
 
 
 PARTS = {
-    "ops": Part(130, TESTS, "tests/ops", ("real-gpu", "test_rows and cuda-sm90")),
-    "graphs": Part(40, ENGINE, "gpu_graphs"),
-    "nccl": Part(40, ENGINE, "gpu_nccl"),
-    "server": Part(80, TESTS + SERVER, "tests/e2e/test_gpu_server.py", ("real_gpus", "two_emulated")),
-    "speed": Part(180, ENGINE, "gpu_speed"),
+    "kernels": Part(60),
+    "nccl": Part(45),
+    "graphs": Part(25),
+    "steps": Part(45),
+    "ops": Part(100, TEST_PACKAGES, "tests/ops", ("real-gpu", "test_rows and cuda-sm90")),
+    "server": Part(80, (*TEST_PACKAGES, "httpx"), "tests/e2e/test_gpu_server.py", ("real_gpus", "act_order")),
+    "speed": Part(120),
 }
 
 
-def run_part(name, rehearse, seconds):
-    """Its rows. It has failed unless it says otherwise."""
+def missing_packages(part: Part, rehearse: bool) -> list[str]:
+    """By the names that pip takes."""
+
+    def is_installed(name: str) -> bool:
+        return any(True for _ in metadata.distributions(name=name))
+
+    requirements = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    names = [*(re.split(r"[^\w-]", requirement)[0] for requirement in requirements), *part.packages]
+    missing = [name for name in names if not is_installed(name)]
+    if not rehearse and not any(map(is_installed, ("cupy-cuda12x", "cupy-cuda13x", "cupy"))):
+        missing.append("cupy-cuda13x or cupy-cuda12x")
+    return missing
+
+
+def command_for(name: str, rehearse: bool, seconds: float, log: Path, scratch: Path) -> list[str]:
     part = PARTS[name]
-    if missing := [
-        package for package in part.packages + ["cupy"] * (not rehearse) if not find_spec(package)
-    ]:
-        return [{"what": f"needs {', '.join(missing)}", "result": "skipped"}]
-    with tempfile.TemporaryDirectory() as folder:
-        report, log = Path(folder, "report"), Path(folder, "log")
-        if part.chosen:
-            workers = ["-n", "8"] if name == "ops" and find_spec("xdist") and not rehearse else []
-            command = ["pytest", "-q", part.target, "-k", part.chosen[rehearse], f"--junitxml={report}"]
-            command += ["-p", "no:cacheprovider", *workers]
-        else:
-            command = [f"benchmarks.{part.target}", str(report), *["--rehearse"] * rehearse]
-        status = execute([sys.executable, "-m", *command], log, seconds)
-        rows = (read_tests if part.chosen else read_rows)(report.read_text()) if report.exists() else []
-        if status != 0 or not rows:
-            output = log.read_text(errors="replace")
-            print(output[-8000:], file=sys.stderr)
-            last = "".join(output.strip().splitlines()[-1:])
-            rows.append({"what": f"ran past {seconds:.0f} s" if status is None else last, "result": "FAILED"})
-        return rows
+    if part.tests:
+        return ["benchmarks.gpu_tests", str(ROOT / part.tests), part.chosen[rehearse]]
+    if name == "speed":
+        return ["benchmarks.gpu_speed", *["--rehearse"] * rehearse]
+    sizes = SMALL if rehearse else {} if name == "steps" else {"num_hidden_layers": 4}
+    (scratch / "config.json").write_text(json.dumps(MOE_GPTQ | sizes))
+    flags = ["--w", scratch, "--part", name, "--output", log, "--time-limit", max(1, int(seconds - MARGIN))]
+    if rehearse:
+        flags += ["--d", "0,1" if name == "nccl" else "0", "--max-num-seqs", 2, "--max-num-batched-tokens", 8]
+    else:
+        flags += ["--d", ",".join(map(str, range(card_count())))]
+    return ["tests.e2e.emulated" if rehearse else "candelabra", "check", "--run", *map(str, flags)]
 
 
-def execute(command, log, seconds):
-    """The exit status, or None if it ran out of time. Nothing that it started is left."""
-    with log.open("wb") as file:
-        process = subprocess.Popen(command, cwd=ROOT, stdout=file, stderr=file, start_new_session=True)
+def card_count() -> int:
     try:
-        return process.wait(seconds)
-    except subprocess.TimeoutExpired:
-        return None
-    finally:
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
+        return max(1, len(find_cards()))
+    except CandelabraError:  # the part will say why
+        return 1
 
 
-def read_rows(report):
-    return [json.loads(line) for line in report.splitlines()]
+def run_part(report: Report, name: str, rehearse: bool, seconds: float) -> list[Result]:
+    if missing := missing_packages(PARTS[name], rehearse):
+        return [Result("skipped", f"needs {', '.join(missing)}", {})]
+    with tempfile.TemporaryDirectory() as scratch:
+        command = command_for(name, rehearse, seconds, report.path, Path(scratch))
+        results = report.run(f"gpu_check: {name}", [sys.executable, "-m", *command], seconds)
+    # The model was not chosen for this card.
+    return [each._replace(outcome="skipped") if "the model needs" in each.what else each for each in results]
 
 
-def read_tests(report):
-    outcomes = {"passed": 0, "skipped": 0, "FAILED": 0}
-    for case in ElementTree.fromstring(report).iter("testcase"):
-        tags = {child.tag for child in case}
-        outcomes[
-            "FAILED" if tags & {"failure", "error"} else "skipped" if "skipped" in tags else "passed"
-        ] += 1
-    return [{"what": f"tests: {count}", "result": result} for result, count in outcomes.items() if count]
-
-
-def table(rows):
+def table(rows: list[dict[str, str]]) -> str:
     cells = [COLUMNS, ["---"] * len(COLUMNS), *([row.get(name, "") for name in COLUMNS] for row in rows)]
     return "".join(f"| {' | '.join(line)} |\n" for line in cells)
 
 
-def main():
+def main() -> int:
     parser = argparse.ArgumentParser(prog="scripts/gpu_check", description="Test and time the GPU path.")
     parser.add_argument("--part", action="append", choices=PARTS, help="only this one; may be repeated")
     parser.add_argument("--rehearse", action="store_true", help="on the emulator, at small sizes")
-    parser.add_argument("--output", type=Path, metavar="FILE", help="write the table here too")
+    parser.add_argument("--output", type=Path, metavar="FILE", help="write the table here, and FILE.log")
     args = parser.parse_args()
-    rows, deadline = [], time.monotonic()
+    report = Report(Path(f"{args.output or 'gpu_check'}.log").absolute())
+    rows, text, deadline = [], "", time.monotonic()
     for name in args.part or PARTS:
-        print(f"{name}...", file=sys.stderr)
+        print(f"{name}... (its log is in {report.path})", file=sys.stderr)
         deadline += PARTS[name].seconds * (20 if args.rehearse else 1)
-        rows += [row | {"part": name} for row in run_part(name, args.rehearse, deadline - time.monotonic())]
-    text = f"{REHEARSED}\n\n" * args.rehearse + table(rows)
+        for outcome, what, figures in run_part(report, name, args.rehearse, deadline - time.monotonic()):
+            rows.append({"part": name, "what": what, "result": outcome, **figures})
+        text = f"{REHEARSED}\n\n" * args.rehearse + table(rows)
+        if args.output:
+            args.output.write_text(text)
     print(text, end="")
-    if args.output:
-        args.output.write_text(text)
-    results = {row["result"] for row in rows}
-    sys.exit(1 if "FAILED" in results else 3 if "skipped" in results else 0)
+    outcomes = {row["result"] for row in rows}
+    return 1 if "FAILED" in outcomes else 3 if "skipped" in outcomes else 0
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

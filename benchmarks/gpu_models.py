@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 
+from benchmarks.gpu_configs import DENSE, MOE
 from candelabra.comm.collectives import Alone
 from candelabra.limits import PAGE
 from candelabra.models.cache import Cache
@@ -13,53 +14,8 @@ from candelabra.models.config import read_config
 from candelabra.models.decoder import Decoder
 from candelabra.models.generated import PLAIN, Generated, Scheme
 from candelabra.models.loader import Loader
-from tests.ops import cases
+from candelabra.ops.reference import random_inputs
 
-QWEN = {
-    "vocab_size": 248320,
-    "max_position_embeddings": 262144,
-    "head_dim": 256,
-    "linear_num_key_heads": 16,
-    "linear_key_head_dim": 128,
-    "linear_value_head_dim": 128,
-    "rope_theta": 1e7,
-}
-MOE = QWEN | {
-    "model_type": "qwen3_5_moe",
-    "hidden_size": 2048,
-    "num_hidden_layers": 40,
-    "num_attention_heads": 16,
-    "num_key_value_heads": 2,
-    "linear_num_value_heads": 32,
-    "num_experts": 256,
-    "num_experts_per_tok": 8,
-    "moe_intermediate_size": 512,
-    "shared_expert_intermediate_size": 512,
-}
-DENSE = QWEN | {
-    "model_type": "qwen3_5",
-    "hidden_size": 5120,
-    "num_hidden_layers": 64,
-    "num_attention_heads": 24,
-    "num_key_value_heads": 4,
-    "linear_num_value_heads": 48,
-    "intermediate_size": 17408,
-}
-SMALL = {
-    "vocab_size": 512,
-    "hidden_size": 256,
-    "num_hidden_layers": 2,
-    "full_attention_interval": 2,
-    "num_attention_heads": 2,
-    "num_key_value_heads": 1,
-    "linear_num_key_heads": 1,
-    "linear_num_value_heads": 2,
-    "intermediate_size": 256,
-    "num_experts": 8,
-    "num_experts_per_tok": 2,
-    "moe_intermediate_size": 128,
-    "shared_expert_intermediate_size": 128,
-}
 MIXERS = "self_attn.", "in_proj_qkv", "in_proj_z", "out_proj"
 # By name: the sizes, and each format with parts of the names of the modules that have it.
 MODELS = {
@@ -102,7 +58,7 @@ class Steps:
         """`count` random tokens for each sequence, from position `first` on."""
         tokens = torch.randint(self.model.config.vocab, [sequences * count])
         spans = [(1 + index, first, count) for index in range(sequences)]
-        return cases.batch(self.ops, spans, self._pages, torch.arange(len(self._pages)), tokens)
+        return random_inputs.batch(self.ops, spans, self._pages, torch.arange(len(self._pages)), tokens)
 
     def program(self, batch):
         """Runs the batch, and returns the logits of as many tokens as it has sequences."""

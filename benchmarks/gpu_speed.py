@@ -9,15 +9,18 @@ from functools import partial
 import torch
 
 from benchmarks import gpu_torch
-from benchmarks.gpu_bench import REHEARSING, open_platform, report, seconds, show_time, verdict
-from benchmarks.gpu_models import MODELS, SMALL, Steps, generate
+from benchmarks.gpu_bench import REHEARSING, open_platform, seconds
+from benchmarks.gpu_configs import SMALL
+from benchmarks.gpu_models import MODELS, Steps, generate
+from candelabra.check_report import announce, verdict
+from candelabra.daemon.timing import show_time
 from candelabra.limits import MAX_LOGIT_BIAS, MAX_LOGPROBS
+from candelabra.ops.cuda.trace import trace
 from candelabra.ops.cuda.tuning import CANDIDATES, Tuning
 from candelabra.ops.operands import Picks, SamplingTables
 from candelabra.ops.reference.random_inputs import on
 
 CONTEXT, BATCH = (24, 2) if REHEARSING else (2048, 16)
-OPS = "embed", "add_norm", "linear", "mlp", "add_norm_moe", "attention", "delta_net", "sample"
 
 
 def copy_bandwidth(ops):
@@ -42,27 +45,15 @@ def sampler(ops, vocab):
     return lambda: ops.sample(*operands)
 
 
-class Spy:
-    """Stands before a backend's ops. It must be there before a model is, since layers keep hold of them."""
-
-    def __init__(self, ops):
-        self._calls = None
-        for op in OPS:
-            setattr(ops, op, partial(self._call, op, getattr(ops, op)))
-
-    def calls_in(self, program):
-        """The arguments of each op that the program would call, by op and label."""
-        calls = self._calls = defaultdict(list)
+def calls_in(ops, program):
+    """The arguments of each op that the program calls, by op and label."""
+    by_label = defaultdict(list)
+    with trace(ops) as calls:
         program()
-        self._calls = None
-        return calls
-
-    def _call(self, op, method, *arguments, **named):
-        arguments = *arguments, *named.values()
-        if self._calls is None:
-            return method(*arguments)
+    for op, arguments, _ in calls:
         widths = f" {arguments[1].shape[1]} to {arguments[0].shape[1]}" if op == "linear" else ""
-        self._calls[op, op + widths].append(arguments)
+        by_label[op, op + widths].append(arguments)
+    return by_label
 
 
 def bytes_moved(op, arguments):
@@ -107,7 +98,7 @@ def time_ops(ops, label, calls, decoding, bandwidth):
         cells = timing(duration, bytes_moved(op, each[0]) * decoding, bandwidth)
         if theirs := gpu_torch.seconds_for(ops, op, each[0], CONTEXT):
             cells["torch's time"] = show_time(theirs)
-        report(f"{label}: {name}, each of {len(each)}", "timed", cells)
+        announce("timed", f"{label}: {name}, each of {len(each)}", cells)
 
 
 def time_candidates(ops, label, steps, program, moved, bandwidth):
@@ -116,11 +107,11 @@ def time_candidates(ops, label, steps, program, moved, bandwidth):
         steps.compile(program)
         finite, duration = program().isfinite().all(), seconds(ops.record(program))
         changes = (f"{k}={v}" for k, v in ops.tuning._asdict().items() if v != getattr(Tuning(), k))
-        report(f"{label}, with {' '.join(changes)}", verdict(finite), timing(duration, moved, bandwidth))
+        announce(verdict(finite), f"{label}, with {' '.join(changes)}", timing(duration, moved, bandwidth))
     ops.tuning = Tuning()
 
 
-def time_model(ops, spy, name, bandwidth):
+def time_model(ops, name, bandwidth):
     model = generate(name, ops, **SMALL if REHEARSING else {})
     steps = Steps(model, BATCH, CONTEXT)
     programs = {
@@ -137,26 +128,26 @@ def time_model(ops, spy, name, bandwidth):
             what.startswith("decode of 1 "),
         )
         finite = program().isfinite().all()
-        calls = spy.calls_in(program)
+        calls = calls_in(ops, program)
         moved = sum(bytes_moved(op, arguments) for (op, _), each in calls.items() for arguments in each)
         duration = seconds(ops.record(program) if decoding else program)
-        report(f"{label}, with finite logits", verdict(finite), timing(duration, moved * single, bandwidth))
+        announce(verdict(finite), f"{label}, with finite logits", timing(duration, moved * single, bandwidth))
         if single:
             time_candidates(ops, label, steps, program, moved, bandwidth)
         if single or not decoding:
             time_ops(ops, label, calls, decoding, bandwidth)
-    time_ops(ops, f"{name}, top-k 20 and top-p 0.95", spy.calls_in(sample), True, bandwidth)
+    time_ops(ops, f"{name}, top-k 20 and top-p 0.95", calls_in(ops, sample), True, bandwidth)
 
 
 def main():
     ops = open_platform().ops
-    spy, bandwidth = Spy(ops), copy_bandwidth(ops)
-    report(f"copy on {ops.description}", "timed", {"GB/s": f"{bandwidth / 1e9:.0f}"})
+    bandwidth = copy_bandwidth(ops)
+    announce("timed", f"copy on {ops.description}", {"GB/s": f"{bandwidth / 1e9:.0f}"})
     for name in MODELS:
         try:
-            time_model(ops, spy, name, bandwidth)
+            time_model(ops, name, bandwidth)
         except torch.OutOfMemoryError:
-            report(f"{name}: it does not fit on this card", "skipped")
+            announce("skipped", f"{name}: it does not fit on this card")
 
 
 if __name__ == "__main__":

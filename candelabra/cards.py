@@ -24,7 +24,7 @@ class Cuda(NamedTuple):
 
 
 OLDEST_ARCH = 70
-# By major version, the preferred one first. The `cuda12` extra holds CUDA 12.8, whose NVRTC lists these cards.
+# By major version, the preferred one first. The cards of CUDA 12 are those of NVRTC 12.8, as in its extra.
 CUDA = {
     13: Cuda(driver=580, archs=range(75, 1000)),
     12: Cuda(driver=525, archs={70, 72, 75, 80, 86, 87, 89, 90, 100, 101, 120}),

@@ -11,6 +11,12 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+@pytest.fixture
+def one_core(monkeypatch):
+    """For a rank in this process, which would give torch a thread for each core."""
+    monkeypatch.setattr("candelabra.daemon.host.usable_cores", lambda: 1)
+
+
 @pytest.fixture(scope="session")
 def real_configs():
     """The configs, templates and tensor tables of the real checkpoints."""

@@ -17,8 +17,8 @@ from candelabra.settings import Settings
 log = logging.getLogger("candelabra")
 ABOUT = {
     "serve": "Serve a language model over HTTP. The word `serve` is optional; other commands: check, bench.",
-    "check": "Say whether these flags would start a server, and with what memory; or with --run, test and time "
-    "the GPUs. No weight is loaded.",
+    "check": "Say whether these flags would start a server, and with what memory; or with --run, test and "
+    "time the GPUs. No weight is loaded.",
     "bench": "Measure the latency and throughput of any OpenAI-compatible server.",
 }
 

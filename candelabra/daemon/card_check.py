@@ -1,4 +1,4 @@
-"""One rank's process in one part of `candelabra check --run`. It reads a `Launch`, and announces its results."""
+"""A rank's process in one part of `candelabra check --run`. It reads a `Launch`, and announces results."""
 
 import faulthandler
 import os

@@ -150,8 +150,8 @@ class GpuPlatform:
             self._cuda.graphs = False
             runner.forget_recordings()
             self.notices.append(
-                f"self-check on {self._gpu.name}: {self.graph_fault}. Kernels are launched one by one instead, "
-                "which is slower"
+                f"self-check on {self._gpu.name}: {self.graph_fault}. Kernels are launched one by one "
+                "instead, which is slower"
             )
         runner.rehearse_decoding(recorded=True)  # a graph's first replay uploads it
         self._gpu.memory()  # waits, so that a fault surfaces before "ready"

@@ -5,12 +5,12 @@ from candelabra.daemon.votes import on_any_rank
 from candelabra.errors import CandelabraError, summarize
 
 STEPS = 3  # tokens and positions change at each, which shows a graph that has frozen either
-# Two ranks have only one way to add. Among more, NCCL may choose another order for a graph, which rounds otherwise.
+# Two ranks have only one way to add. Among more, NCCL may add in another order for a graph.
 TOLERANCE_AMONG_MANY = 0.05
 
 
 def find_graph_fault(runner: Runner) -> str:
-    """What is wrong with graphs, if anything. All ranks call this, and either all find a fault or none does."""
+    """What is wrong with graphs, if anything. All ranks call this, and all find a fault or none does."""
     ops, group, fault = runner.ops, runner.model.group, ""
     try:
         runner.decode(1)

@@ -29,7 +29,7 @@ class Platform(Protocol):
         """A new backend that allocates as `ops` does, but on `meta`, and computes nothing."""
 
     def prepare(self, rehearsed: Runner, meet: Program) -> None:
-        """Get ready the kernels that this runner's rehearsal used on a stand-in. `meet` waits for all ranks."""
+        """Prepare the kernels that this runner's rehearsal used on a stand-in. `meet` waits for all ranks."""
 
     def check_kernels(self, rehearsed: Runner) -> None:
         """Hold those kernels to the reference. This waits for no other rank."""

@@ -80,7 +80,7 @@ def time_all_reduce(ops: Ops, group: Collectives) -> Iterator[tuple[str, Figures
 
 
 def time_steps(runner: Runner, capacity: Capacity) -> Iterator[tuple[str, bool, Figures]]:
-    """Prefill some sequences, then decode one and all. Yields what ran, and whether its logits were finite."""
+    """Prefill some sequences, then decode one and all. Yields what ran, and whether logits were finite."""
     reply = min(REPLY, capacity.max_model_len // 4)
     length = min(PROMPT, capacity.max_num_batched_tokens, capacity.max_model_len - 2 * reply)
     pages = (length + 2 * reply + PAGE - 1) // PAGE  # for each sequence

@@ -44,6 +44,7 @@ def _compile(folder: Path, users: list[Path]) -> Path:
     objects = list(folder.glob("*.o"))
     # A function that the card lacks would reach the real library, and crash there without a word.
     lacking = _symbols("--dynamic", "--undefined-only", *users) - _symbols("--defined-only", *objects)
+    lacking -= {"cudnnGetVersion", "cudnnGetErrorString"}  # the real ones need no card
     (folder / "lacking.cpp").write_text(_failing_stubs(sorted(lacking)))
     compiler(
         "-shared", "-Wl,-soname,libcuda.so.1", "-Wl,-Bsymbolic", "lacking.cpp", *objects, "-o", "card.so"

@@ -1,7 +1,6 @@
-"""A GPU rank's start-up, on the emulator and with cards that are only described."""
+"""A GPU rank's start-up, on the emulator."""
 
-import sys
-from types import SimpleNamespace
+from unittest.mock import MagicMock
 
 import pytest
 import torch
@@ -11,61 +10,13 @@ from candelabra.daemon import gpu, startup
 from candelabra.daemon.status import Status
 from candelabra.errors import CandelabraError
 from candelabra.models.decoder import Decoder
-from candelabra.ops.cuda import driver
-from candelabra.ops.cuda.driver import Card
+from candelabra.ops.cuda.driver import AbsentGpu
 from candelabra.settings import Settings
-from tests.daemon.emulated import EmulatedCard, EmulatedPlatform
 from testkit.emulator import EmulatorError
+from tests.daemon.emulated import EmulatedCard, EmulatedPlatform
 from tests.models import small
 
-T4, V100 = Card("T4", 75, (13, 0)), Card("V100", 70, (13, 0))
-
-
-@pytest.fixture
-def machine(monkeypatch):
-    def install(card, torch_cuda, cupy_cuda):
-        monkeypatch.setattr(gpu, "find_card", lambda index: card)
-        monkeypatch.setattr(torch.version, "cuda", torch_cuda)
-        cupy = cupy_cuda and SimpleNamespace(get_build_version=lambda: cupy_cuda)
-        monkeypatch.setitem(sys.modules, "cupy.cuda.driver", cupy)
-        monkeypatch.setattr(gpu, "Gpu", lambda index: "opened")
-
-    return install
-
-
-@pytest.mark.parametrize(
-    "card, torch_cuda, cupy_cuda, message",
-    [
-        (Card("P40", 61, (12, 4)), "12.6", 12090, r"needs sm_70 or newer.*use another card"),
-        (Card("T4", 75, (11, 8)), "12.6", 12090, r"driver 525 .*update the driver"),
-        (Card("T4", 75, (12, 4)), "13.0", 13000, r"needs driver 580 .*torch built for CUDA 12.*\[cuda12\]"),
-        (T4, None, 13000, r"built without CUDA: .*\[cuda13\]; or run with --cpu"),
-        (V100, None, 13000, r"built without CUDA: .*\[cuda12\]"),
-        (V100, "13.0", 13000, r"cannot compile for sm_70.*`cuda12` extra"),
-        (T4, "12.6", None, r"CuPy cannot be imported.*\[cuda12\]"),
-        (T4, "13.0", 12090, r"CuPy for CUDA 12: uninstall cupy-cuda12x.*\[cuda13\]"),
-    ],
-)
-def test_a_mismatch_names_the_card_the_need_and_the_remedy(machine, card, torch_cuda, cupy_cuda, message):
-    machine(card, torch_cuda, cupy_cuda)
-    about = rf"GPU 3 \({card.name}, sm_{card.arch}, driver for CUDA {card.driver[0]}\.{card.driver[1]}\)"
-    with pytest.raises(CandelabraError, match=f"^{about}: .*{message}"):
-        gpu.open_gpu(3)
-
-
-@pytest.mark.parametrize("installed", [(T4, "13.0", 13000), (V100, "12.6", 12090)])
-def test_versions_that_agree_pass(machine, installed):
-    machine(*installed)
-    assert gpu.open_gpu(0) == "opened"
-
-
-def test_without_a_driver_the_cpu_is_offered(monkeypatch):
-    def missing(name):
-        raise OSError(name)
-
-    monkeypatch.setattr(driver.ctypes, "CDLL", missing)
-    with pytest.raises(CandelabraError, match=r"needs an NVIDIA driver.*--cpu"):
-        gpu.open_gpu(0)
+pytestmark = pytest.mark.usefixtures("one_core")
 
 
 @pytest.fixture(scope="module")
@@ -79,7 +30,6 @@ def start(llama, monkeypatch, tmp_path):
         limits = {"max_num_seqs": 2, "max_num_batched_tokens": 4} | changes
         settings = Settings(model=str(llama), cpu=False, **limits)
         monkeypatch.setattr(startup, "open_platform", lambda launch: EmulatedPlatform(settings, 0, card))
-        monkeypatch.setattr(torch, "set_num_threads", lambda count: None)
         return startup.start(Launch(settings, 0, str(tmp_path)), status or Status())
 
     return run
@@ -132,4 +82,12 @@ def test_a_step_that_a_graph_could_not_replay_stops_the_start(start, monkeypatch
 
     monkeypatch.setattr(Decoder, "forward", faulty)
     with pytest.raises((EmulatorError, CandelabraError), match=fault):
-        start(EmulatedCard())
+        start(EmulatedCard(), self_check=False)
+
+
+def test_the_cache_leaves_room_for_the_towers_scratch_which_the_driver_shows_as_free():
+    settings, runner = Settings(model="", cpu=False), MagicMock(largest_step=[4])
+    platform = gpu.GpuPlatform(settings, 0, AbsentGpu(86, size=10 << 30))
+    runner.model.tower.scratch_bytes, before = 100 << 20, platform.room(settings)
+    platform.rehearse(runner)
+    assert before - platform.room(settings) == 100 << 20

@@ -5,9 +5,9 @@ import pytest
 from candelabra.comm.messages import Sampling
 from candelabra.ops.cuda.backend import CudaOps
 from candelabra.runtime.request import Request
+from testkit.emulator import Emulator
 from tests.daemon.local import Local, load_model
 from tests.daemon.test_exactness import OPTIONS, replies
-from testkit.emulator import Emulator
 
 # Two replies repeat one token, so each soon wants 8 drafts a step. The others reject some of theirs.
 REPEATING = [([token] * 4, {"temperature": 0, "logit_bias": {token: 100.0}}) for token in (64, 65)]

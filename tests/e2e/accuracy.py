@@ -43,7 +43,7 @@ def run(server, prompt, echo=True, max_tokens=32, **options):
     return Run(tokens, usage["prompt_tokens"], logprobs, usage["prompt_tokens_details"]["cached_tokens"])
 
 
-def check(result, oracle, label):
+def check(result, oracle, label, bound=BOUND):
     errors = result.errors(oracle)
     print(f"{label}: mean logprob error {', '.join(f'{error:.4f}' for error in errors)}")
-    assert max(errors) < BOUND
+    assert max(errors) < bound

@@ -39,14 +39,14 @@ class Server:
         """For `wait_for_log`, where an earlier event may have left the same line."""
         return len(self.log())
 
-    def wait_for_log(self, pattern, since=0):
+    def wait_for_log(self, pattern, since=0, seconds=300):
         def found():
             alive = self.process.poll() is None
             match = re.search(pattern, self.log()[since:])
             assert match or alive, f"the server exited:\n{self.log()}"
             return match
 
-        return wait_until(found, pattern)
+        return wait_until(found, pattern, seconds)
 
     @property
     def url(self):

@@ -1,10 +1,13 @@
 """`scripts/gpu_check`, kept working for the day when there is a card."""
 
+import json
 import subprocess
+import sys
 
 import pytest
 
-from benchmarks import gpu_check, gpu_models, gpu_speed
+from benchmarks import gpu_check, gpu_configs, gpu_models
+from candelabra.check_report import Report
 from candelabra.comm.collectives import Alone
 from candelabra.daemon.shapes import Ledger, ShapeOps
 from candelabra.models.config import read_config
@@ -12,6 +15,16 @@ from candelabra.models.decoder import Decoder
 from candelabra.models.generated import Generated
 from candelabra.models.loader import Loader
 from candelabra.ops.cuda.tuning import Tuning
+
+PROFILED = "embed", "add_norm", "linear", "mlp", "add_norm_moe", "attention", "delta_net", "sample"
+CRASHING = """
+import os, signal
+
+def test_before(): pass
+def test_that_fails(): assert 1 == 2
+def test_that_crashes(): os.kill(os.getpid(), signal.SIGKILL)
+def test_after(): pass
+"""
 
 
 @pytest.mark.slow
@@ -21,26 +34,36 @@ def test_the_rehearsal_passes_every_part(tmp_path):
     assert result.returncode == 0, result.stdout + result.stderr
     table = (tmp_path / "table.md").read_text()
     assert "not speeds" in table
+    assert "test_rows.py::" in (tmp_path / "table.md.log").read_text()
     rows = [line.split(" | ") for line in table.splitlines()]
-    assert {row[0][2:] for row in rows if "passed" in row} == set(gpu_check.PARTS)
+    assert {row[0][2:] for row in rows if {"passed", "timed"} & set(row)} == set(gpu_check.PARTS)
     assert all(f"{name}, decode of 1" in table for name in gpu_models.MODELS)
-    assert all(f": {op}" in table for op in gpu_speed.OPS)
+    assert all(f": {op}" in table for op in PROFILED)
     assert all(f"with {name}=" in table for name in Tuning._fields)
 
 
-@pytest.mark.parametrize(
-    "part, result, what",
-    [
-        (gpu_check.Part(9, ["no_such_package"], "gpu_graphs"), "skipped", "needs no_such_package"),
-        (gpu_check.Part(9, [], "no_such_part"), "FAILED", "No module named"),
-        (gpu_check.Part(0, [], "gpu_graphs"), "FAILED", "ran past 0 s"),
-    ],
-)
-def test_a_part_that_did_not_run_has_not_passed(monkeypatch, part, result, what):
-    monkeypatch.setitem(gpu_check.PARTS, "graphs", part)
-    [row] = gpu_check.run_part("graphs", True, part.seconds)
-    assert row["result"] == result
-    assert what in row["what"]
+def test_a_part_names_every_package_that_it_lacks(monkeypatch, tmp_path):
+    project = '[project]\ndependencies = ["pyzmq>=26", "huggingface_hub>=1,<3", "not-installed>=1"]'
+    (tmp_path / "pyproject.toml").write_text(project)
+    monkeypatch.setattr(gpu_check, "ROOT", tmp_path)
+    monkeypatch.setitem(gpu_check.PARTS, "ops", gpu_check.Part(9, ("pytest", "nor-this")))
+    [result] = gpu_check.run_part(Report(tmp_path / "log"), "ops", True, 9)
+    assert result[:2] == ("skipped", "needs not-installed, nor-this")
+
+
+def test_the_tests_go_on_after_one_has_ended_its_process(tmp_path):
+    (tmp_path / "test_crash.py").write_text(CRASHING)
+    report, command = (
+        Report(tmp_path / "log"),
+        [sys.executable, "-m", "benchmarks.gpu_tests", str(tmp_path), ""],
+    )
+    results = report.run("ops", command, 120, environment={"PYTHONPATH": str(gpu_check.ROOT)})
+    assert [(result.outcome, result.what.rpartition("::")[2]) for result in results] == [
+        ("FAILED", "test_that_fails"),
+        ("FAILED", "test_that_crashes"),
+        ("passed", "test_crash.py: 1 tests"),
+    ]
+    assert "assert 1 == 2" in report.path.read_text()
 
 
 def test_the_limits_add_up_to_less_than_eight_minutes():
@@ -55,3 +78,13 @@ def test_the_generated_models_are_the_real_ones(real_configs, name):
         first, second = (Decoder(load, Alone()) for load in (ours, real))
     assert ours.weight_bytes == real.weight_bytes
     assert first.cache_entries == second.cache_entries
+
+
+def test_the_model_for_check_run_is_the_real_one(real_configs, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(gpu_configs.MOE_GPTQ))
+    configs = map(read_config, (tmp_path, real_configs / "Qwen3.5-35B-A3B-GPTQ-Int4"))
+    ours, real = (Loader(config, Generated(config), ShapeOps()) for config in configs)
+    with Ledger():
+        for load in ours, real:
+            Decoder(load, Alone(), drafts=1)
+    assert ours.weight_bytes == real.weight_bytes

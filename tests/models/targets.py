@@ -73,7 +73,7 @@ def pool(suffix, dtype):
     return memoryview(values.to(DTYPES[dtype]).view(torch.uint8).numpy())
 
 
-def write_shard(path, entries, sparse):
+def write_shard(path, entries, written):
     header, end = {}, 0
     for name, dtype, shape in entries:
         start, end = end, end + nbytes(dtype, shape)
@@ -82,15 +82,17 @@ def write_shard(path, entries, sparse):
     text += b" " * (-len(text) % 8)
     with path.open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
-        for name, dtype, shape in () if sparse else entries:
+        for name, dtype, shape in filter(lambda entry: entry[0].endswith(written), entries):
+            file.seek(8 + len(text) + header[name]["data_offsets"][0])
             data, size = pool(name.rpartition(".")[2], dtype), nbytes(dtype, shape)
             for start in range(0, size, len(data)):
                 file.write(data[: size - start])
         file.truncate(8 + len(text) + end)
 
 
-def write(target, folder, layers=None, sparse=False):
-    """Sparse files hold every tensor but no data. Otherwise the text model has generated weights."""
+def write(target, folder, layers=None, sparse=False, written=()):
+    """The text model gets generated weights. Sparse files hold every tensor instead, but data only for those
+    whose names have one of the `written` endings."""
     config = config_json(target)
     layers = layers or config["text_config"]["num_hidden_layers"]
     config["text_config"] |= {"num_hidden_layers": layers, "layer_types": layer_types(layers)}
@@ -100,7 +102,8 @@ def write(target, folder, layers=None, sparse=False):
         shards.setdefault(f"model-{filled // SHARD:05}.safetensors", []).append(entry)
         filled += nbytes(*entry[1:])
     for file, entries in shards.items():  # as safetensors orders them: the widest types first
-        write_shard(folder / file, sorted(entries, key=lambda entry: -DTYPES[entry[1]].itemsize), sparse)
+        entries.sort(key=lambda entry: -DTYPES[entry[1]].itemsize)
+        write_shard(folder / file, entries, written if sparse else "")
     homes = {name: file for file, entries in shards.items() for name, *_ in entries}
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": homes}))
     return len(homes), filled

@@ -32,5 +32,7 @@ BACKENDS = {
     # Before Ampere: fp16, and no cp.async. The second runs its blocks and warps last to first.
     "cuda-sm75": lambda: CudaOps(Emulator(75, multiprocessors=40)),
     "cuda-sm90": lambda: CudaOps(Emulator(90, multiprocessors=132, reverse=True)),
+    # From sm_100 on, NVRTC has another compiler behind it.
+    "cuda-sm120": lambda: CudaOps(Emulator(120, multiprocessors=170)),
     "real-gpu": real_gpu,
 }

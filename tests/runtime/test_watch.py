@@ -76,8 +76,14 @@ def test_the_first_collective_is_timed_from_the_last_rank_to_come():
     ranks = Ranks("connecting", "downloading")
     ranks.live(2 * limits.STALLED_START)
     ranks.phases = ["preparing", "connecting"]
-    assert limits.CONNECTING < 30
     ranks.fail_after(limits.CONNECTING, "rank 1: the first all-reduce.*IOMMU or ACS")
+
+
+def test_a_slow_first_collective_gets_advice_and_more_time(caplog):
+    ranks = Ranks("connecting", "connecting")
+    ranks.live(120)
+    [warning] = caplog.messages
+    assert "NCCL_P2P_DISABLE=1" in warning
 
 
 def test_a_start_that_stands_still_ends():

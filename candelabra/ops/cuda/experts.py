@@ -168,7 +168,10 @@ def _batch(ops: CudaOps, out: Tensor, x: Tensor, moe: Moe, routing: Routing) -> 
 
     most = min(pairs, pairs // matmul.BATCH_TOKENS + moe.count)  # each expert may leave a group partly empty
     groups = ops.buffer("moe.groups", most, 2 + size, dtype=torch.int32)
-    ops.launch("batch_route.cu", "group_pairs", variant, 1, 1024, groups, most, size, routing.chosen, pairs)
+    if not matmul.avoids_own_kernel(ops, tokens):  # cuBLAS takes the experts one by one
+        ops.launch(
+            "batch_route.cu", "group_pairs", variant, 1, 1024, groups, most, size, routing.chosen, pairs
+        )
 
     stride = columns + -columns % 8
     results, shared = ops.buffer("moe.results", pairs, stride), None

@@ -97,6 +97,11 @@ class Launcher:
         finally:
             self._watched = outer
 
+    def note(self, kernel: Kernel) -> None:
+        """For `watch`: a library has launched one of its own."""
+        if self._watched is not None:
+            self._watched.append(kernel)
+
     @property
     def loaded(self) -> list[Kernel]:
         return list(self._loaded)

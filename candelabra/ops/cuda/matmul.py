@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor
 
-from candelabra.ops.cuda.compiler import Define
+from candelabra.ops.cuda.compiler import Define, Variant
+from candelabra.ops.cuda.launcher import Kernel
 from candelabra.ops.cuda.packing import CHUNK, TILE, Packed
 from candelabra.ops.cuda.paths import Path
 from candelabra.ops.cuda.signature import Argument
@@ -30,6 +31,7 @@ WIDENED_ROWS = 1024  # of a matrix that cuBLAS gets in fp32 at a time
 DECODE_WARPS = 8
 BATCH_TOKENS, BATCH_TILES = 64, 8  # what a block of the batch kernel multiplies
 BATCH_SUMS = BATCH_TOKENS * BATCH_TILES * TILE
+CUBLAS = Kernel(Variant("cuBLAS"), "torch.mm")
 
 
 class Routes(NamedTuple):
@@ -113,6 +115,10 @@ def capacity(tokens: int) -> int:
     return 8 if tokens <= 8 else DECODE_TOKENS if tokens <= DECODE_TOKENS else BATCH_TOKENS
 
 
+def avoids_own_kernel(ops: CudaOps, tokens: int) -> bool:
+    return (Path.DECODE_MATMUL if tokens <= DECODE_TOKENS else Path.BATCH_MATMUL) in ops.avoided
+
+
 def wanted_blocks(ops: CudaOps) -> int:
     return ceil(ops.tuning.fill * ops.gpu.multiprocessors)
 
@@ -185,7 +191,7 @@ def _stage_bytes(part: Packed) -> int:
 
 def _takes_cublas(ops: CudaOps, out: Tensor, x: Tensor, part: Packed, routes: Routes | None) -> bool:
     tokens = len(routes.chosen if routes else x)
-    if (Path.DECODE_MATMUL if tokens <= DECODE_TOKENS else Path.BATCH_MATMUL) in ops.avoided:
+    if avoids_own_kernel(ops, tokens):
         return True
     # A recording may not allocate, and cuBLAS wants a workspace for each stream that it meets.
     if routes or out.dtype != ops.dtype or ops.is_recording or Path.CUBLAS in ops.avoided:
@@ -196,6 +202,7 @@ def _takes_cublas(ops: CudaOps, out: Tensor, x: Tensor, part: Packed, routes: Ro
 
 def _cublas(ops: CudaOps, out: Tensor, x: Tensor, part: Packed, expert: int = 0) -> None:
     for first, weights in _plain_slabs(ops, part, expert):
+        ops.launch.note(CUBLAS)
         if ops.launch.is_dry:
             continue
         rows = weights[: part.rows - first]

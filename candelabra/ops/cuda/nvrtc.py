@@ -83,10 +83,9 @@ def find_nvrtc(arch: int, cuda: int | None = None) -> Nvrtc:
         if arch in nvrtc.archs:
             return nvrtc
     nvrtc = installed[0]
-    remedy = "cuda12" if arch < min(nvrtc.archs) else "cuda13"
     raise CandelabraError(
         f"NVRTC {nvrtc.version} cannot compile for sm_{arch}, only for sm_{min(nvrtc.archs)} to "
-        f"sm_{max(nvrtc.archs)}: try the `{remedy}` extra, with a torch built for the same CUDA version"
+        f"sm_{max(nvrtc.archs)}"
     )
 
 

@@ -1,7 +1,6 @@
 from pathlib import Path
 
 import pytest
-import torch
 
 from candelabra.errors import CandelabraError
 from candelabra.ops.cuda.compiler import Variant, compile_variant, compile_variants
@@ -39,10 +38,9 @@ def compilations(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("arch", "cuda", "release"), [(70, None, 12), (86, 12, 12), (86, 13, 13), (120, 13, 13)]
+    ("arch", "cuda", "release"), [(70, 12, 12), (86, 12, 12), (86, 13, 13), (120, 13, 13)]
 )
-def test_a_cubin_for_the_exact_card(variant, monkeypatch, arch, cuda, release):
-    monkeypatch.setattr(torch.version, "cuda", None)
+def test_a_cubin_for_the_exact_card(variant, arch, cuda, release):
     Path(variant.file).write_text("#include <cuda_bf16.h>\n#include <cuda_fp8.h>\n" + SOURCE)
     binary = compile_variant(variant, arch, cuda)
     assert binary.cubin.startswith(b"\x7fELF")
@@ -52,15 +50,11 @@ def test_a_cubin_for_the_exact_card(variant, monkeypatch, arch, cuda, release):
     assert (registers > 0, spilled, shared) == (True, 0, 40)
 
 
-def test_nvrtc_follows_torch(variant, monkeypatch):
-    monkeypatch.setattr(torch.version, "cuda", "12.6")
-    assert "release 12." in compile_variant(variant, 86).ptx
-    monkeypatch.setattr(torch.version, "cuda", "13.0")
-    with pytest.raises(CandelabraError, match=r"cannot compile for sm_70.*cuda12"):
-        compile_variant(variant, 70)
-    monkeypatch.setattr(torch.version, "cuda", "11.8")
+def test_an_nvrtc_that_cannot_serve_is_named(variant):
+    with pytest.raises(CandelabraError, match="cannot compile for sm_70"):
+        compile_variant(variant, 70, 13)
     with pytest.raises(CandelabraError, match="NVRTC for CUDA 11 is not installed"):
-        compile_variant(variant, 86)
+        compile_variant(variant, 86, 11)
 
 
 def test_spills_are_reported(variant):

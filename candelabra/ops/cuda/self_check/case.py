@@ -11,7 +11,7 @@ from candelabra.ops.interface import Ops
 # A large step repeats this many tokens, so the reference computes no more. It is a prime, so no tile of a
 # kernel lines up with it, and a token that is taken for another shows.
 DISTINCT_TOKENS = 19
-# The largest error allowed, over the largest output. Right kernels stay under a third of it.
+# The largest error allowed, over the largest output. Right kernels stay under half of it.
 TOLERANCES = {torch.bfloat16: 0.03, torch.float16: 0.005}
 
 
@@ -20,7 +20,7 @@ class Case(ABC):
 
     @abstractmethod
     def outputs(self, ops: Ops, sizes: Sequence[int]) -> Iterator[Tensor]:
-        """Run the op on steps of these many tokens, if its kernels depend on that, and yield what it writes."""
+        """Yield what the op writes. An op whose kernels depend on a step's tokens runs at each of `sizes`."""
 
     def tolerance(self, dtype: torch.dtype) -> float:
         return TOLERANCES[dtype]

@@ -1,4 +1,4 @@
-"""Turn a model's calls into cases, run each on the card and on the reference, and find a way round what is wrong."""
+"""Run a model's calls as cases, on the card and on the reference, and find a way round what is wrong."""
 
 import time
 from collections import defaultdict
@@ -68,14 +68,13 @@ def compare_calls(ops: CudaOps, calls: Sequence[Call], known: Verdict) -> Verdic
         trial = waiting.pop(0)
         if (outcome := run_trial(ops, trial, avoided)).is_right:
             continue
-        paths, cured = _find_detour(ops, trial, avoided, outcome)
-        wrong = [kernel for kernel in outcome.suspects if kernel not in cured.launched]
+        paths, wrong = _find_detour(ops, trial, avoided, outcome)
         instead = ", and ".join(REPLACEMENTS[path] for path in paths)
         notices.append(
             f"{_describe(ops, trial, wrong, outcome)}. Instead {instead}, which is slower. {REPORT}"
         )
         avoided, waiting = avoided.union(paths), list(trials)  # other ops may now launch other kernels too
-    kernels = known.kernels.union(map(str, ops.launch.loaded))
+    kernels = known.kernels.union(map(str, ops.launch.loaded), *(map(str, call.kernels) for call in calls))
     return Verdict(kernels, avoided, tuple(notices), known.seconds + time.monotonic() - started)
 
 
@@ -135,21 +134,23 @@ def _error(got: Tensor, wanted: Tensor) -> float:
 
 
 def _suspects(launched: list[Kernel], cleared: int) -> list[Kernel]:
-    """Those that first ran after the last right output. If none did, an earlier one stored something wrong."""
+    """Those that first ran after the last right output. If none did, any may have stored something wrong."""
     new = [kernel for kernel in launched[cleared:] if kernel not in launched[:cleared]]
     return list(dict.fromkeys(new or launched))
 
 
 def _find_detour(
     ops: CudaOps, trial: Trial, avoided: frozenset[Path], failure: Outcome
-) -> tuple[tuple[Path, ...], Outcome]:
-    """The fewest further paths without which the trial is right."""
+) -> tuple[tuple[Path, ...], list[Kernel]]:
+    """The fewest further paths without which the trial is right, and the suspects that then do not run."""
     is_product = isinstance(trial.case, LinearCase | MlpCase | MoeCase)
     open_paths = [path for path in Path if is_product and path not in avoided]
     for count in range(1, len(open_paths) + 1):
         for paths in combinations(open_paths, count):
-            if (outcome := run_trial(ops, trial, avoided.union(paths))).is_right:
-                return paths, outcome
+            outcome = run_trial(ops, trial, avoided.union(paths))
+            wrong = [kernel for kernel in failure.suspects if kernel not in outcome.launched]
+            if outcome.is_right and wrong:  # if the same kernels are right this time, the card is unreliable
+                return paths, wrong
     cause = _describe(ops, trial, failure.suspects, failure)
     raise CandelabraError(f"{cause}, and there is no other way to compute that. {REPORT}")
 
@@ -163,4 +164,4 @@ def _describe(ops: CudaOps, trial: Trial, kernels: list[Kernel], outcome: Outcom
 
 
 def _name(kernels: list[Kernel]) -> str:
-    return " or ".join(map(str, kernels)) or "cuBLAS"
+    return " or ".join(map(str, kernels)) or "one of torch's kernels"

@@ -103,7 +103,7 @@ class MoeCase(Case):
             yield residual
 
     def _clearly_routed(self, router: list[Repeated], weight: Tensor) -> tuple[Tensor, Tensor]:
-        """Residuals and updates [DISTINCT_TOKENS, H] for which rounding cannot change the choice of experts."""
+        """Residuals and updates [DISTINCT_TOKENS, H] whose choice of experts no rounding can change."""
         residuals, updates = randn(2, CANDIDATE_TOKENS, len(weight))
         x = rms(residuals + UPDATE_SCALE * updates, EPS) * weight
         logits = RepeatingReference().multiply(x, router)[:, : self.count]

@@ -95,7 +95,7 @@ class SampleCase(Case):
             depths=depths,
             drafts=drafts,
             masked=masked,
-            masks=ints(ops, torch.randint(-(1 << 31), 1 << 31, [count, self.vocab // 32 + 1])),
+            masks=ints(ops, 1 << torch.randint(31, [count, self.vocab // 32 + 1])),  # one token in 32
         )
         ops.sample(ops.upload(2 * torch.randn(self.ranks, count, self.shard)), tables, picks)
         assert tables.accepted is not None

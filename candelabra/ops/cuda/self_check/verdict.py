@@ -7,6 +7,7 @@ from pathlib import Path
 import msgspec
 
 from candelabra.ops.cuda import compiler, paths
+from candelabra.ops.cuda.compiler import cache_folder
 from candelabra.ops.cuda.driver import Device
 
 
@@ -27,7 +28,7 @@ class VerdictFile:
         )
         for path in *sorted(Path(__file__).parents[2].rglob("*.py")), *sorted(compiler.KERNELS.iterdir()):
             key.update(path.read_bytes())
-        self._path = compiler.cache_folder() / "verdicts" / f"{key.hexdigest()[:32]}.json"
+        self._path = cache_folder() / "verdicts" / f"{key.hexdigest()[:32]}.json"
 
     def read(self) -> Verdict | None:
         try:

@@ -1,0 +1,53 @@
+"""A small fault for each kernel, of the kind that a compiler's or a card's own would look like."""
+
+from typing import NamedTuple
+
+
+class Fault(NamedTuple):
+    file: str
+    right: str
+    wrong: str
+
+
+FAULTS = {
+    "embed": Fault("rows.cu", "index < count", "index < count - 1"),
+    "add_norm": Fault("rows.cu", "if (norm_update) norm_residual", "if (norm_update && i) norm_residual"),
+    "gather": Fault("rows.cu", "if (from < 0)", "if (from <= 0)"),
+    "scatter": Fault("rows.cu", "if (to < 0)", "if (to <= 0)"),
+    "decode_matmul": Fault("decode_matmul.cu", "if (!group.count)", "if (!group.count || blockIdx.x == 1)"),
+    "batch_matmul": Fault("batch_matmul.cu", "if (step < 0) continue", "if (step < 1) continue"),
+    "unpack_weights": Fault("unpack_weights.cu", "r ? scales.y : scales.x", "scales.x"),
+    "arrange_columns": Fault("matmul_extras.cu", "if (column < columns)", "if (column < columns - 1)"),
+    "silu_times_up": Fault("matmul_extras.cu", "up[i] *= silu(gate[i])", "up[i] *= max(gate[i], 0.f)"),
+    "decode_route": Fault("decode_route.cu", "lane_id()] = expert", "lane_id()] = expert ^ (token == 1)"),
+    "decode_down": Fault("decode_down.cu", "weights[token * (top_k + 1) + choice]", "weights[choice]"),
+    "choose_experts": Fault(
+        "batch_route.cu", "if (token < tokens)", "if (token < tokens) routing_renormalize ^= 1,"
+    ),
+    "group_pairs": Fault("batch_route.cu", "* width] = expert;", "* width] = expert & ~1;"),
+    "add_experts": Fault("batch_route.cu", "top_k + (shared != nullptr)", "top_k"),
+    "attention_decode": Fault("attention_decode.cu", "(u32)position % PAGE", "(u32)position % 8"),
+    "attention_store": Fault("attention_prefill.cu", "% PAGE, dim, prepared", "% 8, dim, prepared"),
+    "attention_prefill": Fault(
+        "attention_prefill.cu", "head) * DIM + dim, y)", "head) * DIM + (dim ^ 8), y)"
+    ),
+    "delta_decode": Fault("delta_decode.cu", "if (t == 0 && !is_padding)", "if (t == 1 && !is_padding)"),
+    "delta_prepare": Fault(
+        "delta_prefill.cu", "(t * channels + channel), pair)", "(t * channels + channel), 0)"
+    ),
+    "delta_scan": Fault("delta_prefill.cu", "stored = {held[0], held[1]}", "stored = {held[1], held[0]}"),
+    "delta_finish": Fault(
+        "delta_prefill.cu", "gated_norm(out, z, norm, eps,", "gated_norm(out, z, norm, 1.f,"
+    ),
+    "sample_survey": Fault("sample_survey.cu", "if (is_masked)", "if (is_masked && segment > 9999)"),
+    "sample_filter": Fault("sample_filter.cu", "own.raw_best = next;", ""),
+    "sample_draw": Fault("sample_draw.cu", "positions[pick])", "positions[pick] + 1)"),
+    "add_accepted": Fault("sample_draw.cu", "accepted[rows[i]]", "accepted[i]"),
+}
+
+
+def plant(fault, kernels):
+    """`kernels` is a copy of the package's folder."""
+    source = (kernels / fault.file).read_text()
+    assert source.count(fault.right) == 1
+    (kernels / fault.file).write_text(source.replace(fault.right, fault.wrong))

@@ -1,0 +1,192 @@
+"""The self-check, on the emulator: it covers every kernel, passes right ones, and catches a fault in each."""
+
+import re
+import shutil
+
+import pytest
+
+from candelabra.comm.messages import Launch, Sampling
+from candelabra.daemon import startup
+from candelabra.daemon.gpu import GpuPlatform
+from candelabra.daemon.headers import read_shapes
+from candelabra.daemon.preflight import Planner
+from candelabra.daemon.status import Status
+from candelabra.errors import CandelabraError
+from candelabra.models.config import read_config
+from candelabra.ops.cuda import compiler
+from candelabra.ops.cuda.backend import CudaOps
+from candelabra.ops.cuda.driver import AbsentGpu
+from candelabra.ops.cuda.matmul import CUBLAS
+from candelabra.ops.cuda.paths import Path
+from candelabra.ops.cuda.self_check import verdict
+from candelabra.ops.cuda.self_check.comparison import compare_calls, plan_trials, run_trial
+from candelabra.ops.cuda.self_check.verdict import Verdict
+from candelabra.ops.cuda.trace import trace
+from candelabra.runtime.request import Request
+from candelabra.settings import Settings
+from testkit.emulator import Emulator
+from tests.daemon.emulated import EmulatedCard, EmulatedPlatform
+from tests.daemon.local import Local, load_model
+from tests.e2e import accuracy
+from tests.models import small
+from tests.ops.cuda.planted import FAULTS, plant
+
+pytestmark = pytest.mark.usefixtures("one_core")
+ACT_ORDER = {"quant_method": "gptq", "bits": 4, "group_size": 64, "desc_act": True, "sym": False}
+DETOURS = {
+    "decode_matmul": Path.DECODE_MATMUL,
+    "batch_matmul": Path.BATCH_MATMUL,
+    "group_pairs": Path.BATCH_MATMUL,
+    "unpack_weights": Path.CUBLAS,
+    "silu_times_up": Path.CUBLAS,
+    "decode_route": Path.FUSED_EXPERTS,
+    "decode_down": Path.FUSED_EXPERTS,
+}
+
+
+def calls_of(folder, arch=90, rank=0, multiprocessors=4, **changes):
+    """What a rank of a server with these settings would call."""
+    settings, config = Settings(model="", cpu=False, **changes), read_config(folder)
+    platform = GpuPlatform(settings, rank, AbsentGpu(arch, multiprocessors, size=80 << 30))
+    runner = Planner(platform, config, read_shapes(folder, config)).plan(settings, rank).footprint.runner
+    with trace(runner.ops) as calls:
+        platform.rehearse(runner)
+    return calls
+
+
+def emulated(arch=90, multiprocessors=4):
+    return CudaOps(Emulator(arch, multiprocessors, check_shared=False))
+
+
+def names(kernels):
+    return {kernel.name for kernel in kernels}
+
+
+@pytest.fixture(scope="module")
+def act_order(tmp_path_factory):
+    return small.quantized(tmp_path_factory.mktemp("act order"), "llama", "_proj", ACT_ORDER)
+
+
+@pytest.fixture(scope="module")
+def all_calls(small_qwen, act_order, tmp_path_factory):
+    """Between them, they launch every kernel."""
+    dense = small.plain(tmp_path_factory.mktemp("dense"), "qwen3").folder
+    model = load_model(act_order.folder, ops := emulated())
+    with trace(ops) as permuted, ops.launch.dry():
+        Local(model).runner.rehearsal([3])()
+    return [
+        *calls_of(small_qwen.folder, devices=(0, 1, 2, 3), max_num_seqs=2, max_num_batched_tokens=20),
+        *(call for call in calls_of(dense, isq="int4", max_num_seqs=1) if call.op == "mlp"),
+        *(call for call in permuted if "arrange_columns" in names(call.kernels)),
+    ]
+
+
+@pytest.fixture
+def wrong(tmp_path, monkeypatch):
+    """Makes a kernel wrong. Verdicts start anew, while compiled kernels stay cached."""
+    monkeypatch.setattr(compiler, "KERNELS", shutil.copytree(compiler.KERNELS, tmp_path / "kernels"))
+    monkeypatch.setattr(verdict, "cache_folder", lambda: tmp_path)
+    return lambda kernel: plant(FAULTS[kernel], compiler.KERNELS)
+
+
+def test_every_kernel_has_a_fault_and_a_call(all_calls):
+    sources = (file.read_text() for file in compiler.KERNELS.glob("*.cu"))
+    written = {name for text in sources for name in re.findall(r"^KERNEL\(.*?\)\s+(\w+)", text, re.M)}
+    launched = {name for call in all_calls for name in names(call.kernels)}
+    assert set(FAULTS) == written == launched - {CUBLAS.name}
+
+
+@pytest.mark.parametrize("kernel", FAULTS)
+def test_a_wrong_kernel_is_named_and_either_avoided_or_fatal(all_calls, wrong, kernel):
+    wrong(kernel)
+    first = next(call for call in all_calls if kernel in names(call.kernels))
+    calls = [call for call in all_calls if call.op == first.op and call.kernels == first.kernels]
+    named = rf"self-check on emulated sm_90.*\b{kernel} \(.* gives a wrong result"
+    if kernel in DETOURS:
+        found = compare_calls(emulated(), calls, Verdict())
+        assert found.avoided == {DETOURS[kernel]}
+        assert re.match(named, *found.notices)
+    else:
+        with pytest.raises(CandelabraError, match=f"{named}.*no other way"):
+            compare_calls(emulated(), calls, Verdict())
+
+
+def assert_covered_with_room(calls, ops):
+    """A false alarm would stop a healthy server, and a real card rounds a little differently."""
+    outcomes = {trial.case: run_trial(ops, trial, frozenset()) for trial in plan_trials(calls)}
+    for case, outcome in outcomes.items():
+        print(f"{outcome.error:.2f} of the tolerance: {case}")
+    assert max(outcome.error for outcome in outcomes.values()) < 0.5
+    launched = {kernel for outcome in outcomes.values() for kernel in outcome.launched}
+    assert launched.issuperset(kernel for call in calls for kernel in call.kernels)
+
+
+def test_right_kernels_pass(all_calls):
+    assert_covered_with_room(all_calls, emulated())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "kind, arch, changes",
+    [
+        ("llama", 75, {"isq": "int8", "devices": (0, 1)}),
+        ("mistral", 86, {"fp8_cache": True}),
+        ("granitemoe", 75, {"fp8_cache": True, "devices": (0, 1, 2), "max_num_batched_tokens": 200}),
+        ("qwen3_5", 70, {"isq": "int4", "devices": (0, 1, 2)}),
+    ],
+)
+def test_right_kernels_pass_on_other_models_and_cards(tmp_path, kind, arch, changes):
+    calls = calls_of(small.plain(tmp_path, kind).folder, arch, **changes)
+    assert_covered_with_room(calls, emulated(arch))
+
+
+@pytest.fixture
+def start(monkeypatch, tmp_path):
+    def run(folder, card=None, **changes):
+        limits = {"max_num_seqs": 1, "max_num_batched_tokens": 20, "lookup_drafts": 0} | changes
+        settings = Settings(model=str(folder), cpu=False, **limits)
+        monkeypatch.setattr(startup, "open_platform", lambda launch: EmulatedPlatform(settings, 0, card))
+        return startup.start(Launch(settings, 0, str(tmp_path)), Status())
+
+    return run
+
+
+def test_a_verdict_is_kept_for_the_same_card_model_and_kernels(start, wrong, tmp_path):
+    folder = small.plain(tmp_path / "model", "qwen3", num_hidden_layers=1).folder
+
+    def is_checked(**changes):
+        return "self-check passed in" in start(folder, max_num_batched_tokens=4, **changes)[1].device
+
+    assert [is_checked(), is_checked()] == [True, False]
+    other = EmulatedCard()
+    other.identity = "another of its kind"
+    assert is_checked(card=other)
+    assert is_checked(dtype="float16")
+    for file in (tmp_path / "verdicts").iterdir():
+        file.write_text("{")
+    assert is_checked()
+    wrong("embed")
+    for _ in range(2):
+        with pytest.raises(CandelabraError, match=r"embed \(rows.cu"):
+            is_checked()
+
+
+def test_a_kernel_that_only_the_weights_call_for_is_checked_too(start, wrong, act_order):
+    wrong("arrange_columns")
+    with pytest.raises(CandelabraError, match=r"arrange_columns \(.*no other way"):
+        start(act_order.folder)
+
+
+@pytest.mark.parametrize("kernel", ["decode_matmul", "batch_matmul", "decode_down"])
+def test_a_model_is_right_without_the_kernel_that_is_wrong(start, wrong, tmp_path, kernel):
+    model = small.quantized(tmp_path / "model", "qwen3_moe", r"\.experts\.", ACT_ORDER | {"desc_act": False})
+    wrong(kernel)
+    runner, ready = start(model.folder, dtype="float16")
+    assert kernel in "".join(ready.notices)
+    assert runner.ops.graphs == (kernel == "decode_down")
+
+    local, prompt = Local(runner.model, max_num_seqs=1, max_num_batched_tokens=20), accuracy.random_prompt(25)
+    local.runner = runner
+    [outputs] = local.serve(Request(prompt=prompt, sampling=Sampling(logprobs=0), max_tokens=8))
+    tokens, logprobs = [each.token for each in outputs], [each.logprobs.chosen for each in outputs]
+    accuracy.check(accuracy.Run(prompt + tokens, len(prompt), logprobs, 0), model.oracle(), kernel, 0.01)
