@@ -30,14 +30,15 @@ class Part(NamedTuple):
     chosen: tuple[str, str] = "", ""  # for pytest's -k: on a card, and in a rehearsal
 
 
+# The first two get far more than they usually need, for compiling and for a slow start of NCCL.
 PARTS = {
-    "kernels": Part(60),
-    "nccl": Part(45),
-    "graphs": Part(25),
-    "steps": Part(45),
-    "ops": Part(100, TEST_PACKAGES, "tests/ops", ("real-gpu", "test_rows and cuda-sm90")),
-    "server": Part(80, (*TEST_PACKAGES, "httpx"), "tests/e2e/test_gpu_server.py", ("real_gpus", "act_order")),
-    "speed": Part(120),
+    "kernels": Part(130),
+    "nccl": Part(80),
+    "graphs": Part(40),
+    "steps": Part(40),
+    "ops": Part(70, TEST_PACKAGES, "tests/ops", ("real-gpu", "test_rows and cuda-sm90")),
+    "server": Part(55, (*TEST_PACKAGES, "httpx"), "tests/e2e/test_gpu_server.py", ("real_gpus", "act_order")),
+    "speed": Part(60),
 }
 
 

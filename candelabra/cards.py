@@ -1,7 +1,7 @@
 """The NVIDIA cards of this machine, and the CUDA version that suits them.
 
 This asks the driver itself and needs only the standard library, so it works before anything is installed:
-`python -m candelabra.cards` prints the extra that `scripts/setup` should install.
+`python -m candelabra.cards [INSTALLED]` prints the extra that `scripts/setup` should install.
 """
 
 import ctypes
@@ -109,7 +109,7 @@ def usable_cuda(card: Card) -> list[int]:
     return [major for major in for_arch if major <= card.driver[0]]
 
 
-def choose_cuda(cards: Sequence[Card]) -> int:
+def choose_cuda(cards: Sequence[Card], installed: int | None = None) -> int:
     """The major version that serves the most cards. If none serves any, the first card's error says why."""
     usable, errors = [], []
     for card in cards:
@@ -119,14 +119,15 @@ def choose_cuda(cards: Sequence[Card]) -> int:
             errors.append(error)
     if not usable:
         raise errors[0]
-    return max(CUDA, key=usable.count)  # of equals, the preferred one
+    return max(CUDA, key=lambda major: (usable.count(major), major == installed))  # or else the preferred one
 
 
 def main() -> None:
     """Prints nothing for a machine without a card that can be used."""
+    installed = next((major for major in CUDA if f"cuda{major}" in sys.argv), None)
     try:
         if cards := find_cards():
-            print(f"cuda{choose_cuda(cards)}")
+            print(f"cuda{choose_cuda(cards, installed)}")
     except NoDriver:
         pass
     except CandelabraError as error:

@@ -76,8 +76,7 @@ class Report:
                 processes.append(self._start(command, line, environment or {}))
             statuses = _wait(processes, seconds, independent)
         finally:
-            for process in processes:
-                _end(process)
+            _end(processes)
         output = self.path.read_bytes()[start:].decode(errors="replace")
         results = [Result(*json.loads(line)) for line in re.findall(rf"{MARK}(\[\".*\}}\])$", output, re.M)]
         has_said_why = any(result.outcome == "FAILED" for result in results)
@@ -90,8 +89,17 @@ class Report:
         self.results += [(part, result) for result in results]
         return results
 
+    def add_output(self, command: Sequence[str], seconds: float) -> None:
+        """Of a program that has no results, and whose failure is none of the check."""
+        process = self._start(command, b"", {})
+        try:
+            if _wait([process], seconds, independent=True) == [None]:
+                self.write(f"{command[0]} does not answer\n")
+        finally:
+            _end([process])
+
     def _start(self, command: Sequence[str], line: bytes, environment: Mapping[str, str]) -> Process:
-        environment = {**environment, **os.environ, "PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1"}
+        environment = {**os.environ, **environment, "PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1"}
         with self.path.open("ab") as log:
             process = subprocess.Popen(
                 command,
@@ -118,8 +126,11 @@ def _wait(processes: list[Process], seconds: float, independent: bool) -> list[i
     return statuses
 
 
-def _end(process: Process) -> None:
-    """With whatever it started."""
-    with suppress(ProcessLookupError):
-        os.killpg(process.pid, signal.SIGKILL)
-    process.communicate()
+def _end(processes: list[Process]) -> None:
+    """With whatever they started. One that is stuck in the driver can outlive its kill, and is left."""
+    for process in processes:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+    for process in processes:
+        with suppress(subprocess.TimeoutExpired):
+            process.communicate(timeout=GRACE)

@@ -41,6 +41,13 @@ def test_the_choice(driver, names, cuda):
 
 
 @pytest.mark.parametrize(
+    "driver, name, installed, cuda", [(580, "H100", 12, 12), (575, "H100", 13, 12), (580, "B300", 12, 13)]
+)
+def test_what_is_installed_stays_while_it_serves(driver, name, installed, cuda):
+    assert choose_cuda(cards(driver, name), installed) == cuda
+
+
+@pytest.mark.parametrize(
     "driver, name, message",
     [
         (470, "T4", "needs driver 525 .* update the driver"),

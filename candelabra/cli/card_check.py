@@ -2,7 +2,6 @@
 
 import argparse
 import shutil
-import subprocess
 import sys
 import tempfile
 import time
@@ -46,8 +45,9 @@ def run_on_cards(
     """`settings.model` is a folder, of which only the config and the headers are read."""
     report = Report(output or Path(time.strftime("candelabra-check-%Y%m%d-%H%M%S.txt")))
     shown = ", ".join(f"{name}={getattr(settings, name)}" for name in SHOWN_SETTINGS)
-    report.write(f"# Candelabra {__version__}: check --run\n{shown}\n{_describe_machine()}")
+    report.write(f"# Candelabra {__version__}: check --run\n{shown}\n")
     print(f"The report goes to {report.path}", flush=True)
+    _describe_machine(report)
     try:
         for part in parts or PARTS:
             for result in _run_part(report, part, settings, seconds or SECONDS):
@@ -73,19 +73,13 @@ def _run_part(report: Report, part: str, settings: Settings, seconds: int) -> li
         )
 
 
-def _describe_machine() -> str:
+def _describe_machine(report: Report) -> None:
     """The cards and the links between them. The list of processes is left out."""
     if not shutil.which("nvidia-smi"):
-        return "nvidia-smi is not installed\n"
+        return report.write("nvidia-smi is not installed\n")
     fields = "index,name,compute_cap,driver_version,memory.total,memory.used,power.limit,pcie.link.width.max"
-    text = ""
     for arguments in [f"--query-gpu={fields}", "--format=csv"], ["topo", "-m"]:
-        try:
-            answer = subprocess.run(["nvidia-smi", *arguments], capture_output=True, text=True, timeout=30)
-        except subprocess.TimeoutExpired:
-            return f"{text}nvidia-smi does not answer\n"
-        text += answer.stdout + answer.stderr
-    return text
+        report.add_output(["nvidia-smi", *arguments], seconds=20)
 
 
 def _show(part: str, result: Result) -> str:

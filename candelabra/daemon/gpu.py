@@ -166,4 +166,5 @@ class GpuPlatform:
 
     def _adopt(self, verdict: Verdict) -> None:
         self.verdict, self._cuda.avoided = verdict, verdict.avoided
+        self._cuda.counters(0).zero_()  # a wrong kernel that ran in the warm-up may have left a count
         self.notices += [notice for notice in verdict.notices if notice not in self.notices]

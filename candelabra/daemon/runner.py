@@ -52,7 +52,7 @@ class Runner:
         self.sampler = Sampler(model, self._hidden, rows)
         tables = self._page_table, self._slots, self.sampler.tables.last_tokens
         self._staging = Staging(ops, tokens, *tables, links=bool(model.mtp), shifts=bool(model.tower))
-        self.images = model.tower and Images(ops, model.tower, limits.image_tokens, tokens)
+        self.images = Images(ops, model.tower, limits.image_tokens, tokens) if model.tower else None
         self._drafter = model.mtp and Drafter(model, self.sampler.tables, self._page_table, self._slots)
         self._rows: dict[int, Row] = {}
         self._odds = Odds()

@@ -14,7 +14,9 @@ ROOT = Path(__file__).parents[2]
 PYTHON = os.environ.get("VIRTUAL_CARD_PYTHON", "")  # of the environment with those builds
 LOG_MARK = "virtual card: "  # starts each line in which the card refuses a call or faults
 
-Fault = Literal["illegal address", "failing capture", "graph that loses a launch", "failing collective"]
+Fault = Literal[
+    "illegal address", "failing capture", "failing cuBLAS", "graph that loses a launch", "failing collective"
+]
 
 
 @dataclass(frozen=True)

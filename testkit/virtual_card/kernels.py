@@ -3,7 +3,6 @@
 import ctypes
 import struct
 import zipfile
-import zlib
 from collections.abc import Sequence
 from functools import cache
 from typing import TYPE_CHECKING
@@ -21,7 +20,7 @@ MAX_LOOPS = 20_000_000  # of one warp, after which its loop counts as endless
 
 
 def emulate(
-    cubin: int, cubin_size: int, name: bytes, shape: Sequence[int], shared: int, parameters: int, size: int
+    name: bytes, code: int, code_size: int, shape: Sequence[int], shared: int, parameters: int, size: int
 ) -> None:
     """The arguments are those of `Emulator` in native/hooks.cpp.
 
@@ -33,22 +32,25 @@ def emulate(
     words = struct.unpack_from(f"{size // 8}Q", packed)
     memory = [_bytes_at(*extent) for extent in set(map(_allocation_of, words)) if extent]
     grid, block = tuple(shape[:3]), tuple(shape[3:6])
-    job = Job(_program(cubin, cubin_size, name), grid, block, shared, packed, memory, RESIDENT_BLOCKS)
+    job = Job(_program(name, code, code_size), grid, block, shared, packed, memory, RESIDENT_BLOCKS)
     job.run(check_shared=False, counting=False, reverse=False, max_loops=MAX_LOOPS)
 
 
 @cache
-def _program(cubin: int, size: int, name: bytes) -> "Program":
-    """The driver gets only machine code. Its PTX lies beside it in the package's cache of kernels."""
+def _program(name: bytes, code: int, size: int) -> "Program":
+    """The driver gets only machine code. Its PTX lies beside it in the package's cache of kernels.
+
+    Whole cubins cannot be compared: each names the working directory of the process that compiled it.
+    """
     from candelabra.ops.cuda.compiler import cache_folder
     from testkit.emulator.program import assemble
 
-    checksum = zlib.crc32(ctypes.string_at(cubin, size))
+    machine_code = ctypes.string_at(code, size)
     for entry in (cache_folder() / "kernels").glob("*.zip"):
         with zipfile.ZipFile(entry) as archive:
-            if checksum == archive.getinfo("cubin").CRC:
+            if b"'" + name + b"'" in archive.read("log") and machine_code in archive.read("cubin"):
                 return assemble(archive.read("ptx").decode(), name.decode())
-    raise LookupError(f"the cubin of {name.decode()} is not in the cache of kernels")
+    raise LookupError(f"the code of {name.decode()} is not in the cache of kernels")
 
 
 def _allocation_of(address: int) -> tuple[int, ...]:

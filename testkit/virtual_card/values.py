@@ -15,7 +15,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch._ops import OpOverload
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._mode_utils import no_dispatch
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 from testkit.virtual_card.kernels import CARD, emulate
@@ -145,7 +146,7 @@ def _hook(function: Callable[..., None], *types: type) -> Any:
 
     def call(*arguments: object) -> bool:
         try:
-            with _disable_current_modes():
+            with no_dispatch():
                 function(*arguments)
         except Exception:
             traceback.print_exc()
@@ -155,5 +156,5 @@ def _hook(function: Callable[..., None], *types: type) -> Any:
     return CFUNCTYPE(c_bool, *types)(call)
 
 
-_EMULATOR = _hook(emulate, c_void_p, c_size_t, c_char_p, POINTER(c_uint), c_uint, c_void_p, c_size_t)
+_EMULATOR = _hook(emulate, c_char_p, c_void_p, c_size_t, POINTER(c_uint), c_uint, c_void_p, c_size_t)
 _JOB_RUNNER = _hook(_run_job, c_long)

@@ -8,7 +8,7 @@ import pytest
 from testkit.virtual_card import ROOT, Cards
 from tests.e2e import accuracy
 from tests.models import small
-from tests.ops.cuda.planted import FAULTS, plant
+from tests.ops.cuda.planted import FAULTS, Fault, plant
 from tests.virtual_card.harness import COMMAND, SMALL_STEPS, run, serve
 
 ONE, TWO = Cards(values=True), Cards(archs=(90, 90), values=True)
@@ -21,10 +21,10 @@ def model(tmp_path_factory):
     return small.quantized(tmp_path_factory.mktemp("moe"), "qwen3_moe", r"\.experts\.", config)
 
 
-def package_with(kernel, folder):
-    """Where to find a copy of the package in which that kernel is wrong."""
+def package_with(fault, folder):
+    """Where to find a copy of the package that has this fault."""
     shutil.copytree(ROOT / "candelabra", folder / "candelabra")
-    plant(FAULTS[kernel], folder / "candelabra/ops/cuda/kernels")
+    plant(fault, folder / "candelabra/ops/cuda/kernels")
     return str(folder)
 
 
@@ -33,7 +33,7 @@ def check_reply(server, model):
 
 
 def test_a_wrong_product_is_replaced_by_cublas_and_that_is_remembered(model, tmp_path):
-    package = package_with("decode_matmul", tmp_path)
+    package = package_with(FAULTS["decode_matmul"], tmp_path)
     for _ in range(2):
         with serve(TWO, model.folder, *FLAGS, PYTHONPATH=package) as server:
             check_reply(server, model)
@@ -44,13 +44,35 @@ def test_a_wrong_product_is_replaced_by_cublas_and_that_is_remembered(model, tmp
 
 
 def test_a_wrong_kernel_without_a_replacement_stops_the_start_unless_it_is_trusted(model, tmp_path):
-    package = package_with("attention_decode", tmp_path)
+    package = package_with(FAULTS["attention_decode"], tmp_path)
     result = run(ONE, *COMMAND, "--w", model.folder, "--p", 0, "--d", 0, *FLAGS, PYTHONPATH=package)
     assert result.returncode == 1
     error = result.stderr.splitlines()[-1]
     assert re.match(r"error: rank 0: self-check on Virtual sm_90.*: attention_decode .* wrong result", error)
     with serve(ONE, model.folder, *FLAGS, "--disable-self-check", PYTHONPATH=package) as server:
         assert "self-check" not in server.log()
+
+
+def test_a_kernel_that_faults_is_named(model, tmp_path):
+    package = package_with(
+        Fault("rows.cu", "x[from + i];\n        if", "x[from + i + (1 << 30)];\n if"), tmp_path
+    )
+    result = run(ONE, *COMMAND, "--w", model.folder, "--p", 0, "--d", 0, *FLAGS, PYTHONPATH=package)
+    assert result.returncode == 1
+    assert re.match(
+        r"error: .*Virtual sm_90.*: gather \(.* fails .*illegal memory", result.stderr.splitlines()[-1]
+    )
+
+
+def test_where_cublas_refuses_our_kernels_take_long_prompts(model, tmp_path):
+    # Its own source gives it a verdict of its own.
+    package = package_with(Fault("rows.cu", "// The ops", "//  The ops"), tmp_path)
+    flags = *FLAGS, "--max-num-batched-tokens", 160
+    with serve(ONE, model.folder, *flags, planted=["failing cuBLAS"], PYTHONPATH=package) as server:
+        accuracy.check(
+            accuracy.run(server, accuracy.random_prompt(150), max_tokens=4), model.oracle(), "long"
+        )
+        assert re.search(r"\(cuBLAS\) fails .*CUBLAS_STATUS_INVALID_VALUE.* batch_matmul", server.log())
 
 
 @pytest.mark.parametrize(

@@ -130,13 +130,14 @@ class Gpu(Device):
         return launch
 
     def record(self, step: Callable[[], None]) -> Callable[[], None]:
-        graph = torch.cuda.CUDAGraph()
+        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
         captured = self._captured = []
         try:
             # In the default mode, a CUDA call from any other thread (NCCL has some) would spoil the capture.
             with torch.cuda.graph(graph, capture_error_mode="thread_local"):
                 step()
         finally:
+            torch.cuda.set_stream(stream)  # after a failed capture, some versions of torch stay on their own
             self._captured = None
         return _Replay(graph, captured)
 

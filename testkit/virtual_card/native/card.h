@@ -10,6 +10,7 @@
 #include <mutex>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 // devices.cpp
@@ -71,6 +72,7 @@ struct Parameter {
     size_t offset, size;
 };
 struct KernelInfo {
+    std::string_view code;  // in the cubin
     std::vector<Parameter> parameters;
     int static_shared = 0, max_threads = 1024;
 };
@@ -86,5 +88,5 @@ struct Cubin {
 
 // Whether this thread's copies and fills only check their arguments, because values.py will do them.
 bool is_muted();
-void emulate(const Cubin& cubin, const std::string& kernel, dim3 grid, dim3 block, unsigned shared,
+void emulate(const std::string& kernel, std::string_view code, dim3 grid, dim3 block, unsigned shared,
              const std::string& parameters);

@@ -2,7 +2,6 @@
 #include <elf.h>
 
 #include <algorithm>
-#include <string_view>
 
 #include "card.h"
 
@@ -49,7 +48,7 @@ std::optional<Cubin> Cubin::read(const void* image) {
 std::optional<KernelInfo> Cubin::find(const std::string& name) const {
     auto attributes = find_section(bytes, ".nv.info." + name);
     if (!attributes) return {};
-    KernelInfo kernel;
+    KernelInfo kernel = {.code = *find_section(bytes, ".text." + name)};
     for (size_t at = 0; at < attributes->size(); at += sizeof(Attribute)) {
         auto* attribute = reinterpret_cast<const Attribute*>(attributes->data() + at);
         if (attribute->format != SIZED_FORMAT) continue;

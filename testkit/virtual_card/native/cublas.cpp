@@ -21,6 +21,7 @@ cublasStatus_t submit_product(cudaStream_t stream, const void* a, const void* b,
         refuse(cudaErrorInvalidValue, "cuBLAS was given memory that is not the card's");
         return CUBLAS_STATUS_INVALID_VALUE;
     }
+    if (is_planted("failing cuBLAS")) return CUBLAS_STATUS_INVALID_VALUE;
     return submit(stream, "a product of cuBLAS", [] {}) ? CUBLAS_STATUS_EXECUTION_FAILED : SUCCESS;
 }
 

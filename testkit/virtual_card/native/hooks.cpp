@@ -4,7 +4,7 @@
 namespace {
 
 // Each returns false after a fault, which it has described.
-using Emulator = bool (*)(const char* cubin, size_t cubin_size, const char* kernel, const unsigned* grid_and_block,
+using Emulator = bool (*)(const char* kernel, const char* code, size_t code_size, const unsigned* grid_and_block,
                           unsigned shared, const char* parameters, size_t parameters_size);
 using JobRunner = bool (*)(long job);
 
@@ -16,10 +16,10 @@ thread_local bool muted = false;
 
 bool is_muted() { return muted; }
 
-void emulate(const Cubin& cubin, const std::string& kernel, dim3 grid, dim3 block, unsigned shared,
+void emulate(const std::string& kernel, std::string_view code, dim3 grid, dim3 block, unsigned shared,
              const std::string& parameters) {
     unsigned shape[] = {grid.x, grid.y, grid.z, block.x, block.y, block.z};
-    if (emulator && !emulator(cubin.bytes.data(), cubin.bytes.size(), kernel.c_str(), shape, shared, parameters.data(),
+    if (emulator && !emulator(kernel.c_str(), code.data(), code.size(), shape, shared, parameters.data(),
                               parameters.size()))
         fault_device(kernel + " faulted");
 }

@@ -8,7 +8,6 @@ struct CUmod_st {
 
 struct CUfunc_st {
     std::string name;
-    const Cubin& cubin;
     KernelInfo info;
     int device, dynamic_shared_limit;
 };
@@ -75,7 +74,7 @@ cudaError_t launch_function(CUfunction function, Configuration launch, void** va
             return refuse(cudaErrorIllegalAddress, name + " was given the memory of another card");
         operands.push_back(memory->start);
     }
-    auto run = [=] { emulate(function->cubin, function->name, launch.grid, launch.block, launch.shared, packed); };
+    auto run = [=] { emulate(function->name, function->info.code, launch.grid, launch.block, launch.shared, packed); };
     return submit(launch.stream, name, run, operands);
 }
 
@@ -149,7 +148,7 @@ CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* 
     auto info = module->cubin.find(name);
     if (!info) return CUDA_ERROR_NOT_FOUND;
     int dynamic_shared_limit = SHARED_WITHOUT_OPTING_IN - info->static_shared;
-    *function = new CUfunc_st{name, module->cubin, *info, current_device(), dynamic_shared_limit};
+    *function = new CUfunc_st{name, *info, current_device(), dynamic_shared_limit};
     return CUDA_SUCCESS;
 }
 

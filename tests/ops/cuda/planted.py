@@ -14,7 +14,7 @@ FAULTS = {
     "add_norm": Fault("rows.cu", "if (norm_update) norm_residual", "if (norm_update && i) norm_residual"),
     "gather": Fault("rows.cu", "if (from < 0)", "if (from <= 0)"),
     "scatter": Fault("rows.cu", "if (to < 0)", "if (to <= 0)"),
-    "decode_matmul": Fault("decode_matmul.cu", "if (!group.count)", "if (!group.count || blockIdx.x == 1)"),
+    "decode_matmul": Fault("decode_matmul.cu", "if (!group.count)", "if (group.count < 2)"),
     "batch_matmul": Fault("batch_matmul.cu", "if (step < 0) continue", "if (step < 1) continue"),
     "unpack_weights": Fault("unpack_weights.cu", "r ? scales.y : scales.x", "scales.x"),
     "arrange_columns": Fault("matmul_extras.cu", "if (column < columns)", "if (column < columns - 1)"),

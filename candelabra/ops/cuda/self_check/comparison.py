@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from itertools import combinations
 from typing import NamedTuple
 
@@ -38,8 +38,9 @@ CASES: dict[str, Callable[..., Case]] = {
     "sample": SampleCase.of,
     "add_accepted": AddAcceptedCase.of,
 }
-# Steps up to the first number of tokens take the kernels of a step of the second, which fills no whole tile.
+# Larger steps up to the first number of tokens take the kernels of one of the second, which fills no tile.
 STEP_SIZES = (CUBLAS_TOKENS, 77), (UNPACK_TOKENS, CUBLAS_TOKENS + 3), (float("inf"), UNPACK_TOKENS + 3)
+DECODE_SIZES = 1, 3, 8, 11, 16  # the decode kernels hold 4, 8 or 16 tokens, and run both full and not
 REPORT = "Please report it, with the file that `candelabra check --run` writes"
 
 
@@ -53,6 +54,7 @@ class Outcome(NamedTuple):
     launched: list[Kernel]  # up to the first wrong output, if there is one
     error: float  # the largest, as a share of the tolerance
     suspects: list[Kernel]
+    refusal: str = ""  # the error of a library that would not run it
 
     @property
     def is_right(self) -> bool:
@@ -79,17 +81,18 @@ def compare_calls(ops: CudaOps, calls: Sequence[Call], known: Verdict) -> Verdic
 
 
 def plan_trials(calls: Sequence[Call]) -> list[Trial]:
-    """One for each case, with a step size for each set of kernels that the case was seen to launch."""
+    """One for each case, with step sizes for each set of kernels that the case was seen to launch."""
     seen: dict[tuple[str, Case], dict[tuple[Kernel, ...], list[int]]] = defaultdict(lambda: defaultdict(list))
     for op, arguments, kernels in calls:
         seen[op, CASES[op](*arguments)][kernels].append(len(arguments[0]))
 
-    def step_size(counts: list[int]) -> int:
-        return min(max(counts), next(size for most, size in STEP_SIZES if min(counts) <= most))
+    def step_sizes(token_counts: Collection[list[int]]) -> list[int]:
+        sizes = {size for size in DECODE_SIZES if size <= max(map(max, token_counts))}
+        for counts in token_counts:
+            sizes.add(min(max(counts), next(size for most, size in STEP_SIZES if min(counts) <= most)))
+        return sorted(sizes)
 
-    trials = [
-        Trial(op, case, sorted(set(map(step_size, each.values())))) for (op, case), each in seen.items()
-    ]
+    trials = [Trial(op, case, step_sizes(each.values())) for (op, case), each in seen.items()]
     return sorted(trials, key=lambda trial: list(CASES).index(trial.op))
 
 
@@ -111,13 +114,22 @@ def run_trial(model_ops: CudaOps, trial: Trial, avoided: frozenset[Path]) -> Out
                 f"self-check on {ops.gpu.name}: there is no memory to check `{trial.op}`. End other programs "
                 "that use the card, or give --disable-self-check"
             ) from None
-        except RuntimeError as error:  # after a fault of the device, this process can try nothing else
-            kernels = _name(_suspects(launched, cleared))
-            raise CandelabraError(
-                f"self-check on {ops.gpu.name} (sm_{ops.gpu.arch}): {kernels} failed in `{trial.op}`: "
-                f"{summarize(error)}. {REPORT}"
-            ) from error
+        except RuntimeError as error:
+            outcome = Outcome(launched, float("inf"), _suspects(launched, cleared), summarize(error))
+            if _has_faulted(ops):  # then this process can try nothing else
+                raise CandelabraError(
+                    f"{_describe(ops, trial, outcome.suspects, outcome)}. {REPORT}"
+                ) from error
+            return outcome
     return Outcome(launched, worst, [])
+
+
+def _has_faulted(ops: CudaOps) -> bool:
+    try:
+        ops.empty([1], torch.int32).item()
+    except RuntimeError:
+        return True
+    return False
 
 
 def _seeded_outputs(ops: Ops, case: Case, sizes: list[int]) -> Iterator[Tensor]:
@@ -157,11 +169,10 @@ def _find_detour(
 
 def _describe(ops: CudaOps, trial: Trial, kernels: list[Kernel], outcome: Outcome) -> str:
     how = f" ({outcome.error:.3g} times the error allowed)" if outcome.error < float("inf") else ""
-    return (
-        f"self-check on {ops.gpu.name} (sm_{ops.gpu.arch}): "
-        f"{_name(kernels)} gives a wrong result in `{trial.op}`{how}"
+    what = (
+        f"fails in `{trial.op}` ({outcome.refusal})"
+        if outcome.refusal
+        else f"gives a wrong result in `{trial.op}`{how}"
     )
-
-
-def _name(kernels: list[Kernel]) -> str:
-    return " or ".join(map(str, kernels)) or "one of torch's kernels"
+    who = " or ".join(map(str, kernels)) or "one of torch's kernels"
+    return f"self-check on {ops.gpu.name} (sm_{ops.gpu.arch}): {who} {what}"
