@@ -28,7 +28,9 @@ def main() -> None:
         platform.prepare(rehearsed, lambda: None)
         started = time.perf_counter()
         platform.check_kernels(rehearsed, anew=True)
-        print(f"{folder.name}: {len(platform.verdict.kernels)} kernels, {time.perf_counter() - started:.1f} s")
+        print(
+            f"{folder.name}: {len(platform.verdict.kernels)} kernels, {time.perf_counter() - started:.1f} s"
+        )
 
 
 if __name__ == "__main__":

@@ -102,7 +102,7 @@ def activations(ops: Ops, x: Tensor) -> Tensor:
 
 def poison(ops: Ops, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
     """Memory that an op must write before it reads."""
-    return ops.upload(torch.full(shape, torch.nan, dtype=dtype or ops.dtype))
+    return ops.empty(shape, dtype or ops.dtype).fill_(torch.nan)
 
 
 def on(ops: Ops, operand: Operand) -> Operand:

@@ -6,6 +6,7 @@ starts one row later. The card multiplies all of it, and the reference only thos
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from math import isqrt
 from typing import NamedTuple
 
 import torch
@@ -81,6 +82,9 @@ class Repeated:
             period = period.map(lambda tensor: tensor[rows])
             perm = None if perm is None else torch.stack([perm.roll(expert) for expert in experts])
         period = period.map(ops.upload)
+        if not experts:  # an LM head has thousands of periods, and packing makes a copy for each part
+            run = isqrt(self.rows // period.rows)
+            period = period.map(lambda tensor: tensor.expand(run, *tensor.shape).flatten(0, 1))
         times, left = divmod(self.rows, period.rows)
         rest = period.map(lambda tensor: tensor.narrow(1 if experts else 0, 0, left))
         parts = [period.replace(perm=perm)] * times + [rest.replace(perm=perm)] * bool(left)
