@@ -102,9 +102,11 @@ def main() -> int:
     args = parser.parse_args()
     report = Report(Path(f"{args.output or 'gpu_check'}.log").absolute())
     rows, text, deadline = [], "", time.monotonic()
-    for name in args.part or PARTS:
+    chosen = args.part or list(PARTS)  # which share the time of all
+    stretch = sum(part.seconds for part in PARTS.values()) / sum(PARTS[name].seconds for name in chosen)
+    for name in chosen:
         print(f"{name}... (its log is in {report.path})", file=sys.stderr)
-        deadline += PARTS[name].seconds * (20 if args.rehearse else 1)
+        deadline += PARTS[name].seconds * stretch * (20 if args.rehearse else 1)
         for outcome, what, figures in run_part(report, name, args.rehearse, deadline - time.monotonic()):
             rows.append({"part": name, "what": what, "result": outcome, **figures})
         text = f"{REHEARSED}\n\n" * args.rehearse + table(rows)

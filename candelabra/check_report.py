@@ -79,7 +79,8 @@ class Report:
             _end(processes)
         output = self.path.read_bytes()[start:].decode(errors="replace")
         results = [Result(*json.loads(line)) for line in re.findall(rf"{MARK}(\[\".*\}}\])$", output, re.M)]
-        has_said_why = any(result.outcome == "FAILED" for result in results)
+        has_crashed = "most recent call" in output.rpartition(MARK)[2]  # Python's words, also after a signal
+        has_said_why = any(result.outcome == "FAILED" for result in results) and not has_crashed
         has_timed_out = None in statuses and not any(statuses)
         if has_timed_out:
             results.append(Result("FAILED", f"ran past its {seconds:.0f} s", {}))

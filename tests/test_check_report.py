@@ -42,6 +42,11 @@ def test_a_part_that_crashes_shows_where(tmp_path):
     assert 'File "<string>", line 7' in log
 
 
+def test_a_crash_is_not_hidden_by_an_earlier_failure(tmp_path):
+    results, _ = run(tmp_path, "announce('FAILED', 'one thing'); 1 / 0")
+    assert results[1] == ("FAILED", "ended with status 1: ZeroDivisionError: division by zero")
+
+
 def test_ranks_that_wait_for_one_that_failed_are_ended(tmp_path, monkeypatch):
     monkeypatch.setattr(check_report, "GRACE", 2)
     results, _ = run(tmp_path, "time.sleep(600 * rank + 1); announce('FAILED', 'why'); sys.exit(1)", ranks=2)

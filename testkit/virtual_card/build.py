@@ -25,12 +25,12 @@ def build() -> Path:
     users = [*PACKAGES.glob("torch/lib/*.so"), *PACKAGES.glob("cupy_backends/cuda/libs/nccl*.so")]
     sources = [file.read_text() for file in [Path(__file__), *sorted(NATIVE.iterdir())]]
     versions = sorted(path.name for path in PACKAGES.glob("*.dist-info"))
-    key = hashlib.sha256(repr((sources, versions, PATH_FILE)).encode()).hexdigest()[:16]
+    key = hashlib.sha256(repr((sources, versions)).encode()).hexdigest()[:16]
     library = PACKAGES / f"virtual-card-{key}.so"
-    if not library.exists():
-        with TemporaryDirectory(dir=PACKAGES) as scratch:  # other processes may be building it too
-            Path(scratch, "paths").write_text(PATH_FILE)
-            Path(scratch, "paths").replace(PACKAGES / "virtual_card.pth")
+    with TemporaryDirectory(dir=PACKAGES) as scratch:  # other processes may be reading or building these
+        Path(scratch, "paths").write_text(PATH_FILE)
+        Path(scratch, "paths").replace(PACKAGES / "virtual_card.pth")
+        if not library.exists():
             _compile(Path(scratch), users).replace(library)
     return library
 

@@ -75,7 +75,6 @@ def test_four_cards_give_the_tokens_of_the_cpu(small_qwen, limits):
         assert server.refusals() == []
 
 
-@pytest.mark.slow
 def test_real_weights_answer_as_transformers_does():
     folder, question = hub.download(cpu.SMOL), "What is the capital of France?"
     tokenizer = AutoTokenizer.from_pretrained(folder)

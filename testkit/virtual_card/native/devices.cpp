@@ -51,7 +51,11 @@ cudaError_t attribute(int* value, int key, int index) {
     switch (key) {
         case cudaDevAttrComputeCapabilityMajor: *value = card.major; break;
         case cudaDevAttrComputeCapabilityMinor: *value = card.minor; break;
+        case cudaDevAttrMaxGridDimX: *value = card.maxGridSize[0]; break;
         case cudaDevAttrMultiProcessorCount: *value = card.multiProcessorCount; break;
+        case cudaDevAttrMaxThreadsPerMultiProcessor: *value = card.maxThreadsPerMultiProcessor; break;
+        case cudaDevAttrMaxRegistersPerMultiprocessor: *value = card.regsPerMultiprocessor; break;
+        case cudaDevAttrMaxBlocksPerMultiprocessor: *value = card.maxBlocksPerMultiProcessor; break;
         case cudaDevAttrMaxSharedMemoryPerBlockOptin: *value = card.sharedMemPerBlockOptin; break;
         case cudaDevAttrMaxSharedMemoryPerMultiprocessor: *value = card.sharedMemPerMultiprocessor; break;
         default: return refuse(cudaErrorInvalidValue, "attribute " + std::to_string(key) + " is not implemented");
