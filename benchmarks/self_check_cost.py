@@ -1,7 +1,9 @@
 """The host's share of the self-check: making inputs, the reference, launching and comparing.
 
 Run it on a virtual card without values, where the card's own share takes no time and every output is wrong:
-`scripts/virtual_card run --multiprocessors 132 --memory 80GiB -- python -m benchmarks.self_check_cost FOLDER...`
+
+    scripts/virtual_card run --multiprocessors 132 --memory 80GiB -- \\
+        python -m benchmarks.self_check_cost FOLDER_WITH_A_CONFIG...
 """
 
 import sys

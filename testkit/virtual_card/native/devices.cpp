@@ -53,6 +53,9 @@ cudaError_t attribute(int* value, int key, int index) {
         case cudaDevAttrComputeCapabilityMinor: *value = card.minor; break;
         case cudaDevAttrMaxGridDimX: *value = card.maxGridSize[0]; break;
         case cudaDevAttrMultiProcessorCount: *value = card.multiProcessorCount; break;
+        case cudaDevAttrWarpSize: *value = card.warpSize; break;
+        case cudaDevAttrMaxThreadsPerBlock: *value = card.maxThreadsPerBlock; break;
+        case cudaDevAttrMaxSharedMemoryPerBlock: *value = card.sharedMemPerBlock; break;
         case cudaDevAttrMaxThreadsPerMultiProcessor: *value = card.maxThreadsPerMultiProcessor; break;
         case cudaDevAttrMaxRegistersPerMultiprocessor: *value = card.regsPerMultiprocessor; break;
         case cudaDevAttrMaxBlocksPerMultiprocessor: *value = card.maxBlocksPerMultiProcessor; break;
