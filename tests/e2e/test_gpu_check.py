@@ -51,6 +51,7 @@ def test_a_part_names_every_package_that_it_lacks(monkeypatch, tmp_path):
     assert result[:2] == ("skipped", "needs not-installed, nor-this")
 
 
+@pytest.mark.slow
 def test_the_tests_go_on_after_one_has_ended_its_process(tmp_path):
     (tmp_path / "test_crash.py").write_text(CRASHING)
     report, command = (

@@ -241,11 +241,11 @@ class DryRun:
         """Each launch's kernel and grid."""
         ops, launch, grids = self.ops, self.ops.launch, []
 
-        def note(file, name, defines, grid, *rest, **options):
+        def spy(file, name, defines, grid, *rest, **options):
             grids.append(grid if isinstance(grid, int) else prod(grid))
             launch(file, name, defines, grid, *rest, **options)
 
-        note.is_dry, ops.launch = True, note
+        spy.is_dry, spy.note, ops.launch = True, launch.note, spy
         with launch.dry() as kernels:
             self.op(
                 *(ops.empty([tokens, size], ops.dtype) for size in (self.layer.outputs, self.layer.inputs))

@@ -96,6 +96,7 @@ def test_every_kernel_has_a_fault_and_a_call(all_calls):
     assert set(FAULTS) == written == launched - {CUBLAS.name}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernel", FAULTS)
 def test_a_wrong_kernel_is_named_and_either_avoided_or_fatal(all_calls, wrong, kernel):
     wrong(kernel)
@@ -177,6 +178,7 @@ def test_a_kernel_that_only_the_weights_call_for_is_checked_too(start, wrong, ac
         start(act_order.folder)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernel", ["decode_matmul", "batch_matmul", "decode_down"])
 def test_a_model_is_right_without_the_kernel_that_is_wrong(start, wrong, tmp_path, kernel):
     model = small.quantized(tmp_path / "model", "qwen3_moe", r"\.experts\.", ACT_ORDER | {"desc_act": False})
