@@ -22,7 +22,7 @@ CAPACITY = Capacity(
     vocab=49160, max_model_len=256, max_num_seqs=8, max_num_batched_tokens=64, pages=64, slots=0
 )
 EOS = 2
-HANG, FAIL, CRASH = "hang", "fail", "crash"  # may stand in a script in place of a token
+HANG, FAIL, CRASH, FULL = "hang", "fail", "crash", "full"  # may stand in a script in place of a token
 
 
 def score(token, alternatives):
@@ -60,13 +60,14 @@ class FakeEngine:
                 if token == FAIL:
                     yield Output(token=0, finish="error", error="the logits were not finite")
                     return
+                is_full, token = token == FULL, EOS if token == FULL else token  # as at the context's end
                 output = Output(
                     token=token, logprobs=score(token, request.sampling.logprobs), cached_tokens=1
                 )
                 output.drafted, output.accepted = 3 * (count - 1), count - 1
                 if count == 1 and request.score_prompt:
                     output.prompt_logprobs = [score(t, request.sampling.logprobs) for t in request.prompt[1:]]
-                if count == request.max_tokens:
+                if is_full or count == request.max_tokens:
                     output.finish = "length"
                 if token in request.stop_tokens:
                     output.finish = "stop"

@@ -15,7 +15,7 @@ from candelabra.api.tools import ToolChoice, function_tool
 from candelabra.errors import RequestError
 from tests.api.damage import damaged_bytes, damaged_json
 from tests.api.dialects import HELLO, PATHS, body_for, xml_call
-from tests.api.fake import EOS
+from tests.api.fake import EOS, FULL
 from tests.api.test_grammars import SCHEMA
 from tests.api.test_parsers import FORMATS, parse
 from tests.api.test_text import cut
@@ -27,6 +27,7 @@ def test_schemathesis_finds_no_internal_error(agent):
     import schemathesis
 
     agent.say("Hm.</think>Yes." + xml_call("f", n=1))
+    agent.engine.script.append(FULL)  # for a request that ignores the end token
     document = schemathesis.openapi.from_url(f"{agent.url}/openapi.json")
     statuses = set()
     for operation in (found.ok() for found in document.get_all_operations()):
