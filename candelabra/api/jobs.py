@@ -7,10 +7,12 @@ from typing import TypeVar
 
 from msgspec import Struct
 from msgspec.structs import replace
+from starlette.requests import Request as HttpRequest
 
 from candelabra.api import limits
 from candelabra.api.conversation import CLOSE, Conversation
 from candelabra.api.grammar import Calls, Grammar, Lead, Shape, build_grammar
+from candelabra.api.owner import owner_of
 from candelabra.api.parsing.reply import Rules
 from candelabra.api.prompts import Prompt, Prompter, check_tokens
 from candelabra.api.sampling import SamplingOptions, choice_seed, for_kernels
@@ -52,7 +54,8 @@ class Job(Struct, frozen=True):
 
 
 class Planner:
-    def __init__(self, service: Service) -> None:
+    def __init__(self, service: Service, owner: bytes) -> None:
+        self.owner = owner
         self.checkpoint, self.capacity = service.ready()
         self.prompter = Prompter(self.checkpoint, self.capacity)
         self._tokenizer = self.checkpoint.tokenizer
@@ -139,17 +142,20 @@ class Planner:
             constraint=constraint,
         )
         request = Request(
+            owner=self.owner,
             prompt=prompt.tokens,
             max_tokens=max_tokens,
             stop_tokens=stop_tokens,
             score_prompt=options.echo and options.logprobs is not None,
             marks=prompt.marks,
-            images=tuple(map(checkpoint.vision.read, prompt.images)),
+            images=tuple(checkpoint.vision.read(image, self.owner) for image in prompt.images),
         )
         seeded = (replace(sampling, seed=choice_seed(options.seed, number)) for number in range(options.n))
         return [Choice(prompt, replace(request, sampling=sampling), rules) for sampling in seeded]
 
 
-async def prepare(service: Service, work: Callable[[Planner, Json], T], fields: Json) -> T:
+async def prepare(
+    service: Service, request: HttpRequest, work: Callable[[Planner, Json], T], fields: Json
+) -> T:
     """Templates, tokenizers and grammars are slow, so they run in a thread."""
-    return await asyncio.to_thread(work, Planner(service), fields)
+    return await asyncio.to_thread(work, Planner(service, owner_of(request, fields)), fields)

@@ -96,7 +96,7 @@ class Vision:
             list(map(Unread, starts, counts, urls)),
         )
 
-    def read(self, image: Unread) -> tuple[Image, Picture]:
+    def read(self, image: Unread, owner: bytes) -> tuple[Image, Picture]:
         picture = self._pictures.read(image.url)
         return Image(image.start, picture.rows, picture.columns), picture
 

@@ -211,7 +211,7 @@ def test_the_limit_on_files_is_raised_or_respected(hard, most):
 
 @pytest.mark.parametrize("n", [1, 3])
 def test_tokens_that_nobody_reads_stay_in_the_engine(server, n):
-    _, job = plan_completion(Planner(server.service), {"prompt": "a", "n": n, "max_tokens": 200})
+    _, job = plan_completion(Planner(server.service, b""), {"prompt": "a", "n": n, "max_tokens": 200})
     engine, taken = FakeEngine(), []
     engine.script = lambda request: (taken.append(token) or token for token in [100] * 200)
 

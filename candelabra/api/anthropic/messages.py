@@ -103,7 +103,7 @@ async def messages(service: Service, request: Request, fields: Json) -> Response
         body = MessagesBody.read(fields)
         return body, planner.chat([body.conversation()], body.options())
 
-    body, job = await prepare(service, plan, fields)
+    body, job = await prepare(service, request, plan, fields)
     return await MessagesReply(service, body, job).respond(request, bool(body.stream))
 
 
@@ -113,4 +113,4 @@ async def count_tokens(service: Service, request: Request, fields: Json) -> Resp
     def count(planner: Planner, fields: Json) -> int:
         return len(planner.prompter.chat(MessagesBody.read(fields).conversation()).tokens)
 
-    return JsonResponse({"input_tokens": await prepare(service, count, fields)})
+    return JsonResponse({"input_tokens": await prepare(service, request, count, fields)})

@@ -79,9 +79,9 @@ def plan_batch(planner: Planner, fields: Json) -> tuple[ChatBatchBody, Job]:
 
 async def chat_completions(service: Service, request: Request, fields: Json) -> Response:
     """Reply to a conversation, in OpenAI's chat dialect."""
-    return await ChatReply(service, *await prepare(service, plan_chat, fields)).respond(request)
+    return await ChatReply(service, *await prepare(service, request, plan_chat, fields)).respond(request)
 
 
 async def chat_batch(service: Service, request: Request, fields: Json) -> Response:
     """Reply to several conversations, with one choice for each."""
-    return await ChatReply(service, *await prepare(service, plan_batch, fields)).respond(request)
+    return await ChatReply(service, *await prepare(service, request, plan_batch, fields)).respond(request)

@@ -72,5 +72,5 @@ def plan_completion(planner: Planner, fields: Json) -> tuple[CompletionBody, Job
 
 async def completions(service: Service, request: Request, fields: Json) -> Response:
     """Continue a text or a list of tokens."""
-    body, job = await prepare(service, plan_completion, fields)
+    body, job = await prepare(service, request, plan_completion, fields)
     return await CompletionReply(service, body, job).respond(request)

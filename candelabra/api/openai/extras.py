@@ -34,12 +34,12 @@ async def invocations(service: Service, request: Request, fields: Json) -> Respo
 
 async def render_chat(service: Service, request: Request, fields: Json) -> Response:
     """The tokens and the sampling options of a chat request."""
-    return JsonResponse(rendered(service, *await prepare(service, plan_chat, fields))[0])
+    return JsonResponse(rendered(service, *await prepare(service, request, plan_chat, fields))[0])
 
 
 async def render_completions(service: Service, request: Request, fields: Json) -> Response:
     """The tokens and the sampling options of each prompt of a completion request."""
-    return JsonResponse(rendered(service, *await prepare(service, plan_completion, fields)))
+    return JsonResponse(rendered(service, *await prepare(service, request, plan_completion, fields)))
 
 
 def rendered(service: Service, body: Body, job: Job) -> list[Json]:
@@ -77,7 +77,7 @@ async def tokenize(service: Service, request: Request, fields: Json) -> Response
             "token_strs": list(map(spell, tokens)) if fields.get("return_token_strs") else None,
         }
 
-    return JsonResponse(await prepare(service, work, fields))
+    return JsonResponse(await prepare(service, request, work, fields))
 
 
 async def detokenize(service: Service, request: Request, fields: Json) -> Response:
@@ -88,7 +88,7 @@ async def detokenize(service: Service, request: Request, fields: Json) -> Respon
         check_tokens(tokens, planner.capacity.vocab, "tokens")
         return "".join(map(Detokenizer(planner.checkpoint.tokenizer, skip_special=False).feed, tokens))
 
-    return JsonResponse({"prompt": await prepare(service, work, fields)})
+    return JsonResponse({"prompt": await prepare(service, request, work, fields)})
 
 
 async def tokenizer_info(service: Service, request: Request) -> Response:

@@ -27,7 +27,7 @@ class Responses:
         """Reply to a conversation, in OpenAI's Responses dialect."""
         response = new_response(fields, service.model_name(fields.get("model")))
         try:
-            body, origins, history, job = await prepare(service, self._plan, fields)
+            body, origins, history, job = await prepare(service, request, self._plan, fields)
         except Overflow as overflow:
             if not fields.get("stream"):
                 raise
