@@ -89,7 +89,6 @@ def source_model(name, work):
             "pad_token": "<|endoftext|>",
         }
         (folder / "tokenizer_config.json").write_text(json.dumps(tokenizer))
-        (folder / "preprocessor_config.json").write_text("{}")
     return folder
 
 

@@ -3,26 +3,24 @@
 huggingface_hub is slow to import, and a local folder does without, so each function imports what it needs.
 """
 
-import hashlib
+import io
 import logging
-import re
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 from candelabra.errors import CandelabraError
-from candelabra.files import INDEX, SINGLE, explain_absence, indexed_files, other_format
+from candelabra.files import explain_absence, other_format
+from candelabra.pretrained.cache import read_resolved
+from candelabra.pretrained.resolved import ADDED_TOKENS, TOKENIZER, USUAL_FILES, VOCABULARY_FILES
 from candelabra.units import show_size
+from candelabra.weight_files import ADAPTER_CONFIG, INDEX, SINGLE, choose_weights, indexed_files
 
 log = logging.getLogger("candelabra")
-SMALL_FILES = [
-    *("config.json", "generation_config.json", "*quant*_config.json", "*processor_config.json", INDEX),
-    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.*"),
-]
 CONNECTIONS = 8
 LINE_EVERY = 5  # seconds
 
@@ -47,18 +45,17 @@ def is_hub_name(model: str) -> bool:
     return model.count("/") <= 1 and not model.startswith(("/", ".", "~")) and not Path(model).exists()
 
 
-def download(name: str, weights: bool = True) -> Path:
-    """The model's folder in the hub's cache. Of the weights, only those that would be loaded are fetched."""
-    from huggingface_hub import errors, list_repo_files, snapshot_download
-    from huggingface_hub.utils.tqdm import disable_progress_bars
+def download(name: str, weights: bool = True, revision: str | None = None) -> Path:
+    """The model's folder in the hub's cache, which is named after its commit.
 
-    disable_progress_bars()
+    Of the weights, only those that would be loaded are fetched.
+    """
+    from huggingface_hub import errors
+
     try:
-        folder = Path(snapshot_download(name, allow_patterns=SMALL_FILES, ignore_patterns=["*/*"]))
-        if not (folder / "config.json").exists():
-            raise CandelabraError(f"{name} has no config.json{other_format(list_repo_files(name))}")
-        if weights and (missing := [file for file in _shards(name, folder) if not (folder / file).exists()]):
-            _download_shards(name, folder, missing)
+        folder = _download_small_files(name, revision)
+        if weights and not _has_weights(folder):
+            _download_weights(name, folder)
         return folder
     except CandelabraError:
         raise
@@ -69,88 +66,71 @@ def download(name: str, weights: bool = True) -> Path:
     except Exception as error:  # the HTTP client's errors differ between releases of huggingface_hub
         raise CandelabraError(
             f"{name} is not whole in the cache, and downloading it failed ({error}). "
-            "The same command goes on from where it stopped"
+            "The same command fetches the files that are still missing"
         ) from None
 
 
-def _shards(name: str, folder: Path) -> list[str]:
-    from huggingface_hub import list_repo_files
+def _download_small_files(name: str, revision: str | None) -> Path:
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars
 
-    indexed = indexed_files(folder) or [SINGLE]
-    for names in indexed, [SINGLE]:
-        if all((folder / file).exists() for file in names):
-            return names
-    files = [
-        file for file in list_repo_files(name, revision=folder.name) if "/" not in file or file in indexed
-    ]
-    if set(indexed) & set(files):
-        return indexed
-    shards = [SINGLE] if SINGLE in files else [file for file in files if file.endswith(".safetensors")]
+    disable_progress_bars()
+    # A star in a pattern matches slashes too, and would fetch the configs of other variants.
+    wanted, variants = [*USUAL_FILES, INDEX, ADAPTER_CONFIG], ["*/*.json"]
+    folder = Path(snapshot_download(name, revision=revision, allow_patterns=wanted, ignore_patterns=variants))
+    if not (folder / "config.json").exists():
+        raise CandelabraError(f"{name} has no config.json{other_format(list(_list_files(name, folder)))}")
+    if not (folder / TOKENIZER).exists():
+        snapshot_download(name, revision=folder.name, allow_patterns=[*VOCABULARY_FILES, ADDED_TOKENS])
+    return folder
+
+
+def _has_weights(folder: Path) -> bool:
+    """Whether the cache alone shows that it is whole, so that the model starts without a network."""
+    choices = indexed_files(folder) or [SINGLE], [SINGLE]
+    return any(all((folder / file).exists() for file in files) for files in choices)
+
+
+def _list_files(name: str, folder: Path) -> dict[str, int]:
+    """The size of each file of the commit, from the list that `snapshot_download` has kept."""
+    from huggingface_hub import get_cached_repo_tree
+
+    return {file.path: file.size for file in get_cached_repo_tree(name, revision=folder.name)}
+
+
+def _download_weights(name: str, folder: Path) -> None:
+    from huggingface_hub import hf_hub_download
+    from tqdm import tqdm
+
+    sizes = _list_files(name, folder)
+    shards = choose_weights(sizes, indexed_files(folder), name)
     if not shards:
-        raise CandelabraError(f"{name} has no .safetensors file{other_format(files)}")
-    return shards
+        raise CandelabraError(f"{name} has no .safetensors file{other_format(list(sizes))}")
+    missing = [file for file in shards if not (folder / file).exists()]
+    if not missing:
+        return
+    read_resolved(folder)  # a checkpoint that transformers refuses is not worth its gigabytes
+    meters: dict[str, list[Any]] = {file: [] for file in missing}  # a download by Xet has two
 
+    def fetch(file: str) -> None:
+        class Meter(tqdm):  # type: ignore[type-arg]
+            """Counts bytes, and shows nothing."""
 
-class Shard(NamedTuple):
-    name: str
-    url: str
-    size: int
-    blob: Path  # where the cache keeps it, under its hash
+            def __init__(self, *args: Any, **options: Any) -> None:
+                options.update(file=io.StringIO(), disable=False)
+                super().__init__(*args, **options)
+                meters[file].append(self)
 
-    @property
-    def partial(self) -> Path:
-        return self.blob.with_suffix(".partial")
+        hf_hub_download(name, file, revision=folder.name, tqdm_class=Meter)
 
-    def downloaded(self) -> int:
-        for path in self.partial, self.blob:
-            with suppress(FileNotFoundError):
-                return path.stat().st_size
-        return 0
-
-
-def _download_shards(name: str, folder: Path, files: list[str]) -> None:
-    from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url
-
-    def describe(file: str) -> Shard:
-        url = hf_hub_url(name, file, revision=folder.name)
-        about = get_hf_file_metadata(url)
-        return Shard(file, url, about.size or 0, folder.parents[1] / "blobs" / Path(about.etag or file).name)
-
-    def fetch(shard: Shard) -> None:
-        _download_blob(shard)
-        hf_hub_download(name, shard.name, revision=folder.name)  # finds the blob, and links it
-
-    with ThreadPool(CONNECTIONS) as pool:  # its threads, unlike an executor's, do not hold up Ctrl-C
-        shards = pool.map(describe, files)
-        with _progress(f"downloading {name}", sum(shard.size for shard in shards)) as show:
-            jobs = pool.map_async(fetch, shards, chunksize=1)
-            while not jobs.ready():
-                show(sum(shard.downloaded() for shard in shards))
-                jobs.wait(0.2)
-            jobs.get()
-
-
-def _download_blob(shard: Shard) -> None:
-    """huggingface_hub throws away a partial file when it is interrupted, and a shard is gigabytes."""
-    from huggingface_hub.constants import MAX_HTTP_DOWNLOAD_SIZE
-    from huggingface_hub.file_download import http_get
-    from huggingface_hub.utils import WeakFileLock, build_hf_headers  # type: ignore[attr-defined]
-
-    with WeakFileLock(shard.blob.with_suffix(".lock")):
-        if shard.blob.exists() or not 0 < shard.size <= MAX_HTTP_DOWNLOAD_SIZE:
-            return
-        with shard.partial.open("a+b") as file:
-            resumed = file.tell()
-            http_get(
-                shard.url, file, resume_size=resumed, expected_size=shard.size, headers=build_hf_headers()
-            )
-            file.seek(0)
-            check = resumed and re.fullmatch("[0-9a-f]{64}", shard.blob.name)
-            damaged = check and hashlib.file_digest(file, "sha256").hexdigest() != shard.blob.name
-        if damaged:
-            shard.partial.unlink()  # so the library starts it afresh
-        else:
-            shard.partial.replace(shard.blob)
+    total = sum(sizes.get(file, 0) for file in missing)
+    # The threads of this pool, unlike those of `snapshot_download`, do not hold up Ctrl-C.
+    with ThreadPool(CONNECTIONS) as pool, _progress(f"downloading {name}", total) as show:
+        jobs = pool.map_async(fetch, missing, chunksize=1)
+        while not jobs.ready():
+            show(sum(max((meter.n for meter in own), default=0) for own in meters.values()))
+            jobs.wait(0.2)
+        jobs.get()
 
 
 @contextmanager

@@ -12,6 +12,9 @@ ToolFormat = Literal["qwen_xml", "hermes", "granite", "llama", "mistral"]
 
 class Settings(Struct, frozen=True, kw_only=True):
     model: str  # a local folder
+    # These pin the model for the server's life, whatever its folder or its repository holds later.
+    digest: str | None = None  # of the folder's small files
+    revision: str | None = None  # the commit, for ranks that download the model themselves
     name: str = ""  # what /v1/models calls it
     devices: tuple[int, ...] = (0,)  # one rank for each entry
     cpu: bool = True

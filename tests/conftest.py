@@ -1,3 +1,4 @@
+from copy import deepcopy
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,23 @@ SHARED = Path(__file__).parents[2] / "shared"
 torch.set_num_threads(1)  # its pool spins, and the servers under test need the cores
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def resolver_in_this_process():
+    """Tests read thousands of configs, and transformers is imported here anyway. Servers use the real way."""
+
+    def resolve(folder, files, entry):
+        from candelabra.pretrained import resolver
+
+        if entry not in known:
+            known[entry] = resolver.resolve(folder, files)
+        return deepcopy(known[entry])
+
+    known = {}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("candelabra.pretrained.cache.resolve_once", resolve)
+        yield
 
 
 @pytest.fixture

@@ -121,11 +121,11 @@ class Planner:
         self._image_tokens += sum(image.tokens for image in prompt.images)
         limits.IMAGE_TOKENS.check(self._image_tokens, "messages")
         checkpoint, vocab = self.checkpoint, self.capacity.vocab
-        caps = self.capacity.max_model_len - len(prompt.tokens), options.max_tokens, checkpoint.max_tokens
+        caps = self.capacity.max_model_len - len(prompt.tokens), options.max_tokens, checkpoint.defaults.cap
         max_tokens = max(1, min(cap for cap in caps if cap is not None))
         stop_tokens = options.stop_tokens
         if grammar or not options.ignore_eos:  # nothing else can follow a grammar's end
-            stop_tokens |= {token for token in checkpoint.stop_tokens if 0 <= token < vocab}
+            stop_tokens |= {token for token in checkpoint.defaults.stop_tokens if 0 <= token < vocab}
         constraint = None
         budget = prompt.budget if prompt.budget is not None and prompt.budget < max_tokens else None
         if grammar or budget is not None:
@@ -136,7 +136,7 @@ class Planner:
                 reasoning_budget=budget,
             )
         sampling = replace(
-            for_kernels(options.sampling.over(checkpoint.defaults), vocab),
+            for_kernels(options.sampling.over(checkpoint.defaults.sampling), vocab),
             logit_bias=options.logit_bias,
             logprobs=None if options.logprobs is None else min(options.logprobs, vocab),
             constraint=constraint,

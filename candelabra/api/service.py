@@ -49,9 +49,9 @@ class Service:
         self.open_requests = 0
         self._checkpoint: Checkpoint | None = None
 
-    def load(self, folder: Path) -> None:
+    def load(self, folder: Path, digest: str | None = None) -> None:
         """Slow: call it from a thread, while the routes already answer."""
-        self._checkpoint = read_checkpoint(folder, self.settings)
+        self._checkpoint = read_checkpoint(folder, self.settings, digest)
 
     def model_name(self, asked: str | None) -> str:
         """Any name gets the one model. A reply repeats the name only if it is one of the model's."""

@@ -6,14 +6,11 @@ from bisect import bisect_right
 from collections.abc import Callable, Collection
 from functools import cache
 from itertools import groupby
-from pathlib import Path
 from typing import Any
 
 import tokenizers
 
 from candelabra.api.conversation import CLOSE, OPEN
-from candelabra.errors import CandelabraError
-from candelabra.files import read_text
 
 SURROGATES = 0xD800
 STRETCH = 1 << 16  # characters that one call may hold the GIL for
@@ -35,12 +32,9 @@ def at_start_of(spelling: str) -> str:
 
 
 class Tokenizer:
-    def __init__(self, path: Path) -> None:
-        source = read_text(path)
-        try:
-            self._inner = tokenizers.Tokenizer.from_str(source)
-        except Exception as error:  # the library raises nothing narrower
-            raise CandelabraError(f"{path} is not a valid tokenizer: {error}") from None
+    def __init__(self, source: str) -> None:
+        """`source` is the text of a tokenizer.json."""
+        self._inner = tokenizers.Tokenizer.from_str(source)
         self._inner.no_truncation()
         self._inner.no_padding()
         self._added = self._inner.get_added_tokens_decoder()

@@ -20,6 +20,7 @@ from candelabra import hub
 from candelabra.api.app import create_app
 from candelabra.api.service import Service
 from candelabra.errors import CandelabraError
+from candelabra.pretrained.resolved import digest_of, read_small_files
 from candelabra.runtime.engine import Engine, show_requests
 from candelabra.runtime.launcher import LocalRanks, Ranks
 from candelabra.settings import Settings
@@ -82,10 +83,11 @@ async def _run_model(settings: Settings, service: Service, engine: Engine, url: 
     folder = Path(settings.model)
     if not folder.is_absolute():
         folder = await _in_thread(lambda: hub.download(settings.model, weights=not settings.ray_address))
-    new_ranks = await _in_thread(lambda: _launcher(settings, folder))
+    digest = await _in_thread(lambda: digest_of(read_small_files(folder)))
+    new_ranks = await _in_thread(lambda: _launcher(settings, folder, digest))
 
     async def announce() -> None:
-        await _in_thread(lambda: service.load(folder))
+        await _in_thread(lambda: service.load(folder, digest))
         await engine.ready.wait()
         page = f", chat page at {url}/" if settings.ui else ""
         log.info(
@@ -100,12 +102,14 @@ async def _run_model(settings: Settings, service: Service, engine: Engine, url: 
         raise errors.exceptions[0] from None
 
 
-def _launcher(settings: Settings, folder: Path) -> Callable[[], Ranks]:
+def _launcher(settings: Settings, folder: Path, digest: str) -> Callable[[], Ranks]:
     if not settings.ray_address:
-        return partial(LocalRanks, replace(settings, model=str(folder)))
+        return partial(LocalRanks, replace(settings, model=str(folder), digest=digest))
     from candelabra.runtime.ray_launcher import Cluster, RayRanks
 
-    return partial(RayRanks, Cluster(settings))
+    if Path(settings.model).is_absolute():
+        return partial(RayRanks, Cluster(replace(settings, digest=digest)))
+    return partial(RayRanks, Cluster(replace(settings, revision=folder.name)))
 
 
 async def _in_thread(job: Callable[[], T]) -> T:

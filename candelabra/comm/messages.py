@@ -167,6 +167,14 @@ class Capacity(Struct, frozen=True):
     image_tokens: int = 0  # of the largest image; 0 for a model that cannot see
 
 
+class Fingerprint(Struct, frozen=True):
+    """Of the weight files that a rank has loaded."""
+
+    sample: str  # a hash of their headers and of some of their bytes
+    host: str
+    times: str  # a hash of when they were last written there
+
+
 class Ready(Struct, tag=True):
     capacity: Capacity
     device: str  # in words
@@ -174,6 +182,7 @@ class Ready(Struct, tag=True):
     cache_bytes: int
     notices: list[str]
     heartbeat: Heartbeat
+    weights: Fingerprint | None = None  # None for generated ones
 
 
 class Fault(Struct, tag=True):

@@ -2,7 +2,6 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from copy import copy
-from pathlib import Path
 
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer
@@ -10,7 +9,6 @@ from numpy.typing import NDArray
 
 from candelabra.comm.messages import Constraint
 from candelabra.errors import RequestError
-from candelabra.files import read_text
 
 Mask = NDArray[np.int32]  # [ceil(vocab / 32)]: bit t % 32 of word t // 32 allows token t
 
@@ -18,13 +16,11 @@ Mask = NDArray[np.int32]  # [ceil(vocab / 32)]: bit t % 32 of word t // 32 allow
 class Guides:
     """Indexing a large vocabulary takes a second, so it goes on beside the loading of the weights."""
 
-    def __init__(self, folder: Path, vocab: int) -> None:
+    def __init__(self, tokenizer: str, vocab: int) -> None:
+        """`tokenizer` is the text of a tokenizer.json."""
         self.vocab = vocab
         self._worker = ThreadPoolExecutor(1)
-        self._tokenizer = self._worker.submit(self._index, folder / "tokenizer.json")
-
-    def _index(self, path: Path) -> LLTokenizer:
-        return LLTokenizer(read_text(path), n_vocab=self.vocab)
+        self._tokenizer = self._worker.submit(LLTokenizer, tokenizer, n_vocab=vocab)
 
     @property
     def end(self) -> int:

@@ -51,7 +51,7 @@ def _find_model(launch: Launch, status: Status) -> Launch:
         folder = hub.local_folder(model)
     else:
         status.phase = "downloading"
-        folder = hub.download(model)
+        folder = hub.download(model, revision=launch.settings.revision)
     return replace(launch, settings=replace(launch.settings, model=str(folder)))
 
 

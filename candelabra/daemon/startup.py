@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import torch
+from msgspec.structs import replace
 
 from candelabra.comm.channel import rendezvous
 from candelabra.comm.collectives import Alone, Collectives
@@ -19,11 +20,12 @@ from candelabra.daemon.runner import Runner
 from candelabra.daemon.status import Status
 from candelabra.daemon.votes import sum_over_ranks
 from candelabra.errors import CandelabraError
-from candelabra.models.config import read_config
+from candelabra.models.config import make_config
 from candelabra.models.decoder import Decoder
 from candelabra.models.loader import Loader
 from candelabra.models.source import Files, Source
 from candelabra.ops.interface import Ops
+from candelabra.pretrained.cache import read_resolved
 from candelabra.settings import Settings
 from candelabra.units import show_size
 
@@ -38,12 +40,14 @@ def open_platform(launch: Launch) -> Platform:
 def start(launch: Launch, status: Status) -> tuple[Runner, Ready]:
     status.phase = "checking"
     folder = Path(launch.settings.model)
-    config = read_config(folder, launch.settings.yarn_factor)
-    guides = Guides(folder, config.vocab)
+    resolved = read_resolved(folder, launch.settings.digest)
+    config = make_config(resolved, folder, launch.settings.yarn_factor)
+    guides = Guides(resolved.tokenizer, config.vocab) if resolved.tokenizer else None
     platform = open_platform(launch)
     files = Files(folder, config)
     status.progress = lambda: (files.checkpoint.visited, files.checkpoint.total)
-    return load(launch, status, Planner(platform, config, Headers(config, files)), files, guides)
+    runner, ready = load(launch, status, Planner(platform, config, Headers(config, files)), files, guides)
+    return runner, replace(ready, weights=files.checkpoint.fingerprint())
 
 
 def load(

@@ -1,19 +1,24 @@
 """The tensors of a safetensors checkpoint, by name. It notices those that are missing or never asked for."""
 
+import hashlib
+import socket
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+from candelabra.comm.messages import Fingerprint
 from candelabra.errors import CandelabraError
-from candelabra.files import weight_files
 from candelabra.models.tensor_file import Entry, TensorFile
 from candelabra.models.workers import for_each
+from candelabra.weight_files import weight_files
 
 THREADED = 1 << 16  # a copy of fewer bytes takes less time than handing over the GIL
+PIECE = 1 << 20  # values that are compared at a time
 
 
 class Checkpoint:
@@ -23,6 +28,8 @@ class Checkpoint:
         self._folder = folder
         self._files = [TensorFile(path) for path in weight_files(folder)]
         self._homes = {name: file for file in self._files for name in file.entries}
+        if len(self._homes) < sum(len(file.entries) for file in self._files):
+            self._check_duplicates()
         self._unused = set(self._homes)
         self._reader = ThreadPoolExecutor(1)
         self.total = sum(len(file.data) for file in self._files)
@@ -50,6 +57,21 @@ class Checkpoint:
             wanted = ", ".join("any" if n is None else str(n) for n in shape)
             raise CandelabraError(f"{name} has the shape {list(found)}; config.json implies [{wanted}]")
         return self._homes[name].tensor(name)
+
+    def are_equal(self, one: str, other: str) -> bool:
+        equal = _equal(self._homes[one].tensor(one), self._homes[other].tensor(other))
+        self.release()
+        return equal
+
+    def fingerprint(self) -> Fingerprint:
+        """Ask once the weights are read: it fails if a file was written to meanwhile."""
+        sample, times = hashlib.sha256(), hashlib.sha256()
+        for file in self._files:
+            file.require_unchanged()
+            sample.update(file.sample())
+            times.update(f"{file.modified} ".encode())
+        self.release()
+        return Fingerprint(sample.hexdigest(), socket.gethostname(), times.hexdigest())
 
     def gather(self, names: Sequence[str], view: Tensor) -> Tensor:
         """Read the same slice of each of these tensors, and nothing else of them.
@@ -98,3 +120,25 @@ class Checkpoint:
             raise CandelabraError(
                 f"the checkpoint holds the tensor {unused[0]}{more}, which its config.json has no place for"
             )
+
+    def _check_duplicates(self) -> None:
+        for file in self._files:
+            for name in file.entries:
+                home = self._homes[name]
+                if home is not file and not _equal(file.tensor(name), home.tensor(name)):
+                    raise CandelabraError(
+                        f"{file.path} and {home.path.name} hold different values for {name}, so the folder "
+                        "may be two models: remove the files that do not belong to the one that you want"
+                    )
+
+
+def _equal(one: Tensor, other: Tensor) -> bool:
+    """Piece by piece, so that tensors which differ are not read to their end."""
+    pieces = zip(one.flatten().split(PIECE), other.flatten().split(PIECE), strict=False)
+    if one.dtype == other.dtype:
+        return one.shape == other.shape and all(np.array_equal(_bytes(a), _bytes(b)) for a, b in pieces)
+    return one.shape == other.shape and all(torch.equal(a.double(), b.double()) for a, b in pieces)
+
+
+def _bytes(piece: Tensor) -> NDArray[np.uint8]:
+    return piece.view(torch.uint8).numpy()

@@ -1,5 +1,7 @@
 """Load one rank's shard of an MLP or of a mixture of experts. Every rank holds a slice of every expert."""
 
+from functools import partial
+
 from candelabra.errors import CandelabraError
 from candelabra.models.config import MoeConfig
 from candelabra.models.families import MoeNames
@@ -30,7 +32,7 @@ def load_moe(load: Loader, layer: str, config: MoeConfig, names: MoeNames) -> Mo
 
 
 def _read(load: Loader, name: str, width: int, *stack: int) -> Three:
-    matrix, hidden = load.source.matrix, load.config.hidden
+    matrix, hidden = partial(load.source.matrix, bias=load.config.mlp_bias), load.config.hidden
     gate, up = (matrix(f"{name}.{part}_proj", *stack, width, hidden) for part in ("gate", "up"))
     return gate, up, matrix(f"{name}.down_proj", *stack, hidden, width)
 
@@ -39,7 +41,7 @@ def _load_experts(load: Loader, name: str, config: MoeConfig, names: MoeNames) -
     """As one stack where they are alike, which is many times faster; else one by one."""
     count, width = config.experts, config.width
     stacks = _read_stacks(load, name, config, names)
-    if stacks and all(stored.groups is None and stored.weight.bias is None for stored in stacks):
+    if stacks and all(stored.groups is None for stored in stacks):
         return _pack(load, stacks)
     if stacks:
         gates, ups, downs = (stored.fetched() for stored in stacks)
@@ -87,8 +89,6 @@ def _stack(name: str, experts: list[Weight]) -> Weight:
     kinds = {weight.kind for weight in experts}
     if len(kinds) > 1:
         raise CandelabraError(f"the experts of {name} mix {' and '.join(sorted(kinds))} weights")
-    if any(weight.bias is not None for weight in experts):
-        raise CandelabraError(f"the experts of {name} have biases, which are not supported")
     return stack(experts)
 
 

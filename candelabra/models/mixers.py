@@ -18,7 +18,7 @@ class AttentionMixer:
         dim, gated, normed = config.head_dim, config.family.gated_attention, config.family.qk_norm
         heads, kv_heads = attention_heads(config.heads, config.kv_heads, load.rank, load.ranks)
         q, k, v = (
-            load.source.matrix(f"{name}.{part}_proj", count * dim, config.hidden, bias=config.attention_bias)
+            load.source.matrix(f"{name}.{part}_proj", count * dim, config.hidden, bias=config.qkv_bias)
             for part, count in [
                 ("q", config.heads * (1 + gated)),
                 ("k", config.kv_heads),
@@ -33,7 +33,9 @@ class AttentionMixer:
             parts = [q.rows(span(heads, dim)), keys, values]
         self.width = sum(part.weight.rows for part in parts)
         self.qkv = load.pack(*(part.columns() for part in parts))
-        output = load.source.matrix(f"{name}.o_proj", config.hidden, config.heads * dim)
+        output = load.source.matrix(
+            f"{name}.o_proj", config.hidden, config.heads * dim, bias=config.output_bias
+        )
         self.output = load.pack(load.inputs(output, span(heads, dim)))
         self.heads = Attention(
             heads=len(heads),

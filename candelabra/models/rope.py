@@ -32,7 +32,7 @@ def make_rope(config: ModelConfig) -> Rope:
     magnitude, context = 1.0, config.context
 
     # Each scaling slows some share of each frequency by `factor`.
-    if kind in ("default", "mrope"):
+    if kind == "default":
         return Rope(plain, magnitude, context)
     if kind == "linear":
         slowed = torch.ones_like(plain)

@@ -13,6 +13,8 @@ from candelabra.models.config import ModelConfig
 from candelabra.models.formats.module import FLOATS, Module
 from candelabra.models.stored import Stored
 
+HEAD = "lm_head.weight"
+EMBEDDINGS = "model.embed_tokens.weight", "model.language_model.embed_tokens.weight"
 # Activations are not quantized as the checkpoint suggests, and only an fp8 cache needs its scales.
 OPTIONAL = (
     *(f".{of}_{what}" for of in ("input", "output", "q", "k", "v") for what in ("scale", "zero_point")),
@@ -27,7 +29,7 @@ class Source(Protocol):
         """A small tensor, in fp32. With no shape, the largest value in it."""
 
     def matrix(self, module: str, *shape: int, bias: bool = False) -> Stored:
-        """A matrix [N, K] or a stack of them. It brings its bias if it has one, and must if `bias`.
+        """A matrix [N, K] or a stack of them. `bias` says whether the config gives it one.
 
         A `*` in the name stacks the experts that are saved one by one, and fails if they differ in format.
         """
@@ -54,14 +56,17 @@ class Files:
         self._quantization, self._dry = config.quantization, dry
         self.checkpoint = Checkpoint(folder)
         self.checkpoint.skip(*config.family.unused, suffixes=OPTIONAL)
-        # Some exports save a tied embedding twice. A quantized copy is a head of its own.
-        own = any(
-            f"lm_head.{suffix}" in self.checkpoint
-            for suffix in ("qweight", "weight_scale", "weight_scale_inv")
-        )
-        self._has_head = own or not config.tied
-        if not self._has_head and "lm_head.weight" in self.checkpoint:
-            self.checkpoint.use("lm_head.weight")
+        self._has_head = not config.tied or self._holds_own_head()
+        if not self._has_head and HEAD in self.checkpoint:
+            self.checkpoint.use(HEAD)
+
+    def _holds_own_head(self) -> bool:
+        """Some exports save a tied embedding twice. Many fine-tunes train the head and still say `tied`."""
+        checkpoint = self.checkpoint
+        if any(f"lm_head.{end}" in checkpoint for end in ("qweight", "weight_scale", "weight_scale_inv")):
+            return True
+        embeddings = [name for name in EMBEDDINGS if name in checkpoint]
+        return HEAD in checkpoint and not any(checkpoint.are_equal(HEAD, name) for name in embeddings)
 
     def has(self, module: str) -> bool:
         if module.startswith("lm_head"):
@@ -78,10 +83,15 @@ class Files:
     def matrix(self, module: str, *shape: int, bias: bool = False) -> Stored:
         tensors = Module(self.checkpoint, module, shape, self._dry)
         stored = formats.read(tensors, self._quantization)
-        if bias or tensors.has("bias"):
-            values = tensors.tensor("bias", tensors.rows).float()
-            if bias if self._dry else values.any():  # AutoGPTQ gave every matrix a bias of zeros
-                return replace(stored, weight=stored.weight.replace(bias=values))
+        if not bias and not tensors.has("bias"):
+            return stored
+        values = tensors.tensor("bias", tensors.rows).float()
+        if bias:
+            return replace(stored, weight=stored.weight.replace(bias=values))
+        if not self._dry and values.any():  # AutoGPTQ gave every matrix a bias of zeros
+            raise CandelabraError(
+                f"the checkpoint holds the tensor {tensors.name}.bias, which its config.json has no place for"
+            )
         return stored
 
     def read_ahead(self, module: str, rank: int, ranks: int) -> None:

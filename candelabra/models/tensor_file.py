@@ -6,6 +6,7 @@ a hundred thousand tensors in batches needs their offsets.
 
 import contextlib
 import mmap
+import os
 import warnings
 from math import prod
 from pathlib import Path
@@ -33,6 +34,7 @@ DTYPES = {
 }
 LONGEST_HEADER = 100_000_000  # as the format has it
 BLOCK = 2 << 20  # what the system reads at a fault, once it is asked for huge pages
+SAMPLES, SAMPLE = 64, 256  # places in a file, and bytes at each
 
 
 class Entry(msgspec.Struct, gc=False):
@@ -48,6 +50,7 @@ class TensorFile:
         try:
             with path.open("rb") as file:
                 self.data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+                self.modified = os.fstat(file.fileno()).st_mtime_ns
         except FileNotFoundError:
             raise CandelabraError(f"the shard {path} is missing: finish the download") from None
         except OSError as error:
@@ -89,6 +92,15 @@ class TensorFile:
         shape, dtype, offset = self.entries[name].shape, self.dtype(name), self.offset(name)
         with warnings.catch_warnings(action="ignore"):  # that torch has no read-only tensors
             return torch.frombuffer(self.data, dtype=dtype, count=prod(shape), offset=offset).view(shape)
+
+    def sample(self) -> bytes:
+        """The header, and a little from all over the file."""
+        places = np.linspace(self.start, len(self.data), SAMPLES, endpoint=False).astype(int)
+        return self.data[: self.start] + b"".join(self.data[at : at + SAMPLE] for at in places)
+
+    def require_unchanged(self) -> None:
+        if not self.path.exists() or self.path.stat().st_mtime_ns != self.modified:
+            raise CandelabraError(f"{self.path} changed while it was being loaded: start again")
 
     def blocks(self, prefix: str) -> list[int]:
         """The blocks of the file in which the tensors under `prefix` lie."""

@@ -18,6 +18,7 @@ from candelabra.runtime.scheduler import Scheduler
 from candelabra.runtime.sequence import Sequence
 from candelabra.runtime.supervisor import Supervisor
 from candelabra.runtime.watch import RankFailure, Watch
+from candelabra.runtime.weight_pin import WeightPin
 from candelabra.settings import Settings
 from candelabra.units import show_size
 
@@ -49,6 +50,7 @@ class Engine:
         self.metrics = Metrics(settings.name)
         self._settings, self._down_since = settings, 0.0
         self._watch = Watch(len(settings.devices))
+        self._weight_pin = WeightPin()
         self._open: dict[Sequence, tuple[asyncio.Queue[Output], Timing]] = {}
 
     @property
@@ -135,6 +137,7 @@ class Engine:
         self._open[seq][0].put_nowait(Output(token=0, finish="error", error=error))
 
     def _on_ready(self, ranks: list[Ready]) -> None:
+        self._weight_pin.check([rank.weights for rank in ranks if rank.weights])
         # Shards are unequal, and so is what fits beside them.
         capacity = Capacity(*map(min, zip(*(astuple(rank.capacity) for rank in ranks), strict=True)))
         for notice in dict.fromkeys(notice for rank in ranks for notice in rank.notices):

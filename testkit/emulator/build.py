@@ -13,7 +13,7 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from candelabra.ops.cuda.compiler import cache_folder
+from candelabra.files import cache_folder
 from testkit.emulator.errors import EmulatorError
 
 NATIVE = Path(__file__).parent / "native"

@@ -42,7 +42,7 @@ def _program(name: bytes, code: int, size: int) -> "Program":
 
     Whole cubins cannot be compared: each names the working directory of the process that compiled it.
     """
-    from candelabra.ops.cuda.compiler import cache_folder
+    from candelabra.files import cache_folder
     from testkit.emulator.program import assemble
 
     machine_code = ctypes.string_at(code, size)

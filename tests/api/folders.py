@@ -9,6 +9,7 @@ from huggingface_hub import snapshot_download, try_to_load_from_cache
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+CONFIG = {"model_type": "llama"}
 
 # Like Qwen3.5's: it opens the reply's reasoning itself, and drops the reasoning of earlier turns.
 THINKING_TEMPLATE = (
@@ -71,9 +72,9 @@ def hub_folder(name):
 
 
 def write_folder(folder, files):
-    """SmolLM2's tokenizer and an empty config, overlaid with `files`. None removes one."""
+    """SmolLM2's tokenizer and a bare config, overlaid with `files`. None removes one."""
     tokenizer = (hub_folder(SMOLLM) / "tokenizer.json").read_text("utf-8")
-    for name, content in ({"tokenizer.json": tokenizer, "config.json": {}} | files).items():
+    for name, content in ({"tokenizer.json": tokenizer, "config.json": CONFIG} | files).items():
         if content is not None:
             (folder / name).write_text(content if isinstance(content, str) else json.dumps(content), "utf-8")
     return folder

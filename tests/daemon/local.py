@@ -10,6 +10,7 @@ from candelabra.models.config import read_config
 from candelabra.models.decoder import Decoder
 from candelabra.models.loader import Loader
 from candelabra.models.source import Files
+from candelabra.pretrained.cache import read_resolved
 from candelabra.runtime.scheduler import Scheduler
 
 
@@ -27,7 +28,9 @@ class Local:
         capacity = Capacity(model.config.vocab, slots=(sizes["max_num_seqs"] + 4) * hybrid, **sizes)
         self.scheduler = Scheduler(capacity, caching, max(drafts, lookups))
         self.scheduler.prices.quote = lambda sequences: price
-        self.runner = Runner(model, capacity, folder and Guides(folder, capacity.vocab), lookups)
+        self.runner = Runner(
+            model, capacity, folder and Guides(read_resolved(folder).tokenizer, capacity.vocab), lookups
+        )
         self.runner.allocate_cache(capacity.pages, capacity.slots)
         self.outputs, self._flights = defaultdict(list), deque()
 

@@ -16,7 +16,7 @@ from typing import NamedTuple
 import torch
 
 from candelabra.errors import CandelabraError
-from candelabra.files import read_text
+from candelabra.files import cache_folder, read_text
 from candelabra.ops.cuda.nvrtc import find_nvrtc
 
 KERNELS = Path(__file__).parent / "kernels"
@@ -95,13 +95,6 @@ def compile_variants(
     with ThreadPoolExecutor(min(os.cpu_count() or 1, MAX_WORKERS)) as pool:
         binaries = pool.map(lambda variant: compile_variant(variant, arch, cuda), distinct)
         return dict(zip(distinct, binaries, strict=True))
-
-
-def cache_folder() -> Path:
-    base = (
-        os.environ.get("XDG_CACHE_HOME") or os.environ.get("LOCALAPPDATA") or os.path.expanduser("~/.cache")
-    )
-    return Path(base) / "candelabra"
 
 
 def _headers(source: str, folder: Path) -> dict[str, str]:

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import msgspec
 
+from candelabra.files import cache_folder
 from candelabra.ops.cuda import compiler, paths
-from candelabra.ops.cuda.compiler import cache_folder
 from candelabra.ops.cuda.driver import Device
 
 

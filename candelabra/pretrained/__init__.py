@@ -1,0 +1,1 @@
+"""What a checkpoint's small files mean: config, tokenizer, templates and generation defaults."""

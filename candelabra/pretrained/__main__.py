@@ -1,0 +1,29 @@
+"""The resolver's process. It reads a folder's small files, and answers with their meaning or an error."""
+
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+
+import msgspec
+
+from candelabra.errors import CandelabraError
+from candelabra.pretrained.resolved import Resolved, SmallFiles
+
+
+def main() -> None:
+    # To transformers, torch now looks absent. It would add seconds, and only model classes need it.
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    files = msgspec.msgpack.decode(sys.stdin.buffer.read(), type=SmallFiles)
+    answer: Resolved | str
+    with redirect_stdout(sys.stderr):
+        from candelabra.pretrained.resolver import resolve
+
+        try:
+            answer = resolve(Path(sys.argv[1]), files)
+        except CandelabraError as error:
+            answer = str(error).encode(errors="backslashreplace").decode()
+    sys.stdout.buffer.write(msgspec.msgpack.encode(answer))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,88 @@
+"""Resolve a checkpoint once, and keep the result by the content of its files."""
+
+import hashlib
+import os
+import subprocess
+import sys
+import zipfile
+from contextlib import ExitStack, suppress
+from importlib.metadata import version
+from pathlib import Path
+
+import msgspec
+
+from candelabra.errors import CandelabraError
+from candelabra.files import cache_folder
+from candelabra.pretrained.resolved import Resolved, SmallFiles, digest_of, read_small_files
+
+RESOLVER = [sys.executable, "-P", "-m", "candelabra.pretrained"]
+TIME_LIMIT = 300  # seconds
+
+
+def read_resolved(folder: Path, digest: str | None = None) -> Resolved:
+    """With a digest, the result is that of the files which had it, whatever the folder holds by now."""
+    if digest and (kept := _read(_entry(digest))):
+        return kept
+    files = read_small_files(folder)
+    if digest not in (None, found := digest_of(files)):
+        raise CandelabraError(
+            f"the config, tokenizer or templates in {folder} differ from those that the server started with"
+        )
+    return resolve_once(folder, files, _entry(found))
+
+
+def resolve_once(folder: Path, files: SmallFiles, entry: Path) -> Resolved:
+    if kept := _read(entry):
+        return kept
+    from filelock import FileLock  # a warm start does without
+
+    # The main process and the ranks all ask at once: one resolves, and the others wait for it.
+    # Where the cache cannot be written, each resolves for itself.
+    with ExitStack() as held:
+        with suppress(OSError, NotImplementedError):
+            held.enter_context(FileLock(entry.with_suffix(".lock"), timeout=TIME_LIMIT))
+        if kept := _read(entry):
+            return kept
+        resolved = _run_resolver(folder, files)
+        with suppress(OSError), zipfile.ZipFile(entry, "w") as archive:
+            archive.writestr("resolved", msgspec.msgpack.encode(resolved))
+        return resolved
+
+
+def _entry(digest: str) -> Path:
+    """Another release of the libraries, or of this package, may understand the same files differently."""
+    key = hashlib.sha256(f"{digest} {version('transformers')} {version('tokenizers')}".encode())
+    for source in sorted(Path(__file__).parent.glob("*.py")):
+        key.update(source.read_bytes())
+    return cache_folder() / "checkpoints" / f"{key.hexdigest()[:32]}.zip"
+
+
+def _read(entry: Path) -> Resolved | None:
+    # A zip file carries checksums, so an entry that is damaged or half written is a miss.
+    try:
+        with zipfile.ZipFile(entry) as archive:
+            return msgspec.msgpack.decode(archive.read("resolved"), type=Resolved)
+    except (OSError, EOFError, KeyError, ValueError, RuntimeError, zipfile.BadZipFile):
+        return None
+
+
+def _run_resolver(folder: Path, files: SmallFiles) -> Resolved:
+    """In a process of its own, because transformers takes seconds to import and holds the GIL meanwhile."""
+    try:
+        done = subprocess.run(
+            [*RESOLVER, folder],
+            input=msgspec.msgpack.encode(files),
+            capture_output=True,
+            timeout=TIME_LIMIT,
+            env=os.environ | {"HF_HUB_OFFLINE": "1"},
+            start_new_session=True,  # Ctrl-C is for the main process alone
+        )
+    except subprocess.TimeoutExpired:
+        raise CandelabraError(f"transformers did not finish reading {folder} in {TIME_LIMIT} s") from None
+    if done.returncode:
+        last_line = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        raise CandelabraError(f"transformers ended with status {done.returncode} on {folder}: {last_line}")
+    answer: Resolved | str = msgspec.msgpack.decode(done.stdout, type=Resolved | str)
+    if isinstance(answer, str):
+        raise CandelabraError(answer)
+    return answer

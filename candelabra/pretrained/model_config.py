@@ -1,0 +1,101 @@
+"""config.json through transformers, and the few cases in which its reading is not what the author meant."""
+
+import dataclasses
+from typing import Any
+
+import transformers
+
+from candelabra.pretrained.clean_copy import CleanCopy
+from candelabra.pretrained.resolved import Json
+
+CONFIG = "config.json"
+MOST_LAYERS = 4096
+# transformers acts on these in any architecture. Each has the one value that we serve.
+GENERAL_ENTRIES = {
+    "is_causal": True,
+    "per_layer_config": None,
+    "attention_chunk_size": None,
+    "transformers_weights": None,
+}
+ROPE_ENTRIES = "rope_scaling", "rope_parameters"
+QUANTIZATION_FILES = {
+    "quantization_config.json": "auto-round",
+    "quantize_config.json": "gptq",
+    "quant_config.json": "awq",
+    "hf_quant_config.json": "modelopt",
+}
+
+
+def load_config(copy: CleanCopy) -> Any:
+    outer = copy.json[CONFIG]
+    text = outer.get("text_config") or outer
+    copy.require(isinstance(text, dict), CONFIG, "`text_config` should be a JSON object")
+    kind = str(outer.get("model_type"))
+    copy.require(
+        kind in transformers.CONFIG_MAPPING,
+        CONFIG,
+        f"the architecture `{kind}` is unknown to transformers {transformers.__version__}",
+    )
+    for level in outer, text:
+        _check_entries(copy, level)
+    with copy.blaming(CONFIG):
+        config = transformers.AutoConfig.from_pretrained(copy.folder, trust_remote_code=False)
+        _check_rope(copy, outer, text, getattr(config.get_text_config(), "rope_parameters", None) or {})
+    return config
+
+
+def entries_read(config: Any) -> Json:
+    """A config object also holds entries that its architecture never looks at. Those must have no effect.
+
+    A class declares what its model reads, but for `head_dim`, which every model looks for.
+    """
+    general = {field.name for field in dataclasses.fields(transformers.PreTrainedConfig)}
+    declared = {field.name for field in dataclasses.fields(config)} - general
+    return {name: getattr(config, name) for name in (*sorted(declared), "head_dim") if hasattr(config, name)}
+
+
+def quantization_config(copy: CleanCopy) -> Json:
+    """config.json is the most complete where it has one. Older tools wrote only a file of their own."""
+    outer = copy.json[CONFIG]
+    for level in outer, outer.get("text_config") or {}:
+        for name in "quantization_config", "compression_config":
+            if found := level.get(name):
+                copy.require(isinstance(found, dict), CONFIG, f"`{name}` should be a JSON object")
+                return dict(found)
+    for file, method in QUANTIZATION_FILES.items():
+        if (separate := copy.json.get(file)) is not None:
+            found = separate.get("quantization", separate)
+            copy.require(isinstance(found, dict), file, "`quantization` should be a JSON object")
+            return {"quant_method": method, **found}
+    return {}
+
+
+def _check_entries(copy: CleanCopy, level: Json) -> None:
+    for name, served in GENERAL_ENTRIES.items():
+        value = level.get(name)
+        copy.require(value in (None, {}, served), CONFIG, f"`{name}` is {value!r}, which is not supported")
+    for name in "num_hidden_layers", "num_labels":  # transformers would build a list this long
+        count = level.get(name)
+        too_many = isinstance(count, int | float) and count > MOST_LAYERS
+        copy.require(not too_many, CONFIG, f"`{name}` is {count}, and at most {MOST_LAYERS} are supported")
+
+
+def _check_rope(copy: CleanCopy, outer: Json, text: Json, resolved: Json) -> None:
+    """People add YaRN by hand. In two places, transformers then drops entries without a word."""
+    for name in ROPE_ENTRIES if text is not outer else ():
+        ignored = _differences(outer.get(name) or {}, resolved)
+        copy.require(not ignored, CONFIG, f"`{name}` has no effect outside `text_config`: move it there")
+    if text.get("rope_scaling"):
+        stated = text.get("rope_parameters") or {}
+        lost = _differences(stated, resolved) & {"rope_theta", "partial_rotary_factor"}
+        copy.require(
+            not lost,
+            CONFIG,
+            f"`rope_scaling` replaces all of `rope_parameters`, so `{min(lost, default='')}` would be lost: "
+            "move the entries of `rope_scaling` into `rope_parameters`",
+        )
+
+
+def _differences(stated: Json, resolved: Json) -> set[str]:
+    named = {"rope_type" if name == "type" else name: value for name, value in stated.items()}
+    return {name for name, value in named.items() if resolved.get(name) != value}

@@ -1,0 +1,59 @@
+"""Which files hold a checkpoint's weights. A folder that could mean two models is refused."""
+
+import re
+from collections.abc import Collection
+from pathlib import Path
+
+from candelabra.errors import CandelabraError
+from candelabra.files import explain_absence, read_json
+
+INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+SHARD = re.compile(r"model.*-\d+-of-\d+\.safetensors")
+LONGEST_NAME = 255 - len(".aria2")  # bytes
+
+
+def indexed_files(folder: Path) -> list[str] | None:
+    """The shards that the folder's index names, if it has one."""
+    if not (folder / INDEX).exists():
+        return None
+    homes = read_json(folder / INDEX).get("weight_map")
+    if not isinstance(homes, dict) or not homes:
+        raise CandelabraError(f"{folder / INDEX} has no `weight_map`")
+    names = sorted(set(map(str, homes.values())))
+    for name in names:
+        if not name.isprintable() or len(name.encode()) > LONGEST_NAME:
+            raise CandelabraError(f"{folder / INDEX} names a file that cannot exist: {name[:80]!r}")
+    return names
+
+
+def choose_weights(present: Collection[str], indexed: list[str] | None, place: Path | str) -> list[str]:
+    """The weights among the files of a folder or a repository. `indexed` are those that its index names."""
+    for name in ADAPTER_CONFIG, ADAPTER_WEIGHTS:
+        if name in present:
+            raise CandelabraError(
+                f"{place} holds an adapter ({name}), which would not be applied. Merge it into the weights "
+                "with PEFT's merge_and_unload, or remove the adapter's files to serve the base model"
+            )
+    if SINGLE in present and SINGLE not in (indexed or ()):
+        # An index without its shards is no second model: tools that requantize often copy it along.
+        if shards := sorted(name for name in present if name in (indexed or ()) or SHARD.fullmatch(name)):
+            raise CandelabraError(
+                f"{place} holds both {SINGLE} and shards such as {shards[0]}, which may be two different "
+                f"models. Use a folder with only {SINGLE}, or with only the shards and their index"
+            )
+        return [SINGLE]
+    # macOS leaves a `._` file beside each file that it copies to a foreign disk.
+    return indexed or sorted(name for name in present if re.fullmatch(r"[^./][^/]*\.safetensors", name))
+
+
+def weight_files(folder: Path) -> list[Path]:
+    present = {path.name for path in folder.iterdir()}
+    paths = [folder / name for name in choose_weights(present, indexed_files(folder), folder)]
+    if not paths:
+        raise CandelabraError(f"{folder} holds no .safetensors file{explain_absence(folder)}")
+    for path in paths:
+        # aria2 gives a file its name and its whole length before it has the contents.
+        if path.with_name(f"{path.name}.aria2").exists():
+            raise CandelabraError(f"{path} is still being downloaded by aria2: finish the download")
+    return paths
