@@ -9,6 +9,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,8 @@ from candelabra.weight_files import ADAPTER_CONFIG, INDEX, SINGLE, choose_weight
 log = logging.getLogger("candelabra")
 CONNECTIONS = 8
 LINE_EVERY = 5  # seconds
+BUSY = 429, 500, 502, 503, 504
+PAUSES = 1, 2, 4, 8, 16  # seconds
 
 
 def local_folder(path: str) -> Path:
@@ -71,18 +74,34 @@ def download(name: str, weights: bool = True, revision: str | None = None) -> Pa
 
 
 def _download_small_files(name: str, revision: str | None) -> Path:
-    from huggingface_hub import snapshot_download
+    folder = _snapshot(name, revision, [*USUAL_FILES, INDEX, ADAPTER_CONFIG])
+    if not (folder / "config.json").exists():
+        raise CandelabraError(f"{name} has no config.json{other_format(list(_list_files(name, folder)))}")
+    if not (folder / TOKENIZER).exists():
+        _snapshot(name, folder.name, [*VOCABULARY_FILES, ADDED_TOKENS])
+    return folder
+
+
+def _snapshot(name: str, revision: str | None, patterns: list[str]) -> Path:
+    """Where the hub is busy, the library asks again for a file, but not for the list of files."""
+    from huggingface_hub import errors, snapshot_download
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
     disable_progress_bars()
     # A star in a pattern matches slashes too, and would fetch the configs of other variants.
-    wanted, variants = [*USUAL_FILES, INDEX, ADAPTER_CONFIG], ["*/*.json"]
-    folder = Path(snapshot_download(name, revision=revision, allow_patterns=wanted, ignore_patterns=variants))
-    if not (folder / "config.json").exists():
-        raise CandelabraError(f"{name} has no config.json{other_format(list(_list_files(name, folder)))}")
-    if not (folder / TOKENIZER).exists():
-        snapshot_download(name, revision=folder.name, allow_patterns=[*VOCABULARY_FILES, ADDED_TOKENS])
-    return folder
+    fetch = partial(
+        snapshot_download, name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*.json"
+    )
+    for seconds in PAUSES:
+        try:
+            return Path(str(fetch()))
+        except errors.LocalEntryNotFoundError as error:
+            cause = error.__cause__
+            if not isinstance(cause, errors.HfHubHTTPError) or cause.response.status_code not in BUSY:
+                raise
+            log.info("the hub is busy: asking for %s again in %d s", name, seconds)
+            time.sleep(seconds)
+    return Path(str(fetch()))
 
 
 def _has_weights(folder: Path) -> bool:

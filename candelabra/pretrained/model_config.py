@@ -40,7 +40,15 @@ def load_config(copy: CleanCopy) -> Any:
         _check_entries(copy, level)
     with copy.blaming(CONFIG):
         config = transformers.AutoConfig.from_pretrained(copy.folder, trust_remote_code=False)
-        _check_rope(copy, outer, text, getattr(config.get_text_config(), "rope_parameters", None) or {})
+        resolved = config.get_text_config()
+        if getattr(resolved, "rope_parameters", None):
+            resolved.standardize_rope_params()  # as a model does once more when it is built
+            _check_rope(copy, outer, text, resolved.rope_parameters)
+        # In an architecture without this entry, transformers' cache would heed it and its masks would not.
+        plain = "layer_types" in entries_read(resolved) or set(text.get("layer_types") or ()) <= {
+            "full_attention"
+        }
+        copy.require(plain, CONFIG, f"the architecture `{kind}` has no `layer_types`")
     return config
 
 

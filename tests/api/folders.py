@@ -76,5 +76,6 @@ def write_folder(folder, files):
     tokenizer = (hub_folder(SMOLLM) / "tokenizer.json").read_text("utf-8")
     for name, content in ({"tokenizer.json": tokenizer, "config.json": CONFIG} | files).items():
         if content is not None:
+            (folder / name).parent.mkdir(exist_ok=True)
             (folder / name).write_text(content if isinstance(content, str) else json.dumps(content), "utf-8")
     return folder

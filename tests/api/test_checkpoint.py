@@ -1,6 +1,7 @@
 """Reading a model's folder."""
 
 import pytest
+from tokenizers import Tokenizer, models
 
 from candelabra.api.checkpoint import read_checkpoint
 from candelabra.api.conversation import Conversation
@@ -11,13 +12,14 @@ from candelabra.settings import Settings
 from tests.api.fake import CAPACITY
 from tests.api.folders import write_folder
 
-TINY_TOKENIZER = {"model": {"type": "WordLevel", "vocab": {"a": 0, "</s>": 1}, "unk_token": "a"}}
+TINY_TOKENIZER = Tokenizer(models.WordLevel({"a": 0, "</s>": 1, "b": 2}, "a")).to_str()
+CONFIG = {"model_type": "mistral"}  # its tokenizer.json is taken as it is
 
 
 @pytest.fixture
 def read(tmp_path):
     def read(files, **settings):
-        folder = write_folder(tmp_path, {"tokenizer.json": TINY_TOKENIZER} | files)
+        folder = write_folder(tmp_path, {"tokenizer.json": TINY_TOKENIZER, "config.json": CONFIG} | files)
         return read_checkpoint(folder, Settings(model="", **settings))
 
     return read
@@ -25,11 +27,15 @@ def read(tmp_path):
 
 def test_stop_tokens_come_from_every_file(read):
     files = {
-        "config.json": {"eos_token_id": 0, "text_config": {"eos_token_id": [7]}},
+        "config.json": CONFIG | {"eos_token_id": 0, "text_config": {"eos_token_id": [7]}},
         "generation_config.json": {"eos_token_id": [8, 9]},
-        "tokenizer_config.json": {"eos_token": {"content": "</s>"}},
+        "tokenizer_config.json": {"eos_token": "</s>"},
     }
-    assert read(files).stop_tokens == {0, 1, 7, 8, 9}
+    assert read(files).defaults.stop_tokens == {0, 1, 7, 8, 9}
+
+
+def test_the_end_token_of_another_vocabulary_stops_nothing(read):
+    assert read({}).defaults.stop_tokens == set()  # to transformers, this config's default is token 2
 
 
 @pytest.mark.parametrize(
@@ -41,7 +47,7 @@ def test_stop_tokens_come_from_every_file(read):
     ],
 )
 def test_sampling_defaults(read, config, defaults):
-    assert read({"generation_config.json": config}).defaults == defaults
+    assert read({"generation_config.json": config}).defaults.sampling == defaults
 
 
 @pytest.mark.parametrize(
@@ -80,7 +86,7 @@ def test_settings_override_the_files(read):
     files = {"generation_config.json": {"do_sample": False, "top_k": 20}, "chat_template.jinja": "wrong"}
     overrides = {"temperature": 0.5, "max_new_tokens": 7}
     checkpoint = read(files, generation_config=overrides, chat_template="right", tool_format="granite")
-    assert (checkpoint.defaults, checkpoint.max_tokens) == (Sampling(temperature=0.5, top_k=20), 7)
+    assert (checkpoint.defaults.sampling, checkpoint.defaults.cap) == (Sampling(temperature=0.5, top_k=20), 7)
     assert checkpoint.template.render([], {}, True) == "right"
     assert checkpoint.fitter.syntax.openers[0] == "<|tool_call|>"
     for bad in {"top_p": 2}, {"num_beams": 4}:
@@ -104,7 +110,7 @@ def test_a_model_without_a_template_takes_only_raw_prompts(read, files):
         ("tokenizer.json", None),
         ("tokenizer.json", '{"model": '),
         ("config.json", None),
-        ("config.json", {"eos_token_id": "two"}),
+        ("config.json", CONFIG | {"eos_token_id": "two"}),
         ("generation_config.json", {"temperature": -1}),
         ("tokenizer_config.json", "[]"),
         ("tokenizer_config.json", {"chat_template": 3}),

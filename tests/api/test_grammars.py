@@ -208,8 +208,7 @@ def letters(request, tmp_path_factory):
         source["added_tokens"][5:], tags * (request.param == "tags as tokens"), strict=False
     ):
         added |= {"content": tag, "special": "|" in tag or "[" in tag}
-    (folder / "tokenizer.json").write_text(json.dumps(source))
-    return Tokenizer(folder / "tokenizer.json"), LLTokenizer(json.dumps(source), eos_token=256)
+    return Tokenizer(json.dumps(source)), LLTokenizer(json.dumps(source), eos_token=256)
 
 
 def wander(tokenizer, vocabulary, grammar, rng):

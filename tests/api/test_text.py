@@ -70,7 +70,7 @@ def decode(tokenizer, tokens, skip_special=True):
 @pytest.mark.parametrize("name", [SMOLLM, GRANITE])
 def test_byte_level_tokens_decode_as_the_library_decodes_them(name):
     path = hub_folder(name) / "tokenizer.json"
-    ours, theirs = Tokenizer(path), tokenizers.Tokenizer.from_file(str(path))
+    ours, theirs = Tokenizer(path.read_text("utf-8")), tokenizers.Tokenizer.from_file(str(path))
     rng = random.Random(2)
     for _ in range(500):
         tokens = [rng.randrange(rng.choice([300, 49200])) for _ in range(12)] + [theirs.token_to_id("a")]
@@ -88,8 +88,7 @@ def sentencepiece(request, tmp_path):
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
     inner.decoder = decoders.Sequence(steps) if request.param == "fallback" else decoders.Metaspace()
     inner.enable_truncation(2)
-    inner.save(str(tmp_path / "tokenizer.json"))
-    return Tokenizer(tmp_path / "tokenizer.json")
+    return Tokenizer(inner.to_str())
 
 
 def test_sentencepiece_drops_only_the_first_space(sentencepiece):

@@ -16,7 +16,10 @@ from candelabra.runtime.scheduler import Scheduler
 
 def load_model(folder, ops, drafts=0, isq=None, sees=False):
     config = read_config(folder)
-    return Decoder(Loader(config, Files(folder, config), ops, isq=isq), Alone(), drafts, sees)
+    files = Files(folder, config)
+    model = Decoder(Loader(config, files, ops, isq=isq), Alone(), drafts, sees)
+    files.finish()
+    return model
 
 
 class Local:

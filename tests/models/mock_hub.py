@@ -8,8 +8,6 @@ from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
-COMMIT = "c0ffee00" * 5
-
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
@@ -18,7 +16,12 @@ class Handler(BaseHTTPRequestHandler):
         if repo not in hub.repos:
             code = "GatedRepo" if "gated" in repo else "RepoNotFound"
             return self.reply(401, b"{}", {"X-Error-Code": code})
-        files = hub.repos[repo]
+        if (self.command, path) not in hub.refused and re.search(hub.busy_once, f"{self.command} {path}"):
+            hub.refused.add((self.command, path))
+            return self.reply(429, b"{}", {"Retry-After": 0})
+        asked = re.search("[0-9a-f]{40}", rest)
+        commit = asked[0] if asked else commit_of(hub.repos[repo])
+        files = hub.commits.setdefault(commit, hub.repos[repo])
         if rest.startswith("/tree"):
             tree = [
                 {"type": "file", "path": n, "size": len(d), "oid": digest(d)[:40]} for n, d in files.items()
@@ -26,17 +29,14 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply(200, json.dumps(tree).encode())
         if not rest.startswith("/resolve"):
             siblings = [{"rfilename": name} for name in files]
-            return self.reply(200, json.dumps({"id": repo, "sha": COMMIT, "siblings": siblings}).encode())
+            return self.reply(200, json.dumps({"id": repo, "sha": commit, "siblings": siblings}).encode())
         name = rest.split("/", 3)[3]
         if name not in files:
             return self.reply(404, b"{}", {"X-Error-Code": "EntryNotFound"})
-        data, headers = files[name], {"X-Repo-Commit": COMMIT, "ETag": f'"{digest(files[name])}"'}
-        start = int(re.search(r"\d+", self.headers.get("Range", "0"))[0])
+        data, headers = files[name], {"X-Repo-Commit": commit, "ETag": f'"{digest(files[name])}"'}
         if self.command == "GET":
-            hub.fetched.append((name, start))
-        if start:
-            headers["Content-Range"] = f"bytes {start}-{len(data) - 1}/{len(data)}"
-        self.reply(206 if start else 200, data[start:], headers, hub.stall_after.get(name))
+            hub.fetched.append(name)
+        self.reply(200, data, headers, hub.stall_after.get(name))
 
     do_HEAD = do_GET
 
@@ -59,11 +59,19 @@ def digest(data):
     return hashlib.sha256(data).hexdigest()
 
 
+def commit_of(files):
+    return digest(repr({name: digest(data) for name, data in files.items()}).encode())[:40]
+
+
 @contextmanager
 def mock_hub(repos):
-    """`repos` maps names to their files' contents. `fetched` lists each file sent, with its first byte."""
+    """`repos` maps names to their files' contents. `fetched` lists each file sent.
+
+    Each request that matches `busy_once` gets a 429 the first time.
+    """
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as hub:
-        hub.repos, hub.fetched, hub.stall_after = repos, [], {}
+        hub.repos, hub.fetched, hub.stall_after = dict(repos), [], {}
+        hub.commits, hub.busy_once, hub.refused = {}, "(?!)", set()
         hub.url = f"http://127.0.0.1:{hub.server_port}"
         threading.Thread(target=hub.serve_forever, args=[0.02], daemon=True).start()
         try:

@@ -1,6 +1,7 @@
 """Checkpoints as people really have them: those that load alike, and those that must say what is wrong."""
 
 import json
+import os
 
 import pytest
 import torch
@@ -69,6 +70,42 @@ def test_an_index_left_over_beside_a_single_file_is_ignored(sharded, tensors):
 
 
 @pytest.mark.parametrize(
+    ("file", "cause"),
+    [
+        ("model.safetensors", f"both model.safetensors and shards such as {FIRST}"),
+        ("adapter_config.json", "holds an adapter .* Merge it"),
+        ("adapter_model.safetensors", "holds an adapter .* Merge it"),
+    ],
+)
+def test_a_folder_that_can_mean_two_models_is_refused(sharded, tensors, file, cause):
+    save_file(tensors, sharded / file)
+    with pytest.raises(CandelabraError, match=cause):
+        loader(sharded)
+
+
+def test_shards_without_their_index_are_a_second_model_too(tmp_path, tensors):
+    save_file(tensors, tmp_path / "model-00001-of-00001.safetensors")
+    with pytest.raises(CandelabraError, match=r"both model\.safetensors and shards"):
+        loader(write_checkpoint(tmp_path, tensors))
+
+
+def test_two_shards_may_repeat_a_tensor_but_not_disagree(sharded, tensors):
+    (sharded / INDEX).unlink()
+    save_file({NORM: tensors[NORM]}, sharded / "same.safetensors")
+    assert_holds(sharded, tensors)
+    save_file({NORM: tensors[NORM] + 1}, sharded / "other.safetensors")
+    with pytest.raises(CandelabraError, match=f"hold different values for {NORM}"):
+        loader(sharded)
+
+
+def test_a_file_that_is_written_to_during_the_load_is_named(sharded):
+    checkpoint = Checkpoint(sharded)
+    os.utime(sharded / FIRST, ns=(0, 0))
+    with pytest.raises(CandelabraError, match=f"{FIRST} changed while it was being loaded"):
+        checkpoint.fingerprint()
+
+
+@pytest.mark.parametrize(
     ("file", "change", "cause"),
     [
         (FIRST, None, f"shard .*{FIRST} is missing"),
@@ -122,6 +159,8 @@ def test_a_folder_without_weights_says_what_it_holds(tmp_path, files, cause):
         ({NORM: torch.ones(HIDDEN).int()}, "where floats belong"),
         ({"model.layers.1.input_layernorm.weight": torch.ones(HIDDEN)}, r"layers\.1\..* has no place for"),
         ({f"{ATTENTION}.o_proj.pre_quant_scale": torch.ones(HIDDEN)}, "pre_quant_scale, which"),
+        ({f"{ATTENTION}.q_proj.bias": torch.ones(HIDDEN)}, "q_proj.bias, which"),
+        ({"lm_head.weight": torch.ones(64, HIDDEN // 2).byte()}, "config.json has no `quantization_config`"),
         ({f"{ATTENTION}.o_proj.weight_scale": torch.ones(1)}, "weight_scale, which"),
         ({"lm_head.qweight": torch.ones(24, 64).int()}, "config.json has no `quantization_config`"),
     ],
@@ -149,6 +188,7 @@ def test_reading_ahead_takes_the_blocks_of_one_layer(tmp_path):
 
 
 def test_a_tied_embedding_may_be_saved_twice(tmp_path, tensors):
+    tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].float()
     model = load_model(loader(write_checkpoint(tmp_path, tensors, tie_word_embeddings=True)))
     assert model.head is model.embedding
 

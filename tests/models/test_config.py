@@ -1,8 +1,9 @@
 import json
+import re
 
 import pytest
 import torch
-from transformers import LlamaConfig
+from transformers import AutoRoundConfig, AwqConfig, FineGrainedFP8Config, GPTQConfig, LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from candelabra.errors import CandelabraError
@@ -10,6 +11,7 @@ from candelabra.models.config import read_config
 from candelabra.models.rope import make_rope
 from candelabra.models.source import check_format
 from tests.models.reading import CONFIG, write_config
+from tests.models.small import CONFIGS, PREPROCESSOR, VISION
 
 CONTEXT = 4096
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024}
@@ -57,6 +59,19 @@ def test_the_yarn_factor_stretches_the_trained_context(tmp_path, scaling, traine
     assert_rope_is(rope, {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": trained})
 
 
+def test_yarn_added_by_hand_beside_newer_entries_is_on(tmp_path):
+    added = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024}
+    write_config(tmp_path, rope_theta=5e5, rope_parameters={"rope_type": "default"}, rope_scaling=added)
+    assert_rope_is(make_rope(read_config(tmp_path)), YARN)
+
+
+def test_yarn_stretches_qwen3_from_the_length_that_it_was_trained_on(tmp_path):
+    sizes = {"num_key_value_heads": 3, "head_dim": 64, "max_position_embeddings": 40960}
+    rope = make_rope(read_config(write_config(tmp_path, model_type="qwen3", rope_theta=5e5, **sizes), 4.0))
+    assert rope.context == 131072
+    assert_rope_is(rope, YARN | {"original_max_position_embeddings": 32768})
+
+
 def test_a_smaller_yarn_factor_shortens_a_stretched_context(tmp_path):
     write_config(tmp_path, max_position_embeddings=CONTEXT, rope_scaling=YARN)
     assert make_rope(read_config(tmp_path, 2.0)).context == 2048
@@ -102,14 +117,21 @@ def test_a_separate_quantization_file_counts_only_where_the_config_is_silent(tmp
     ("changes", "cause"),
     [
         ({"model_type": "gpt2"}, "architecture `gpt2` is not one of .*llama"),
-        ({"hidden_size": None}, "lacks `hidden_size`"),
-        ({"hidden_size": "big"}, "`hidden_size` is 'big'"),
+        ({"hidden_size": None}, "config.json .*'hidden_size' expected int"),
+        ({"hidden_size": "big"}, "'hidden_size' expected int, got str"),
         ({"num_hidden_layers": 0}, "must be positive"),
         ({"num_key_value_heads": 2}, "3 attention heads cannot share 2 KV heads"),
         ({"hidden_act": "gelu"}, "activation `gelu`"),
-        ({"layer_types": ["mamba"]}, "layers of type mamba"),
-        ({"logits_scaling": 0}, "`logits_scaling` is 0"),
-        ({"rope_scaling": {"rope_type": "longrope"}}, "rope scaling `longrope`"),
+        ({"model_type": "not-yet"}, "architecture `not-yet` is unknown to transformers"),
+        ({"model_type": "qwen3", "num_key_value_heads": 3, "layer_types": ["conv"]}, "layers of type conv"),
+        ({"layer_types": ["sliding_attention"]}, "`llama` has no `layer_types`"),
+        ({"num_hidden_layers": 2**40}, "at most 4096"),
+        ({"transformers_weights": "other.safetensors"}, "`transformers_weights` is"),
+        ({"partial_rotary_factor": 0.5}, "no `partial_rotary_factor`"),
+        ({"rope_parameters": {"rope_theta": 1e6}, "rope_scaling": YARN}, "`rope_theta` would be lost"),
+        ({"model_type": "qwen3_5", "text_config": {"head_dim": 64}, "rope_scaling": YARN}, "move it there"),
+        ({"model_type": "granite", "logits_scaling": 0}, "`logits_scaling` is 0"),
+        ({"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, "rope scaling `dynamic`"),
         ({"rope_scaling": {"rope_type": "yarn", "factor": "4"}}, "`factor` is '4'"),
         ({"quantization_config": {"quant_method": "bitsandbytes"}}, "format `bitsandbytes` is not one of"),
         ({"quantization_config": {"group_size": 64, "bits": 4}}, "names no `quant_method`"),
@@ -126,3 +148,64 @@ def test_a_config_that_cannot_be_served_says_why(tmp_path, changes, cause):
         config = read_config(write_config(tmp_path, **changes))
         make_rope(config)
         check_format(config)
+
+
+ROUND = {"quant_method": "auto-round", "bits": 4, "group_size": 32}
+COMPRESSED = {"quant_method": "compressed-tensors"}
+
+
+def rotation(location):
+    rotations = {"R": {"type": "hadamard", "apply": [{"targets": ["Linear"], "location": location}]}}
+    return COMPRESSED | {"transform_config": {"config_groups": rotations}}
+
+
+@pytest.mark.parametrize(
+    ("quantization", "entry"),
+    [
+        (ROUND | {"data_type": "mx_int"}, "data_type"),
+        (ROUND | {"extra_config": {"lm_head": {"data_type": "mx_int"}}}, "extra_config.lm_head.data_type"),
+        (ROUND | {"data_type": "mx_fp", "rotation_config": {"block_size": 32}}, "rotation_config"),
+        (ROUND | {"spinquant_config": {"r1": True}}, "spinquant_config"),
+        (ROUND | {"packing_format": "auto_round:mlx"}, "packing_format"),
+        ({"quant_method": "gptq", "rotation": "hadamard"}, "rotation"),
+        ({"quant_method": "gptq", "pack_dtype": "int16"}, "pack_dtype"),
+        ({"quant_method": "gptq", "dynamic": {"+:x": {"adapter": {"rank": 8}}}}, "dynamic.+:x.adapter"),
+        ({"quant_method": "awq", "backend": "llm-awq"}, "backend"),
+        ({"quant_method": "fp8", "fmt": "e5m2"}, "fmt"),
+        ({"quant_method": "fp8", "next_year": 1}, "next_year"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}, "quant_algo"),
+        (COMPRESSED | {"format": "lut-b"}, "format"),
+        (COMPRESSED | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparsity_config.format"),
+        (rotation("input"), "transform_config.config_groups.R.apply.location"),
+    ],
+)
+def test_a_quantization_entry_that_is_not_understood_is_refused_by_name(tmp_path, quantization, entry):
+    with pytest.raises(CandelabraError, match=re.escape(f"`{entry}`")):
+        check_format(read_config(write_config(tmp_path, quantization_config=quantization)))
+
+
+def test_quantization_entries_that_change_nothing_are_accepted(tmp_path):
+    written = [GPTQConfig(4), AwqConfig(), FineGrainedFP8Config(), AutoRoundConfig()]
+    idle = [ROUND | {"rotation_config": None}, rotation("weight_input"), COMPRESSED | {"sparsity_config": {}}]
+    for quantization in [*(each.to_dict() for each in written), *idle]:
+        config = read_config(write_config(tmp_path, quantization_config=quantization))
+        check_format(config)
+        assert config.quantization.keys() == quantization.keys()
+
+
+@pytest.mark.parametrize(
+    ("vision", "processor", "cause"),
+    [
+        ({"hidden_act": "relu"}, {}, "vision activation `relu`"),
+        ({}, {"do_normalize": False}, "`do_normalize` is False"),
+        ({}, {"resample": 0}, "`resample` is 0"),
+        ({}, {"rescale_factor": 1.0}, "`rescale_factor`"),
+        ({}, {"patch_size": 14}, "`patch_size`"),
+    ],
+)
+def test_images_are_never_prepared_otherwise_than_the_checkpoint_says(tmp_path, vision, processor, cause):
+    config = CONFIGS["qwen3_5"] | {"model_type": "qwen3_5", "vision_config": VISION | vision}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps(PREPROCESSOR | processor))
+    with pytest.raises(CandelabraError, match=cause):
+        read_config(tmp_path)

@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from tokenizers import Tokenizer, models
 
 from candelabra import hub as candelabra_hub
 from candelabra.errors import CandelabraError
@@ -21,22 +22,34 @@ import logging, sys
 from candelabra import errors, hub
 logging.basicConfig(format="%(message)s")
 logging.getLogger("candelabra").setLevel(logging.INFO)
-for name in sys.argv[1:]:
+for name, _, commit in (word.partition("@") for word in sys.argv[1:]):
     try:
-        print(hub.download(name))
+        print(hub.download(name, revision=commit or None))
     except errors.CandelabraError as error:
         print(*str(error).split())
 """
 INDEX = json.dumps({"weight_map": {"a": "one.safetensors", "b": "two.safetensors"}}).encode()
-SMALL = {"config.json": b"{}", "tokenizer.json": b"{ }", "chat_template.jinja": b"hi"}
+WORDS = Tokenizer(models.WordLevel({"a": 0, "b": 1}, "a")).to_str().encode()
+SMALL = {
+    "config.json": b'{"model_type": "granitemoe"}',
+    "tokenizer.json": WORDS,
+    "chat_template.jinja": b"hi",
+}
+SMALL |= {"additional_chat_templates/tool_use.jinja": b"tools"}
+VOCABULARY = {"config.json": b'{"model_type": "qwen2"}', "vocab.json": b'{"a": 0, "b": 1}', "merges.txt": b""}
 NEEDED = SMALL | {"model.safetensors.index.json": INDEX, "one.safetensors": b"1", "two.safetensors": b"2"}
-SPARE = ["consolidated.safetensors", "model.gguf", "trainer_state.json", "original/config.json", "README.md"]
+SPARE = ["consolidated.safetensors", "model.gguf", "trainer_state.json", "README.md", "vocab.json"]
+SPARE += ["original/config.json", "quantized/quantize_config.json"]
 LARGE = random.Random(0).randbytes(24 << 20)
 REPOS = {
     "a/sharded": NEEDED | dict.fromkeys(SPARE, b"spare"),
     "a/single": SMALL | {"model.safetensors": b"3", "consolidated.safetensors": b"spare"},
     "a/stale-index": SMALL | {"model.safetensors": b"3", "model.safetensors.index.json": INDEX},
     "a/large": SMALL | {"model.safetensors": LARGE},
+    "a/vocabulary": VOCABULARY | {"model.safetensors": b"3"},
+    "a/broken": SMALL | {"tokenizer.json": b"{}", "model.safetensors": b"3"},
+    "a/adapted": NEEDED | {"adapter_config.json": b"{}"},
+    "a/twofold": NEEDED | {"model.safetensors": b"3"},
     "a/gguf": {"model-Q4_0.gguf": b"GGUF"},
     "a/pickled": SMALL | {"pytorch_model.bin": b"4"},
 }
@@ -59,17 +72,17 @@ def download(hub, *names, **environment):
 
 
 def contents(folder):
-    return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+    return {str(path.relative_to(folder)): path.read_bytes() for path in Path(folder).rglob("*.*")}
 
 
 @pytest.mark.slow  # huggingface_hub tries a hub that is down for 23 s
 def test_only_what_is_needed_is_fetched_and_only_once(hub):
-    names = "a/sharded", "a/single", "a/stale-index"
+    names = "a/sharded", "a/single", "a/stale-index", "a/vocabulary"
     folders, shown = download(hub, *names)
     assert contents(folders[0]) == NEEDED
     assert contents(folders[1]) == SMALL | {"model.safetensors": b"3"}
     assert contents(folders[2]) == REPOS["a/stale-index"]
-    assert not {name for name, _ in hub.fetched} & set(SPARE)
+    assert contents(folders[3]) == REPOS["a/vocabulary"]
     assert "downloading a/sharded: " in shown
 
     hub.fetched.clear()
@@ -85,29 +98,33 @@ def test_only_what_is_needed_is_fetched_and_only_once(hub):
     assert "a/sharded is not whole in the cache" in unfinished
 
 
-def test_an_interrupted_download_goes_on_from_where_it_stopped(hub, tmp_path):
+def test_an_interrupted_download_ends_at_once_and_is_made_up_for(hub):
     hub.stall_after["model.safetensors"] = 22 << 20
     with serve("a/large", ready=False, env=hub.environment) as server:
         server.wait_for_log(r"downloading a/large: .* of 24\.0 MiB")
-        wait_until(lambda: any(p.stat().st_size >= 20 << 20 for p in tmp_path.rglob("*.partial")), "20 MiB")
+        wait_until(lambda: "model.safetensors" in hub.fetched, "the download")
         server.process.send_signal(signal.SIGINT)
         server.process.wait(60)
         assert "Traceback" not in server.log()
     hub.stall_after.clear()
-    [partial] = tmp_path.rglob("*.partial")
-    kept = partial.read_bytes()
-
     [folder], _ = download(hub, "a/large")
-    assert hub.fetched[-1] == ("model.safetensors", len(kept))
     assert contents(folder)["model.safetensors"] == LARGE
 
-    # After a power cut, the partial file may hold what was never downloaded.
-    link = Path(folder, "model.safetensors")
-    link.resolve().unlink()
-    link.unlink()
-    partial.write_bytes(bytes(len(kept)))
-    download(hub, "a/large")
-    assert link.read_bytes() == LARGE
+
+@pytest.mark.slow  # huggingface_hub waits before it tries again
+def test_a_busy_hub_is_asked_again(hub):
+    hub.busy_once = "/api/|safetensors$|/config.json"
+    [folder], _ = download(hub, "a/sharded")
+    assert contents(folder) == NEEDED
+    assert {method for method, path in hub.refused if path.endswith("one.safetensors")} == {"HEAD", "GET"}
+
+
+def test_a_pinned_commit_outlasts_a_new_upload(hub):
+    [folder], _ = download(hub, "a/single")
+    hub.repos["a/single"] = SMALL | {"model.safetensors": b"new"}
+    (Path(folder) / "model.safetensors").unlink()
+    [pinned, newest], _ = download(hub, f"a/single@{Path(folder).name}", "a/single")
+    assert [contents(each)["model.safetensors"] for each in (pinned, newest)] == [b"3", b"new"]
 
 
 def test_a_terminal_gets_a_bar(hub):
@@ -123,6 +140,9 @@ def test_a_repository_that_cannot_serve_says_why(hub):
     causes = {
         "a/gguf": "model-Q4_0.gguf is a GGUF file",
         "a/pickled": "pytorch_model.bin is a pickle file",
+        "a/broken": "transformers cannot read tokenizer.json",
+        "a/adapted": "holds an adapter",
+        "a/twofold": "may be two different models",
         "a/gated": "is gated",
         "a/absent": "neither a folder nor a model",
         "not a name": "neither a folder nor a model",
@@ -130,6 +150,7 @@ def test_a_repository_that_cannot_serve_says_why(hub):
     messages, _ = download(hub, *causes)
     for cause, message in zip(causes.values(), messages, strict=True):
         assert cause in message
+    assert not [name for name in hub.fetched if name.endswith(".safetensors")]
 
 
 def test_a_folder_may_be_spelled_in_any_way(tmp_path, monkeypatch):

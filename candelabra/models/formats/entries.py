@@ -46,7 +46,7 @@ ACTIVATIONS = any_value(
     "activation_scheme activation_scale_ub act_bits act_data_type act_dynamic act_group_size act_sym "
     "input_activations output_activations attention_input_activations static_attention_dtype "
     "static_attention_granularity static_kv_dtype static_kv_granularity kv_cache_scheme kv_cache_quant_algo "
-    "kv_cache_quantized_layers kv_cache_schema_version kv_cache_deployment_supported"
+    "activation kv_cache_quantized_layers kv_cache_schema_version kv_cache_deployment_supported"
 )
 # How the weights were found, and by what.
 HISTORY = any_value(
@@ -83,7 +83,7 @@ PACKINGS = Matching(
 AUTO_ROUND_MODULE = HARMLESS | {
     "data_type": Matching(r"int|b?fp?(8|16)?|float(16)?|mx_fp[48]?(_rceil)?|nv_fp4?")
 }
-AUTO_ROUND = AUTO_ROUND_MODULE | {
+AUTO_ROUND: Table = AUTO_ROUND_MODULE | {
     "packing_format": PACKINGS,
     "backend": PACKINGS,
     "fmt": Matching("e4m3"),
@@ -102,7 +102,8 @@ COMPRESSED_GROUP: Table = HARMLESS | {
         "strategy": Matching("tensor|channel|group|tensor_group|block"),
     },
 }
-FP8: Table = AUTO_ROUND | {  # AutoRound writes this format too, with its own entries
+FP8: Table = {
+    **AUTO_ROUND,  # it writes this format too, with its own entries
     "method": Matching("fp8"),
     "format": Matching("float8_e4m3fn"),
     "checkpoint_format": Matching("fp8|float8_e4m3fn"),
