@@ -41,6 +41,9 @@ def load_config(copy: CleanCopy) -> Any:
     with copy.blaming(CONFIG):
         config = transformers.AutoConfig.from_pretrained(copy.folder, trust_remote_code=False)
         resolved = config.get_text_config()
+        copy.require(
+            not isinstance(resolved, dict), CONFIG, f"the architecture `{kind}` has no `text_config`"
+        )
         if getattr(resolved, "rope_parameters", None):
             resolved.standardize_rope_params()  # as a model does once more when it is built
             _check_rope(copy, outer, text, resolved.rope_parameters)
@@ -68,14 +71,18 @@ def quantization_config(copy: CleanCopy) -> Json:
     for level in outer, outer.get("text_config") or {}:
         for name in "quantization_config", "compression_config":
             if found := level.get(name):
-                copy.require(isinstance(found, dict), CONFIG, f"`{name}` should be a JSON object")
-                return dict(found)
+                return _unwrapped(copy, found, CONFIG)
     for file, method in QUANTIZATION_FILES.items():
         if (separate := copy.json.get(file)) is not None:
-            found = separate.get("quantization", separate)
-            copy.require(isinstance(found, dict), file, "`quantization` should be a JSON object")
-            return {"quant_method": method, **found}
+            return {"quant_method": method} | _unwrapped(copy, separate, file)
     return {}
+
+
+def _unwrapped(copy: CleanCopy, found: Any, file: str) -> Json:
+    """ModelOpt may keep its entries one level down."""
+    inner = found.get("quantization", {}) if isinstance(found, dict) else None
+    copy.require(isinstance(inner, dict), file, "its quantization config should be a JSON object")
+    return {name: value for name, value in (found | inner).items() if name != "quantization"}
 
 
 def _check_entries(copy: CleanCopy, level: Json) -> None:

@@ -10,7 +10,7 @@ from candelabra.comm.messages import Sampling
 from candelabra.errors import CandelabraError, RequestError
 from candelabra.settings import Settings
 from tests.api.fake import CAPACITY
-from tests.api.folders import write_folder
+from tests.api.folders import agent_tokenizer, write_folder
 
 TINY_TOKENIZER = Tokenizer(models.WordLevel({"a": 0, "</s>": 1, "b": 2}, "a")).to_str()
 CONFIG = {"model_type": "mistral"}  # its tokenizer.json is taken as it is
@@ -27,9 +27,10 @@ def read(tmp_path):
 
 def test_stop_tokens_come_from_every_file(read):
     files = {
-        "config.json": CONFIG | {"eos_token_id": 0, "text_config": {"eos_token_id": [7]}},
+        "config.json": {"model_type": "qwen3_5", "eos_token_id": 0, "text_config": {"eos_token_id": [7]}},
+        "tokenizer.json": agent_tokenizer(),
         "generation_config.json": {"eos_token_id": [8, 9]},
-        "tokenizer_config.json": {"eos_token": "</s>"},
+        "tokenizer_config.json": {"eos_token": "<|im_start|>"},
     }
     assert read(files).defaults.stop_tokens == {0, 1, 7, 8, 9}
 

@@ -40,7 +40,8 @@ def see(folder, template=TEMPLATE, **settings):
     tokenizer.add_special_tokens(["<|vision_start|>", "<|vision_end|>"])
     files = {
         "tokenizer.json": tokenizer.to_str(),
-        "config.json": {"image_token_id": tokenizer.token_to_id("<|image_pad|>")},
+        "config.json": small.CONFIGS["qwen3_5"]
+        | {"model_type": "qwen3_5", "image_token_id": tokenizer.token_to_id("<|image_pad|>")},
         "processor_config.json": {"image_processor": small.PREPROCESSOR},
         "chat_template.jinja": template,
     }

@@ -55,7 +55,7 @@ HISTORY = any_value(
     "enable_quanted_input low_gpu_mem_usage enable_full_range enable_alg_ext damp_percent static_groups "
     "damp_auto_increment true_sequential act_group_aware mse hessian fallback gptaq foem smooth meta "
     "cache_block_outputs model_name_or_path model_file_base_name producer provider autoround_version "
-    "global_compression_ratio"
+    "global_compression_ratio scheme"
 )
 # Which of another program's kernels to use.
 KERNELS = any_value(
@@ -81,7 +81,7 @@ PACKINGS = Matching(
     r"triton(v2)?|[mn][xv]_?fp\d?)(:(exllamav2|tritonv2|marlin|gemm))?"
 )
 AUTO_ROUND_MODULE = HARMLESS | {
-    "data_type": Matching(r"int|b?fp?(8|16)?|float(16)?|mx_fp[48]?(_rceil)?|nv_fp4?")
+    "data_type": Matching(r"int|b?fp?(8|16)?|float(16)?|mx_?fp[48]?(_rceil)?|nv_?fp4?")
 }
 AUTO_ROUND: Table = AUTO_ROUND_MODULE | {
     "packing_format": PACKINGS,
