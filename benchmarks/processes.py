@@ -1,6 +1,7 @@
 """Measure the server's processes at full size: `python -m benchmarks.processes TRIAL`."""
 
 import argparse
+import os
 import random
 import statistics
 import time
@@ -30,19 +31,33 @@ def idle(model, seconds=30):
     print(f"idle for {seconds} s, of one core: {shares} (the main process, then four ranks)")
 
 
-def starts(model):
-    for _ in range(7):
-        launched = time.perf_counter()
-        with serve(model, "--disable-prefix-cache") as server:
-            ready, times = time.perf_counter() - launched, []
-            for _ in range(10):
-                began = time.perf_counter()
-                server.complete("Hello", max_tokens=1)
-                times.append(time.perf_counter() - began)
-            print(server.wait_for_log("rank 0 spent.*")[0])
+def start(model, cache):
+    """Seconds to the first HTTP answer, to the first token, of the first request, and of later ones."""
+    launched, environment = time.perf_counter(), os.environ | {"XDG_CACHE_HOME": cache}
+    with serve(model, "--disable-prefix-cache", ready=False, env=environment) as server:
+        server.get("/health")
+        answered = time.perf_counter() - launched
+        server.wait_for_log("is ready after")
+        ready, times = time.perf_counter() - launched, []
+        for _ in range(10):
+            began = time.perf_counter()
+            server.complete("Hello", max_tokens=1)
+            times.append(time.perf_counter() - began)
+    return answered, ready + times[0], times[0], statistics.median(times[1:])
+
+
+def starts(model, rounds=7):
+    """A cold start has an empty cache of resolved checkpoints. The weights are in the page cache for both."""
+    found = {"cold": [], "warm": []}
+    for _ in range(rounds):
+        with TemporaryDirectory() as cache:
+            for times in found.values():
+                times.append(start(model, cache))
+    for kind, times in found.items():
+        answered, token, first, later = map(statistics.median, zip(*times, strict=True))
         print(
-            f"first token {ready + times[0]:.2f} s after launch; that request took {1000 * times[0]:.0f} ms, "
-            f"the next nine {1000 * statistics.median(times[1:]):.0f} ms"
+            f"{kind}: HTTP answers after {answered:.2f} s, and the first token comes after {token:.2f} s; "
+            f"that request took {1000 * first:.0f} ms, the next nine {1000 * later:.0f} ms"
         )
 
 
