@@ -9,6 +9,7 @@ from starlette.responses import Response
 
 from candelabra.api.generation import Delta, Deltas, Usage
 from candelabra.api.jobs import Job
+from candelabra.api.parsing.call_gate import whole_arguments
 from candelabra.api.parsing.pieces import Piece, blocks
 from candelabra.api.transport import EventStream, Json, JsonResponse, event, while_connected
 
@@ -82,4 +83,6 @@ class BlockReply(ABC):
 
     def close_open_block(self, cut: bool) -> list[Json]:
         pieces, self._open = self._open, []
-        return [data for block in blocks(pieces) for data in self.close_block(block, cut)]
+        # Agents run a call as soon as its block closes, so one that is not whole stays open.
+        ended = [b for b in blocks(pieces) if not b.call or whole_arguments(b.text) is not None]
+        return [data for block in ended for data in self.close_block(block, cut and not block.call)]

@@ -1,6 +1,7 @@
 """One job in, one stream of deltas out. Every dialect translates to the first and from the second."""
 
 import asyncio
+import logging
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from itertools import takewhile
@@ -10,6 +11,7 @@ from msgspec import Struct
 
 from candelabra.api import limits
 from candelabra.api.jobs import Job
+from candelabra.api.parsing.call_gate import CallGate
 from candelabra.api.parsing.pieces import Kind, Piece, blocks
 from candelabra.api.parsing.reply import ReplyParser
 from candelabra.api.service import Engine
@@ -19,8 +21,10 @@ from candelabra.comm.messages import Logprobs
 from candelabra.errors import CandelabraError
 from candelabra.runtime.request import Output
 
+log = logging.getLogger(__name__)
+
 Deltas = AsyncGenerator["Delta", None]
-Finish = Literal["stop", "length", "tool_calls"]
+Finish = Literal["stop", "length", "tool_calls", "broken_call"]
 
 LONGEST_CHARACTER = 4  # in bytes, and so in tokens
 BURST = 32  # tokens that a reader may catch up on before the others get a turn
@@ -74,7 +78,7 @@ class Usage:
 
 
 class Writer:
-    """Turns one choice's tokens into deltas: characters, then stop strings, then reasoning and calls."""
+    """Turns one choice's tokens into deltas: characters, then reasoning, stop strings and calls."""
 
     def __init__(self, job: Job, index: int) -> None:
         self._job, self._index = job, index
@@ -82,7 +86,8 @@ class Writer:
         tags = (*rules.syntax.openers, *rules.syntax.inner_tags) if rules and rules.syntax else ()
         markup = set(map(job.tokenizer.added_token, tags))
         self._detokenizer = Detokenizer(job.tokenizer, job.options.skip_special_tokens, keep=markup)
-        self._stops = StopScanner(job.options.stop_strings)
+        self._stops = StopScanner(() if rules else job.options.stop_strings)  # a parser has its own
+        self._gate = CallGate(rules.eager, rules.argument_types) if rules else CallGate((), {})
         self._parser = ReplyParser(rules) if rules else None
         self._one_call = rules and not rules.parallel
         self._first = True
@@ -111,28 +116,37 @@ class Writer:
         delta.tokens.append(Token(output.token, self._offset, output.logprobs))
         text = "" if output.finish == "stop" else self._detokenizer.feed(output.token)
         self._offset += len(text)
-        text = self._stops.feed(text)
-        if self._stops.found:
-            delta.finish, delta.stop = "stop", self._stops.found
-        elif output.finish:
-            text += self._stops.held
+        if output.finish:
             delta.finish, delta.stop = ("stop", output.token) if output.finish == "stop" else ("length", None)
         if self._parser:
             self._parse(self._parser, text, delta)
+            self._check_calls(self._parser, delta)
         else:
-            delta.pieces = [Piece("text", text)]
+            delta.pieces = [Piece("text", self._stops.feed(text, last=delta.finish is not None))]
+            if self._stops.found:
+                delta.finish, delta.stop = "stop", self._stops.found
         return delta
 
     def _parse(self, parser: ReplyParser, text: str, delta: Delta) -> None:
-        thinking, by_itself = parser.thinking, isinstance(delta.stop, int)
-        last = delta.finish is not None
-        delta.pieces = parser.feed(text, last, cut=last and not by_itself)
+        thinking = parser.thinking
+        delta.pieces = parser.feed(text, last=delta.finish is not None, cut=delta.finish == "length")
         delta.reasoning_tokens = int(thinking or parser.thinking)
+        if parser.stop:
+            delta.finish, delta.stop = "stop", parser.stop
+        if not self._job.options.show_reasoning:
+            delta.pieces = [piece for piece in delta.pieces if piece.kind != "reasoning"]
+
+    def _check_calls(self, parser: ReplyParser, delta: Delta) -> None:
         if self._one_call and len(parser.calls) > 1:
             delta.pieces = list(takewhile(lambda piece: piece.call is not parser.calls[1], delta.pieces))
             delta.finish, delta.stop = "tool_calls", None
-        elif by_itself and parser.calls:
+        elif isinstance(delta.stop, int) and parser.calls:
             delta.finish = "tool_calls"
+        delta.pieces = self._gate.feed(delta.pieces, last=delta.finish is not None)
+        if self._gate.broken and delta.finish != "length":
+            # The dialects can only say that the reply was cut short, so the cause goes to the log.
+            log.info("a reply ends early: the model's call to %.100r is not whole", self._gate.broken.name)
+            delta.finish = "broken_call"
 
     def _begin(self, output: Output) -> Delta:
         first, self._first = self._first, False

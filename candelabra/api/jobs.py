@@ -39,6 +39,8 @@ class Options(Struct, frozen=True, kw_only=True):
     logprobs: int | None = None
     echo: bool = False
     shape: Shape | None = None
+    stream: bool = False
+    show_reasoning: bool = True
 
 
 class Choice(Struct, frozen=True):
@@ -88,6 +90,9 @@ class Planner:
                 enforced=grammar.enforced if grammar else frozenset(),
                 constrained=grammar is not None,
                 parallel=first.tool_choice.parallel,
+                stop_strings=options.stop_strings,
+                eager=frozenset(tool.name for tool in tools if tool.eager and options.stream),
+                argument_types={tool.name: tool.argument_type for tool in tools},
             )
             choices += self._choices(prompt, options, grammar, rules)
         return Job(choices, options, self._tokenizer)

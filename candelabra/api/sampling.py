@@ -11,6 +11,7 @@ from candelabra.comm.messages import Sampling
 
 Share = Annotated[float, Meta(ge=0, le=1)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
+RepetitionPenalty = Annotated[float, Meta(ge=0.01, le=100)]
 MaxTokens = Annotated[int, Meta(ge=1)]
 Budget = Annotated[int, Meta(ge=0)]
 
@@ -27,7 +28,7 @@ class SamplingOptions(Struct, kw_only=True):
     min_p: Share | None = None
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
-    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
+    repetition_penalty: RepetitionPenalty | None = None
 
     def over(self, defaults: Sampling) -> Sampling:
         given = {name: getattr(self, name) for name in SamplingOptions.__struct_fields__}

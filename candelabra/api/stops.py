@@ -42,17 +42,16 @@ class StopScanner:
         self._matchers = [Matcher(string) for string in sorted(strings, key=len, reverse=True) if string]
         self.held = ""
         self.found: str | None = None  # once set, feed no more
-        self.rest = ""  # what followed it in the last piece
 
-    def feed(self, piece: str) -> str:
+    def feed(self, piece: str, last: bool = False) -> str:
         if not self._matchers:
             return piece
         text = self.held + piece
         for end, character in enumerate(piece, len(self.held) + 1):
             for matcher in self._matchers:
                 if matcher.feed(character):
-                    self.held, self.found, self.rest = "", matcher.string, text[end:]
+                    self.held, self.found = "", matcher.string
                     return text[: end - len(matcher.string)]
-        safe = len(text) - max((matcher.matched for matcher in self._matchers), default=0)
+        safe = len(text) - (0 if last else max(matcher.matched for matcher in self._matchers))
         self.held = text[safe:]
         return text[:safe]

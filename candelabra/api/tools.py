@@ -1,10 +1,12 @@
 """The tools that a request offers, in any dialect."""
 
+import inspect
 import logging
 import re
-from functools import lru_cache
-from typing import Literal
+from functools import cache, lru_cache
+from typing import Literal, NoReturn
 
+import msgspec
 from msgspec import Struct
 
 from candelabra.api.transport import Json
@@ -22,6 +24,8 @@ class Tool(Struct, frozen=True):
     parameters: Json
     strict: bool
     spec: Json  # what the template shows
+    eager: bool = False  # a stream may pass on a call's arguments before they are known to be whole
+    argument_type: type = dict  # a call whose arguments are not of this type is not whole
 
     def __post_init__(self) -> None:
         if not re.fullmatch(NAME_LETTER + "{1,256}", self.name):
@@ -42,6 +46,26 @@ def function_tool(name: str, description: str | None, parameters: Json | None, s
     parameters = parameters or {"type": "object", "properties": {}}
     function = {"name": name, "description": description or "", "parameters": parameters}
     return Tool(name, parameters, bool(strict), {"type": "function", "function": function})
+
+
+@cache
+def describe(arguments: type[Struct]) -> tuple[str, Json]:
+    """The description and the schema of a tool whose arguments are these."""
+    _, schemas = msgspec.json.schema_components([arguments], ref_template="#/$defs/{name}")
+    for schema in schemas.values():
+        del schema["title"]
+    root = schemas.pop(arguments.__name__)
+    return inspect.cleandoc(root.pop("description")), root | ({"$defs": schemas} if schemas else {})
+
+
+def check_callers(allowed: list[str] | None) -> None:
+    if allowed and "direct" not in allowed:
+        message = "`allowed_callers` must include `direct`: this server runs no code that could call a tool"
+        raise RequestError(message, "tools", "unsupported_parameter")
+
+
+def refuse_tool(kind: str) -> NoReturn:
+    raise RequestError(f"a tool of type `{kind[:100]}` is not supported", "tools", "unsupported_parameter")
 
 
 @lru_cache(64)  # an agent repeats its tools with every request

@@ -22,11 +22,7 @@ log = logging.getLogger(__name__)
 KEEP_ALIVE_SECONDS = 5.0
 
 
-def parse(fields: Json, shape: type[T], unsupported: dict[str, tuple[Any, ...]] | None = None) -> T:
-    """Ignoring an `unsupported` field would change the reply. It may be null, or have a listed value."""
-    for name, harmless in (unsupported or {}).items():
-        if fields.get(name) not in (None, *harmless):
-            raise RequestError(f"`{name}` is not supported", name, "unsupported_parameter")
+def parse(fields: Json, shape: type[T]) -> T:
     try:
         return msgspec.convert(fields, shape, str_keys=True)
     except msgspec.ValidationError as error:

@@ -20,6 +20,7 @@ from tests.models.trained_conversations import user
 
 PATHS = {"chat": "/v1/chat/completions", "responses": "/v1/responses", "messages": "/v1/messages"}
 REFUSAL = openai.BadRequestError, anthropic.BadRequestError
+FINISHES = {"end_turn": "stop", "stop_sequence": "stop", "max_tokens": "length", "tool_use": "tool_calls"}
 HELLO = [user("Hello")]
 
 
@@ -174,6 +175,10 @@ class Clients(ExitStack):
     def ask(self, way, *conversation, **options):
         return getattr(self, way.dialect)(body_for(way.dialect, *conversation, **options), way.stream)
 
+    def send(self, way, fields, *conversation):
+        """As `ask`, with fields that go into the body as they are."""
+        return getattr(self, way.dialect)(body_for(way.dialect, *conversation) | fields, way.stream)
+
     def chat(self, body, stream):
         request, fragments = {"model": "any", "messages": [], "extra_body": body}, []
         if stream:
@@ -234,7 +239,7 @@ class Clients(ExitStack):
             "".join(block.thinking for block in reply.content if block.type == "thinking"),
             "".join(block.text for block in reply.content if block.type == "text"),
             [(call.name, call.input) for call in calls],
-            {"end_turn": "stop", "max_tokens": "length", "tool_use": "tool_calls"}[reply.stop_reason],
+            FINISHES[reply.stop_reason],
             [call.id for call in calls],
             (usage.input_tokens + cached + usage.cache_creation_input_tokens, cached, usage.output_tokens),
             fragments,
@@ -249,8 +254,8 @@ def check_response_events(events):
     assert done == [item.id for item in output]
     for index, item in enumerate(output):
         deltas = [e.delta for e in events if e.type.endswith(".delta") and e.output_index == index]
-        whole = item.content[0].text if hasattr(item, "content") else getattr(item, "input", None)
-        assert "".join(deltas) == (item.arguments if whole is None else whole)
+        whole = item.content[0].text if hasattr(item, "content") else getattr(item, "input", "")
+        assert "".join(deltas) == (item.arguments if item.type == "function_call" else whole)
 
 
 def xml_call(name, **values):

@@ -34,11 +34,8 @@ def test_a_plain_reply(server, chat):
         "completion_tokens": 3,
         "total_tokens": prompt + 3,
         "prompt_tokens_details": {"cached_tokens": 1},
-        "completion_tokens_details": {
-            "reasoning_tokens": 0,
-            "accepted_prediction_tokens": 2,
-            "rejected_prediction_tokens": 4,
-        },
+        "completion_tokens_details": {"reasoning_tokens": 0},
+        "drafts": {"accepted": 2, "rejected": 4},
     }
 
 
@@ -51,8 +48,49 @@ def test_a_stream_ends_with_its_finish_and_then_its_usage(server, chat):
     assert all(chunk.choices for chunk in chat(stream=True))
 
 
+def test_continuous_usage_stats_count_along(server, chat):
+    server.say("Hi there")
+    chunks = chat(stream=True, stream_options={"include_usage": True, "continuous_usage_stats": True})
+    assert [chunk.usage.completion_tokens for chunk in chunks] == [0, 1, 2, 3, 3]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_echo_repeats_a_last_message_of_the_assistant(server, chat, stream):
+    def text(messages, **fields):
+        reply = chat(messages, stream, echo=True, **fields)
+        return (
+            "".join(c.choices[0].delta.content or "" for c in reply)
+            if stream
+            else reply.choices[0].message.content
+        )
+
+    server.say(" is 7")
+    assert text([*HELLO, {"role": "assistant", "content": "It"}], continue_final_message=True) == "It is 7"
+    assert text(HELLO) == " is 7"
+
+
+def test_names_reach_the_model_where_they_tell_speakers_apart(server, chat):
+    def said(role, name, content):
+        return {"role": role, "name": name, "content": content}
+
+    history = [said("system", "rules", "Be kind"), said("user", "Ann", "Hi"), said("assistant", "Bot", "Yes")]
+    chat([*history, said("user", "Bob", "Bye")])
+    assert all(
+        words in server.prompt() for words in ("rules: Be kind", "Ann: Hi", "assistant\nYes", "Bob: Bye")
+    )
+    chat([*history, said("assistant", "Critic", "No"), *HELLO])
+    assert "Bot: Yes" in server.prompt() and "Critic: No" in server.prompt()
+
+
+def test_a_refusal_and_the_older_form_of_a_call_reach_the_model(server, chat):
+    call = {"role": "assistant", "function_call": {"name": "look", "arguments": '{"at": "Oslo"}'}}
+    result = {"role": "function", "name": "look", "content": "snow"}
+    chat([*HELLO, call, result, {"role": "assistant", "refusal": "I will not"}, *HELLO])
+    assert all(words in server.prompt() for words in ("look", "Oslo", "snow", "I will not"))
+
+
 def test_messages_reach_the_template(server, chat):
-    parts = [{"type": "text", "text": "Hel"}, {"type": "text", "text": "lo"}]
+    parts = [{"type": "text", "text": "Order 12"}, {"type": "text", "text": "34 items"}]
     chat(
         [
             {"role": "developer", "content": "Be brief"},
@@ -64,7 +102,7 @@ def test_messages_reach_the_template(server, chat):
     (request,) = server.engine.requests
     assert request.prompt == server.tokens(
         "<|im_start|>system\nBe brief<|im_end|>\n<|im_start|>assistant\n<|im_end|>\n"
-        "<|im_start|>user\nHello<|im_end|>\n<|im_start|>assistant\n<think>\n"
+        "<|im_start|>user\nOrder 12\n\n34 items<|im_end|>\n<|im_start|>assistant\n<think>\n"
     )
     assert request.prompt[request.marks[-1] :] == server.tokens("<think>\n")
 

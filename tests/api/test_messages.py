@@ -76,6 +76,43 @@ def test_a_stop_sequence_is_named(agent, create):
     assert (reply.content[0].text, reply.stop_reason, reply.stop_sequence) == ("one", "stop_sequence", " two")
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_omitted_thinking_comes_back_in_its_signature(agent, clients, create, stream):
+    agent.say(f"Look.\n</think>\n\n{xml_call('ls', path='a')}")
+    fields = {"tools": TOOLS, "thinking": {"type": "adaptive", "display": "omitted"}}
+    if stream:
+        with clients.anthropic.messages.stream(
+            model="any", max_tokens=99, messages=HELLO, **fields
+        ) as events:
+            reply = events.get_final_message()
+    else:
+        reply = create(**fields)
+    thinking, call = blocks = [block.to_dict() for block in reply.content]
+    assert thinking["thinking"] == ""
+    result = {"type": "tool_result", "tool_use_id": call["id"], "content": "no", "status": "failed"}
+    create([*HELLO, {"role": "assistant", "content": blocks}, user([result])], **fields)
+    assert "<think>\nLook.\n</think>" in agent.prompt() and "Error: no" in agent.prompt()
+
+
+def test_all_the_text_of_documents_and_tools_reaches_the_model(agent, create):
+    source = {"type": "content", "content": [text("BODY")]}
+    document = {"type": "document", "title": "TITLE", "context": "CONTEXT", "source": source}
+    create([user([document])], tools=[TOOLS[0] | {"input_examples": [{"path": "EXAMPLE"}]}])
+    assert "TITLE\n\nCONTEXT\n\nBODY" in agent.prompt() and "EXAMPLE" in agent.prompt()
+    with pytest.raises(anthropic.BadRequestError, match="citations"):
+        create([user([document | {"citations": {"enabled": True}}])])
+
+
+def test_a_system_turn_can_expire_and_can_set_the_effort(agent, create):
+    note = {"role": "system", "content": "OTTER", "clear_at": "next_user_message"}
+    create([*HELLO, note])
+    assert "OTTER" in agent.prompt()
+    effort = {"role": "system", "output_config": {"effort": "low"}}
+    create([*HELLO, note, {"role": "assistant", "content": "Hi"}, effort, *HELLO], max_tokens=3000)
+    assert "OTTER" not in agent.prompt() and "<system>" not in agent.prompt()
+    assert agent.engine.requests[-1].sampling.constraint.reasoning_budget == 2048
+
+
 def test_a_last_turn_of_the_assistant_is_continued(agent, create):
     agent.say(" is 7.")
     (block,) = create([*HELLO, {"role": "assistant", "content": "It"}]).content

@@ -57,7 +57,7 @@ TAIL = "\n</function>\n</tool_call>"
             f"{HEAD}<parameter=old>\nx\n<parameter=new>\ny{TAIL}",
             [("edit", {"old": "x", "new": "y"})],
         ),
-        ("qwen_xml", f"{HEAD}<parameter=old>\nx\n</parameter>\n", [("edit", {"old": "x"})]),
+        ("qwen_xml", f"{HEAD}<parameter=old>\nx\n</parameter>\n", [("edit", None)]),
         ("qwen_xml", f"{HEAD}<parameter=old>\nhalf", [("edit", None)]),
         ("qwen_xml", xml_call("edit", old="", new="</think>"), [("edit", {"old": "", "new": "</think>"})]),
         (

@@ -136,18 +136,26 @@ def test_cancel_ends_the_work(agent, create, responses):
     assert last.response.status == "cancelled" and last.response.output[0].status == "incomplete"
 
 
-def test_a_call_that_was_cut_off_is_marked_incomplete(agent, create):
-    agent.say("</think>" + xml_call("ls", path="a b c d e f g h i j k l m n o p"))
-    reply = create(tools=TOOLS[:1], max_output_tokens=20)
-    assert (reply.incomplete_details.reason, reply.output[0].status) == ("max_output_tokens", "incomplete")
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("name", ["ls", "patch"])
+@pytest.mark.parametrize(("limit", "details"), [(20, {"reason": "max_output_tokens"}), (None, None)])
+def test_half_a_call_is_no_item(agent, create, name, limit, details, stream):
+    agent.say("</think>" + xml_call(name, input="a b c d e f g h i j k l m n o p")[:-40])
+    reply = create(tools=TOOLS, max_output_tokens=limit, stream=stream)
+    if stream:
+        *events, last = reply
+        assert not any(event.type.endswith(".done") for event in events)
+        reply = last.response
+    assert (reply.status, reply.to_dict()["incomplete_details"], reply.output) == ("incomplete", details, [])
 
 
 @pytest.mark.parametrize(
     "fields",
     [
         {"input": []},
-        {"input": [{"type": "computer_call"}]},
+        {"input": [{"type": "mcp_call"}]},
         {"conversation": "c"},
+        {"include": ["message.output_text.logprobs"]},
         {"background": True, "store": False},
     ],
 )

@@ -63,6 +63,24 @@ def test_any_cutting_splits_reasoning_alike(thinking):
         assert tuple(found) == split_whole(text, thinking)
 
 
+@pytest.mark.parametrize("thinking", [False, True])
+def test_in_any_cutting_a_stop_string_applies_to_the_answer_alone(thinking):
+    rng, stopped = random.Random(3), 0
+    words = ["<think>", "</think>", "\n", "\n\n", "a", "b"]
+    for _ in range(1500):
+        text, stop = "".join(rng.choices(words, k=rng.randrange(9))), rng.choice(["\n\n", "ab", "\na", "<"])
+        parser = ReplyParser(Rules(start="reasoning" if thinking else "undecided", stop_strings=(stop,)))
+        pieces, parts = [], cut(text, rng)
+        for i, part in enumerate(parts, 1):
+            pieces += [] if parser.stop else parser.feed(part, last=i == len(parts))
+        reasoning, answer = split_whole(text, thinking)
+        found = ["".join(p.text for p in pieces if p.kind == kind) for kind in ("reasoning", "text")]
+        assert found == [reasoning, answer.partition(stop)[0]], (text, stop)
+        assert parser.stop == (stop if stop in answer else None)
+        stopped += stop in answer
+    assert stopped > 50
+
+
 def decode(tokenizer, tokens, skip_special=True):
     return list(map(Detokenizer(tokenizer, skip_special).feed, tokens))
 

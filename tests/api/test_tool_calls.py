@@ -130,12 +130,7 @@ def test_a_call_cut_off_anywhere_leaks_no_markup_and_does_not_pass_for_whole(age
     for limit in range(len(head) + 1, len(tokens), 2):
         answer = ask(HELLO, TOOLS, limit=limit)
         assert (answer.reasoning, answer.text, answer.finish) == ("Hm.", "", "length")
-        for _, arguments in answer.calls:  # Anthropic's form has no room for broken JSON
-            assert (
-                arguments.items() <= whole.items()
-                if way.dialect == "messages"
-                else arguments in (None, whole)
-            )
+        assert answer.calls in ([], [("edit", whole)], *[[("edit", None)]] * (way == ("chat", True)))
 
 
 def test_without_tools_or_with_none_allowed_markup_is_text(agent, ask):
@@ -175,6 +170,6 @@ def test_all_ways_agree_on_any_output_and_limit(agent, clients, seeds):
         agent.engine.script = [*rng.choice([agent.tokens, agent.one_byte_a_token])(output), EOS]
         options = {"thinking": rng.random() < 0.5, "limit": rng.randrange(1, 2 * len(agent.engine.script))}
         answers = [clients.ask(way, HELLO, TOOLS, **options) for way in WAYS]
-        assert answers[0] == answers[1] == answers[2] == answers[3] and answers[4] == answers[5], seed
-        gists = {(a.reasoning, a.text, len(a.calls), a.finish, a.usage) for a in answers}
-        assert len(gists) == 1, seed
+        # Only a chat stream cannot take back a call that it has begun. Its arguments are then no JSON.
+        answers[1].calls = [call for call in answers[1].calls if call[1] is not None]
+        assert all((answer, answer.usage) == (answers[0], answers[0].usage) for answer in answers), seed

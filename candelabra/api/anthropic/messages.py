@@ -7,17 +7,26 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from candelabra.api.anthropic.body import MessagesBody
+from candelabra.api.anthropic.fields import MESSAGES
 from candelabra.api.block_reply import BlockReply
-from candelabra.api.conversation import read_arguments
-from candelabra.api.errors import anthropic_error, report
+from candelabra.api.common.seal import seal
+from candelabra.api.errors import anthropic_error, describe, report
 from candelabra.api.generation import Delta, run
 from candelabra.api.jobs import Job, Planner, prepare
+from candelabra.api.parsing.call_gate import whole_arguments
 from candelabra.api.parsing.pieces import Piece
 from candelabra.api.service import Service
 from candelabra.api.transport import Json, JsonResponse
+from candelabra.errors import RequestError
 
 SIGNATURE = "unsigned"  # clients want one, and only hand it back
-STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
+EAGER_CALLS = "fine-grained-tool-streaming"  # the beta that makes `eager_input_streaming` the default
+STOP_REASONS = {
+    "stop": "end_turn",
+    "length": "max_tokens",
+    "tool_calls": "tool_use",
+    "broken_call": "max_tokens",
+}
 DELTAS = {
     "reasoning": ("thinking_delta", "thinking"),
     "text": ("text_delta", "text"),
@@ -34,6 +43,7 @@ class MessagesReply(BlockReply):
             "role": "assistant",
             "model": service.model_name(body.model),
         }
+        self._omits_thinking = body.omits_thinking
         self._content: list[Json] = []
         self._ending: Json = {"stop_reason": None, "stop_sequence": None}
 
@@ -45,13 +55,19 @@ class MessagesReply(BlockReply):
 
     def fill_block(self, piece: Piece) -> Iterator[Json]:
         kind, field = DELTAS[piece.kind]
-        yield self._about_block("delta", delta={"type": kind, field: piece.text})
+        if not (piece.kind == "reasoning" and self._omits_thinking):
+            yield self._about_block("delta", delta={"type": kind, field: piece.text})
 
     def close_block(self, block: Piece, cut: bool) -> Iterator[Json]:
+        content = content_block(block)
         if block.kind == "reasoning":
-            yield self._about_block("delta", delta={"type": "signature_delta", "signature": SIGNATURE})
+            if self._omits_thinking:
+                content |= {"thinking": "", "signature": seal(block.text)}
+            yield self._about_block(
+                "delta", delta={"type": "signature_delta", "signature": content["signature"]}
+            )
         yield self._about_block("stop")
-        self._content.append(content_block(block))
+        self._content.append(content)
 
     def finish(self, last: Delta) -> Iterator[Json]:
         if isinstance(last.stop, str):
@@ -83,13 +99,12 @@ class MessagesReply(BlockReply):
 
 
 def content_block(block: Piece) -> Json:
-    if block.call:  # of a call that was cut off, as much as the official client makes of its stream
-        arguments = read_arguments(block.text, cut_strings=False) or {}
+    if block.call:
         return {
             "type": "tool_use",
             "id": f"toolu_{block.call.id}",
             "name": block.call.name,
-            "input": arguments,
+            "input": whole_arguments(block.text) or {},
         }
     if block.kind == "reasoning":
         return {"type": "thinking", "thinking": block.text, "signature": SIGNATURE if block.text else ""}
@@ -100,17 +115,31 @@ async def messages(service: Service, request: Request, fields: Json) -> Response
     """Reply to a conversation, in Anthropic's dialect."""
 
     def plan(planner: Planner, fields: Json) -> tuple[MessagesBody, Job]:
-        body = MessagesBody.read(fields)
-        return body, planner.chat([body.conversation()], body.options())
+        # Anthropic's clients complete the JSON of half a call, so they get one only if they ask for that.
+        eager = any(EAGER_CALLS in betas for betas in request.headers.getlist("anthropic-beta"))
+        body = MESSAGES.read(fields)
+        return body, planner.chat([body.conversation(eager)], body.options())
 
-    body, job = await prepare(service, request, plan, fields)
+    try:
+        body, job = await prepare(service, request, plan, fields)
+    except RequestError as error:
+        if error.param != "thread":
+            raise
+        return thread_not_found(error)
     return await MessagesReply(service, body, job).respond(request, bool(body.stream))
+
+
+def thread_not_found(error: RequestError) -> Response:
+    """The SDK's tool runner sends only its new messages, until this code makes it send them all."""
+    body = anthropic_error(describe(error))
+    body["error"]["details"] = {"error_code": "thread_not_found"}
+    return JsonResponse(body, 400)
 
 
 async def count_tokens(service: Service, request: Request, fields: Json) -> Response:
     """The length of a Messages request's prompt."""
 
     def count(planner: Planner, fields: Json) -> int:
-        return len(planner.prompter.chat(MessagesBody.read(fields).conversation()).tokens)
+        return len(planner.prompter.chat(MESSAGES.read(fields).conversation()).tokens)
 
     return JsonResponse({"input_tokens": await prepare(service, request, count, fields)})

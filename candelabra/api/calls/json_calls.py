@@ -6,6 +6,7 @@ import re
 
 import msgspec
 
+from candelabra.api.calls.schemas import properties
 from candelabra.api.calls.syntax import CallSink, Syntax
 from candelabra.api.lark import Lark, either, literal
 from candelabra.api.parsing.reader import Emit, Reader, Wait
@@ -145,7 +146,9 @@ def read_object(reader: Reader, sink: CallSink) -> Wait[bool]:
     if not (yield from reader.skips("{")):
         return False
     name, given, whole = "", None, None
+    keys: set[str] = set()
     while key := (yield from read_key(reader)):
+        keys.add(key)
         if whole is None and sink.offered_only and key not in CALL_KEYS:
             return False
         if key in ARGUMENT_KEYS and whole is None and name and (yield from reader.sees("{")):
@@ -157,7 +160,7 @@ def read_object(reader: Reader, sink: CallSink) -> Wait[bool]:
         elif key == "name":
             name = unquoted(value) or ""
         elif key in ARGUMENT_KEYS:  # some models write the object inside a string
-            given = value if value.startswith("{") else unquoted(value) or "{}"
+            given = "{}" if value in ("null", '""', "[]") else unquoted(value) or value
         yield from reader.span()
         yield from reader.skips(",")
     closed = yield from reader.skips("}")
@@ -165,7 +168,10 @@ def read_object(reader: Reader, sink: CallSink) -> Wait[bool]:
         if (given is None and (sink.offered_only or not closed)) or not sink.begin(name):
             return False
         sink.add(given or "{}")
-    sink.end(whole is not False)
+        whole = given is not None or keys.isdisjoint(ARGUMENT_KEYS)
+    # A parameter that stands beside the arguments is missing from them.
+    strays = keys.difference(CALL_KEYS)
+    sink.end(whole and not (strays and strays & properties(sink.schemas.get(name, {})).keys()))
     return True
 
 

@@ -131,7 +131,7 @@ class Arguments:
             if not (yield from self._value(self._known.get(key, self._root.get("additionalProperties")))):
                 return False
             yield from reader.span()
-        if not (yield from reader.sees(END_FUNCTION, END_CALL)) and reader.cut:
+        if not (yield from reader.sees(END_FUNCTION, END_CALL)):
             return False
         self._emit("}")
         return True

@@ -5,12 +5,12 @@ from starlette.responses import Response
 
 from candelabra.api.generation import Delta
 from candelabra.api.jobs import Job, Planner, prepare
-from candelabra.api.openai.body import UNSUPPORTED, Body
 from candelabra.api.openai.chat_body import ChatBatchBody, ChatBody
+from candelabra.api.openai.fields import CHAT, CHAT_BATCH
 from candelabra.api.openai.reply import Reply
 from candelabra.api.parsing.pieces import Call
 from candelabra.api.service import Service
-from candelabra.api.transport import Json, parse
+from candelabra.api.transport import Json
 
 
 class ChatReply(Reply):
@@ -20,18 +20,17 @@ class ChatReply(Reply):
     # The official client would count twice any logprobs in a choice's first chunk.
     opening = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
 
-    def __init__(self, service: Service, body: Body, job: Job) -> None:
+    def __init__(self, service: Service, body: ChatBody | ChatBatchBody, job: Job) -> None:
         super().__init__(service, body, job)
         self._announced: set[str] = set()
+        self._echoes = list(map(body.echoed, body.histories()))
 
     def preamble(self) -> Json:
         return {"prompt_token_ids": self.job.choices[0].prompt.tokens} if self.body.return_token_ids else {}
 
     def content(self, delta: Delta) -> Json:
-        text, calls = (
-            delta.text(),
-            [self._call(piece.call, piece.text) for piece in delta.pieces if piece.call],
-        )
+        text = (self._echoes[delta.index // self.job.options.n] if delta.first else "") + delta.text()
+        calls = [self._call(piece.call, piece.text) for piece in delta.pieces if piece.call]
         message: Json = {}
         if not self.body.stream:
             message = {"role": "assistant", "content": None if calls and not text else text}
@@ -66,13 +65,13 @@ class ChatReply(Reply):
 
 
 def plan_chat(planner: Planner, fields: Json) -> tuple[ChatBody, Job]:
-    body = parse(fields, ChatBody, UNSUPPORTED)
-    return body, planner.chat([body.conversation(body.messages)], body.chat_options())
+    body = CHAT.read(fields)
+    return body, planner.chat([body.conversation(body.messages)], body.options())
 
 
 def plan_batch(planner: Planner, fields: Json) -> tuple[ChatBatchBody, Job]:
-    body = parse(fields, ChatBatchBody, UNSUPPORTED | {"return_token_ids": (False,)})
-    options = body.chat_options()
+    body = CHAT_BATCH.read(fields)
+    options = body.options()
     planner.check(options, len(body.messages))  # before the work of reading too many
     return body, planner.chat(list(map(body.conversation, body.messages)), options)
 

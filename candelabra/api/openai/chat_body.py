@@ -1,87 +1,26 @@
 """The body of a chat request, and its translation into a conversation."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
+import msgspec
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
-from candelabra.api.conversation import (
-    Conversation,
-    Effort,
-    Message,
-    Thinking,
-    image_text,
-    join_parts,
-    past_call,
-    refuse_content,
-)
+from candelabra.api.common.conversation_body import ConversationBody
+from candelabra.api.conversation import Conversation
 from candelabra.api.jobs import Options
-from candelabra.api.openai.body import Alternatives, Body
-from candelabra.api.sampling import Budget, MaxTokens
-from candelabra.api.tools import Tool, ToolChoice, ToolMode
+from candelabra.api.openai.body import Alternatives, Choices, StreamOptions
+from candelabra.api.openai.chat_messages import ChatMessage, Part, for_template, joined
+from candelabra.api.tools import Tool, ToolChoice, ToolMode, note_hosted_tools
 from candelabra.api.transport import Json
 from candelabra.errors import RequestError
 
 
-class ImageUrl(Struct):
-    url: str
-
-
-class Part(Struct):
-    type: str
-    text: str | None = None
-    refusal: str | None = None
-    image_url: str | ImageUrl | None = None
-
-    def as_text(self, param: str) -> str:
-        if self.type == "refusal":
-            return self.refusal or ""
-        if self.type in ("image_url", "input_image"):
-            return image_text(getattr(self.image_url, "url", self.image_url), param)
-        if self.type not in ("text", "input_text", "output_text", "reasoning_text", "summary_text"):
-            refuse_content(self.type, param)
-        if self.text is None:
-            raise RequestError("a text part needs its `text`", param)
-        return self.text
-
-
-def joined(content: str | list[Part] | None, between: str, param: str) -> str:
-    if isinstance(content, str):
-        return content
-    return join_parts(between, (part.as_text(param) for part in content or ()))
-
-
-class FunctionCall(Struct):
+class Function(Struct):
     name: str
-    arguments: str | Json | None = None
-
-
-class ToolCall(Struct):
-    function: FunctionCall
-    id: str | None = None
-
-
-class ChatMessage(Struct):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[Part] | None = None
-    name: str | None = None
-    reasoning_content: str | None = None
-    reasoning: str | None = None
-    tool_calls: list[ToolCall] | None = None
-    tool_call_id: str | None = None
-
-    def for_template(self) -> Message:
-        calls = [
-            past_call(c.id or "", c.function.name, c.function.arguments or "") for c in self.tool_calls or ()
-        ]
-        message = {
-            "role": "system" if self.role == "developer" else self.role,
-            "content": joined(self.content, "", "messages"),
-            "name": self.name,
-            "reasoning_content": self.reasoning_content or self.reasoning,
-            "tool_calls": calls if calls and self.role == "assistant" else None,
-            "tool_call_id": self.tool_call_id,
-        }
-        return {key: value for key, value in message.items() if value is not None}
+    description: object = None
+    parameters: Json | None = None
+    strict: bool | None = None
 
 
 class ChatTool(Struct):
@@ -89,80 +28,101 @@ class ChatTool(Struct):
     type: Literal["function"] = "function"
 
     def tool(self) -> Tool:
-        name, parameters = self.function.get("name"), self.function.get("parameters")
-        if not isinstance(name, str) or not isinstance(parameters, dict | None):
-            raise RequestError("a function needs a `name`, and its `parameters` must be an object", "tools")
+        try:
+            function = msgspec.convert(self.function, Function)
+        except msgspec.ValidationError as error:
+            raise RequestError(f"a tool's `function` is not valid: {error}", "tools") from None
         spec = {"type": self.type, "function": self.function}
-        return Tool(name, parameters or {"properties": {}}, self.function.get("strict") is True, spec)
+        parameters = function.parameters or {"properties": {}}
+        return Tool(function.name, parameters, bool(function.strict), spec, eager=True)
 
 
 class FunctionName(Struct):
     name: str
 
 
-class NamedChoice(Struct, tag="function"):
+class AllowedTool(Struct):
     function: FunctionName
 
 
 class Allowed(Struct):
     mode: Literal["auto", "required"]
-    tools: list[NamedChoice]
+    tools: list[AllowedTool]
 
 
-class AllowedChoice(Struct, tag="allowed_tools"):
-    allowed_tools: Allowed
+class ChatToolChoice(Struct):
+    type: Literal["function", "allowed_tools"]
+    function: FunctionName | None = None
+    allowed_tools: Allowed | None = None
+
+    def choice(self) -> ToolChoice:
+        if self.type == "function" and self.function:
+            return ToolChoice("required", (self.function.name,), parallel=False)
+        if self.type == "allowed_tools" and (allowed := self.allowed_tools):
+            return ToolChoice(allowed.mode, tuple(tool.function.name for tool in allowed.tools))
+        raise RequestError(
+            f"`tool_choice` of type `{self.type}` needs the field `{self.type}`", "tool_choice"
+        )
 
 
 ChatMessages = Annotated[list[ChatMessage], Meta(min_length=1)]
 
 
-class ChatFields(Body, kw_only=True):
-    max_tokens: MaxTokens | None = None
-    max_completion_tokens: MaxTokens | None = None
+class ChatFields(ConversationBody, kw_only=True):
+    system: str | list[Part] | None = None
+    n: Choices | None = None
     logprobs: bool | None = None
     top_logprobs: Alternatives | None = None
+    echo: bool | None = None
+    return_token_ids: bool | None = None
+    stream_options: StreamOptions | None = None
     tools: list[ChatTool] | None = None
-    tool_choice: ToolMode | NamedChoice | AllowedChoice | None = None
-    parallel_tool_calls: bool | None = None
-    reasoning_effort: Effort | None = None
-    thinking_token_budget: Budget | None = None
-    chat_template_kwargs: dict[str, Any] | None = None
+    tool_choice: ToolMode | ChatToolChoice | None = None
+    web_search_options: Json | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
 
-    def chat_options(self) -> Options:
+    def options(self) -> Options:
         if self.top_logprobs and not self.logprobs:
             raise RequestError("`top_logprobs` needs `logprobs` to be true", "top_logprobs")
         logprobs = (self.top_logprobs or 0) if self.logprobs else None
-        return self.options(self.max_completion_tokens or self.max_tokens, logprobs)
+        return replace(super().options(), n=self.n or 1, logprobs=logprobs)
 
     def conversation(self, messages: list[ChatMessage]) -> Conversation:
         if self.continue_final_message and self.add_generation_prompt:
             message = "`continue_final_message` and `add_generation_prompt` exclude each other"
             raise RequestError(message, "continue_final_message")
+        if self.web_search_options is not None:
+            note_hosted_tools(frozenset({"web_search_options"}))
+        choice = self.tool_choice or "auto"
         ending: Literal["reply", "none"] = "none" if self.add_generation_prompt is False else "reply"
-        return Conversation(
-            messages=[message.for_template() for message in messages],
-            tools=[tool.tool() for tool in self.tools or ()],
-            tool_choice=self._tool_choice(),
-            thinking=Thinking.with_effort(self.reasoning_effort, self.thinking_token_budget),
-            variables=self.chat_template_kwargs or {},
-            ending="continue" if self.continue_final_message else ending,
+        return self.assemble(
+            joined(self.system, "system"),
+            for_template(messages),
+            [tool.tool() for tool in self.tools or ()],
+            ToolChoice(choice) if isinstance(choice, str) else choice.choice(),
+            "continue" if self.continue_final_message else ending,
         )
 
-    def _tool_choice(self) -> ToolChoice:
-        choice, parallel = self.tool_choice or "auto", self.parallel_tool_calls is not False
-        if isinstance(choice, NamedChoice):
-            return ToolChoice("required", (choice.function.name,), parallel=False)
-        if isinstance(choice, AllowedChoice):
-            names = tuple(tool.function.name for tool in choice.allowed_tools.tools)
-            return ToolChoice(choice.allowed_tools.mode, names, parallel)
-        return ToolChoice(choice, None, parallel)
+    def echoed(self, messages: list[ChatMessage]) -> str:
+        """As in vLLM, `echo` repeats the last message only if it is the assistant's."""
+        last = messages[-1]
+        if not self.echo or last.role != "assistant":
+            return ""
+        if isinstance(last.content, list):
+            return joined([part for part in last.content if part.text], "messages")
+        return last.content or ""
 
 
 class ChatBody(ChatFields, kw_only=True):
     messages: ChatMessages
 
+    def histories(self) -> list[list[ChatMessage]]:
+        return [self.messages]
+
 
 class ChatBatchBody(ChatFields, kw_only=True):
     messages: Annotated[list[ChatMessages], Meta(min_length=1)]
+
+    def histories(self) -> list[list[ChatMessage]]:
+        return self.messages

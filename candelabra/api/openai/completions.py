@@ -1,36 +1,17 @@
 """POST /v1/completions."""
 
-from typing import Annotated
-
-from msgspec import Meta
 from starlette.requests import Request
 from starlette.responses import Response
 
 from candelabra.api.generation import Delta, Token
 from candelabra.api.jobs import Job, Planner, prepare
-from candelabra.api.openai.body import UNSUPPORTED, Alternatives, Body
+from candelabra.api.openai.completion_body import CompletionBody as CompletionBody
+from candelabra.api.openai.fields import COMPLETIONS
 from candelabra.api.openai.reply import Reply
 from candelabra.api.service import Service
-from candelabra.api.transport import Json, parse
-from candelabra.errors import RequestError
+from candelabra.api.transport import Json
 
-
-class CompletionBody(Body, kw_only=True):
-    prompt: str | list[str | int | list[int]]
-    max_tokens: Annotated[int, Meta(ge=0)] | None = 16  # OpenAI's default; null runs to the context's end
-    logprobs: Alternatives | None = None
-    echo: bool | None = None
-    add_special_tokens: bool | None = None
-
-    def sources(self) -> list[str | list[int]]:
-        """`prompt` is a text, a list of token ids, or a list of either."""
-        if isinstance(self.prompt, str):
-            return [self.prompt]
-        tokens = [item for item in self.prompt if isinstance(item, int)]
-        batch = [item for item in self.prompt if not isinstance(item, int)]
-        if tokens and batch:
-            raise RequestError("`prompt` mixes token ids with whole prompts", "prompt")
-        return batch or [tokens]
+DEFAULT_MAX_TOKENS = 16  # OpenAI's. Null runs to the context's end.
 
 
 class CompletionReply(Reply):
@@ -63,11 +44,10 @@ class CompletionReply(Reply):
 
 
 def plan_completion(planner: Planner, fields: Json) -> tuple[CompletionBody, Job]:
-    body = parse(fields, CompletionBody, UNSUPPORTED | {"tools": ([],)})
-    if body.max_tokens == 0 and not body.echo:
-        raise RequestError("`max_tokens` may be 0 only together with `echo`", "max_tokens")
-    options = body.options(body.max_tokens, body.logprobs, bool(body.echo))
-    return body, planner.raw(body.sources(), body.add_special_tokens is not False, options)
+    body = COMPLETIONS.read(fields)
+    if "max_tokens" not in fields and body.n_predict is None and body.token_limit() is None:
+        body.max_tokens = DEFAULT_MAX_TOKENS
+    return body, planner.raw(body.sources(), body.add_special_tokens is not False, body.options())
 
 
 async def completions(service: Service, request: Request, fields: Json) -> Response:

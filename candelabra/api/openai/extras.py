@@ -7,11 +7,11 @@ from msgspec import Struct
 from starlette.requests import Request
 from starlette.responses import Response
 
+from candelabra.api.common.body import CommonBody
 from candelabra.api.jobs import Job, Planner, prepare
-from candelabra.api.openai.body import UNSUPPORTED, Body
 from candelabra.api.openai.chat import chat_completions, plan_chat
-from candelabra.api.openai.chat_body import ChatBody
 from candelabra.api.openai.completions import completions, plan_completion
+from candelabra.api.openai.fields import CHAT
 from candelabra.api.prompts import check_tokens
 from candelabra.api.service import Service
 from candelabra.api.tokenizer import Detokenizer
@@ -42,7 +42,7 @@ async def render_completions(service: Service, request: Request, fields: Json) -
     return JsonResponse(rendered(service, *await prepare(service, request, plan_completion, fields)))
 
 
-def rendered(service: Service, body: Body, job: Job) -> list[Json]:
+def rendered(service: Service, body: CommonBody, job: Job) -> list[Json]:
     options = job.options
     asked = {"n": options.n, "seed": options.seed, "stop": options.stop_strings}
     return [
@@ -64,7 +64,7 @@ async def tokenize(service: Service, request: Request, fields: Json) -> Response
 
     def work(planner: Planner, fields: Json) -> Json:
         if "messages" in fields:
-            chat = parse(fields, ChatBody, UNSUPPORTED)
+            chat = CHAT.read(fields)
             tokens = planner.prompter.chat(chat.conversation(chat.messages)).tokens
         else:
             raw = parse(fields, TokenizeBody)

@@ -13,7 +13,9 @@ from starlette.responses import Response
 from candelabra.api.errors import openai_error, report
 from candelabra.api.generation import Delta, Usage, collect, run
 from candelabra.api.jobs import Job
-from candelabra.api.openai.body import Body
+from candelabra.api.openai.body import StreamOptions
+from candelabra.api.openai.chat_body import ChatFields
+from candelabra.api.openai.completion_body import CompletionBody
 from candelabra.api.service import Service
 from candelabra.api.transport import EventStream, Json, JsonResponse, event, while_connected
 
@@ -24,7 +26,7 @@ class Reply(ABC):
     chunk_object: str
     opening: Json | None = None  # a chunk of its own at the start of each streamed choice
 
-    def __init__(self, service: Service, body: Body, job: Job) -> None:
+    def __init__(self, service: Service, body: ChatFields | CompletionBody, job: Job) -> None:
         self.body, self.job = body, job
         self._deltas = run(job, service.engine)
         self._usage = Usage(job)
@@ -56,19 +58,24 @@ class Reply(ABC):
         return JsonResponse(self._head | self.preamble() | fields)
 
     async def _events(self) -> AsyncGenerator[bytes, None]:
-        head = self._head | self.preamble()
+        head, options = self._head | self.preamble(), self.body.stream_options or StreamOptions()
+
+        def chunk(choice: Json) -> bytes:
+            usage = {"usage": self._totals()} if options.continuous_usage_stats else {}
+            return event(head | {"choices": [choice]} | usage)
+
         try:
             async with aclosing(self._deltas):
                 async for delta in self._deltas:
                     if delta.first and self.opening:
-                        yield event(head | {"choices": [{"index": delta.index, **self.opening}]})
+                        yield chunk({"index": delta.index, **self.opening})
                         head = self._head
                     choice = (
                         await asyncio.to_thread(self._choice, delta) if delta.echoed else self._choice(delta)
                     )
-                    yield event(head | {"choices": [choice]})
+                    yield chunk(choice)
                     head = self._head
-            if self.body.stream_options and self.body.stream_options.include_usage:
+            if options.include_usage:
                 yield event(head | {"choices": [], "usage": self._totals()})
         except Exception as error:  # the status line has gone, so only an event can tell
             yield event(openai_error(report(error)))
@@ -76,7 +83,9 @@ class Reply(ABC):
 
     def _choice(self, delta: Delta) -> Json:
         self._usage.add(delta)
-        choice = {"index": delta.index, **self.content(delta), "finish_reason": delta.finish}
+        # `length` is the only reason that tells OpenAI's clients not to trust what they have received.
+        finish = "length" if delta.finish == "broken_call" else delta.finish
+        choice = {"index": delta.index, **self.content(delta), "finish_reason": finish}
         if delta.finish:  # as in vLLM, the model's own end of turn is not named
             asked = isinstance(delta.stop, str) or delta.stop in (self.body.stop_token_ids or ())
             choice["stop_reason"] = delta.stop if asked else None
@@ -90,9 +99,10 @@ class Reply(ABC):
             "completion_tokens": self._usage.completion,
             "total_tokens": self._usage.prompt + self._usage.completion,
             "prompt_tokens_details": {"cached_tokens": self._usage.cached},
-            "completion_tokens_details": {
-                "reasoning_tokens": self._usage.reasoning,
-                "accepted_prediction_tokens": self._usage.accepted,
-                "rejected_prediction_tokens": self._usage.drafted - self._usage.accepted,
+            "completion_tokens_details": {"reasoning_tokens": self._usage.reasoning},
+            # Not among the details above, which cost trackers take for shares of the reply's tokens.
+            "drafts": {
+                "accepted": self._usage.accepted,
+                "rejected": self._usage.drafted - self._usage.accepted,
             },
         }

@@ -14,7 +14,7 @@ class Call(Struct):
     index: int
     name: str
     id: str = field(default_factory=lambda: secrets.token_hex(12))
-    whole: bool = False  # set by the parser, before any piece of a later block
+    whole: bool = False  # its markup is complete; set by the parser, before any piece of a later block
 
 
 class Piece(Struct, frozen=True):

@@ -36,6 +36,11 @@ class Reader:
         else:
             self._text, self._at = taken[kept:] + self._text[self._at :], 0
 
+    def hand_back(self) -> str:
+        """Give up the text that has not been read, as if it had never been added."""
+        rest, self._text, self._at = self._text[self._at :], "", 0
+        return rest
+
     def drop_rest(self) -> None:
         self.take(len(self._text))
 

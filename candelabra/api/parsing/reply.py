@@ -9,6 +9,7 @@ from candelabra.api.calls.syntax import CallSink, Syntax
 from candelabra.api.conversation import CLOSE, OPEN
 from candelabra.api.parsing.pieces import Call, Kind, Piece, blocks
 from candelabra.api.parsing.reader import Reader, Wait
+from candelabra.api.stops import StopScanner
 from candelabra.api.transport import Json
 
 NEWLINES = re.compile(r"\n*")
@@ -24,6 +25,9 @@ class Rules(Struct, frozen=True, kw_only=True):
     enforced: frozenset[str] = frozenset()  # the tools whose schema a grammar holds the model to
     constrained: bool = False  # a grammar waits after the reasoning, and no call may get around it
     parallel: bool = True
+    stop_strings: tuple[str, ...] = ()
+    eager: frozenset[str] = frozenset()  # the tools whose calls go out before they are known to be whole
+    argument_types: dict[str, type] = {}  # of the tools whose calls have no form for other arguments
 
 
 class Prose:
@@ -51,29 +55,49 @@ class ReplyParser:
         self._pieces: list[Piece] = []
         self._reasoning, self._text = Prose("reasoning", self._pieces), Prose("text", self._pieces)
         self._steps = self._reply()
+        # A stop string is meant for the answer, unless it names the end of the reasoning.
+        self._stops = StopScanner(string for string in rules.stop_strings if CLOSE in string)
         self.thinking = rules.start == "reasoning"
         self.calls: list[Call] = []
 
+    @property
+    def stop(self) -> str | None:
+        """The stop string that has ended the reply. Once there is one, feed no more."""
+        return self._stops.found
+
     def feed(self, text: str, last: bool = False, cut: bool = False) -> list[Piece]:
-        """What is now certain. `cut` says that a limit or a stop string ended the reply, not the model."""
-        self._reader.add(text)
-        self._reader.ended, self._reader.cut = last, cut
+        """What is now certain. `cut` says that a limit ended the reply, not the model."""
+        self._add(text, last, cut)
         next(self._steps, None)
         pieces = self._pieces[:] if len(self._pieces) < 2 else blocks(self._pieces)
         self._pieces.clear()
         return pieces
 
+    def _add(self, text: str, last: bool, cut: bool) -> None:
+        self._reader.add(self._stops.feed(text, last))
+        stopped = self.stop is not None
+        self._reader.ended, self._reader.cut = last or stopped, cut or stopped
+
+    def _watch_all_stops(self) -> None:
+        """The answer begins here. Some of it may have arrived already, and is scanned again."""
+        arrived = self._reader.hand_back() + (self.stop or self._stops.held)
+        self._stops = StopScanner(self._rules.stop_strings)
+        self._add(arrived, self._reader.ended, self._reader.cut)
+
     def _reply(self) -> Wait[None]:
         reader = self._reader
         if self._rules.start == "undecided":  # only a tag at the very start opens reasoning
+            start = reader.mark()
             newlines = yield from reader.span(NEWLINES)
             self.thinking = bool((yield from reader.skips(OPEN)))
-            self._text.add("" if self.thinking else newlines)
+            if not self.thinking:
+                reader.put_back(start, len(newlines))
         if self.thinking:
             yield from reader.span(NEWLINES)
             yield from self._think()
             self.thinking = False
             yield from reader.span(NEWLINES)
+        self._watch_all_stops()
         yield from self._answer()
 
     def _think(self) -> Wait[None]:

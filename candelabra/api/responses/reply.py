@@ -8,12 +8,13 @@ from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import aclosing
 
 from candelabra.api.block_reply import BlockReply
-from candelabra.api.conversation import read_arguments
+from candelabra.api.common.seal import seal
 from candelabra.api.errors import describe, report
 from candelabra.api.generation import Delta, run
 from candelabra.api.jobs import Job
+from candelabra.api.parsing.call_gate import whole_arguments
 from candelabra.api.parsing.pieces import Piece
-from candelabra.api.responses.body import seal
+from candelabra.api.responses.client_tools import call_fields
 from candelabra.api.responses.tools import INPUT, Origin
 from candelabra.api.service import Engine
 from candelabra.api.transport import Json
@@ -66,6 +67,17 @@ def failed(response: Json, error: Exception) -> Json:
     }
 
 
+def call_item(origin: Origin, text: str) -> Json:
+    named = {"name": origin.name} | ({"namespace": origin.namespace} if origin.namespace else {})
+    if origin.type == "function":
+        return named | {"type": "function_call", "arguments": text}
+    arguments = whole_arguments(text) or {}
+    if origin.type != "custom":
+        return call_fields(origin.type, arguments)
+    value = arguments.get(INPUT, next(iter(arguments.values()), ""))  # a model may give it another name
+    return named | {"type": "custom_tool_call", INPUT: value if isinstance(value, str) else text}
+
+
 class ResponsesReply(BlockReply):
     def __init__(self, response: Json, origins: dict[str, Origin], job: Job, engine: Engine) -> None:
         self._halt: asyncio.Future[Exception] = asyncio.Future()
@@ -107,6 +119,8 @@ class ResponsesReply(BlockReply):
 
     def open_block(self, piece: Piece) -> Iterator[Json]:
         self._item_id = f"{PREFIXES[piece.kind]}_{uuid.uuid4().hex}"
+        if piece.call and self._origin(piece.call.name).type not in ("function", "custom"):
+            return  # such an item has no empty form, so it is added when it is whole
         item = self._item(Piece(piece.kind, "", piece.call), "in_progress")
         yield self._about_item("output_item.added", item=item if piece.call else item | {"content": []})
         if not piece.call:
@@ -115,19 +129,19 @@ class ResponsesReply(BlockReply):
     def fill_block(self, piece: Piece) -> Iterator[Json]:
         if not piece.call:
             yield self._about_text(piece, "delta", delta=piece.text)
-        elif not self._origin(piece.call.name).custom:
+        elif self._origin(piece.call.name).type == "function":
             yield self._about_item("function_call_arguments.delta", item_id=self._item_id, delta=piece.text)
 
     def close_block(self, block: Piece, cut: bool) -> Iterator[Json]:
-        item = self._item(
-            block, "completed" if (block.call.whole if block.call else not cut) else "incomplete"
-        )
+        item = self._item(block, "incomplete" if cut else "completed")
         if not block.call:
             yield self._about_text(block, "done", text=block.text)
             yield self._about_part("content_part.done", part=item["content"][0])
         elif INPUT in item:
             yield self._about_item("custom_tool_call_input.delta", item_id=self._item_id, delta=item[INPUT])
             yield self._about_item("custom_tool_call_input.done", item_id=self._item_id, input=item[INPUT])
+        elif item["type"] != "function_call":
+            yield self._about_item("output_item.added", item=item | {"status": "in_progress"})
         else:
             fields = {"item_id": self._item_id, "name": item["name"], "arguments": block.text}
             yield self._about_item("function_call_arguments.done", **fields)
@@ -137,6 +151,8 @@ class ResponsesReply(BlockReply):
     def finish(self, last: Delta) -> Iterator[Json]:
         if last.finish == "length":
             self._end({"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}})
+        elif last.finish == "broken_call":  # none of OpenAI's reasons fits
+            self._end({"status": "incomplete"})
         else:
             self._end({"status": "completed", "completed_at": int(time.time())})
         yield self._lifecycle(self._response["status"])
@@ -172,16 +188,11 @@ class ResponsesReply(BlockReply):
     def _item(self, block: Piece, status: str) -> Json:
         item: Json = {"id": self._item_id, "status": status}
         if block.call:
-            origin = self._origin(block.call.name)
-            item |= {"call_id": f"call_{block.call.id}", "name": origin.name}
-            if origin.namespace:
-                item["namespace"] = origin.namespace
-            if not origin.custom:
-                return item | {"type": "function_call", "arguments": block.text}
-            # A model may give the one parameter another name.
-            arguments = read_arguments(block.text, cut_strings=False) or {}
-            text = arguments.get(INPUT, next(iter(arguments.values()), ""))
-            return item | {"type": "custom_tool_call", INPUT: text if isinstance(text, str) else block.text}
+            return (
+                item
+                | {"call_id": f"call_{block.call.id}"}
+                | call_item(self._origin(block.call.name), block.text)
+            )
         part = {"type": STREAMS[block.kind], "text": block.text}
         if block.kind == "text":
             content: list[Json] = [{**part, "annotations": [], "logprobs": []}]

@@ -9,12 +9,13 @@ from starlette.responses import Response
 from candelabra.api.errors import report
 from candelabra.api.jobs import Job, Planner, prepare
 from candelabra.api.prompts import Overflow
-from candelabra.api.responses.body import UNSUPPORTED, ResponsesBody
+from candelabra.api.responses.body import ResponsesBody
+from candelabra.api.responses.fields import RESPONSES
 from candelabra.api.responses.reply import ResponsesReply, failed, new_response
 from candelabra.api.responses.store import Store
 from candelabra.api.responses.tools import Origin, flatten
 from candelabra.api.service import Service
-from candelabra.api.transport import Json, JsonResponse, event, parse
+from candelabra.api.transport import Json, JsonResponse, event
 from candelabra.errors import RequestError
 
 
@@ -55,7 +56,7 @@ class Responses:
     def _plan(
         self, planner: Planner, fields: Json
     ) -> tuple[ResponsesBody, dict[str, Origin], bytes | None, Job]:
-        body = parse(fields, ResponsesBody, UNSUPPORTED)
+        body = RESPONSES.read(fields)
         items = self._store.history(body.previous_response_id) if body.previous_response_id else []
         items += self._store.resolve(body.items())
         tools = flatten(body.tools or [])

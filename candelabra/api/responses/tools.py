@@ -1,17 +1,34 @@
 """The Responses API's kinds of tool. To the model each is a plain function."""
 
+import json
 from collections.abc import Iterator
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
+from candelabra.api import limits
 from candelabra.api.history import paragraphs
-from candelabra.api.tools import Tool, ToolChoice, ToolMode, function_tool, note_hosted_tools
+from candelabra.api.responses.client_tools import ARGUMENTS
+from candelabra.api.tools import (
+    Tool,
+    ToolChoice,
+    ToolMode,
+    check_callers,
+    describe,
+    function_tool,
+    note_hosted_tools,
+    refuse_tool,
+)
 from candelabra.api.transport import Json
 
 # A custom tool takes free text, which the model writes as this one parameter.
 INPUT = "input"
-FREE_TEXT = {"type": "object", "properties": {INPUT: {"type": "string"}}, "required": [INPUT]}
+
+
+def free_text(pattern: str | None) -> Json:
+    text = {"type": "string"} | ({"pattern": f"^(?:{pattern})$"} if pattern else {})
+    return {"type": "object", "properties": {INPUT: text}, "required": [INPUT]}
 
 
 class InputFormat(Struct):
@@ -19,15 +36,67 @@ class InputFormat(Struct):
     definition: str = ""
 
 
-class ResponsesTool(Struct):
+class Skill(Struct):
+    name: str = ""
+    description: str = ""
+    path: str = ""
+
+
+class Environment(Struct):
+    type: str
+    skills: list[Skill] | None = None
+
+
+class ResponsesTool(Struct, omit_defaults=True):
     type: str
     name: str = ""
     namespace: str | None = None  # only in a tool choice
     description: str | None = None
     parameters: Json | None = None
+    output_schema: Json | None = None
     strict: bool | None = None
+    allowed_callers: list[str] | None = None
     format: InputFormat | None = None
     tools: "list[ResponsesTool]" = []
+    execution: str | None = None
+    environment: str | Environment | None = None  # a computer's operating system, or where a shell runs
+    display_width: int | None = None
+    display_height: int | None = None
+
+    @property
+    def runs_on_client(self) -> bool:
+        if isinstance(self.environment, Environment):
+            return self.environment.type == "local"
+        return self.type in ("function", "custom", *ARGUMENTS) or self.execution == "client"
+
+    def function(self, name: str, preface: str) -> Tool:
+        check_callers(self.allowed_callers)
+        if arguments := ARGUMENTS.get(self.type):
+            # The tool's own item can hold no other arguments, so a grammar keeps the model to these.
+            description, schema = describe(arguments)
+            tool = function_tool(name, paragraphs(description, *self._notes()), schema, strict=True)
+            return replace(tool, argument_type=arguments)
+        if self.type not in ("function", "custom", "tool_search"):
+            refuse_tool(self.type)
+        description = paragraphs(preface, self.description or "", *self._notes())
+        if self.type == "custom":
+            pattern = self.format.definition if self.format and self.format.syntax == "regex" else None
+            return function_tool(name, description, free_text(pattern), strict=bool(pattern or self.strict))
+        tool = function_tool(name, description, self.parameters, self.strict)
+        return replace(tool, eager=self.type == "function")
+
+    def _notes(self) -> Iterator[str]:
+        if self.format and self.format.definition:
+            yield f"`{INPUT}` must follow this {self.format.syntax} grammar:\n{self.format.definition}"
+        if self.output_schema:
+            yield f"Its output is JSON with this schema: {json.dumps(self.output_schema, ensure_ascii=False)}"
+        if self.display_width and self.display_height:
+            yield f"The screen is {self.display_width} by {self.display_height} pixels."
+        if isinstance(self.environment, str):
+            yield f"The environment is {self.environment}."
+        elif self.environment:
+            for skill in self.environment.skills or ():
+                yield f"The skill {skill.name}, whose instructions are in {skill.path}: {skill.description}"
 
 
 class ResponsesToolChoice(ResponsesTool):
@@ -39,7 +108,7 @@ class Origin(Struct, frozen=True):
 
     name: str
     namespace: str | None = None
-    custom: bool = False
+    type: str = "function"
 
 
 def flat_name(name: str, namespace: str | None) -> str:
@@ -53,31 +122,30 @@ def flatten(tools: list[ResponsesTool]) -> list[tuple[Tool, Origin]]:
         for tool in tools:
             if tool.type == "namespace":
                 yield from walk(tool.tools, tool)
-            elif tool.type in ("function", "custom"):
-                origin = Origin(tool.name, group.name if group else None, tool.type == "custom")
-                first = group.description if group and tool is tools[0] else None  # once is enough
-                description = paragraphs(first or "", tool.description or "", format_note(tool.format))
-                parameters = FREE_TEXT if origin.custom else tool.parameters
-                name = flat_name(origin.name, origin.namespace)
-                yield function_tool(name, description, parameters, tool.strict), origin
+            elif tool.runs_on_client:
+                name = tool.name if tool.type in ("function", "custom") else tool.type
+                origin = Origin(name, group.name if group else None, tool.type)
+                preface = group.description if group and tool is tools[0] else None  # once is enough
+                yield tool.function(flat_name(name, origin.namespace), preface or ""), origin
             else:
                 hosted.add(tool.type)
 
     found = list(walk(tools, None))
+    limits.TOOLS.check(len(found), "tools")
     note_hosted_tools(frozenset(hosted))
-    return found
+    # A search may find a tool that is listed already.
+    return list({tool.name: (tool, origin) for tool, origin in found}.values())
 
 
-def format_note(form: InputFormat | None) -> str:
-    if not form or not form.definition:
-        return ""
-    return f"`{INPUT}` must follow this {form.syntax} grammar:\n{form.definition}"
-
-
-def tool_choice(choice: ToolMode | ResponsesToolChoice, parallel: bool) -> ToolChoice:
+def tool_choice(choice: ToolMode | ResponsesToolChoice) -> ToolChoice:
     if isinstance(choice, str):
-        return ToolChoice(choice, None, parallel)
+        return ToolChoice(choice)
     if choice.type == "allowed_tools":
-        own = (tool for tool in choice.tools if tool.type in ("function", "custom"))
-        return ToolChoice(choice.mode, tuple(flat_name(tool.name, tool.namespace) for tool in own), parallel)
-    return ToolChoice("required", (flat_name(choice.name or choice.type, choice.namespace),), parallel=False)
+        return ToolChoice(
+            choice.mode, tuple(chosen_name(tool) for tool in choice.tools if tool.runs_on_client)
+        )
+    return ToolChoice("required", (chosen_name(choice),), parallel=False)
+
+
+def chosen_name(tool: ResponsesTool) -> str:
+    return flat_name(tool.name or tool.type, tool.namespace)

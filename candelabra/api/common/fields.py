@@ -1,0 +1,171 @@
+"""The rows that the tables of all dialects share.
+
+They cover the OpenAI and Anthropic SDKs, vLLM, llama.cpp's server and candle-vllm.
+"""
+
+from typing import Any, TypeVar
+
+from msgspec import Struct
+
+from candelabra.api.common.conversation_body import OutputConfig, ReasoningConfig, TextConfig, ThinkingConfig
+from candelabra.api.common.formats import Format, NamedSchema, StructuredOutputs
+from candelabra.api.common.table import Refused, Table, Unread, names
+
+T = TypeVar("T", bound=Struct)
+
+REFUSED: Refused = {
+    # OpenAI
+    "audio": (),
+    "best_of": (1,),
+    "conversation": (),
+    "function_call": ("none", "auto"),
+    "functions": ([],),
+    "modalities": (["text"],),
+    "moderation": (),
+    "suffix": ("",),
+    # Anthropic
+    "compaction": (),
+    "container": (),
+    "mcp_servers": ([],),
+    "thread": ({"type": "create"},),
+    # vLLM
+    "allowed_token_ids": (),
+    "bad_words": ([],),
+    "chat_template": (),
+    "documents": ([],),
+    "ec_transfer_params": ({},),
+    "enable_response_messages": (False,),
+    "guided_grammar": (),
+    "guided_whitespace_pattern": (),
+    "include_stop_str_in_output": (False,),
+    "kv_transfer_params": ({},),
+    "logits_processors": ([],),
+    "logprob_token_ids": ([],),
+    "media_io_kwargs": ({},),
+    "mm_processor_kwargs": ({},),
+    "previous_input_messages": ([],),
+    "prompt_embeds": (),
+    "prompt_logprobs": (),
+    "repetition_detection": (),
+    "return_mm_kwargs": (False,),
+    "return_prompt_text": (False,),
+    "return_token_offsets": (False,),
+    "return_tokens_as_token_ids": (False,),
+    "return_weight_versions": (False,),
+    "structural_tag": (),
+    "truncate_prompt_tokens": (),
+    "use_beam_search": (False,),
+    "vllm_xargs": ({},),
+    "watermarking": (False,),
+    # llama.cpp
+    "adaptive_target": (-1,),
+    "chat_format": (),
+    "chat_parser": ("",),
+    "dry_multiplier": (0,),
+    "dynatemp_range": (0,),
+    "generation_prompt": ("",),
+    "grammar": ("",),
+    "lora": ([],),
+    "min_keep": (0, 1),
+    "mirostat": (0,),
+    "n_cmpl": (1,),
+    "n_indent": (0,),
+    "n_probs": (0,),
+    "parse_tool_calls": (True,),
+    "post_sampling_probs": (False,),
+    "preserved_tokens": ([],),
+    "reasoning_budget_end_tag": ("</think>",),
+    "reasoning_budget_end_tags": (["</think>"],),
+    "reasoning_budget_message": ("",),
+    "reasoning_budget_start_tag": ("<think>",),
+    "reasoning_format": ("auto", "deepseek"),
+    "response_fields": ([],),
+    "return_tokens": (False,),
+    "samplers": ([],),
+    "t_max_predict_ms": (0, -1),
+    "top_n_sigma": (0, -1),
+    "typical_p": (1,),
+    "xtc_probability": (0,),
+    # These are honoured by some dialects, and refused by the rest.
+    "add_generation_prompt": (True,),
+    "add_special_tokens": (False,),
+    "background": (False,),
+    "continue_final_message": (False,),
+    "echo": (False,),
+    "include": ([], ["reasoning.encrypted_content"]),
+    "input": (),
+    "instructions": ("",),
+    "logprobs": (False,),
+    "messages": ([],),
+    "n": (1,),
+    "output_config": ({},),
+    "output_format": (),
+    "previous_response_id": (),
+    "prompt": ("",),
+    "return_token_ids": (False,),
+    "system": ("", []),
+    "text": ({},),
+    "thinking_budget_tokens": (-1,),
+    "thinking_token_budget": (),
+    "reasoning_budget_tokens": (-1,),
+    "tool_choice": ("auto", "none"),
+    "tools": ([],),
+    "top_logprobs": (0,),
+}
+
+HARMLESS = frozenset().union(
+    # Accounts, billing, routing and records
+    names("""access_programs betas billing_policy diagnostics fallback_credit_token fallbacks inference_geo
+    metadata request_id safety_identifier server_timeout_minutes service_tier session_id storage_routing store
+    user user_profile_id workspace_id"""),
+    # Speed and caching
+    names("""backend_sampling cache_control cache_prompt guided_decoding_backend id_slot image mm_payload
+    n_cache_reuse prediction priority prompt_cache_key prompt_cache_retention speculative.n_max
+    speculative.n_min speculative.p_min speed sse_ping_interval stream_interval"""),
+    # How to shorten a history that is too long. It is never shortened: the client gets an error instead.
+    names("context_management n_discard n_keep truncation truncation_side"),
+    # Settings of something that is refused above, or that this server does not have
+    names("""adaptive_decay dry_allowed_length dry_base dry_penalty_last_n dry_sequence_breakers
+    dynatemp_exponent early_stopping grammar_lazy grammar_triggers grammar_type length_penalty max_tool_calls
+    mirostat_eta mirostat_tau reasoning_control routed_experts_prompt_start spaces_between_special_tokens
+    web_search_options xtc_threshold"""),
+    # Reports on the work, beside the reply
+    names("return_progress stream_options timings_per_token verbose"),
+)
+
+FORMAT = Table(Format, harmless=names("name"), inner={"json_schema": Table(NamedSchema, {}, names("name"))})
+
+INNER: dict[str, Table[Any]] = {
+    "response_format": FORMAT,
+    "output_format": FORMAT,
+    "text": Table(TextConfig, inner={"format": FORMAT}),
+    "output_config": Table(OutputConfig, {"task_budget": ()}, inner={"format": FORMAT}),
+    "structured_outputs": Table(
+        StructuredOutputs,
+        {
+            "disable_additional_properties": (False,),
+            "disable_any_whitespace": (False,),
+            "grammar": (),
+            "structural_tag": (),
+            "whitespace_pattern": (),
+        },
+    ),
+    "thinking": Table(ThinkingConfig, harmless=names("block_binding")),
+    # The whole reasoning is sent, so there is nothing to summarize.
+    "reasoning": Table(
+        ReasoningConfig, {"experimental": ({},), "mode": ("standard",)}, names("generate_summary summary")
+    ),
+    "prompt_cache_options": Table(Unread, {"prewarm": (False,)}, names("comparison_response_id mode ttl")),
+    "background_options": Table(Unread, {"continuation_id": ()}, names("completion_window")),
+    "resumption": Table(Unread, {"token": ()}, names("type")),
+}
+
+
+def dialect_table(
+    body: type[T], inner: dict[str, Table[Any]], harmless: frozenset[str] = frozenset()
+) -> Table[T]:
+    """The shared rows, less those for the fields that this dialect honours or finds harmless."""
+    honoured = set(body.__struct_fields__)
+    refused = {name: values for name, values in REFUSED.items() if name not in honoured | harmless}
+    tables = {name: table for name, table in (INNER | inner).items() if name not in refused}
+    return Table(body, refused, (HARMLESS | harmless) - honoured, tables)

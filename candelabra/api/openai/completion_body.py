@@ -1,0 +1,37 @@
+"""The body of a completion request."""
+
+from typing import Annotated
+
+from msgspec import Meta
+from msgspec.structs import replace
+
+from candelabra.api.common.body import CommonBody
+from candelabra.api.jobs import Options
+from candelabra.api.openai.body import Alternatives, Choices, StreamOptions
+from candelabra.errors import RequestError
+
+
+class CompletionBody(CommonBody, kw_only=True):
+    prompt: str | list[str | int | list[int]]
+    n: Choices | None = None
+    max_tokens: Annotated[int, Meta(ge=0)] | None = None
+    logprobs: Alternatives | None = None
+    echo: bool | None = None
+    add_special_tokens: bool | None = None
+    return_token_ids: bool | None = None
+    stream_options: StreamOptions | None = None
+
+    def options(self) -> Options:
+        if self.token_limit() == 0 and not self.echo:
+            raise RequestError("`max_tokens` may be 0 only together with `echo`", "max_tokens")
+        return replace(super().options(), n=self.n or 1, logprobs=self.logprobs, echo=bool(self.echo))
+
+    def sources(self) -> list[str | list[int]]:
+        """`prompt` is a text, a list of token ids, or a list of either."""
+        if isinstance(self.prompt, str):
+            return [self.prompt]
+        tokens = [item for item in self.prompt if isinstance(item, int)]
+        batch = [item for item in self.prompt if not isinstance(item, int)]
+        if tokens and batch:
+            raise RequestError("`prompt` mixes token ids with whole prompts", "prompt")
+        return batch or [tokens]
