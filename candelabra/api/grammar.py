@@ -28,6 +28,7 @@ class Shape(Struct, frozen=True):
     kind: Literal["schema", "regex", "choice"]
     value: Any
     param: str  # the field that asked
+    strict: bool = False  # the client wants every keyword of the schema enforced, or an error
 
     def grammar(self, lark: Lark) -> str:
         if self.kind == "schema":

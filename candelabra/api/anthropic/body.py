@@ -159,7 +159,7 @@ class MessagesBody(SamplingOptions, kw_only=True):
             max_tokens=self.max_tokens,
             seed=self.seed,
             stop_strings=stop_strings(self.stop_sequences, "stop_sequences"),
-            shape=form.shape("output_config") if form else None,
+            shape=form.shape("output_config", always_strict=True) if form else None,
         )
 
     def conversation(self) -> Conversation:

@@ -41,6 +41,7 @@ class StreamOptions(Struct):
 
 class NamedSchema(Struct):
     schema: Json | None = None
+    strict: bool | None = None
 
 
 class Format(NamedSchema):
@@ -49,13 +50,14 @@ class Format(NamedSchema):
     type: Literal["text", "json_object", "json_schema"] = "text"
     json_schema: NamedSchema | None = None
 
-    def shape(self, param: str) -> Shape | None:
-        schema = (self.json_schema or self).schema
+    def shape(self, param: str, always_strict: bool = False) -> Shape | None:
+        named = self.json_schema or self
+        schema, strict = named.schema, always_strict or bool(named.strict or self.strict)
         if self.type == "json_schema" and schema is None:
             raise RequestError(f"`{param}` of type `json_schema` needs a `schema`", param)
         if self.type == "text":
             return None
-        return Shape("schema", {"type": "object"} if schema is None else schema, param)
+        return Shape("schema", {"type": "object"} if schema is None else schema, param, strict)
 
 
 class StructuredOutputs(Struct):
