@@ -3,7 +3,9 @@
 from concurrent.futures import ThreadPoolExecutor
 from copy import copy
 from pathlib import Path
+from typing import Any
 
+import msgspec
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 from numpy.typing import NDArray
@@ -13,6 +15,44 @@ from candelabra.errors import RequestError
 from candelabra.files import read_text
 
 Mask = NDArray[np.int32]  # [ceil(vocab / 32)]: bit t % 32 of word t // 32 allows token t
+
+SPACE_MARK = "\u2581"  # SentencePiece's spelling of a space
+MARK_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE_MARK}
+
+
+def lossless(source: str) -> str:
+    """A tokenizer's JSON without the steps that change a text, such as NFC or an added first space.
+
+    Where a grammar leaves no choice, llguidance tokenizes the text ahead and allows only those tokens.
+    They must spell that very text.
+    """
+    fields = msgspec.json.decode(source, type=dict[str, msgspec.Raw])  # the vocabulary is not parsed
+
+    def steps(stage: Any, key: str) -> list[Any]:
+        if stage and stage.get("type") == "Sequence":
+            return [step for inner in stage[key] for step in steps(inner, key)]
+        return [stage] if stage else []
+
+    normalizer, splitter = (
+        msgspec.json.decode(fields.get(name, b"null")) for name in ("normalizer", "pre_tokenizer")
+    )
+    # The steps that only respell a text for the vocabulary stay.
+    respellings = [
+        step if step.get("type") == "ByteLevel" else MARK_SPACES
+        for step in steps(normalizer, "normalizers")
+        if step.get("type") == "ByteLevel" or step.get("content") == SPACE_MARK
+    ]
+    splitters = [
+        step | {"add_prefix_space": False} if step.get("type") == "ByteLevel" else step
+        for step in steps(splitter, "pretokenizers")
+    ]
+    changes = {
+        "normalizer": {"type": "Sequence", "normalizers": respellings},
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": splitters},
+        "truncation": None,
+        "padding": None,
+    }
+    return msgspec.json.encode(fields | changes).decode()
 
 
 class Guides:
@@ -24,12 +64,18 @@ class Guides:
         self._tokenizer = self._worker.submit(self._index, folder / "tokenizer.json")
 
     def _index(self, path: Path) -> LLTokenizer:
-        return LLTokenizer(read_text(path), n_vocab=self.vocab)
+        return LLTokenizer(lossless(read_text(path)), n_vocab=self.vocab)
 
     @property
     def end(self) -> int:
         """The token with which the library would end a reply. A request has its own."""
         return self._tokenizer.result().eos_token
+
+    def byte_tokens(self, byte: bytes) -> tuple[int, ...]:
+        """The token that spells one byte, or none if the vocabulary lacks it."""
+        tokenizer = self._tokenizer.result()
+        tokens = tokenizer.tokenize_bytes(byte)
+        return tuple(tokens) if tokenizer.decode_bytes(tokens) == byte else ()
 
     def matcher(self, grammar: str) -> LLMatcher:
         try:
@@ -88,6 +134,13 @@ class Guide:
         bits = np.resize(np.frombuffer(matcher.compute_bitmask(), np.uint32), words)
         if matcher.is_error():
             raise RequestError(f"the grammar cannot be followed: {matcher.get_error().splitlines()[0]}")
+        forced = matcher.compute_ff_tokens()[:1] if np.count_nonzero(bits) == 1 else []
+        if forced and not matcher.validate_tokens(forced):
+            # The text ahead spells an added token, such as <think>, which a grammar matches only by its id.
+            # Writing its first byte alone makes the rest ordinary text.
+            first_byte = self._guides.byte_tokens(matcher.compute_ff_bytes()[:1])
+            bits[:] = 0
+            self._with(bits, first_byte, allowed=True)
         self._with(bits, (self._guides.end,), allowed=False)
         mask = self._with(bits, self._constraint.stop_tokens, allowed=matcher.is_accepting())
         if not mask.any():
