@@ -94,6 +94,9 @@ def add_to_reply(
 def extend(turn: Message, key: str, more: str) -> None:
     """Python extends a string in place only while nothing else holds it. Copies would take quadratic time."""
     text, turn[key] = turn.get(key, ""), ""
+    ends = text[-1:], more[:1]
+    if all(end.strip() and end != IMAGE for end in ends):  # or else two words would fuse into one
+        text += "\n\n"
     text += more
     turn[key] = text
 

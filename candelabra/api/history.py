@@ -1,16 +1,17 @@
 """Fit any conversation to what a chat template can show. One that it already shows is left alone."""
 
 import json
+from collections.abc import Iterator
 from itertools import groupby
 
-from msgspec import Struct
+from msgspec.structs import replace
 
+from candelabra.api.abilities import Abilities, probe
 from candelabra.api.calls.choose import recognise, syntax_for
 from candelabra.api.conversation import Message, join_parts, past_call
-from candelabra.api.template import ChatTemplate, Runaway
-from candelabra.api.tools import function_tool
+from candelabra.api.mentions import hide, hide_mentions
+from candelabra.api.template import ChatTemplate
 from candelabra.api.transport import Json
-from candelabra.errors import RequestError
 from candelabra.settings import ToolFormat
 
 TOOL_GUIDE = """You can call these tools:
@@ -20,80 +21,52 @@ TOOL_GUIDE = """You can call these tools:
 To call one, write exactly this, with its name and your arguments:
 
 {example}"""
-
-
-class Abilities(Struct, frozen=True, kw_only=True):
-    """What a template shows, as opposed to dropping, moving or refusing it."""
-
-    tools: bool
-    calls: int  # in one turn: none, one, or any number (2)
-    results: bool
-    system: bool
-    late_system: bool
-    any_order: bool  # of user and assistant
-    no_user: bool
-
-
-def probe(template: ChatTemplate) -> Abilities:
-    tools = [function_tool("probe_tool", "A tool.", None, False).spec]
-
-    def shows(*messages: Message, words: str = "", tools: list[Json] | None = None) -> bool:
-        """Whether the words, or else the contents, appear in their order."""
-        try:
-            text = template.render(list(messages), {"tools": tools}, add_generation_prompt=True)
-        except Runaway:
-            raise
-        except RequestError:
-            return False
-        places = [
-            text.find(word) for word in words.split() or [m["content"] for m in messages if m["content"]]
-        ]
-        return min(places) >= 0 and places == sorted(places)
-
-    def calling(*names: str) -> Message:
-        calls = [past_call("abcdefghi", name, {"key": "value"}) for name in names]
-        return {"role": "assistant", "content": "", "tool_calls": calls}
-
-    system, user, assistant = ({"role": r, "content": f"probe_{r}"} for r in ("system", "user", "assistant"))
-    again = user | {"content": "probe_again"}
-    result = {"role": "tool", "content": "probe_result", "tool_call_id": "abcdefghi"}
-    return Abilities(
-        tools=shows(user, words="probe_tool", tools=tools),
-        calls=shows(user, calling("probe_a"), words="probe_a", tools=tools)
-        + shows(user, calling("probe_a", "probe_b"), words="probe_a probe_b", tools=tools),
-        results=shows(user, calling("probe_a"), result, tools=tools),
-        system=shows(system, user),
-        late_system=shows(user, assistant, system, again) and shows(user, system),
-        any_order=shows(assistant, user, again),
-        no_user=shows(system),
-    )
+RESULT, END_RESULT = "<tool_response>", "</tool_response>"
 
 
 class Fitter:
     def __init__(self, template: ChatTemplate, tool_format: ToolFormat | None) -> None:
-        self._can = probe(template)
         tool_format = tool_format or recognise(template.tool_source)
-        # A model whose own syntax is unknown is told about its tools, and about Hermes' syntax, in words.
-        self._native_tools = self._can.tools and tool_format is not None
-        self._native_calls = self._can.calls if tool_format else 0
         self.syntax = syntax_for(tool_format or "hermes", template.tool_source)
+        self._plain, self._with_tools = probe(template, with_tools=False), probe(template, with_tools=True)
+        if tool_format is None:  # a model whose own syntax is unknown is taught Hermes', in words
+            self._plain, self._with_tools = replace(self._plain, calls=0), Abilities()
 
-    def fit(self, messages: list[Message], tools: list[Json]) -> tuple[list[Message], list[Json] | None]:
-        """The messages and the tools to give the template."""
-        can = self._can
+    def fittings(
+        self, messages: list[Message], tools: list[Json], last_continues: bool
+    ) -> Iterator[tuple[list[Message], list[Json]]]:
+        """Messages and tools to give the template. Each pair asks less of it than the one before.
+
+        The first nearly always serves. The others are for a text that is dropped in a way no probe foresaw.
+        """
+        if tools and self._with_tools.tools:
+            yield hide_mentions(self._fit(messages, "", self._with_tools), last_continues), tools
+        guide = self._guide(tools) if tools else ""
+        yield hide_mentions(self._fit(messages, guide, self._plain), last_continues), []
+        yield (
+            [turn | {"content": hide(turn["content"])} for turn in self._fit(messages, guide, Abilities())],
+            [],
+        )
+
+    def _fit(self, messages: list[Message], guide: str, can: Abilities) -> list[Message]:
         count = next((i for i, message in enumerate(messages) if message["role"] != "system"), len(messages))
-        head = [message["content"] for message in messages[:count]]
-        if tools and not self._native_tools:
-            head.append(self._guide(tools))
-        turns = [self._turn(message) for message in results_in_order(messages[count:])]
+        system = paragraphs(*(message["content"] for message in messages[:count]), guide)
+        turns = [self._turn(message, can) for message in results_in_order(messages[count:])]
         if not can.late_system:
             turns = notes_in_place(turns)
         first = turns[0]["role"] if turns else None
-        if first == "tool" or (first != "user" and not can.any_order) or not (can.no_user or has_user(turns)):
-            turns.insert(0, {"role": "user", "content": ""})
-        if head:
-            turns.insert(0, {"role": "system" if can.system else "user", "content": paragraphs(*head)})
-        return turns if can.any_order else alternating(turns), tools if tools and self._native_tools else None
+        bad_start = first == "tool" or (first != "user" and not can.reply_first)
+        if bad_start or not (can.no_user or any(map(is_question, turns))):
+            turns.insert(0, empty("user"))
+        if count or guide:
+            turns.insert(0, {"role": "system" if can.system else "user", "content": system})
+        if not can.repeats:
+            turns = alternating(turns)
+        if can.results and not can.user_after_result:
+            turns = alternating_around_calls(turns)
+        if turns[0]["role"] == "system" and turns[-1]["role"] != "user" and not can.lasting_system:
+            turns = system_in_last_question(turns)
+        return turns
 
     def _guide(self, tools: list[Json]) -> str:
         return TOOL_GUIDE.format(
@@ -101,14 +74,14 @@ class Fitter:
             example=self.syntax.write([past_call("", "tool_name", {"parameter": "value"})]),
         )
 
-    def _turn(self, message: Message) -> Message:
+    def _turn(self, message: Message, can: Abilities) -> Message:
         if message["role"] == "tool":
-            if not self._can.results:
-                return {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
+            if not can.results:
+                return {"role": "user", "content": f"{RESULT}\n{message['content']}\n{END_RESULT}"}
             return message | {"tool_call_id": self.syntax.call_id(message.get("tool_call_id", ""))}
         if not (calls := message.get("tool_calls")):
             return message
-        if min(len(calls), 2) <= self._native_calls:
+        if min(len(calls), 2) <= can.calls and (can.text_with_calls or not message["content"].strip()):
             return message | {
                 "tool_calls": [call | {"id": self.syntax.call_id(call["id"])} for call in calls]
             }
@@ -120,8 +93,14 @@ def paragraphs(*texts: str) -> str:
     return join_parts("\n\n", filter(None, texts))
 
 
-def has_user(messages: list[Message]) -> bool:
-    return any(message["role"] == "user" for message in messages)
+def empty(role: str) -> Message:
+    return {"role": role, "content": ""}
+
+
+def is_question(message: Message) -> bool:
+    """Qwen's templates take a user's message in the tags of a result for a result."""
+    text = message["content"].strip()
+    return message["role"] == "user" and not (text.startswith(RESULT) and text.endswith(END_RESULT))
 
 
 def results_in_order(messages: list[Message]) -> list[Message]:
@@ -164,3 +143,26 @@ def alternating(messages: list[Message]) -> list[Message]:
 
     runs = ([message for _, message in run] for _, run in groupby(enumerate(messages), side))
     return [run[-1] | {"content": paragraphs(*(message["content"] for message in run))} for run in runs]
+
+
+def alternating_around_calls(messages: list[Message]) -> list[Message]:
+    """Add empty turns, for a template that leaves calls and results out when it checks whose turn it is."""
+    turns: list[Message] = []
+    last = "assistant"
+    for message in messages:
+        if message["role"] in ("user", "assistant") and "tool_calls" not in message:
+            if message["role"] == last:
+                turns.append(empty("assistant" if last == "user" else "user"))
+            last = message["role"]
+        turns.append(message)
+    return turns
+
+
+def system_in_last_question(messages: list[Message]) -> list[Message]:
+    """Mistral Nemo's template puts the system message there itself, but only while nothing follows it."""
+    system, *turns = messages
+    place = max((i for i, turn in enumerate(turns) if turn["role"] == "user"), default=None)
+    if place is None:
+        return [system | {"role": "user"}, *turns]
+    turns[place] = turns[place] | {"content": paragraphs(system["content"], turns[place]["content"])}
+    return turns

@@ -7,11 +7,14 @@ from bisect import bisect_left
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from itertools import takewhile
+from typing import NamedTuple
 
 from msgspec import Struct
 
 from candelabra.api.checkpoint import Checkpoint
 from candelabra.api.conversation import CLOSE, OPEN, Conversation, Message
+from candelabra.api.history import Fitter
+from candelabra.api.lost_text import find_lost_text
 from candelabra.api.parsing.reply import Start
 from candelabra.api.template import ChatTemplate
 from candelabra.api.tokenizer import STRETCH
@@ -48,6 +51,15 @@ class Prompt(Struct, frozen=True, kw_only=True):
     images: list[Unread] = []
 
 
+class Rendered(NamedTuple):
+    """A prompt's text, and what the template was given for it."""
+
+    text: str
+    messages: list[Message]
+    variables: Json
+    urls: list[str]  # of the images, in the text's order
+
+
 class Prompter:
     def __init__(self, checkpoint: Checkpoint, capacity: Capacity) -> None:
         self._checkpoint, self._tokenizer, self._capacity = checkpoint, checkpoint.tokenizer, capacity
@@ -59,26 +71,10 @@ class Prompter:
         return Prompt(tokens=self._tokenizer.encode(source, add_special_tokens).ids, text=source)
 
     def chat(self, conversation: Conversation) -> Prompt:
-        template, fitter, quote = self._checkpoint.template, self._checkpoint.fitter, self._tokenizer.quote
+        template, fitter = self._checkpoint.template, self._checkpoint.fitter
         if template is None or fitter is None:
             raise RequestError("this model has no chat template: use /v1/completions", "messages")
-        specs = [tool.spec for tool in conversation.tools]
-        vision = self._checkpoint.vision
-        messages, urls = vision.take_out(conversation.messages, sees=self._capacity.image_tokens > 0)
-        messages, tools = fitter.fit(quote(messages), quote(specs))
-        messages, urls = as_parts(messages, urls)
-        thinking = conversation.thinking
-        asked = {"enable_thinking": thinking.enabled, "reasoning_effort": thinking.effort, "tools": tools}
-        variables = (
-            self._checkpoint.variables
-            | {name: value for name, value in asked.items() if value is not None}
-            | quote(conversation.variables)
-        )
-        if conversation.ending == "continue":
-            text = continued(template, messages, variables)
-        else:
-            text = template.render(messages, variables, conversation.ending == "reply")
-        self._check_size(text, "messages")
+        text, messages, variables, urls = self._render(conversation, template, fitter)
 
         start = start_of_reply(text, conversation)
         may_think = (
@@ -90,7 +86,7 @@ class Prompter:
 
         tokens, token_at = self._tokenizer.encode_quoted(text)
         marks = {token_at(place) for place in branch_points(template, messages, variables, text)}
-        tokens, marks, images = vision.expand(tokens, marks, urls)
+        tokens, marks, images = self._checkpoint.vision.expand(tokens, marks, urls)
         return Prompt(
             tokens=tokens,
             images=images,
@@ -108,6 +104,42 @@ class Prompter:
         if len(prompt.tokens) >= self._capacity.max_model_len:
             raise Overflow(len(prompt.tokens), self._capacity.max_model_len, param)
         check_tokens(prompt.tokens, self._capacity.vocab, param)
+
+    def _render(self, conversation: Conversation, template: ChatTemplate, fitter: Fitter) -> Rendered:
+        """The first fitting of the conversation from which the template drops no text."""
+        quote, thinking = self._tokenizer.quote, conversation.thinking
+        continues = conversation.ending == "continue"
+        asked = {"enable_thinking": thinking.enabled, "reasoning_effort": thinking.effort}
+        defaults = self._checkpoint.variables | {k: value for k, value in asked.items() if value is not None}
+        overrides: Json = quote(conversation.variables)
+
+        def variables(tools: list[Json]) -> Json:
+            return defaults | ({"tools": tools} if tools else {}) | overrides
+
+        def render(messages: list[Message], tools: list[Json]) -> str:
+            if continues:
+                return continued(template, messages, variables(tools))
+            return template.render(messages, variables(tools), conversation.ending == "reply")
+
+        sees = self._capacity.image_tokens > 0
+        given, all_urls = self._checkpoint.vision.take_out(conversation.messages, sees=sees)
+        specs = quote([tool.spec for tool in conversation.tools])
+        for fitted, tools in fitter.fittings(list(map(self._quoted, given)), specs, continues):
+            messages, urls = as_parts(fitted, all_urls)
+            text = render(messages, tools)
+            self._check_size(text, "messages")
+            if (lost := find_lost_text(render, messages, tools, continues)) is None:
+                return Rendered(text, messages, variables(tools), urls)
+        raise RequestError(
+            f"this model's chat template cannot show {lost}, so the model would not see it", "messages"
+        )
+
+    def _quoted(self, message: Message) -> Message:
+        """A client may write the model's tags on purpose. In a tool's result, they are a stranger's."""
+        if message["role"] == "tool":
+            message = message | {"content": self._tokenizer.quote_tags(message["content"])}
+        quoted: Message = self._tokenizer.quote(message)
+        return quoted
 
     def _check_size(self, text: str, param: str) -> None:
         # Tokenizing takes a hundred times the text's memory, so a long one is first counted in stretches.
@@ -137,13 +169,14 @@ def check_tokens(tokens: Collection[int], vocab: int, param: str) -> None:
 
 def continued(template: ChatTemplate, messages: list[Message], variables: Json) -> str:
     """The conversation up to the end of its last message's words."""
-    content = messages[-1]["content"]
-    end = PLACEHOLDER if isinstance(content, str) else [{"type": "text", "text": PLACEHOLDER}]
+    content, tail = messages[-1]["content"], PLACEHOLDER + " "
+    end = tail if isinstance(content, str) else [{"type": "text", "text": tail}]
     last = messages[-1] | {"content": content + end}
-    text, found, _ = template.render([*messages[:-1], last], variables, False).partition(PLACEHOLDER)
+    text, found, rest = template.render([*messages[:-1], last], variables, False).partition(PLACEHOLDER)
     if not found:
         raise RequestError("the chat template does not show the last message, so it cannot go on", "messages")
-    return text
+    # A template that took the space after the placeholder would have trimmed the message's own, too.
+    return text if rest.startswith(" ") else text.rstrip()
 
 
 def start_of_reply(text: str, conversation: Conversation) -> Start:

@@ -14,6 +14,7 @@ from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from candelabra.api.conversation import OPEN, Message
+from candelabra.api.mentions import reveal_mentions
 from candelabra.api.transport import Json
 from candelabra.errors import CandelabraError, RequestError
 
@@ -94,7 +95,7 @@ class ChatTemplate:
     def __init__(
         self, source: str, origin: str, special_tokens: dict[str, str], tool_source: str | None = None
     ) -> None:
-        self.source, self.tool_source = source, tool_source or source
+        self.source, self.tool_source, self.origin = source, tool_source or source, origin
         self.can_think = "enable_thinking" in source and OPEN in source
         self._plain = compile_template(source, origin, special_tokens)
         self._with_tools = (
@@ -105,9 +106,10 @@ class ChatTemplate:
         template = self._with_tools if variables.get("tools") else self._plain
         given = {"messages": messages, "add_generation_prompt": add_generation_prompt}
         try:
-            return template.render(variables | given | {DEADLINE: time.thread_time() + RENDER_SECONDS})
+            text = template.render(variables | given | {DEADLINE: time.thread_time() + RENDER_SECONDS})
         except Runaway:
             raise
         except Exception as error:  # odd messages can make a template fail in any way
             cause = str(error).encode(errors="replace").decode()  # it may repeat a quoted special token
             raise RequestError(f"the chat template refused these messages: {cause}", "messages") from None
+        return reveal_mentions(text)

@@ -17,6 +17,7 @@ from candelabra.files import read_text
 
 SURROGATES = 0xD800
 STRETCH = 1 << 16  # characters that one call may hold the GIL for
+TAG = re.compile(r"<.+>|\[.+\]")  # as opposed to an added word or run of blanks
 FALLBACK_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
 
 
@@ -30,8 +31,10 @@ def byte_level_alphabet() -> dict[str, int]:
 ALPHABET = byte_level_alphabet()
 
 
-def at_start_of(spelling: str) -> str:
-    return f"{re.escape(spelling[0])}(?={re.escape(spelling[1:])})"
+def starts_of(spellings: Collection[str]) -> re.Pattern[str]:
+    """Matches the first character of each spelling."""
+    starts = (f"{re.escape(spelling[0])}(?={re.escape(spelling[1:])})" for spelling in spellings)
+    return re.compile("|".join(starts) or "(?!)")
 
 
 class Tokenizer:
@@ -56,9 +59,10 @@ class Tokenizer:
         self.spelling: Callable[[int], str | None] = self._inner.id_to_token
         self.added_token = {added.content: token for token, added in self._added.items()}.get
 
-        spellings = [self._added[token].content for token in self.special]
-        self._special_start = re.compile("|".join(map(at_start_of, spellings)) or "(?!)")
-        initials = sorted({spelling[0] for spelling in spellings})
+        specials = {self._added[token].content for token in self.special}
+        tags = specials | {added.content for added in self._added.values() if TAG.fullmatch(added.content)}
+        self._special_start, self._tag_start = starts_of(specials), starts_of(tags)
+        initials = sorted({spelling[0] for spelling in tags})
         self._stand_ins = {initial: chr(SURROGATES + i) for i, initial in enumerate(initials)}
         self._stand_in = re.compile("|".join(self._stand_ins.values()) or "(?!)")
         self._restore = {SURROGATES + i: initial for i, initial in enumerate(initials)}
@@ -78,16 +82,23 @@ class Tokenizer:
 
         Until `encode_quoted`, half a surrogate pair stands for its first character. No request can hold one.
         """
-        if isinstance(value, str) and len(value) > 2 * STRETCH:  # a spelling may cross a stretch's end
-            starts = range(0, len(value), STRETCH)
-            return "".join(
-                self.quote(value[at : at + STRETCH + self.longest_token])[:STRETCH] for at in starts
-            )
         if isinstance(value, str):
-            return self._special_start.sub(lambda found: self._stand_ins[found[0]], value)
+            return self._quote_text(value, self._special_start)
         if isinstance(value, dict):
             return {self.quote(key): self.quote(item) for key, item in value.items()}
         return [self.quote(item) for item in value] if isinstance(value, list) else value
+
+    def quote_tags(self, text: str) -> str:
+        """Like `quote`, but also for the tags that are tokens without being special, such as <tool_call>."""
+        return self._quote_text(text, self._tag_start)
+
+    def _quote_text(self, text: str, starts: re.Pattern[str]) -> str:
+        if len(text) <= 2 * STRETCH:
+            return starts.sub(lambda found: self._stand_ins[found[0]], text)
+        return "".join(  # a spelling may cross a stretch's end
+            self._quote_text(text[at : at + STRETCH + self.longest_token], starts)[:STRETCH]
+            for at in range(0, len(text), STRETCH)
+        )
 
     def encode_quoted(self, text: str) -> tuple[list[int], Callable[[int], int]]:
         """The tokens, and a function from a place in the text to the number of tokens wholly before it."""

@@ -134,10 +134,11 @@ def test_a_template_that_knows_only_two_sides_in_turn(folder):
 def test_a_template_with_mistrals_ids_and_llamas_one_call(folder):
     source = """{% for m in messages %}{{ m.content }}
     {%- if m.tool_calls | length > 1 %}{{ raise_exception('one call') }}{% endif %}
-    {%- for c in m.tool_calls %}[TOOL_CALLS]{{ c.function.name }}={{ c.id }};{% endfor %}
+    {%- for c in m.tool_calls %}[TOOL_CALLS]{{ c.function.name }}={{ c.id }};{{ c.function.arguments }}
+    {%- endfor %}
     {%- if m.role == 'tool' %}={{ m.tool_call_id }};{% endif %}{% endfor %}"""
     render = Model(folder, chat_template=source).render
-    assert re.search(r"look=([a-z0-9]{9});found=\1;", render([USER, *TOOL_ROUND]))
+    assert re.search(r"look=([a-z0-9]{9});.*found=\1;", render([USER, *TOOL_ROUND]))
     assert '[TOOL_CALLS][{"name": "f", ' in render([USER, assistant("", "", call(1, "f"), call(2, "g"))])
 
 
@@ -152,12 +153,14 @@ def test_a_quoted_token_is_encoded_as_a_tokenizer_without_it_would(granite):
 
 
 def test_the_request_overrides_the_servers_template_variables(folder):
-    source = "{{ enable_thinking }} {{ reasoning_effort }} {{ other }}"
+    source = "{{ enable_thinking }} {{ reasoning_effort }} {{ other }}{{ messages[0].content }}"
     defaults = {"enable_thinking": False, "other": 1}
     render = Model(folder, chat_template=source, chat_template_kwargs=defaults).render
-    assert render([USER]) == "False  1"
-    assert render([USER], reasoning_effort="low", chat_template_kwargs={"other": 2}) == "True low 2"
-    assert render([USER], reasoning_effort="low", chat_template_kwargs={"enable_thinking": 0}) == "0 low 1"
+    assert render([user(".")]) == "False  1."
+    assert render([user("")], reasoning_effort="low", chat_template_kwargs={"other": 2}) == "True low 2"
+    assert (
+        render([user("")], reasoning_effort="low", chat_template_kwargs={"enable_thinking": 0}) == "0 low 1"
+    )
 
 
 def test_a_budget_opens_reasoning_that_the_model_would_open_itself(folder):
@@ -212,5 +215,5 @@ def test_a_template_that_rewrites_nothing_needs_no_second_mark(granite):
 
 
 def test_a_template_that_refuses_the_search_for_marks_still_serves(folder):
-    source = "{% if messages | length > 1 %}{{ raise_exception('no') }}{% endif %}Hello"
+    source = "{% if messages | length > 1 %}{{ raise_exception('no') }}{% endif %}{{ messages[0].content }}"
     assert Model(folder, chat_template=source).marked([USER]) == []
