@@ -7,16 +7,23 @@ from llguidance import LLMatcher, LLParserLimits
 from msgspec import Struct
 
 from candelabra.api import limits
+from candelabra.api.calls.schemas import as_list
 from candelabra.api.calls.syntax import Syntax
 from candelabra.api.conversation import CLOSE, OPEN
 from candelabra.api.lark import ANYTHING, Lark, either, literal, regex
+from candelabra.api.strict import strict_schema
 from candelabra.api.tokenizer import Tokenizer
 from candelabra.api.tools import Tool, ToolChoice
 from candelabra.api.transport import Json
 from candelabra.errors import RequestError
 
 GAP = r"/\n{1,2}/?"  # after the reasoning
-BARE_CALL = r'/\s*(\[\s*)?\{\s*"(name|arguments|parameters)"(?s:.*)/'
+# Text that the parser could take for a call without an opener. It also reads a call whose first key is
+# `type` or `id`, one whose keys are spelled with escapes, and one that follows reasoning.
+BARE_CALL = (
+    r'/(\n*<think>(?s:.*)<\/think>)?\s*(\[\s*)?\{\s*"'
+    r'((name|arguments|parameters)"|[a-z]*\\u|(type|id)"(?s:.*)("(arguments|parameters)"|\\u00[67]))(?s:.*)/'
+)
 
 # What the grammar must allow before the answer: nothing, the gap, the rest of the reasoning, or all of it.
 Lead = Literal["nothing", "gap", "reasoning", "optional reasoning"]
@@ -32,7 +39,8 @@ class Shape(Struct, frozen=True):
 
     def grammar(self, lark: Lark) -> str:
         if self.kind == "schema":
-            return lark.json(self.value)
+            what = f"`{self.param}`"
+            return lark.json(strict_schema(self.value, what, self.param) if self.strict else self.value)
         return regex(self.value) if self.kind == "regex" else either(map(literal, self.value))
 
 
@@ -65,9 +73,7 @@ def build_grammar(
     try:
         return assemble(tokenizer, lead, shape, calls, schemas)
     except RequestError:  # together the schemas may be too large, and only the strict ones are promised
-        strict = (
-            {tool.name: tool.parameters if tool.strict else None for tool in calls.tools} if calls else {}
-        )
+        strict = schemas | {tool.name: None for tool in calls.tools if not tool.strict} if calls else {}
         if strict == schemas:
             raise
         return assemble(tokenizer, lead, shape, calls, strict)
@@ -80,7 +86,8 @@ def assemble(
     calls: Calls | None,
     schemas: dict[str, Json | None],
 ) -> Grammar:
-    lark, options = Lark(tokenizer.added_token), []
+    strict = bool(shape and shape.strict) or bool(calls and any(tool.strict for tool in calls.tools))
+    lark, options = Lark(tokenizer.added_token, strict), []
     required = calls and calls.choice.mode == "required"
     if shape and not required:
         options.append(shape.grammar(lark))
@@ -102,15 +109,29 @@ def enforceable(tool: Tool, calls: Calls, tokenizer: Tokenizer) -> Json | None:
     """A strict tool's schema must compile. Another's is used for a forced call, if it does."""
     if not tool.strict and calls.choice.mode != "required":
         return None
-    lark = Lark(tokenizer.added_token)
+    lark, what = Lark(tokenizer.added_token, tool.strict), f"the schema of the tool {tool.name!r}"
+    schema = strict_parameters(tool.parameters, calls.syntax, what) if tool.strict else tool.parameters
     try:
-        forms = lark.json(tool.parameters), calls.syntax.grammar(lark, {tool.name: tool.parameters}, False)
-        check(lark.finish(either(forms)), f"the schema of the tool {tool.name!r}", "tools")
+        forms = lark.json(schema), calls.syntax.grammar(lark, {tool.name: schema}, False)
+        check(lark.finish(either(forms)), what, "tools")
     except RequestError:
         if tool.strict:
             raise
         return None
-    return tool.parameters
+    return schema
+
+
+def strict_parameters(parameters: Json, syntax: Syntax, what: str) -> Json:
+    if keyword := syntax.unenforced_keyword(parameters):
+        raise RequestError(
+            f"{what} cannot be enforced: this model's calls cannot be held to `{keyword}` "
+            "where it applies to the arguments as a whole",
+            "tools",
+        )
+    schema = strict_schema(parameters, what, "tools")
+    if "object" not in as_list(schema.get("type", "object")):
+        raise RequestError(f"{what} cannot be enforced: the `type` of arguments must be object", "tools")
+    return schema | {"type": "object"} if "type" in schema else schema
 
 
 def text_then_calls(lark: Lark, syntax: Syntax, body: str) -> list[str]:

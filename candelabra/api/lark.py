@@ -41,8 +41,15 @@ def without_notes(node: Any) -> Any:
     return {
         key: value if key in ("const", "enum") else without_notes(value)
         for key, value in node.items()
-        if key not in ("description", "title") or not isinstance(value, str)
+        if not is_note(key, value)
     }
+
+
+def is_note(key: str, value: Any) -> bool:
+    """The value tells a keyword from a property of the same name."""
+    if key == "discriminator":  # Pydantic's hint, beside which llguidance refuses a recursive union
+        return isinstance(value, dict) and isinstance(value.get("propertyName"), str)
+    return key in ("description", "title") and isinstance(value, str)
 
 
 def within_range(node: Any, key: str = "") -> Any:
@@ -58,9 +65,15 @@ def within_range(node: Any, key: str = "") -> Any:
     raise RequestError(f"a schema cannot be enforced: a number in its `{key[:40]}` is past ±{LARGEST:.0e}")
 
 
+def allows_other_keys(node: Json) -> bool:
+    """Whether an object's schema has rules for some keys, and admits keys that it does not list."""
+    is_open = node.get("additionalProperties") is not False
+    return "patternProperties" in node or (is_open and ("properties" in node or "required" in node))
+
+
 class Lark:
-    def __init__(self, added_token: Callable[[str], int | None]) -> None:
-        self.added_token = added_token
+    def __init__(self, added_token: Callable[[str], int | None], strict: bool) -> None:
+        self.added_token, self._strict = added_token, strict
         self._lines: list[str] = []
         self._size = 0
 
@@ -80,8 +93,12 @@ class Lark:
         return self.rule(f"{ANYTHING} {literal(text)}", "[lazy]")
 
     def json(self, schema: Json) -> str:
+        # `oneOf` is read as `anyOf`. In a strict schema, the two have been shown to mean the same.
         options = {"whitespace_pattern": JSON_SPACE, "coerce_one_of": True}
         schema = within_range(without_notes(schema))
+        if self._strict and any(allows_other_keys(node) for _, node in objects(schema)):
+            # llguidance would take "\u0061" for another key than "a", and let it have any value.
+            options["json_allowed_escapes"] = 'nrbtf\\"'
         rule = self.rule("%json " + json.dumps(schema | {"x-guidance": options}, ensure_ascii=False))
         for _, node in objects(schema):
             if isinstance(properties := node.get("properties"), dict):

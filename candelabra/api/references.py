@@ -1,5 +1,6 @@
 """Follow a JSON schema's references, and say how deep they can lead."""
 
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from graphlib import CycleError, TopologicalSorter
@@ -10,13 +11,18 @@ from candelabra.api.transport import Json
 
 Graph = dict[str, set[str]]
 
+INDEX = re.compile("[0-9]{1,9}")
+
 
 def follow(reference: str, root: Json) -> Any:
-    """None, unless it is a plain path of keys from the root."""
+    """None, unless it is a plain path from the root."""
     start, *steps = unquote(reference).split("/")
     node: Any = root if start == "#" else None
     for step in steps:
-        node = node.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(node, dict) else None
+        if isinstance(node, list) and INDEX.fullmatch(step) and int(step) < len(node):
+            node = node[int(step)]
+        else:
+            node = node.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(node, dict) else None
     return node
 
 

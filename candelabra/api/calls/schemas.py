@@ -50,6 +50,21 @@ def properties(root: Json) -> Json:
     return found
 
 
+def parameter(key: str, root: Json) -> Any:
+    """All that a schema without alternatives demands of one property."""
+    found = [demand for node in branches(root, root) if (demand := property_of(node, key)) is not True]
+    if any(demand is False for demand in found):
+        return False
+    return {"allOf": found} if len(found) > 1 else found[0] if found else True
+
+
+def property_of(node: Json, key: str) -> Any:
+    """The schema that one object's schema has for a key, or True if that takes matching its patterns."""
+    if isinstance(own := node.get("properties"), dict) and key in own:
+        return own[key]
+    return True if "patternProperties" in node else node.get("additionalProperties", True)
+
+
 def kinds(schema: Any, root: Json) -> set[str]:
     """The kinds of value allowed: all of them, if the schema names none."""
     found: set[str] = set()
@@ -63,20 +78,32 @@ def kinds(schema: Any, root: Json) -> set[str]:
 
 def spellings(schema: Any, root: Json) -> list[str | None] | None:
     """The bare texts that satisfy a schema, with None for "any". No list if it takes JSON to say which."""
-    found: list[str | None] = []
+    found: list[str | None] = [None] if schema is True else []
     for node in branches(schema, root):
         keys, values = node.keys() - NOTES, listed(node)
         if keys in ({"$ref"}, {"anyOf"}):
             continue
         if not keys or keys - {"type", "enum", "const"}:
             return None
-        if values and all(value is None or isinstance(value, str) for value in values):
+        if values and lists_words(node):
             found += [word for value in values for word in (WORDS["null"] if value is None else [value])]
-        elif not values and all(kind in ("string", *WORDS) for kind in as_list(node.get("type"))):
+        elif keys == {"type"} and all(kind in ("string", *WORDS) for kind in as_list(node.get("type"))):
             found += [word for kind in as_list(node.get("type")) for word in WORDS.get(kind, [None])]
         else:
             return None
     return found or None
+
+
+def lists_words(node: Json) -> bool:
+    """Whether each value of an `enum` or `const` fits the schema, and reads as itself if written bare."""
+    values, types = listed(node), set(map(str, as_list(node.get("type"))))
+    texts = [value for value in values if isinstance(value, str)]
+    used = {KINDS[type(value)] for value in values}
+    if {"enum", "const"} <= node.keys() or not used <= (types or used) <= {"string", "null"}:
+        return False
+    if "null" in types - used and any(text.strip() in WORDS["null"] for text in texts):
+        return False
+    return not any("</parameter>" in text for text in texts)
 
 
 def detached(schema: Any, root: Json) -> Json:

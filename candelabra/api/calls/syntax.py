@@ -63,6 +63,10 @@ class Syntax(ABC):
     def grammar(self, lark: Lark, tools: dict[str, Json | None], parallel: bool) -> str:
         """What follows the first opener. A tool without a schema takes any arguments."""
 
+    def unenforced_keyword(self, parameters: Json) -> str | None:
+        """One that `grammar` would pass over, although llguidance enforces it in JSON."""
+        return None
+
     def call_id(self, given: str) -> str:
         """An id of the history, in a form that the template accepts."""
         return given

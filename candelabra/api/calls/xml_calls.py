@@ -19,6 +19,7 @@ from candelabra.api.calls import schemas
 from candelabra.api.calls.syntax import CallSink, Syntax
 from candelabra.api.lark import Lark, either, literal
 from candelabra.api.parsing.reader import Emit, Reader, Wait
+from candelabra.api.references import follow
 from candelabra.api.tools import NAME_LETTER
 from candelabra.api.transport import Json
 from candelabra.errors import RequestError
@@ -91,21 +92,43 @@ class XmlCalls(Syntax):
             if any("anyOf" in node or "oneOf" in node for node in nodes):
                 raise RequestError("this model's calls cannot be held to a choice between objects", "tools")
             required = [str(key) for node in nodes for key in schemas.as_list(node.get("required"))]
-            known = schemas.properties(root)
-            if (
-                not known
-                and root.get("additionalProperties", "properties" not in root) is True
-                and not required
-            ):
+            keys = dict.fromkeys([*schemas.properties(root), *required])
+            is_open = all(
+                node.get("additionalProperties", "properties" not in node) is True for node in nodes
+            )
+            if is_open and not keys:
                 return f"{anything}*"
-            known |= {key: {} for key in required if key not in known}
-            return " ".join(parameter(key, schema, root, key in required) for key, schema in known.items())
+            demands = {key: schemas.parameter(key, root) for key in keys}
+            return " ".join(
+                parameter(key, schema, root, key in required)
+                for key, schema in demands.items()
+                if schema is not False or key in required
+            )
 
         functions = (
             literal(f"\n{FUNCTION}{name}>\n") + " " + parameters(root) for name, root in tools.items()
         )
         call = lark.rule(f"{either(functions)} {literal(END_FUNCTION)} {newline} {lark.tag(END_CALL)}")
         return f"{call} ({newline} {lark.tag(CALL)} {call})*" if parallel else call
+
+    def unenforced_keyword(self, parameters: Json) -> str | None:
+        """The grammar holds each parameter to its schema, and knows which are required. That is all."""
+        nodes = list(schemas.branches(parameters, parameters))
+        required = {str(key) for node in nodes for key in schemas.as_list(node.get("required"))}
+        keys = required.union(schemas.properties(parameters))
+        for node in nodes:
+            least, most, reference = node.get("minProperties"), node.get("maxProperties"), node.get("$ref")
+            faults = {
+                key: key in node for key in ("anyOf", "oneOf", "enum", "const", "patternProperties")
+            } | {
+                "type": "object" not in schemas.as_list(node.get("type", "object")),
+                "minProperties": isinstance(least, int) and least > len(required),
+                "maxProperties": isinstance(most, int) and (most < len(keys) or not keys),
+                "$ref": isinstance(reference, str) and follow(reference, parameters) is None,
+            }
+            if keyword := next((keyword for keyword, fault in faults.items() if fault), None):
+                return keyword
+        return None
 
 
 class Arguments:
@@ -128,7 +151,7 @@ class Arguments:
                 return False
             self._emit(f"{', ' if self._given else ''}{quoted(key)}: ")
             self._given.add(key)
-            if not (yield from self._value(self._known.get(key, self._root.get("additionalProperties")))):
+            if not (yield from self._value(self._schema(key))):
                 return False
             yield from reader.span()
         if not (yield from reader.sees(END_FUNCTION, END_CALL)) and reader.cut:
@@ -136,9 +159,14 @@ class Arguments:
         self._emit("}")
         return True
 
+    def _schema(self, key: str) -> Any:
+        if self._enforced:
+            return schemas.parameter(key, self._root)
+        return self._known.get(key, self._root.get("additionalProperties"))
+
     def _value(self, schema: Any) -> Wait[bool]:
         reader, kinds = self._reader, schemas.kinds(schema, self._root)
-        if self._enforced and schema not in (None, True) and schemas.spellings(schema, self._root) is None:
+        if self._enforced and schemas.spellings(schema, self._root) is None:
             kinds = set()  # the grammar had it written as JSON, even if it is a string
         if not (yield from reader.skips("\n")) and not (yield from reader.peek()):
             return False
@@ -180,6 +208,8 @@ def quoted(text: str) -> str:
 def typed(text: str, kinds: set[str]) -> str:
     """The JSON for a bare value. One that fits no kind is passed on for the client to refuse."""
     source = PYTHON_WORDS.get(text.strip(), text.strip())
+    if not kinds:  # a grammar made it JSON
+        return source
     try:
         kind = schemas.KINDS[type(msgspec.json.decode(source))]
     except (msgspec.DecodeError, RecursionError):
