@@ -7,6 +7,7 @@ from typing import Any
 import llguidance
 
 from candelabra.api import limits
+from candelabra.api.escapes import escape_options
 from candelabra.api.references import greatest_depth, objects
 from candelabra.api.transport import Json
 from candelabra.errors import RequestError
@@ -65,12 +66,6 @@ def within_range(node: Any, key: str = "") -> Any:
     raise RequestError(f"a schema cannot be enforced: a number in its `{key[:40]}` is past ±{LARGEST:.0e}")
 
 
-def allows_other_keys(node: Json) -> bool:
-    """Whether an object's schema has rules for some keys, and admits keys that it does not list."""
-    is_open = node.get("additionalProperties") is not False
-    return "patternProperties" in node or (is_open and ("properties" in node or "required" in node))
-
-
 class Lark:
     def __init__(self, added_token: Callable[[str], int | None], strict: bool) -> None:
         self.added_token, self._strict = added_token, strict
@@ -96,9 +91,8 @@ class Lark:
         # `oneOf` is read as `anyOf`. In a strict schema, the two have been shown to mean the same.
         options = {"whitespace_pattern": JSON_SPACE, "coerce_one_of": True}
         schema = within_range(without_notes(schema))
-        if self._strict and any(allows_other_keys(node) for _, node in objects(schema)):
-            # llguidance would take "\u0061" for another key than "a", and let it have any value.
-            options["json_allowed_escapes"] = 'nrbtf\\"'
+        if self._strict:
+            options |= escape_options(schema)
         rule = self.rule("%json " + json.dumps(schema | {"x-guidance": options}, ensure_ascii=False))
         for _, node in objects(schema):
             if isinstance(properties := node.get("properties"), dict):

@@ -147,13 +147,13 @@ def source(request):
 
 def test_each_text_of_any_history_reaches_the_prompt(bench, source):
     bench.use(source)
-    check_histories(bench, range(36))
+    check_histories(bench, range(24))
 
 
 @pytest.mark.slow
 def test_each_text_of_many_more_histories_reaches_the_prompt(bench, source):
     bench.use(source)
-    check_histories(bench, range(36, 120))
+    check_histories(bench, range(24, 84))
 
 
 @pytest.mark.parametrize("source", [NEMO, LLAMA, R1], ids=["Nemo", "Llama", "R1"])

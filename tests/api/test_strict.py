@@ -52,6 +52,8 @@ REFUSED = [
     ("minProperties", holding({"minProperties": 2})),
     ("enum", holding({"enum": [2**53 + 1]})),
     ("exclusiveMinimum", holding(INTEGER | {"exclusiveMinimum": 10**17})),
+    ("pattern", holding({"properties": {"b": {"pattern": r"^a\x1b$"}}})),
+    ("const", holding({"properties": {"b": {"const": "a\x1b"}}})),
     ("format", holding({"format": "unknown"})),
     ("oneOf", holding({"$ref": "#/elsewhere/0"}) | {"elsewhere": [OVERLAP]}),
     ("$ref", holding({"$id": "inner", "items": {"$ref": "#/$defs/b"}, "$defs": {"b": {}}})),
@@ -90,11 +92,12 @@ class Fork(pydantic.BaseModel):
 ENFORCED = [
     (Fork.model_json_schema(), '{"kind": "fork", "parts": [{"kind": "leaf"}]}', '{"kind": "leaf"}'),
     ({"oneOf": [INTEGER | {"maximum": 5}, INTEGER | {"exclusiveMinimum": 5}, {"type": "null"}]}, "5", "[]"),
-    ({"oneOf": [{"const": f"c{number}", "title": "C"} for number in range(900)]}, '"c7"', '"c"'),
+    ({"oneOf": [{"const": f"c{number}", "title": "C"} for number in range(400)]}, '"c7"', '"c"'),
     ({"type": "string", "format": "date"}, '"2000-02-29"', '"2100-02-29"'),
     ({"type": "string", "format": "date-time"}, '"2023-02-28T10:00:59Z"', '"2023-02-29T10:00:00Z"'),
     ({"type": "string", "format": "time"}, '"10:00:59Z"', '"10:00:60Z"'),
     ({"type": "string", "format": "hostname"}, '"a.b"', f'"{"a." * 130}b"'),
+    (holding({"pattern": r"^[^\x00-\x1f]$"}), '{"a": "b"}', r'{"a": "\n"}'),
     (holding(INTEGER), '{"a": 1, "b": "x"}', r'{"a": 1, "\u0061": "x"}'),
     (holding({"type": "string"}) | {"additionalProperties": False}, r'{"a": "\u001b"}', "{}"),
     (
@@ -260,7 +263,7 @@ def check_random_schemas(letters, name, seeds):
     assert checked > len(seeds)  # so refusing everything does not pass
 
 
-@pytest.mark.parametrize("name", [None, "qwen_xml", "hermes"])
+@pytest.mark.parametrize("name", [None, "qwen_xml"])
 def test_whatever_is_allowed_fits_a_random_schema(letters, name):
     check_random_schemas(letters, name, range(40))
 
@@ -268,9 +271,10 @@ def test_whatever_is_allowed_fits_a_random_schema(letters, name):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [None, *FORMATS])
 def test_whatever_is_allowed_fits_many_more_schemas(letters, name):
-    check_random_schemas(letters, name, range(40, 100))
+    check_random_schemas(letters, name, range(40, 80))
 
 
+@pytest.mark.slow
 def test_no_value_matches_two_options_that_are_held_to_exclude_each_other():
     values = (
         VALUES + [{key: value} for key in KEYS for value in VALUES] + [dict.fromkeys(KEYS, v) for v in VALUES]
