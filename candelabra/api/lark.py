@@ -7,6 +7,7 @@ from typing import Any
 import llguidance
 
 from candelabra.api import limits
+from candelabra.api.escapes import escape_options
 from candelabra.api.references import greatest_depth, objects
 from candelabra.api.transport import Json
 from candelabra.errors import RequestError
@@ -41,8 +42,15 @@ def without_notes(node: Any) -> Any:
     return {
         key: value if key in ("const", "enum") else without_notes(value)
         for key, value in node.items()
-        if key not in ("description", "title") or not isinstance(value, str)
+        if not is_note(key, value)
     }
+
+
+def is_note(key: str, value: Any) -> bool:
+    """The value tells a keyword from a property of the same name."""
+    if key == "discriminator":  # Pydantic's hint, beside which llguidance refuses a recursive union
+        return isinstance(value, dict) and isinstance(value.get("propertyName"), str)
+    return key in ("description", "title") and isinstance(value, str)
 
 
 def within_range(node: Any, key: str = "") -> Any:
@@ -59,8 +67,8 @@ def within_range(node: Any, key: str = "") -> Any:
 
 
 class Lark:
-    def __init__(self, added_token: Callable[[str], int | None]) -> None:
-        self.added_token = added_token
+    def __init__(self, added_token: Callable[[str], int | None], strict: bool) -> None:
+        self.added_token, self._strict = added_token, strict
         self._lines: list[str] = []
         self._size = 0
 
@@ -80,8 +88,11 @@ class Lark:
         return self.rule(f"{ANYTHING} {literal(text)}", "[lazy]")
 
     def json(self, schema: Json) -> str:
+        # `oneOf` is read as `anyOf`. In a strict schema, the two have been shown to mean the same.
         options = {"whitespace_pattern": JSON_SPACE, "coerce_one_of": True}
         schema = within_range(without_notes(schema))
+        if self._strict:
+            options |= escape_options(schema)
         rule = self.rule("%json " + json.dumps(schema | {"x-guidance": options}, ensure_ascii=False))
         for _, node in objects(schema):
             if isinstance(properties := node.get("properties"), dict):
