@@ -92,7 +92,8 @@ class Writer:
         self._one_call = rules and not rules.parallel
         self._first = True
         self._offset = 0
-        if not rules:  # the reply continues the prompt, perhaps in the middle of a character
+        # Such a reply goes on from the prompt's very bytes: with a space, or in the middle of a character.
+        if not rules or rules.constrained or rules.start == "text":
             for token in self._prompt.tokens[-LONGEST_CHARACTER:]:
                 self._detokenizer.feed(token)
 

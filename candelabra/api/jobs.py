@@ -24,6 +24,7 @@ from candelabra.limits import MAX_LOGIT_BIAS
 from candelabra.runtime.request import Request
 
 T = TypeVar("T")
+BARRED = -1e9  # a bias that no temperature or penalty makes up for
 
 
 class Options(Struct, frozen=True, kw_only=True):
@@ -65,6 +66,7 @@ class Planner:
 
     def raw(self, sources: list[str | list[int]], add_special_tokens: bool, options: Options) -> Job:
         self.check(options, len(sources))
+        options = self._with_defaults(options)
         grammar = build_grammar(self._tokenizer, "nothing", options.shape, None)
         prompts = (self.prompter.raw(source, add_special_tokens) for source in sources)
         choices = [choice for prompt in prompts for choice in self._choices(prompt, options, grammar, None)]
@@ -73,6 +75,7 @@ class Planner:
     def chat(self, conversations: list[Conversation], options: Options) -> Job:
         """The conversations differ only in their messages."""
         self.check(options, len(conversations))
+        options = self._with_defaults(options)
         first, fitter = conversations[0], self.checkpoint.fitter
         tools = first.callable_tools()
         calls = Calls(fitter.syntax, tools, first.tool_choice) if tools and fitter else None
@@ -82,13 +85,15 @@ class Planner:
         choices = []
         for conversation in conversations:
             prompt = self.prompter.chat(conversation)
-            grammar = grammar_for(self._lead(prompt))
+            grammar = grammar_for(lead := self._lead(prompt))
             rules = Rules(
-                start=prompt.start or "text",
+                # Where a grammar leaves no room for reasoning, a <think> at the start is part of the answer.
+                start="text" if grammar and lead == "nothing" else prompt.start or "text",
                 syntax=calls.syntax if calls else None,
                 schemas={tool.name: tool.parameters for tool in tools},
                 enforced=grammar.enforced if grammar else frozenset(),
                 constrained=grammar is not None,
+                shaped=options.shape is not None,
                 parallel=first.tool_choice.parallel,
                 stop_strings=options.stop_strings,
                 eager=frozenset(tool.name for tool in tools if tool.eager and options.stream),
@@ -102,6 +107,22 @@ class Planner:
         limits.STOP_TOKENS.check(len(options.stop_tokens), "stop_token_ids")
         check_tokens(options.logit_bias, self.capacity.vocab, "logit_bias")
         check_tokens(options.stop_tokens, self.capacity.vocab, "stop_token_ids")
+
+    def _with_defaults(self, options: Options) -> Options:
+        defaults = self.checkpoint.defaults
+        return replace(
+            options,
+            max_tokens=defaults.max_tokens if options.max_tokens is None else options.max_tokens,
+            stop_strings=options.stop_strings + (() if options.ignore_eos else defaults.stop_strings),
+        )
+
+    def _bar_bad_words(self, bias: dict[int, float]) -> tuple[dict[int, float], tuple[tuple[int, ...], ...]]:
+        """The biases, and the words left for a mask. Masks hold up each step: single tokens get a bias."""
+        words = [word for word in self.checkpoint.defaults.bad_words if max(word) < self.capacity.vocab]
+        barred = bias | {word[0]: BARRED for word in words if len(word) == 1}
+        if len(barred) > MAX_LOGIT_BIAS:
+            return bias, tuple(words)
+        return barred, tuple(word for word in words if len(word) > 1)
 
     def _without(self, opener: str, options: Options) -> Options:
         """Tools that may not be called stay in the prompt, for the cache. Their opener is barred instead."""
@@ -133,16 +154,18 @@ class Planner:
             stop_tokens |= {token for token in checkpoint.defaults.stop_tokens if 0 <= token < vocab}
         constraint = None
         budget = prompt.budget if prompt.budget is not None and prompt.budget < max_tokens else None
-        if grammar or budget is not None:
+        logit_bias, bad_words = self._bar_bad_words(options.logit_bias)
+        if grammar or budget is not None or bad_words:
             constraint = Constraint(
                 grammar=grammar.text if grammar else None,
                 stop_tokens=tuple(sorted(stop_tokens)),
                 reasoning_end=self._tokenizer.added_token(CLOSE) if prompt.start == "reasoning" else None,
                 reasoning_budget=budget,
+                bad_words=bad_words,
             )
         sampling = replace(
             for_kernels(options.sampling.over(checkpoint.defaults.sampling), vocab),
-            logit_bias=options.logit_bias,
+            logit_bias=logit_bias,
             logprobs=None if options.logprobs is None else min(options.logprobs, vocab),
             constraint=constraint,
         )

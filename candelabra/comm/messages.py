@@ -33,6 +33,7 @@ class Constraint(Struct, frozen=True, kw_only=True):
     stop_tokens: tuple[int, ...] = ()  # with a grammar, none of them may come sooner
     reasoning_end: int | None = None
     reasoning_budget: int | None = None  # after this many tokens, `reasoning_end` is forced
+    bad_words: tuple[tuple[int, ...], ...] = ()  # runs of tokens that it may not complete, reasoning included
 
 
 class Sampling(Struct, frozen=True, kw_only=True):

@@ -10,6 +10,7 @@ from llguidance import LLMatcher, LLTokenizer
 from numpy.typing import NDArray
 
 from candelabra.comm.messages import Constraint
+from candelabra.daemon.bad_words import BadWords
 from candelabra.errors import RequestError
 
 Mask = NDArray[np.int32]  # [ceil(vocab / 32)]: bit t % 32 of word t // 32 allows token t
@@ -81,16 +82,19 @@ class Guides:
 
 
 class Guide:
-    def __init__(self, guides: Guides, constraint: Constraint, reply: list[int]) -> None:
+    def __init__(self, guides: Guides, constraint: Constraint, prompt: list[int], reply: list[int]) -> None:
         self._constraint, self._guides, self._vocab = constraint, guides, guides.vocab
         self._matcher = None if constraint.grammar is None else guides.matcher(constraint.grammar)
         self._reasoning = constraint.reasoning_end is not None
         self._length = 0
+        self._bad_words = BadWords(constraint.bad_words)
+        self._recent = self._bad_words.context(prompt)
         for token in reply:
             self.take(token)
 
     def take(self, token: int) -> None:
         self._length += 1
+        self._recent = self._bad_words.context([*self._recent, token])
         if self._reasoning:
             self._reasoning = token != self._constraint.reasoning_end
         elif self._matcher and token not in self._constraint.stop_tokens:
@@ -115,6 +119,19 @@ class Guide:
         return fork
 
     def _mask(self) -> Mask | None:
+        mask, barred = self._grammar_mask(), self._bad_words.endings(self._recent)
+        if not barred:
+            return mask
+        words = self._vocab // 32 + 1
+        bits = ~np.zeros(words, np.uint32) if mask is None else np.resize(mask.view(np.uint32), words)
+        rest = self._with(bits, barred, allowed=False)
+        if not rest.any():
+            raise RequestError(
+                "the reply must go on with a token that the checkpoint's `bad_words_ids` forbid"
+            )
+        return rest
+
+    def _grammar_mask(self) -> Mask | None:
         end, budget, matcher = (
             self._constraint.reasoning_end,
             self._constraint.reasoning_budget,

@@ -24,7 +24,7 @@ class Row:
         if constraint := admit.sampling.constraint:
             assert guides
             try:
-                self.guide = Guide(guides, constraint, admit.reply)
+                self.guide = Guide(guides, constraint, admit.prompt, admit.reply)
             except RequestError as error:
                 self.error = str(error)
 

@@ -13,6 +13,8 @@ from tests.api.fake import CAPACITY
 from tests.api.folders import agent_tokenizer, write_folder
 
 TINY_TOKENIZER = Tokenizer(models.WordLevel({"a": 0, "</s>": 1, "b": 2}, "a")).to_str()
+SHOW = "{% for m in messages %}{{ m.content }}{% endfor %}"
+RIGHT = "right" + SHOW
 CONFIG = {"model_type": "mistral"}  # its tokenizer.json is taken as it is
 
 
@@ -54,20 +56,20 @@ def test_sampling_defaults(read, config, defaults):
 @pytest.mark.parametrize(
     "files",
     [
-        {"chat_template.jinja": "\ufeffright", "tokenizer_config.json": {"chat_template": "wrong"}},
+        {"chat_template.jinja": "\ufeff" + RIGHT, "tokenizer_config.json": {"chat_template": "wrong"}},
         {
-            "tokenizer_config.json": {"chat_template": "right"},
+            "tokenizer_config.json": {"chat_template": RIGHT},
             "chat_template.json": {"chat_template": "wrong"},
         },
-        {"tokenizer_config.json": {"chat_template": None}, "chat_template.json": {"chat_template": "right"}},
-        {"chat_template.jinja": "", "tokenizer_config.json": {"chat_template": "right"}},
-        {"tokenizer_config.json": {"chat_template": " \n"}, "chat_template.json": {"chat_template": "right"}},
-        {"special_tokens_map.json": {"bos_token": "right"}, "chat_template.jinja": "{{ bos_token }}"},
+        {"tokenizer_config.json": {"chat_template": None}, "chat_template.json": {"chat_template": RIGHT}},
+        {"chat_template.jinja": "", "tokenizer_config.json": {"chat_template": RIGHT}},
+        {"tokenizer_config.json": {"chat_template": " \n"}, "chat_template.json": {"chat_template": RIGHT}},
+        {"special_tokens_map.json": {"bos_token": "right"}, "chat_template.jinja": "{{ bos_token }}" + SHOW},
         {
             "tokenizer_config.json": {
                 "chat_template": [
                     {"name": "rag", "template": "wrong"},
-                    {"name": "default", "template": "right"},
+                    {"name": "default", "template": RIGHT},
                 ]
             }
         },
@@ -77,16 +79,42 @@ def test_the_template_is_found(read, files):
     assert read(files).template.render([], {}, True) == "right"
 
 
-def test_a_second_template_serves_conversations_with_tools(read):
-    named = [{"name": "default", "template": "plain"}, {"name": "tool_use", "template": "tools"}]
-    template = read({"tokenizer_config.json": {"chat_template": named}}).template
+@pytest.mark.parametrize("in_files", [False, True])
+def test_a_second_template_serves_conversations_with_tools(read, in_files):
+    named = [
+        {"name": "default", "template": "plain" + SHOW},
+        {"name": "tool_use", "template": "tools" + SHOW},
+    ]
+    files = {
+        "chat_template.jinja": "plain" + SHOW,
+        "additional_chat_templates/tool_use.jinja": "tools" + SHOW,
+    }
+    template = read(files if in_files else {"tokenizer_config.json": {"chat_template": named}}).template
     assert [template.render([], {"tools": tools}, True) for tools in (None, [{}])] == ["plain", "tools"]
 
 
+@pytest.mark.parametrize("entry", [{"num_beams": 4}, {"no_repeat_ngram_size": 3}, {"forced_bos_token_id": 0}])
+def test_a_generation_entry_that_cannot_be_honoured_is_refused_until_it_is_removed(read, entry):
+    [name], files = (
+        entry,
+        {"generation_config.json": entry | {"top_k": 5, "do_sample": True, "typical_p": 1.0}},
+    )
+    with pytest.raises(CandelabraError, match=f"sets `{name}`.* --override-generation-config"):
+        read(files)
+    assert read(files, generation_config={name: None}).defaults.sampling == Sampling(top_k=5)
+
+
+def test_an_old_checkpoint_has_its_generation_entries_in_the_config(read):
+    defaults = read(
+        {"config.json": CONFIG | {"top_p": 0.5, "do_sample": True, "suppress_tokens": [2]}}
+    ).defaults
+    assert (defaults.sampling, defaults.bad_words) == (Sampling(top_p=0.5), ((2,),))
+
+
 def test_settings_override_the_files(read):
-    files = {"generation_config.json": {"do_sample": False, "top_k": 20}, "chat_template.jinja": "wrong"}
+    files = {"generation_config.json": {"do_sample": False, "top_k": 20}, "chat_template.jinja": SHOW}
     overrides = {"temperature": 0.5, "max_new_tokens": 7}
-    checkpoint = read(files, generation_config=overrides, chat_template="right", tool_format="granite")
+    checkpoint = read(files, generation_config=overrides, chat_template=RIGHT, tool_format="granite")
     assert (checkpoint.defaults.sampling, checkpoint.defaults.cap) == (Sampling(temperature=0.5, top_k=20), 7)
     assert checkpoint.template.render([], {}, True) == "right"
     assert checkpoint.fitter.syntax.openers[0] == "<|tool_call|>"

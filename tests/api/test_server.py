@@ -55,8 +55,8 @@ def test_usage_counts_the_drafts_of_all_choices(server, http, path, stream):
     server.engine.script = [100] * 3
     body = body_for("chat", prompt="a", n=2, limit=3, max_tokens=3, stream=stream)
     text = http.post(path, json=body | {"stream_options": {"include_usage": True}}).text
-    usage = json.loads(text.split("data: ")[-2] if stream else text)["usage"]["completion_tokens_details"]
-    assert (usage["accepted_prediction_tokens"], usage["rejected_prediction_tokens"]) == (4, 8)
+    usage = json.loads(text.split("data: ")[-2] if stream else text)["usage"]
+    assert usage["drafts"] == {"accepted": 4, "rejected": 8}
 
 
 def test_a_ready_engine_waits_for_the_tokenizer():

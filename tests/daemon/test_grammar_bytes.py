@@ -91,7 +91,10 @@ def guides_for(tokenizer, folder):
 
 def write(guides, text, rng):
     """The tokens of a reply that must be `text`, each drawn from its mask."""
-    guide, tokens = Guide(guides, Constraint(grammar=f"start: {literal(text)}", stop_tokens=(END,)), []), []
+    guide, tokens = (
+        Guide(guides, Constraint(grammar=f"start: {literal(text)}", stop_tokens=(END,)), [], []),
+        [],
+    )
     while True:
         (mask,) = guide.masks([])
         token = int(rng.choice(np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little"))))

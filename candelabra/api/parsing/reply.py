@@ -24,6 +24,7 @@ class Rules(Struct, frozen=True, kw_only=True):
     schemas: dict[str, Json] = {}  # of each tool's arguments
     enforced: frozenset[str] = frozenset()  # the tools whose schema a grammar holds the model to
     constrained: bool = False  # a grammar waits after the reasoning, and no call may get around it
+    shaped: bool = False  # the answer is either calls or a text of some shape, which may mention any markup
     parallel: bool = True
     stop_strings: tuple[str, ...] = ()
     eager: frozenset[str] = frozenset()  # the tools whose calls go out before they are known to be whole
@@ -139,10 +140,19 @@ class ReplyParser:
                 yield from self._call(syntax, space, bare=True)
             else:
                 self._text.add(space)
+        if syntax and self._rules.shaped and not self.calls and not (yield from self._opens_call(syntax)):
+            syntax = None
         while (yield from reader.until(syntax.openers if syntax else (), self._text.add)) and syntax:
             yield from self._call(syntax, "", bare=False)
         if not self.calls:
             self._text.flush()
+
+    def _opens_call(self, syntax: Syntax) -> Wait[bool]:
+        start = self._reader.mark()
+        space = yield from self._reader.span()
+        opens = bool((yield from self._reader.sees(*syntax.openers)))
+        self._reader.put_back(start, len(space))
+        return opens
 
     def _call(self, syntax: Syntax, before: str, bare: bool) -> Wait[None]:
         reader, rules, earlier = self._reader, self._rules, len(self.calls)
