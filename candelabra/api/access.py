@@ -42,8 +42,12 @@ class KeyCheck(Guard):
         scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
         given = bearer.strip(" ") if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")
         offers = [digest(key.encode("latin-1")) for key in given if key]  # back to the bytes that were sent
-        matches = sum(hmac.compare_digest(offer, key) for offer in offers for key in self._keys)
-        if matches or request.scope["path"] in self._open_paths:
+        if valid := {key for offer in offers for key in self._keys if hmac.compare_digest(offer, key)}:
+            # Two valid keys are an owner of their own. One may be a proxy's, which all its users share, and
+            # nothing tells which.
+            request.scope["api_key"] = digest(b"".join(sorted(valid)))
+            return None
+        if request.scope["path"] in self._open_paths:
             return None
         message = "a valid API key is needed, in `Authorization: Bearer KEY` or in `x-api-key`"
         return HTTPException(401, message, {"WWW-Authenticate": "Bearer"})

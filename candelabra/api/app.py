@@ -30,8 +30,8 @@ from candelabra.errors import CandelabraError
 OPEN_PATHS = {"/health", "/ping", "/load", "/metrics", "/version", "/docs", "/openapi.json"}
 
 
-def endpoints() -> list[Endpoint]:
-    responses = Responses()
+def endpoints(service: Service) -> list[Endpoint]:
+    responses = Responses(service.backlog)
     return [
         Endpoint("POST", "/v1/chat/completions", chat_completions, (ChatBody,)),
         Endpoint("POST", "/v1/completions", completions, (CompletionBody,)),
@@ -57,7 +57,7 @@ def endpoints() -> list[Endpoint]:
 
 
 def create_app(service: Service) -> Starlette:
-    settings, table, page = service.settings, endpoints(), page_routes(service.settings.ui)
+    settings, table, page = service.settings, endpoints(service), page_routes(service.settings.ui)
     middleware = []
     if settings.allowed_origins:  # first, because a browser's preflight carries no key
         middleware.append(

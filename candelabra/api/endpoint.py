@@ -11,7 +11,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from candelabra.api import limits
 from candelabra.api.body import read_body
-from candelabra.api.service import Service
+from candelabra.api.service import Draining, Service
 
 
 class Endpoint(Struct, frozen=True):
@@ -35,12 +35,14 @@ class Endpoint(Struct, frozen=True):
 
 
 class Counted:
-    """Counts a request until its last byte has gone. One too many is refused before its body is read."""
+    """Counts a request until its last byte has gone, or refuses it before its body is read."""
 
     def __init__(self, app: ASGIApp, service: Service) -> None:
         self._app, self._service = app, service
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if self._service.draining:
+            raise Draining("the server is shutting down, and takes no new requests")
         limits.REQUESTS.check(self._service.open_requests + 1)
         self._service.open_requests += 1
         try:

@@ -7,9 +7,10 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
+from candelabra.api.backlog import BacklogFull
 from candelabra.api.limits import Exceeded
 from candelabra.api.prompts import Overflow
-from candelabra.api.service import Failed, Loading
+from candelabra.api.service import Draining, Failed, Loading
 from candelabra.api.transport import Json, JsonResponse
 from candelabra.errors import CandelabraError, RequestError
 
@@ -26,6 +27,10 @@ ANTHROPIC_TYPES = {
 }
 
 
+class NotStored(RequestError):
+    """No such response or item exists, or it belongs to someone else. The answer does not say which."""
+
+
 class Problem(Struct):
     status: int
     message: str
@@ -37,6 +42,10 @@ def describe(error: Exception) -> Problem:
     match error:
         case Exceeded():
             return Problem(error.status, str(error), error.param, error.code)
+        case NotStored():
+            return Problem(404, str(error), error.param, error.code)
+        case BacklogFull():
+            return Problem(429, str(error), error.param, error.code)
         case RequestError():
             return Problem(400, str(error), error.param, error.code)
         case HTTPException():
@@ -45,6 +54,8 @@ def describe(error: Exception) -> Problem:
             )
         case Loading():
             return Problem(503, str(error), code="model_loading")
+        case Draining():
+            return Problem(503, str(error), code="shutting_down")
         case Failed():
             return Problem(503, str(error), code="engine_failed")
         case CandelabraError():
@@ -79,7 +90,7 @@ async def error_response(request: Request, error: Exception) -> Response:
         longest = min(error.window, error.tokens - 1)
         problem.message = f"prompt is too long: {error.tokens} tokens > {longest} maximum"
     response = JsonResponse(anthropic_error(problem) if anthropic else openai_error(problem), problem.status)
-    if isinstance(error, Loading) or problem.status == 429:
+    if isinstance(error, Loading | Draining) or problem.status == 429:
         response.headers["Retry-After"] = "2"
     if isinstance(error, HTTPException):
         response.headers.update(error.headers or {})

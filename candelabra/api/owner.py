@@ -19,4 +19,4 @@ def owner_of(request: Request, fields: Json) -> bytes:
     salt = fields.get("cache_salt")
     if salt is not None and not (isinstance(salt, str) and salt):
         raise RequestError("`cache_salt` must be a string that is not empty", "cache_salt")
-    return hashlib.sha256(key_of(request) + (salt or "").encode()).digest()
+    return hashlib.sha256(key_of(request) + (salt or "").encode(errors="surrogatepass")).digest()

@@ -5,6 +5,7 @@ from collections.abc import AsyncGenerator
 from pathlib import Path
 from typing import Protocol
 
+from candelabra.api.backlog import Backlog
 from candelabra.api.checkpoint import Checkpoint, read_checkpoint
 from candelabra.comm.messages import Capacity, Heartbeat
 from candelabra.errors import CandelabraError
@@ -42,10 +43,16 @@ class Failed(CandelabraError):
     """The engine has died."""
 
 
+class Draining(CandelabraError):
+    """The server is about to stop. Another one, or this one after a restart, can take the request."""
+
+
 class Service:
     def __init__(self, settings: Settings, engine: Engine) -> None:
         self.settings = settings
         self.engine = engine
+        self.backlog = Backlog(shared=len(settings.api_keys) > 1)
+        self.draining = False  # requests that are open go on, and new ones are refused
         self.open_requests = 0
         self._checkpoint: Checkpoint | None = None
 

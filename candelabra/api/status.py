@@ -39,6 +39,8 @@ async def health(service: Service, request: Request) -> Response:
         return JsonResponse({"status": "failed", "cause": str(failure)}, 503)
     except Loading:
         return progress(service, "loading")
+    if service.draining:
+        return JsonResponse({"status": "draining"}, 503)
     return (
         JsonResponse({"status": "ready"})
         if service.engine.ready.is_set()

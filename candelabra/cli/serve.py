@@ -19,8 +19,10 @@ from msgspec.structs import replace
 from candelabra import hub
 from candelabra.api.app import create_app
 from candelabra.api.service import Service
+from candelabra.api.transport import race
+from candelabra.cli.drain import drain, show_results, wait_for_fetches
 from candelabra.errors import CandelabraError
-from candelabra.runtime.engine import Engine, show_requests
+from candelabra.runtime.engine import Engine
 from candelabra.runtime.launcher import LocalRanks, Ranks
 from candelabra.settings import Settings
 
@@ -47,34 +49,42 @@ async def _serve(settings: Settings, listener: socket.socket) -> None:
     url = f"http://{host}:{listener.getsockname()[1]}"
     log.info("listening on %s", url)
     http = HttpServer(uvicorn.Config(create_app(service), log_config=None, access_log=False))
-    answering = asyncio.create_task(_answer(http, listener, engine))
+    answering = asyncio.create_task(http.serve([listener]))
     model = asyncio.create_task(_run_model(settings, service, engine, url))
-
-    def on_signal() -> None:
-        if http.should_exit:
-            model.cancel()
-        elif engine.load:
-            log.info("finishing %s; signal again to stop at once", show_requests(engine.load))
-        http.should_exit = True  # it closes the port, and returns when its last request has
-
+    signals: asyncio.Queue[None] = asyncio.Queue()
+    stopping = asyncio.create_task(_stop_on_signal(service, http, answering, signals))
     for number in signal.SIGINT, signal.SIGTERM:
-        asyncio.get_running_loop().add_signal_handler(number, on_signal)
+        asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, None)
     try:
-        await asyncio.wait([answering, model], return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait([answering, model, stopping], return_when=asyncio.FIRST_COMPLETED)
+        stopping.cancel()
         if answering.done():
             answering.result()
+        elif model.done():  # the ranks have failed for good, but what they finished can still be fetched
+            await race(wait_for_fetches(service.backlog), signals.get())
         model.cancel()
         with contextlib.suppress(asyncio.CancelledError):
             await model
     finally:
         http.should_exit = True
         await asyncio.wait([answering], timeout=LAST_WORDS)  # open requests have their error by now
+        if service.backlog:
+            log.warning("stopping with %s that no client has fetched", show_results(service.backlog))
 
 
-async def _answer(http: HttpServer, listener: socket.socket, engine: Engine) -> None:
-    await http.serve([listener])
-    while engine.load and not engine.failure:  # a background response has no connection to wait for
-        await asyncio.sleep(0.1)
+async def _stop_on_signal(
+    service: Service, http: HttpServer, answering: asyncio.Task[None], signals: asyncio.Queue[None]
+) -> None:
+    """The first signal drains the server and then closes its port. A second one cuts that short."""
+
+    async def drain_and_close() -> None:
+        await drain(service)
+        http.should_exit = True  # it closes the port, and returns when its last answer has gone
+        await asyncio.wait([answering])
+
+    await signals.get()
+    service.draining = True
+    await race(drain_and_close(), signals.get())
 
 
 async def _run_model(settings: Settings, service: Service, engine: Engine, url: str) -> None:

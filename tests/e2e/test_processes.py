@@ -14,6 +14,7 @@ import psutil
 import pytest
 
 from benchmarks import processes
+from tests.api.dialects import PATHS, WAYS, body_for
 from tests.e2e import faulty
 from tests.e2e.server import COMMAND, HTTP, ranks_flag, serve, wait_until
 from tests.models import small
@@ -122,16 +123,24 @@ def test_sigterm_drains_even_if_the_ranks_get_it_too(llama):
             reply = client.submit(server.complete, [1], **LONG)
             until_there()
             body = {"input": "Hi", "background": True, "max_output_tokens": 900, "ignore_eos": True}
-            assert HTTP.post(f"{server.url}/v1/responses", json=body).status_code == 200
+            path = "/v1/responses/" + HTTP.post(f"{server.url}/v1/responses", json=body).json()["id"]
             wait_until(lambda: server.get("/load").json()["server_load"] == 2, "both requests")
             [rank] = server.ranks()
             for process in server.process, rank:
                 process.terminate()
             server.wait_for_log("finishing 2 requests")
+            assert server.get(path).json()["status"] == "in_progress"
+            assert (health := server.get("/health")).status_code == 503 and "draining" in health.text
+            for way in WAYS:
+                body = body_for(way.dialect, stream=way.stream)
+                refusal = HTTP.post(server.url + PATHS[way.dialect], json=body)
+                assert refusal.status_code == 503 and "shutting down" in refusal.text
         assert reply.result()["usage"]["completion_tokens"] == 80
+        server.wait_for_log("waiting up to .* for 1 background result to be fetched")
+        assert server.get(path).json()["usage"]["output_tokens"] > 0
         assert server.process.wait(300) == 0
         assert not rank.is_running()
-        assert not re.search("Traceback|Restarting|unfinished", server.log())
+        assert not re.search("Traceback|Restarting|unfinished|no client has fetched", server.log())
 
 
 def test_a_second_signal_stops_at_once(llama):

@@ -6,8 +6,10 @@ import msgspec
 from starlette.requests import Request
 from starlette.responses import Response
 
+from candelabra.api.backlog import Backlog
 from candelabra.api.errors import report
 from candelabra.api.jobs import Job, Planner, prepare
+from candelabra.api.owner import key_of, owner_of
 from candelabra.api.prompts import Overflow
 from candelabra.api.responses.body import UNSUPPORTED, ResponsesBody
 from candelabra.api.responses.reply import ResponsesReply, failed, new_response
@@ -19,8 +21,8 @@ from candelabra.errors import RequestError
 
 
 class Responses:
-    def __init__(self) -> None:
-        self._store = Store()
+    def __init__(self, backlog: Backlog) -> None:
+        self._store = Store(backlog)
         self._background: set[asyncio.Task[None]] = set()  # the loop itself holds tasks only weakly
 
     async def create(self, service: Service, request: Request, fields: Json) -> Response:
@@ -34,7 +36,7 @@ class Responses:
             return overflow_stream(response, overflow)
         reply = ResponsesReply(response, origins, job, service.engine)
         if history is not None:
-            self._store.add(reply, history)
+            self._store.add(reply, history, key_of(request), owner_of(request, fields), bool(body.background))
         if not body.background:
             return await reply.respond(request, bool(body.stream))
         self._background.add(task := asyncio.create_task(unattended(reply)))
@@ -45,19 +47,21 @@ class Responses:
         """A stored response."""
         if request.query_params.get("stream") == "true":
             raise RequestError("a stored response cannot be streamed", "stream", "unsupported_parameter")
-        return Response(self._store.get(request.path_params["id"]), media_type=JsonResponse.media_type)
+        read = self._store.get if request.method == "HEAD" else self._store.fetch
+        return Response(read(request.path_params["id"], key_of(request)), media_type=JsonResponse.media_type)
 
     async def cancel(self, service: Service, request: Request) -> Response:
         """End a stored response that is still running."""
-        self._store.cancel(request.path_params["id"])
+        self._store.cancel(request.path_params["id"], key_of(request))
         return await self.retrieve(service, request)
 
     def _plan(
         self, planner: Planner, fields: Json
     ) -> tuple[ResponsesBody, dict[str, Origin], bytes | None, Job]:
         body = parse(fields, ResponsesBody, UNSUPPORTED)
-        items = self._store.history(body.previous_response_id) if body.previous_response_id else []
-        items += self._store.resolve(body.items())
+        previous = body.previous_response_id
+        items = self._store.history(previous, planner.owner) if previous else []
+        items += self._store.resolve(body.items(), planner.owner)
         tools = flatten(body.tools or [])
         job = planner.chat([body.conversation(items, [tool for tool, _ in tools])], body.options())
         history = None if body.store is False else msgspec.json.encode(items)

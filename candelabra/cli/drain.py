@@ -1,0 +1,39 @@
+"""Stop without losing work: finish the requests that were accepted, and let clients fetch their results."""
+
+import asyncio
+import contextlib
+import logging
+
+from candelabra.api.backlog import Backlog
+from candelabra.api.service import Service
+from candelabra.runtime.engine import show_requests
+
+log = logging.getLogger("candelabra")
+TICK = 0.05  # seconds
+
+
+async def drain(service: Service) -> None:
+    """For a service that refuses new work. Its port must stay open until this returns."""
+    if count := service.engine.load or service.open_requests:
+        log.info("finishing %s; signal again to stop at once", show_requests(count))
+    while service.open_requests or service.backlog.running:
+        await asyncio.sleep(TICK)
+    await wait_for_fetches(service.backlog)
+
+
+async def wait_for_fetches(backlog: Backlog) -> None:
+    """Results are kept in memory, so they end with the process. A client may also never come back."""
+    if not backlog:
+        return
+    seconds = backlog.grace
+    log.info(
+        "waiting up to %.0f s for %s to be fetched; a signal ends the wait", seconds, show_results(backlog)
+    )
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            while backlog:
+                await asyncio.sleep(TICK)
+
+
+def show_results(backlog: Backlog) -> str:
+    return f"{len(backlog)} background result{'s' * (len(backlog) != 1)}"
