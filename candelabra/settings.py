@@ -1,4 +1,4 @@
-"""What the command line decided. The main process hands the same settings to every rank."""
+"""What the command line decided. The main process hands the same settings to every rank, less the keys."""
 
 from typing import Any, Literal
 

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 from dataclasses import asdict, astuple
 from itertools import product
 from statistics import median
@@ -10,7 +11,7 @@ from rich.console import Console
 from rich.progress import track
 from rich.table import Table
 
-from candelabra.cli import values
+from candelabra.cli import keys, values
 from candelabra.cli.load import Client, Figures
 
 HEADINGS = (
@@ -27,12 +28,15 @@ def add_bench_flags(parser: argparse.ArgumentParser) -> None:
     add("--reply-tokens", type=values.positive, default=128, metavar="128")
     add("--rounds", type=values.positive, default=3, metavar="3", help="each figure is their median")
     add("--model", help="default: the first that the server lists")
-    add("--api-key")
+    key = parser.add_mutually_exclusive_group().add_argument
+    about = "default for a server on this machine: $CANDELABRA_API_KEY or $VLLM_API_KEY"
+    key("--api-key", dest="keys", type=keys.single, metavar="KEY", help=about)
+    key("--api-key-file", dest="keys", type=keys.in_file, metavar="FILE", help="its first key is sent")
     add("--json", action="store_true", help="print JSON in place of the table")
 
 
 def bench(args: argparse.Namespace) -> None:
-    client, console = Client(args.url, args.model, args.api_key), Console(stderr=True)
+    client, console = Client(args.url, args.model, _key(args)), Console(stderr=True)
     client.measure(1, 8, 2)  # a server's first request may be slow
     rounds: dict[tuple[int, int], list[Figures]] = {
         case: [] for case in product(args.prompt_tokens, args.streams)
@@ -57,6 +61,13 @@ def bench(args: argparse.Namespace) -> None:
 
 def medians(rounds: list[Figures]) -> Figures:
     return Figures(*map(median, zip(*map(astuple, rounds), strict=True)))
+
+
+def _key(args: argparse.Namespace) -> str | None:
+    """The variables hold the key of this machine's server, which nobody else's server should be sent."""
+    is_local = re.match(r"https?://(localhost|127(\.\d+){3}|0\.0\.0\.0|\[::1?\])(:\d+)?(/|$)", args.url)
+    variables = {name: text for name, text in keys.take_variables().items() if text and is_local}
+    return next(iter(args.keys or keys.from_variables(variables)), None)
 
 
 def _counts(text: str) -> list[int]:

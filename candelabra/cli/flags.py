@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 from candelabra import hub
-from candelabra.cli import values, vllm
+from candelabra.cli import keys, values, vllm
 from candelabra.errors import CandelabraError
 from candelabra.files import read_json
 from candelabra.limits import USUAL_DRAFTS
@@ -82,9 +82,10 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help="for /v1/models; any name is served",
     )
-    add(
-        "--api-key", type=values.key, nargs="+", action="extend", default=[], metavar="KEY", help="demand one"
-    )
+    about = "demand one of these (default: $CANDELABRA_API_KEY or $VLLM_API_KEY)"
+    add("--api-key", type=keys.listed, nargs="+", action="extend", default=[], metavar="KEY", help=about)
+    about = "the same, with a key on each line"
+    add("--api-key-file", type=keys.in_file, action="append", default=[], metavar="FILE", help=about)
     add(
         "--allowed-origins",
         type=values.origins,
@@ -105,6 +106,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def make_settings(args: argparse.Namespace) -> Settings:
     """`model` is still a hub name if that is what the user gave."""
+    api_keys = keys.server_keys(args)  # before anything can start a process
     model = name = args.model or args.named
     if model and hub.is_hub_name(model):
         vllm.finish(args, lambda: read_json(hub.download(model, weights=False) / "config.json"))
@@ -152,7 +154,7 @@ def make_settings(args: argparse.Namespace) -> Settings:
         host=args.host,
         port=args.port,
         ui=args.ui_server,
-        api_keys=tuple(args.api_key),
+        api_keys=api_keys,
         allowed_origins=tuple(args.allowed_origins),
         aliases=tuple(aliases),
         chat_template=args.chat_template,

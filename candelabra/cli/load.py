@@ -49,9 +49,7 @@ class Client:
         if not url.startswith(("http://", "https://")):
             raise CandelabraError(f"{url!r} is not a URL such as http://127.0.0.1:8000")
         self._url = url.rstrip("/").removesuffix("/v1") + "/v1"
-        self._headers = {"Content-Type": "application/json"} | (
-            {"Authorization": f"Bearer {key}"} if key else {}
-        )
+        self._key = key
         self.model = model or self._first_model()
 
     def measure(self, streams: int, prompt_tokens: int, reply_tokens: int) -> Figures:
@@ -108,13 +106,17 @@ class Client:
 
     def _fetch(self, path: str, body: bytes | None = None) -> list[tuple[float, bytes]]:
         try:
-            with urllib.request.urlopen(
-                urllib.request.Request(self._url + path, body, self._headers)
-            ) as reply:
+            request = urllib.request.Request(self._url + path, body, {"Content-Type": "application/json"})
+            if self._key:  # a header holds bytes, and a redirect must not take the key to another server
+                key = self._key.encode(errors="surrogateescape").decode("latin-1")
+                request.add_unredirected_header("Authorization", f"Bearer {key}")
+            with urllib.request.urlopen(request) as reply:
                 return [(time.perf_counter(), line) for line in reply]
         except urllib.error.HTTPError as error:
-            text = error.read(300).decode(errors="replace")
-            raise CandelabraError(f"{self._url}{path} answered {error.code}: {text}") from None
+            text = error.read(4096).decode(errors="replace")
+            text = text.replace(self._key, "KEY") if self._key else text  # some servers repeat a wrong one
+            advice = ". Give a key with --api-key or --api-key-file" * (error.code == 401 and not self._key)
+            raise CandelabraError(f"{self._url}{path} answered {error.code}: {text[:300]}{advice}") from None
         except (OSError, HTTPException, ValueError) as error:
             raise CandelabraError(f"cannot reach {self._url}: {getattr(error, 'reason', error)}") from None
 

@@ -10,6 +10,7 @@ from candelabra.cli.bench import add_bench_flags, bench
 from candelabra.cli.card_check import add_run_flags, run_on_cards
 from candelabra.cli.check import add_check_flags, check, without_weights
 from candelabra.cli.flags import add_flags, idle_flags, make_settings
+from candelabra.cli.parser import Parser
 from candelabra.cli.serve import serve
 from candelabra.errors import CandelabraError
 from candelabra.settings import Settings
@@ -23,11 +24,6 @@ ABOUT = {
 }
 
 
-class Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        self.exit(2, f"error: {message} (see {self.prog} --help)\n")
-
-
 def main() -> NoReturn:
     words = sys.argv[1:]
     command = words.pop(0) if words and words[0] in ABOUT else "serve"
@@ -37,7 +33,7 @@ def main() -> NoReturn:
         add_check_flags(parser)
         add_run_flags(parser)
     (add_bench_flags if command == "bench" else add_flags)(parser)
-    args = parser.parse_args(words)
+    args = parser.read(words)
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
     log.setLevel(logging.DEBUG if getattr(args, "verbose", False) else logging.INFO)
     try:

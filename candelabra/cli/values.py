@@ -68,12 +68,6 @@ def factor(text: str) -> float:
     return float(text)
 
 
-def key(text: str) -> str:
-    if not text.strip():  # as when a shell variable is not set
-        raise ArgumentTypeError("the key is empty")
-    return text
-
-
 def json_object(text: str) -> dict[str, Any]:
     try:
         value = json.loads(text)

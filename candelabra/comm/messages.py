@@ -3,6 +3,7 @@
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from candelabra.settings import Settings
 
@@ -24,6 +25,9 @@ class Launch(Struct):
     rank: int
     directory: str  # private; holds the channel's socket and the collectives' rendezvous
     link: Link | None = None  # in place of the directory
+
+    def __post_init__(self) -> None:
+        self.settings = replace(self.settings, api_keys=())  # only the main process answers clients
 
 
 class Constraint(Struct, frozen=True, kw_only=True):
@@ -83,6 +87,7 @@ class Admit(Struct):
     reply: list[int]  # so far
     stop_tokens: frozenset[int] = frozenset()
     images: list[Image] = []
+    owner: bytes = b""  # what a rank learns from one owner's text, it applies to no other's
 
 
 class Advance(Struct, array_like=True):

@@ -1,0 +1,84 @@
+"""Where API keys come from. No message made here holds one."""
+
+import argparse
+import json
+import logging
+import os
+import re
+from argparse import ArgumentTypeError
+from contextlib import suppress
+from pathlib import Path
+
+from candelabra.errors import CandelabraError
+from candelabra.files import read_text
+
+log = logging.getLogger("candelabra")
+
+
+def listed(text: str) -> list[str]:
+    """One key, or several: with commas or line breaks between them, or as a JSON list."""
+    with suppress(ValueError):
+        if isinstance(items := json.loads(text), list) and all(isinstance(item, str) for item in items):
+            return _usable(items)
+    return _usable(re.split(r"[,\n]", text))
+
+
+def single(text: str) -> list[str]:
+    return _usable([text])
+
+
+def in_file(name: str) -> list[str]:
+    """One key on each line. A comment is no key, as anyone could guess it."""
+    path = Path(os.path.expanduser(name))
+    if not os.path.exists(path):  # its name is not shown, in case it is the key itself
+        raise ArgumentTypeError("no such file can be found")
+    try:
+        lines = read_text(path).split("\n")
+        return _usable([line for line in lines if not _trimmed(line).startswith("#")])
+    except CandelabraError as error:
+        raise ArgumentTypeError(str(error)) from None
+    except ArgumentTypeError as error:
+        raise ArgumentTypeError(f"{path}: {error}") from None
+
+
+# The first that holds a key counts. vLLM takes its variable whole, so its clients hold any comma in it.
+VARIABLES = {"CANDELABRA_API_KEY": listed, "VLLM_API_KEY": single}
+
+
+def take_variables() -> dict[str, str]:
+    """Those that are set. They leave the environment, so that no process that we start inherits them."""
+    return {name: os.environ.pop(name) for name in VARIABLES if name in os.environ}
+
+
+def from_variables(variables: dict[str, str]) -> list[str]:
+    """A variable that is set but empty is usually a secret that failed to arrive, so that is an error."""
+    if not variables:
+        return []
+    name = max(variables, key=lambda name: bool(_trimmed(variables[name])))
+    try:
+        keys = VARIABLES[name](variables[name])
+    except ArgumentTypeError as error:
+        raise CandelabraError(f"{name}: {error}. Give it a key, or unset it to use none") from None
+    log.info("using %d API key%s from %s", len(keys), "s" * (len(keys) != 1), name)
+    return keys
+
+
+def server_keys(args: argparse.Namespace) -> tuple[str, ...]:
+    """As in vLLM, flags replace the variables: a key that was left in a shell must not open a server."""
+    variables = take_variables()
+    keys = [key for keys in (*args.api_key, *args.api_key_file) for key in keys]
+    return tuple(dict.fromkeys(keys or from_variables(variables)))
+
+
+def _usable(texts: list[str]) -> list[str]:
+    keys = [key for text in texts if (key := _trimmed(text))]
+    if not keys:  # as when a shell variable is not set
+        raise ArgumentTypeError("the key is empty")
+    if any(re.search(r"[\x00-\x1f\x7f]", key) for key in keys):
+        raise ArgumentTypeError("a key holds a control character, which no HTTP header can carry")
+    return keys
+
+
+def _trimmed(text: str) -> str:
+    """HTTP drops the spaces around a header's value. A byte-order mark comes along with `$(cat FILE)`."""
+    return text.strip(" \t\r\n\ufeff")
