@@ -5,7 +5,7 @@ import asyncio
 import httpx
 import pytest
 
-from candelabra.api import template
+from candelabra.api import access, template
 from candelabra.api.app import create_app
 from candelabra.api.history import Fitter
 from candelabra.api.service import Service
@@ -16,6 +16,12 @@ from tests.api.dialects import HELLO
 from tests.api.fake import FakeEngine
 
 STRANGER = "http://stranger.example:8000"
+
+
+@pytest.fixture(autouse=True)
+def machine_name(monkeypatch):
+    monkeypatch.setattr("socket.getfqdn", lambda: "gpu.corp.example")
+    access.machine_names.cache_clear()
 
 
 def answer(headers, **settings):
@@ -41,15 +47,23 @@ def answer(headers, **settings):
         "host.docker.internal:8000",
         "llm",
         "a.localhost",
+        "gpu.lan:8000",
+        "gpu.local",
+        "gpu.home.arpa",
+        "GPU.corp.example:8000",
     ],
 )
-def test_the_names_of_this_machine_work_on_any_port(host):
-    assert answer({"host": host}).status_code == 200
-    assert answer({"host": host, "origin": f"http://{host}"}).status_code == 200
+@pytest.mark.parametrize("bound_to", ["127.0.0.1", "0.0.0.0"])
+def test_the_names_of_this_machine_work_on_any_port(host, bound_to):
+    assert answer({"host": host}, host=bound_to).status_code == 200
+    assert answer({"host": host, "origin": f"http://{host}"}, host=bound_to).status_code == 200
 
 
-@pytest.mark.parametrize("name", ["stranger.example", "localhost.example", "127.0.0.1.example", "a.example."])
-@pytest.mark.parametrize("bound_to", ["127.0.0.1", "localhost"])
+@pytest.mark.parametrize(
+    "name",
+    ["stranger.example", "localhost.example", "127.0.0.1.example", "a.example.", "gpu.example", "a.plan"],
+)
+@pytest.mark.parametrize("bound_to", ["127.0.0.1", "localhost", "0.0.0.0"])
 def test_a_name_that_was_pointed_at_this_machine_is_refused(name, bound_to):
     headers = {"host": f"{name}:8000", "origin": f"http://{name}:8000", "sec-fetch-site": "same-origin"}
     refusal = answer(headers, host=bound_to)
@@ -57,16 +71,36 @@ def test_a_name_that_was_pointed_at_this_machine_is_refused(name, bound_to):
 
 
 @pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({"user-agent": "Mozilla/5.0 (X11; Linux x86_64; rv:140.0) Gecko/20100101 Firefox/140.0"}, 403),
+        ({"user-agent": "Mozilla/5.0 (Macintosh) AppleWebKit/537.36 (KHTML, like Gecko) Chrome/140.0"}, 403),
+        ({"user-agent": "disguised", "origin": STRANGER}, 403),
+        ({"user-agent": "disguised", "sec-fetch-site": "same-origin"}, 403),
+        ({"user-agent": "curl/8.5.0"}, 200),
+        ({"user-agent": "node", "sec-fetch-mode": "cors"}, 200),
+        ({"user-agent": "Mozilla/5.0 (Windows NT 10.0; en-US) PowerShell/7.4.0"}, 200),
+    ],
+)
+def test_on_an_open_address_only_browsers_need_a_local_name(headers, status):
+    assert answer({"host": "stranger.example:8000"} | headers, host="0.0.0.0").status_code == status
+
+
+@pytest.mark.parametrize(
     "settings",
     [
-        {"host": "0.0.0.0"},
         {"api_keys": ("key",)},
         {"allowed_origins": (STRANGER,)},
         {"allowed_origins": ("*",)},
     ],
 )
 def test_a_public_name_works_once_the_server_is_told(settings):
-    assert answer({"host": "stranger.example", "x-api-key": "key"}, **settings).status_code == 200
+    assert (
+        answer(
+            {"host": "stranger.example", "x-api-key": "key", "sec-fetch-site": "none"}, **settings
+        ).status_code
+        == 200
+    )
 
 
 @pytest.mark.parametrize("origin", [STRANGER, "null", "http://127.0.0.1:3000"])
