@@ -192,3 +192,21 @@ def test_a_short_soak():
     outcome = soak.soak(requests=120, rounds=2, faults=2, seed=0)
     assert outcome.problems == []
     assert len(outcome.recoveries) == 4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("cause", "comes"), [("signal", False), ("failure", True)])
+def test_a_stopping_server_waits_for_a_finished_result_to_be_fetched(llama, cause, comes):
+    with serve(llama, "--max-restarts", 0) as server:
+        body = {"input": "Hi", "background": True, "max_output_tokens": 3}
+        path = "/v1/responses/" + HTTP.post(f"{server.url}/v1/responses", json=body).json()["id"]
+        wait_until(lambda: server.metrics()["vllm:request_success_total"], "the result")
+        server.process.terminate() if cause == "signal" else server.ranks()[0].kill()
+        server.wait_for_log("waiting up to 30 s for 1 background result")
+        if comes:
+            assert server.get(path).json()["status"] in ("completed", "incomplete")
+        else:
+            server.process.terminate()
+        assert server.process.wait(300) == (cause == "failure")
+        assert ("1 background result that no client has fetched" in server.log()) != comes
+        assert "Traceback" not in server.log()
