@@ -24,7 +24,10 @@ FORMATS = "PNG", "JPEG", "WEBP", "GIF"
 MOST_PIXELS = 8192 * 8192  # before scaling; a small file can claim any size
 MOST_ASPECT = 200
 CACHE_BYTES = 256 << 20
+HEADER = 1 << 17  # characters of a URL; a photo's EXIF data comes before its size
 DATA_URL = re.compile(r"data:([^,]{0,200});base64,", re.IGNORECASE)
+
+Name = tuple[bytes, bytes]  # the owner, and the URL's hash
 
 warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # our own limit is lower
 
@@ -54,24 +57,27 @@ class Scale(Struct, frozen=True):
 
 
 class Pictures:
-    """An agent sends its images again at each turn, so the latest are kept."""
+    """An agent sends its images again at each turn, so the latest are kept.
+
+    Each owner has its own copy, or the time that a request takes would tell who else has sent an image.
+    """
 
     def __init__(self, scale: Scale) -> None:
         self._scale = scale
-        self._kept: OrderedDict[bytes, Picture] = OrderedDict()  # by the URL's hash, least recent first
+        self._kept: OrderedDict[Name, Picture] = OrderedDict()  # least recent first
         self._size = 0
         self._keeping = threading.Lock()
         self._decoding = threading.Semaphore(2)  # the largest image takes most of a gigabyte meanwhile
 
     def count_tokens(self, url: str) -> int:
         """Only the header is read."""
-        if picture := self._find(_hash(url.encode())):
-            return picture.rows * picture.columns
-        with _opened(url) as image:
+        with suppress(RequestError), _opened(url[:HEADER]) as image:
+            return math.prod(self._scale.grid(image.height, image.width))
+        with _opened(url) as image:  # the header is longer, or the format's reader wants the whole file
             return math.prod(self._scale.grid(image.height, image.width))
 
-    def read(self, url: str) -> Picture:
-        name = _hash(url.encode())
+    def read(self, url: str, owner: bytes = b"") -> Picture:
+        name = owner, _hash(url.encode())
         if picture := self._find(name):
             return picture
         with self._decoding, _opened(url) as file:
@@ -82,13 +88,13 @@ class Pictures:
         self._keep(name, picture)
         return picture
 
-    def _find(self, name: bytes) -> Picture | None:
+    def _find(self, name: Name) -> Picture | None:
         with self._keeping:
             if name in self._kept:
                 self._kept.move_to_end(name)
             return self._kept.get(name)
 
-    def _keep(self, name: bytes, picture: Picture) -> None:
+    def _keep(self, name: Name, picture: Picture) -> None:
         with self._keeping:
             self._size += len(picture.pixels) * (name not in self._kept)
             self._kept[name] = picture

@@ -97,7 +97,7 @@ class Vision:
         )
 
     def read(self, image: Unread, owner: bytes) -> tuple[Image, Picture]:
-        picture = self._pictures.read(image.url)
+        picture = self._pictures.read(image.url, owner)
         return Image(image.start, picture.rows, picture.columns), picture
 
 

@@ -5,10 +5,15 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
 
-from candelabra.comm.messages import SAMPLE, Advance, StepResult
+from candelabra.comm.messages import NOT_FINITE, SAMPLE, Advance, StepResult
 from candelabra.daemon.row import Row
 from candelabra.daemon.sampler import Answers
 from candelabra.ops.operands import REJECTED
+
+FP16_OVERFLOW = (
+    "the model's logits are not finite: an activation has probably passed 65,504, the most that fp16 holds. "
+    "Start the server with --dtype bfloat16 on a card from sm_80 on, or else with --cpu or another model"
+)
 
 
 @dataclass(slots=True)
@@ -27,9 +32,12 @@ class Part:
 
 
 class Flight:
-    def __init__(self, number: int, parts: list[Part], answers: Answers, started: float | None) -> None:
+    def __init__(
+        self, number: int, parts: list[Part], answers: Answers, started: float | None, is_fp16: bool
+    ) -> None:
         """`started` is None if the step's duration would say nothing about the cost of decoding."""
         self._number, self._parts, self._answers, self._started = number, parts, answers, started
+        self._is_fp16 = is_fp16
         self.drafted = any(part.drafts for part in parts)
         self.done = answers.done
         self._errors = {part.row.index: part.row.error for part in parts if part.row.error}
@@ -52,6 +60,8 @@ class Flight:
             for token, logprobs in own:
                 result.tokens.append(token)
                 result.logprobs.append(logprobs)
+                if token == NOT_FINITE and self._is_fp16:
+                    result.errors[part.row.index] = FP16_OVERFLOW
         return result
 
     def settle(self) -> None:

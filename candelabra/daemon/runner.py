@@ -6,7 +6,7 @@ result decides what to queue. While it waits, the device is then busy drafting, 
 
 import time
 from collections.abc import Iterator
-from functools import partial
+from functools import lru_cache, partial
 
 import torch
 from torch import Tensor
@@ -27,6 +27,7 @@ from candelabra.models.vision import Overlay
 from candelabra.ops.interface import Program
 
 ROOM_FOR_DRAFTS = 32  # a decode step may have this many tokens, however few sequences are allowed
+OWNERS = 4096  # the latest, whose odds for lookup drafts are remembered
 
 
 class Runner:
@@ -55,7 +56,8 @@ class Runner:
         self.images = Images(ops, model.tower, limits.image_tokens, tokens) if model.tower else None
         self._drafter = model.mtp and Drafter(model, self.sampler.tables, self._page_table, self._slots)
         self._rows: dict[int, Row] = {}
-        self._odds = Odds()
+        # A reply counts its drafts, so shared odds would tell it how repetitive the text of others was.
+        self._odds_of = lru_cache(OWNERS)(lambda owner: Odds())
         self._unsettled: Flight | None = None
         self.allocate_cache(0, 0)
 
@@ -97,7 +99,8 @@ class Runner:
         for part in parts:
             part.row.position, part.row.last, part.row.folds = part.start + len(part.tokens), None, 0
         typical = decoding and not step.admits and (len(spans) > len(parts) or not passes)
-        self._unsettled = Flight(step.number, parts, answers, started if typical else None)
+        is_fp16 = self.ops.dtype == torch.float16
+        self._unsettled = Flight(step.number, parts, answers, started if typical else None, is_fp16)
         return self._unsettled
 
     def decode(self, bucket: int, drafting: bool = False) -> Program:
@@ -161,7 +164,7 @@ class Runner:
 
     def _prepare(self, step: Step) -> None:
         for admit in step.admits:
-            lookup = Lookup(admit.prompt + admit.reply, self._odds, self._lookups)
+            lookup = Lookup(admit.prompt + admit.reply, self._odds_of(admit.owner), self._lookups)
             self._rows[admit.row] = Row(admit, self._guides, lookup)
             self._slots[admit.row].fill_(admit.slot)
             self.sampler.admit(admit)

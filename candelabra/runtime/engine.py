@@ -8,7 +8,7 @@ from typing import NamedTuple, NoReturn
 
 from msgspec.structs import astuple
 
-from candelabra.comm.messages import Capacity, Heartbeat, Ready, StepResult
+from candelabra.comm.messages import NOT_FINITE, Capacity, Heartbeat, Ready, StepResult
 from candelabra.errors import CandelabraError
 from candelabra.limits import USUAL_DRAFTS
 from candelabra.runtime.launcher import Ranks
@@ -166,6 +166,8 @@ class Engine:
             queue.put_nowait(output)
             if not output.error:
                 metrics.token(seq, timing, now)
+            elif NOT_FINITE in result.tokens:  # the remedy is the operator's, who does not see the reply
+                log.warning("a request failed: %s", output.error)
             if queue.qsize() > MOST_UNREAD and not seq.done:
                 self._fail(seq, f"the client has left {MOST_UNREAD} tokens unread")
         if drafted := sum(result.drafted):

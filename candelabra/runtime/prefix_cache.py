@@ -27,6 +27,7 @@ class Page:
     children: list["Page"] = field(default_factory=list)  # sorted by their tokens
     snapshots: dict[Tokens, int] = field(default_factory=dict)  # slots, by how far past the page they are
     holders: int = 0
+    finite: bool = False  # finite logits were computed from it, so it holds no NaN
 
     def nearest_child(self, tokens: Tokens) -> tuple["Page | None", int]:
         """The child that agrees longest with these tokens, and for how many. It sorts next to them."""
@@ -150,9 +151,32 @@ class PrefixCache:
         self._clock += 1
         self._snapshots[slot] = Snapshot(page, tail, self._slots * log2(length), self._clock)
 
-    def forget(self) -> None:
-        """Nothing published so far will be found again. Its memory comes back as it ages."""
-        self._root = Page(0)
+    def mark_finite(self, page: Page | None) -> None:
+        """Finite logits have been computed from this full page, and so from those before it."""
+        while page and not page.finite:
+            page.finite, page = True, page.parent
+
+    def forget(self, tokens: Sequence[int]) -> None:
+        """These tokens gave logits that were not finite. What may hold their NaN will not be found again.
+
+        NaN spreads to earlier tokens of its chunk, so it could fail a request that only starts alike. Pages
+        known to be finite stay, as do all other branches. The memory of the rest comes back as it ages.
+        """
+        page, start = self._root, 0
+        while True:
+            child, common = page.nearest_child(tuple(tokens[start : start + PAGE]))
+            if not (child and common == PAGE and child.finite):
+                break
+            page, start = child, start + PAGE
+        rest = tuple(tokens[start : start + PAGE])
+        # A page that agrees only in part may have been copied from, so it is under suspicion too.
+        for child in [child for child in page.children if child.tokens[:1] == rest[:1] and not child.finite]:
+            _unlink(child)
+            child.parent = Page(0, children=[child])
+        for tail in [tail for tail in page.snapshots if tail and tail == rest[: len(tail)]]:
+            slot = page.snapshots.pop(tail)
+            del self._snapshots[slot]
+            self._free_slots.append(slot)
 
     @staticmethod
     def _last_snapshot(path: list[Page], tokens: Sequence[int], shared: int) -> tuple[int, int | None]:

@@ -20,7 +20,7 @@ class Picture(Struct, frozen=True):
 
 class Request(Struct, frozen=True, kw_only=True):
     prompt: list[int]
-    owner: bytes = b""  # only requests of one owner share cached or running work
+    owner: bytes = b""  # a digest; only requests of one owner share cached or running work
     sampling: Sampling = Sampling()
     max_tokens: int | None = None  # at least 1; the context's end limits it too
     stop_tokens: frozenset[int] = frozenset()

@@ -5,10 +5,11 @@ The oldest sequence is served first and preempted last, and one always fits alon
 
 from collections import deque
 from itertools import islice
+from typing import NamedTuple
 
 from candelabra.comm.messages import NOT_FINITE, SAMPLE, Advance, Capacity, Step, StepResult
 from candelabra.limits import NULL, PAGE
-from candelabra.runtime.prefix_cache import Hit, PrefixCache, common_length
+from candelabra.runtime.prefix_cache import Hit, Page, PrefixCache, common_length
 from candelabra.runtime.prices import Prices
 from candelabra.runtime.request import Output, Request
 from candelabra.runtime.sequence import Sequence
@@ -18,6 +19,14 @@ DEPTH = 2  # steps in flight: the next is queued while one runs
 NEIGHBOURS = 8  # earlier prompts that a new one is compared with
 
 
+class Sent(NamedTuple):
+    """A sequence's share of a step that is in flight."""
+
+    seq: Sequence
+    advance: Advance
+    last_page: Page | None  # the last full one that the step reads and that others can find
+
+
 class Scheduler:
     def __init__(self, capacity: Capacity, prefix_cache: bool = True, drafts: int = 0) -> None:
         self.waiting: deque[Sequence] = deque()
@@ -25,7 +34,7 @@ class Scheduler:
         self.preemptions = 0
         self.prices = Prices()
         self._caching, self._drafts = prefix_cache, drafts
-        self._in_flight: deque[list[tuple[Sequence, Advance]]] = deque()
+        self._in_flight: deque[list[Sent]] = deque()
         self.resize(capacity)
 
     def rewind(self) -> list[Sequence]:
@@ -33,7 +42,7 @@ class Scheduler:
 
         A GPU's faults surface late, so every unfinished step is under suspicion.
         """
-        suspects = {seq for work in self._in_flight for seq, _ in work}
+        suspects = {sent.seq for work in self._in_flight for sent in work}
         for seq in suspects:
             seq.accuse(alone=len(suspects) == 1)
         self.waiting.extendleft(reversed(self.running))
@@ -83,7 +92,6 @@ class Scheduler:
         step, self._next = self._next, Step(self._next.number + 1, [], [], [], [])
         step.advances = [advance for _, advance in work]
         step.price = self.prices.quote(len(work))
-        self._in_flight.append(work)
         for seq, _ in work:
             if seq.replying and seq.computed - seq.published <= PAGE:
                 continue  # a reply is published a page at a time, and the rest when it stops
@@ -92,6 +100,7 @@ class Scheduler:
                 slot = self.cache.take_slot()
                 self._next.slot_copies.append((seq.slot, slot))
                 self.cache.keep_snapshot(slot, seq.pages, seq.tokens, seq.computed)
+        self._in_flight.append([Sent(seq, advance, seq.last_shared_page) for seq, advance in work])
         return step
 
     def complete(self, result: StepResult) -> list[tuple[Sequence, Output]]:
@@ -99,19 +108,21 @@ class Scheduler:
         self.prices.observe(result)
         outputs, end = [], 0
         work = zip(self._in_flight.popleft(), result.drafted, result.accepted, strict=True)
-        for (seq, advance), drafted, accepted in work:
+        for (seq, advance, last_page), drafted, accepted in work:
             start, end = end, end + len(advance.targets) + accepted
             if seq.done:
                 continue
             tokens, error = result.tokens[start:end], result.errors.get(advance.row)
             if NOT_FINITE in tokens:
-                error = "the model's logits are not finite"
+                error = error or "the model's logits are not finite"
             if error:
                 self.end(seq)
                 if NOT_FINITE in tokens:
-                    self.cache.forget()  # the sequence may have published NaN
+                    self.cache.forget(seq.tokens)
                 outputs.append((seq, Output(token=0, finish="error", error=error)))
                 continue
+            if tokens:
+                self.cache.mark_finite(last_page)
             sampled = start + len(advance.targets)
             if advance.targets[-1:] == [SAMPLE]:
                 seq.settle(advance.drafts, drafted, accepted)

@@ -11,9 +11,12 @@ MARK_EVERY = 8192  # tokens between the snapshots of a long prompt
 class Sequence:
     def __init__(self, request: Request, max_model_len: int) -> None:
         self.request = request
-        self.tokens = list(request.prompt)
+        self.tokens = list(request.prompt)  # as the cache knows them; the ranks get `request.prompt`
         for image, picture in request.images:  # prefixes part here unless the images are the same
             self.tokens[image.start] = picture.key
+        # The owner is made a part of the first token, so two owners have no prefix in common. Whatever
+        # compares tokens, be it for pages, snapshots or a leader, thereby keeps them apart.
+        self.tokens[0] = self.tokens[0] << 8 * len(request.owner) | int.from_bytes(request.owner)
         self.limit = min(max_model_len, len(self.tokens) + (request.max_tokens or max_model_len))
         self.unseen = 0  # tokens whose sampling is scheduled and has not come back
         self.done = False
@@ -47,6 +50,12 @@ class Sequence:
     def replying(self) -> bool:
         """Whether it is being fed tokens that have not come back yet, and so is past all its marks."""
         return self.computed > len(self.tokens)
+
+    @property
+    def last_shared_page(self) -> Page | None:
+        """The last of its full pages that is both published and in the ranks' table."""
+        count = min(self.published // PAGE, self.synced)
+        return self.pages[count - 1] if count else None
 
     @property
     def suspect(self) -> bool:
@@ -91,7 +100,14 @@ class Sequence:
         reply = self.tokens[len(request.prompt) :]
         images = [image for image, _ in request.images]
         return Admit(
-            self.row, self.slot, request.sampling, request.prompt, reply, request.stop_tokens, images
+            self.row,
+            self.slot,
+            request.sampling,
+            request.prompt,
+            reply,
+            request.stop_tokens,
+            images,
+            request.owner,
         )
 
     def images_ahead(self, count: int) -> list[tuple[Image, Picture]]:

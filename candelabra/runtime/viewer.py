@@ -6,7 +6,7 @@ from candelabra.runtime.sequence import Sequence
 
 class Viewer:
     def __init__(self) -> None:
-        self._held: int | None = None  # the picture's key
+        self._held: tuple[bytes, int] | None = None  # its owner, and the picture's key
         self._reader: tuple[Sequence, int] | None = None  # the last one to be in it, and where it ends there
         self._wanted = False
 
@@ -21,7 +21,11 @@ class Viewer:
         reader, end = self._reader or (seq, 0)
         busy = reader is not seq and reader.computed < end
         for image, picture in seq.images_ahead(count):
-            if reader is seq and picture.key == self._held and image.start < seq.computed:
+            if (
+                reader is seq
+                and self._held == (seq.request.owner, picture.key)
+                and image.start < seq.computed
+            ):
                 continue
             if busy or self._wanted:
                 self._wanted = True
@@ -32,8 +36,9 @@ class Viewer:
         """For a sequence that is about to advance by `count` tokens."""
         looks = []
         for image, picture in seq.images_ahead(count):
-            looks.append(Look(seq.row, image, None if picture.key == self._held else picture.pixels))
-            self._held, self._reader = picture.key, (seq, image.end)
+            wanted = seq.request.owner, picture.key
+            looks.append(Look(seq.row, image, None if wanted == self._held else picture.pixels))
+            self._held, self._reader = wanted, (seq, image.end)
         return looks
 
     def leave(self, seq: Sequence) -> None:

@@ -155,6 +155,21 @@ def test_recent_images_are_not_decoded_again(monkeypatch):
     assert read(b) == second != first
 
 
+def test_an_image_is_decoded_once_for_each_owner(seeing, send, dialect):
+    for salt in "aba":
+        assert send(user(content(dialect, URL)), cache_salt=salt).status_code == 200
+    first, other, again = (request.images[0][1] for request in seeing.engine.requests[-3:])
+    assert first is again and first is not other and first == other
+
+
+@pytest.mark.parametrize("header", [30, 200, 1 << 17])
+def test_tokens_are_counted_however_long_the_header_is(monkeypatch, header):
+    monkeypatch.setattr(images, "HEADER", header)
+    for url in map(data_url, FILES.values()):
+        picture = Pictures(SCALE).read(url)
+        assert Pictures(SCALE).count_tokens(url) == picture.rows * picture.columns
+
+
 def test_images_stand_where_they_were_sent(seeing, send, dialect):
     other = data_url(noise(64, 96), "jpeg")
     asked = user(content(dialect, "Compare <|image_pad|>", URL, other, "Well?"))

@@ -16,6 +16,11 @@ def digest(tokens):
     return crc32(bytes(tokens))
 
 
+def entry(row, length):
+    """What a page or a slot holds after so many tokens. Reading one of another owner's is wrong too."""
+    return row.admit.owner, digest(row.tokens[:length])
+
+
 def next_token(tokens, seed):
     return digest([*tokens, seed]) % VOCAB
 
@@ -65,10 +70,10 @@ class Rank:
         end = start + len(advance.tokens)
         assert advance.tokens in ([LAST_SAMPLED], row.tokens[start:end])
         for position in range(start):
-            assert self._entries(row, position)[position % PAGE] == digest(row.tokens[: position + 1])
+            assert self._entries(row, position)[position % PAGE] == entry(row, position + 1)
         if self.capacity.slots:
-            assert not start or self.slots[row.admit.slot] == digest(row.tokens[: start - row.folds])
-            self.slots[row.admit.slot] = digest(row.tokens[:end])
+            assert not start or self.slots[row.admit.slot] == entry(row, start - row.folds)
+            self.slots[row.admit.slot] = entry(row, end)
         self.computed += end - start
 
         samples = advance.targets[-1:] == [SAMPLE]
@@ -88,9 +93,7 @@ class Rank:
             result.logprobs.append(None)
         for position in range(start, end + 2 * advance.drafts):  # rejected drafts leave rubbish
             right = position < end + row.folds
-            self._entries(row, position)[position % PAGE] = (
-                digest(row.tokens[: position + 1]) if right else None
-            )
+            self._entries(row, position)[position % PAGE] = entry(row, position + 1) if right else None
         result.drafted.append(drafted)
         result.accepted.append(row.folds)
 

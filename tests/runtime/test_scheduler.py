@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from candelabra.comm.messages import NOT_FINITE, Capacity, Sampling
+from candelabra.comm.messages import NOT_FINITE, Capacity, Sampling, StepResult
 from candelabra.limits import PAGE
 from candelabra.runtime.prefix_cache import common_length
 from candelabra.runtime.request import Request
@@ -214,6 +214,43 @@ def test_logits_that_are_not_finite_fail_one_request_and_are_not_cached():
     assert [output.finish for output in world.outputs[bad]] == ["error"]
     assert [output.finish for output in world.outputs[good]] == [None, None, "length"]
     assert world.serve(text(40, 0))[0].cached == 0
+
+
+def overflow(world, prompt, **options):
+    """Serve a prompt whose logits are not finite, and whose NaN reaches all that its last step writes."""
+    seq = world.scheduler.add(Request(prompt=prompt, max_tokens=1, **options))
+    while not seq.unseen:
+        world.receive()
+        [advance] = world.send().advances
+    for position in range(advance.start, len(prompt)):
+        world.rank.pages[world.rank.rows[seq.row].pages[position // PAGE]][position % PAGE] = None
+    world.rank.results[-1].tokens[-1] = NOT_FINITE
+    return seq
+
+
+@pytest.mark.parametrize("slots", [0, 16], ids=["attention", "hybrid"])
+def test_logits_that_are_not_finite_leave_other_conversations_cached(slots):
+    world, system = World(roomy(slots)), text(4 * PAGE, 0)
+    chats = [([*system, turn, *text(50, turn)], owner) for turn, owner in enumerate([b"a", b"a", b"b"])]
+    for prompt, owner in chats:
+        world.serve(prompt, owner=owner, marks=(len(system),))
+    bad = [*system, 5, *text(50, 5)]
+    for _ in range(2):  # clients retry
+        overflow(world, bad, owner=b"a")
+        world.drain()
+    assert [world.serve(prompt, owner=owner)[0].cached for prompt, owner in chats] == [len(bad) - 1] * 3
+    assert world.serve(bad[:-9], owner=b"a")[0].cached == len(system)
+
+
+@pytest.mark.parametrize("length", [10, 40, 3 * PAGE])
+def test_nan_that_an_aborted_request_left_in_the_cache_fails_only_one_more(length):
+    world, prompt = World(roomy()), text(length, 0)
+    world.scheduler.end(overflow(world, prompt))
+    world.drain()
+    heir = world.scheduler.add(Request(prompt=prompt, max_tokens=1))
+    step = world.scheduler.schedule()  # not run, as the rank would object to what it reads
+    world.scheduler.complete(StepResult(step.number, [NOT_FINITE], [None], [0], [0]))
+    assert heir.cached == length - 1 and world.serve(prompt)[0].cached == 0
 
 
 @given(

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from candelabra.ops.cuda.driver import Device
 from candelabra.ops.cuda.signature import Argument
+from candelabra.ops.fp16_range import check_range
 from candelabra.ops.weight import BITS, Kind, Weight, pack_fields, unpack_fields
 
 TILE = 16  # rows
@@ -88,6 +89,9 @@ def pack(device: Device, dtype: torch.dtype, parts: Sequence[Weight]) -> list[Pa
         # Permutations count as equal only if they are one tensor: a dry run cannot compare their contents.
         return w.kind, w.columns, w.group, w.tensors().keys(), id(w.perm)
 
+    for part in parts:
+        if part.kind == "plain":
+            check_range(part.codes, dtype, f"a matrix of {part.rows} x {part.columns}")
     return [_pack_run(device, dtype, list(run)) for _, run in groupby(parts, traits)]
 
 

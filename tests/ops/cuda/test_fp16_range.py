@@ -1,0 +1,69 @@
+"""A card before sm_80 computes in fp16, whose range is far smaller than a bf16 checkpoint's."""
+
+import pytest
+import torch
+
+from candelabra.errors import CandelabraError
+from candelabra.ops.cuda.backend import CudaOps
+from candelabra.ops.weight import Weight
+from testkit.emulator import Emulator
+from tests.e2e import emulated
+from tests.e2e.server import HTTP, serve
+from tests.models import small
+
+SMALL = "--max-num-batched-tokens", 64, "--max-num-seqs", 2, "--cache-memory", "32MiB"
+FLAGS = "--d", 0, "--dtype", "float16", "--disable-self-check", "--disable-cuda-graph", "--lookup", 0, *SMALL
+EMULATED = {"command": emulated.COMMAND, "env": emulated.ENVIRONMENT}
+
+
+@pytest.mark.parametrize("shape", [(16, 64), (3, 16, 64)], ids=["matrix", "experts"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_weight_that_fp16_cannot_hold_is_refused(shape, dtype, sign):
+    def pack(arch, value):
+        codes = torch.zeros(shape, dtype=dtype)
+        codes.view(-1)[-1] = sign * value
+        [packed] = CudaOps(Emulator(arch, 4)).pack(
+            [Weight("plain", torch.zeros_like(codes)), Weight("plain", codes)]
+        )
+        return sign * packed.codes.view(-1)[-1].item()
+
+    assert (pack(75, 65280), pack(80, 65536)) == (65280, 65536)
+    with pytest.raises(CandelabraError, match=r"6\.55e\+04.* fp16.*--dtype bfloat16"):
+        pack(75, 65536)
+
+
+@pytest.mark.slow
+def test_an_overflow_names_fp16_and_leaves_the_cache(tmp_path):
+    """Only the token 99 has a value in the first channel, which the first norm then blows up."""
+
+    def plant(tensors):
+        tensors["model.embed_tokens.weight"][:, 0] = 0
+        tensors["model.embed_tokens.weight"][99, 0] = 100
+        tensors["model.layers.0.input_layernorm.weight"][0] = 50_000
+
+    small.edit_tensors(small.plain(tmp_path, "llama").folder, plant)
+    with serve(tmp_path, *FLAGS, **EMULATED) as server:
+        good = [70] * 32 + [71] * 8
+        server.complete(good, max_tokens=1)
+        failure = HTTP.post(f"{server.url}/v1/completions", json={"prompt": [70] * 32 + [72, 73, 99]})
+        assert failure.status_code == 500
+        assert all(
+            words in text for words in ("fp16", "--dtype bfloat16") for text in (failure.text, server.log())
+        )
+        for prompt, cached in (good, 39), ([70] * 32 + [72, 73, 74], 32):
+            assert (
+                server.complete(prompt, max_tokens=1)["usage"]["prompt_tokens_details"]["cached_tokens"]
+                == cached
+            )
+
+
+@pytest.mark.slow
+def test_such_a_weight_ends_the_start(tmp_path):
+    name = "model.layers.1.self_attn.k_proj"
+    small.edit_tensors(
+        small.plain(tmp_path, "llama").folder, lambda tensors: tensors[f"{name}.weight"][3].fill_(1e6)
+    )
+    with serve(tmp_path, *FLAGS, ready=False, **EMULATED) as server:
+        assert server.process.wait(600) == 1
+        assert "has a weight of size 9.99e+05, but this GPU computes in fp16" in server.log()
