@@ -242,6 +242,13 @@ def test_logits_that_are_not_finite_leave_other_conversations_cached(slots):
     assert world.serve(bad[:-9], owner=b"a")[0].cached == len(system)
 
 
+def test_a_snapshot_that_may_hold_nan_is_not_resumed_once_its_tokens_are_cached_again():
+    world, prompt = World(roomy(slots=8)), text(12, 0)
+    overflow(world, prompt, marks=(6,))
+    world.drain()
+    assert [world.serve(prompt)[0].cached for _ in range(2)] == [0, 0]
+
+
 @pytest.mark.parametrize("length", [10, 40, 3 * PAGE])
 def test_nan_that_an_aborted_request_left_in_the_cache_fails_only_one_more(length):
     world, prompt = World(roomy()), text(length, 0)
