@@ -16,7 +16,8 @@ from candelabra.api.errors import error_response
 from candelabra.api.openai import extras
 from candelabra.api.openai.chat import chat_batch, chat_completions
 from candelabra.api.openai.chat_body import ChatBatchBody, ChatBody
-from candelabra.api.openai.completions import CompletionBody, completions
+from candelabra.api.openai.completion_body import CompletionBody
+from candelabra.api.openai.completions import completions
 from candelabra.api.openapi import openapi_routes
 from candelabra.api.page import page_routes
 from candelabra.api.process import fit_process

@@ -83,6 +83,7 @@ class Files:
     def matrix(self, module: str, *shape: int, bias: bool = False) -> Stored:
         tensors = Module(self.checkpoint, module, shape, self._dry)
         stored = formats.read(tensors, self._quantization)
+        stored = replace(stored, weight=replace(stored.weight, name=module))
         if not bias and not tensors.has("bias"):
             return stored
         values = tensors.tensor("bias", tensors.rows).float()

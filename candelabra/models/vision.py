@@ -17,6 +17,7 @@ from candelabra.models.loader import Loader
 from candelabra.models.sharding import span
 from candelabra.models.source import Source
 from candelabra.models.stored import ALL
+from candelabra.ops.fp16_range import check_range
 
 CHUNK = 2048  # patches
 FUSED = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]  # these never hold all the scores
@@ -191,6 +192,7 @@ class _Reader:
         values = weight.codes if weight.scales is None else weight.dequantize()
         if weight.perm is not None:  # -1 is padding
             values = values[:, weight.perm.argsort()[-columns:]]
+        check_range(values, self._dtype, module)
         return Linear(values, weight.bias)
 
     def outputs(self, whole: Linear, rows: slice) -> Linear:

@@ -29,6 +29,7 @@ class Weight:
     perm: Tensor | None = None  # [K] int32: column k multiplies x[perm[k]], or nothing where that is -1
     bias: Tensor | None = None  # [N] fp32; never on experts
     gain: Tensor | None = None  # [N] fp32: a global scale, kept by row so that parts can be joined
+    name: str = ""  # in the checkpoint, for messages
 
     @property
     def bits(self) -> int:

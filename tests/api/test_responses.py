@@ -92,10 +92,10 @@ def test_a_response_is_stored_unless_told_otherwise(agent, create, responses):
     assert responses.retrieve(kept.id) == responses.cancel(kept.id) == kept
     with pytest.raises(openai.NotFoundError):
         responses.retrieve(unkept.id)
-    with pytest.raises(openai.BadRequestError, match="no response") as caught:
+    with pytest.raises(openai.NotFoundError, match="no response") as caught:
         create(previous_response_id=unkept.id)
     assert caught.value.code == "previous_response_not_found"
-    with pytest.raises(openai.BadRequestError, match="no item"):
+    with pytest.raises(openai.NotFoundError, match="no item"):
         create([{"id": unkept.output[0].id}])
 
 

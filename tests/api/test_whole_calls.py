@@ -1,5 +1,6 @@
 """A call that is not whole never reaches a client as one to run."""
 
+import json
 import random
 
 import anthropic
@@ -10,7 +11,7 @@ from candelabra.api.conversation import past_call
 from candelabra.api.parsing.call_gate import CallGate
 from candelabra.api.parsing.pieces import blocks
 from candelabra.api.parsing.reply import ReplyParser, Rules
-from tests.api.dialects import HELLO, Clients, parsed, xml_call
+from tests.api.dialects import HELLO, Clients, body_for, parsed, xml_call
 from tests.api.fake import EOS, HANG, serve_agent
 from tests.api.test_parsers import FORMATS
 from tests.api.test_text import cut
@@ -130,3 +131,22 @@ def test_messages_streams_arguments_as_they_come_on_request(agent, clients, opti
         == '{"path": "notes.txt", "content": "one two'
     )
     assert ending.delta.stop_reason == "max_tokens"
+
+
+def test_a_shaped_answer_may_mention_a_call(agent, clients, way):
+    text = json.dumps({"example": WHOLE.replace("\n", "")})
+    agent.say(f"</think>{text}")
+    shaped = {"guided_json": {"type": "object"}}
+    answer = getattr(clients, way.dialect)(body_for(way.dialect, HELLO, [WRITE]) | shaped, way.stream)
+    assert (answer.text, answer.calls) == (text, [])
+    agent.say(f"</think>\n\n{WHOLE}")
+    answer = getattr(clients, way.dialect)(body_for(way.dialect, HELLO, [WRITE]) | shaped, way.stream)
+    assert answer.calls == [("write", ARGUMENTS)]
+
+
+def test_a_shaped_answer_may_begin_like_reasoning(server, http):
+    server.say("<think>a</think>b")
+    reply = http.post(
+        "/v1/chat/completions", json={"messages": HELLO, "guided_choice": ["<think>a</think>b"]}
+    )
+    assert reply.json()["choices"][0]["message"]["content"] == "<think>a</think>b"

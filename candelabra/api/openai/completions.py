@@ -5,7 +5,7 @@ from starlette.responses import Response
 
 from candelabra.api.generation import Delta, Token
 from candelabra.api.jobs import Job, Planner, prepare
-from candelabra.api.openai.completion_body import CompletionBody as CompletionBody
+from candelabra.api.openai.completion_body import CompletionBody
 from candelabra.api.openai.fields import COMPLETIONS
 from candelabra.api.openai.reply import Reply
 from candelabra.api.service import Service

@@ -4,7 +4,7 @@ from candelabra.api.common.conversation_body import ConversationBody
 from candelabra.api.common.table import refuse
 from candelabra.api.conversation import Conversation, Message
 from candelabra.api.openai.chat_messages import Part, joined
-from candelabra.api.responses.items import Item as Item
+from candelabra.api.responses.items import Item
 from candelabra.api.responses.tools import ResponsesTool, ResponsesToolChoice, flatten, tool_choice
 from candelabra.api.tools import Tool, ToolMode
 from candelabra.api.transport import Json

@@ -14,7 +14,7 @@ from msgspec import Struct
 from candelabra.api import limits
 from candelabra.api.backlog import Backlog
 from candelabra.api.errors import NotStored
-from candelabra.api.responses.body import Item
+from candelabra.api.responses.items import Item
 from candelabra.api.responses.reply import ResponsesReply
 from candelabra.api.transport import Json
 from candelabra.errors import RequestError

@@ -91,7 +91,7 @@ def pack(device: Device, dtype: torch.dtype, parts: Sequence[Weight]) -> list[Pa
 
     for part in parts:
         if part.kind == "plain":
-            check_range(part.codes, dtype, f"a matrix of {part.rows} x {part.columns}")
+            check_range(part.codes, dtype, part.name or "a matrix")
     return [_pack_run(device, dtype, list(run)) for _, run in groupby(parts, traits)]
 
 

@@ -49,7 +49,9 @@ def weight(
         perm = torch.where(orders < columns, orders, -1).int()
     extras = {"perm": perm, "bias": randn(rows) if bias else None}
     if kind in FLOATS:
-        return Weight("plain", randn(*stack, rows, stored, scale=columns**-0.5).to(FLOATS[kind]), **extras)
+        return Weight("plain", randn(*stack, rows, stored, scale=columns**-0.5).to(FLOATS[kind])).replace(
+            **extras
+        )
     bits = BITS[kind]
     fields = torch.randint(1 << bits, (*stack, rows, stored), dtype=torch.uint8)
     if kind == "fp8":
@@ -61,7 +63,7 @@ def weight(
         extras["gain"] = (torch.rand(*stack, rows) + 0.5) * scales.abs().max() / 400
         scales *= 400 / scales.abs().max()
     scales = scales.abs().to(torch.float8_e4m3fn) if kind == "fp4" else scales.half()
-    return Weight(cast(Kind, kind), pack_fields(fields, bits), scales, points, **extras)
+    return Weight(cast(Kind, kind), pack_fields(fields, bits), scales, points).replace(**extras)
 
 
 def without_nans(codes: Tensor) -> Tensor:  # of E4M3

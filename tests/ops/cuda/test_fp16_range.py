@@ -7,6 +7,7 @@ from candelabra.errors import CandelabraError
 from candelabra.ops.cuda.backend import CudaOps
 from candelabra.ops.weight import Weight
 from testkit.emulator import Emulator
+from tests.daemon.local import load_model
 from tests.e2e import emulated
 from tests.e2e.server import HTTP, serve
 from tests.models import small
@@ -31,6 +32,17 @@ def test_a_weight_that_fp16_cannot_hold_is_refused(shape, dtype, sign):
     assert (pack(75, 65280), pack(80, 65536)) == (65280, 65536)
     with pytest.raises(CandelabraError, match=r"6\.55e\+04.* fp16.*--dtype bfloat16"):
         pack(75, 65536)
+
+
+@pytest.mark.parametrize("part", ["embed_tokens", "experts", "visual.blocks.0.attn.qkv"])
+def test_the_refusal_names_the_matrix(tmp_path, part):
+    def plant(tensors):
+        name = min(name for name, tensor in tensors.items() if part in name and tensor.dim() > 1)
+        tensors[name].view(-1)[0] = 1e6
+
+    small.edit_tensors(small.plain(tmp_path, "qwen3_5_moe" if part == "experts" else "qwen3_5").folder, plant)
+    with pytest.raises(CandelabraError, match=rf"model\..*{part}.* has a weight of size"):
+        load_model(tmp_path, CudaOps(Emulator(75, 4)), sees=True)
 
 
 @pytest.mark.slow
@@ -66,4 +78,4 @@ def test_such_a_weight_ends_the_start(tmp_path):
     )
     with serve(tmp_path, *FLAGS, ready=False, **EMULATED) as server:
         assert server.process.wait(600) == 1
-        assert "has a weight of size 9.99e+05, but this GPU computes in fp16" in server.log()
+        assert f"{name} has a weight of size 9.99e+05, but this GPU computes in fp16" in server.log()
