@@ -2,56 +2,17 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from copy import copy
-from typing import Any
 
-import msgspec
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 from numpy.typing import NDArray
 
 from candelabra.comm.messages import Constraint
 from candelabra.daemon.bad_words import BadWords
+from candelabra.daemon.grammar_tokenizer import lossless
 from candelabra.errors import RequestError
 
 Mask = NDArray[np.int32]  # [ceil(vocab / 32)]: bit t % 32 of word t // 32 allows token t
-
-SPACE_MARK = "\u2581"  # SentencePiece's spelling of a space
-MARK_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE_MARK}
-
-
-def lossless(source: str) -> str:
-    """A tokenizer's JSON without the steps that change a text, such as NFC or an added first space.
-
-    Where a grammar leaves no choice, llguidance tokenizes the text ahead and allows only those tokens.
-    They must spell that very text.
-    """
-    fields = msgspec.json.decode(source, type=dict[str, msgspec.Raw])  # the vocabulary is not parsed
-
-    def steps(stage: Any, key: str) -> list[Any]:
-        if stage and stage.get("type") == "Sequence":
-            return [step for inner in stage[key] for step in steps(inner, key)]
-        return [stage] if stage else []
-
-    normalizer, splitter = (
-        msgspec.json.decode(fields.get(name, b"null")) for name in ("normalizer", "pre_tokenizer")
-    )
-    # The steps that only respell a text for the vocabulary stay.
-    respellings = [
-        step if step.get("type") == "ByteLevel" else MARK_SPACES
-        for step in steps(normalizer, "normalizers")
-        if step.get("type") == "ByteLevel" or step.get("content") == SPACE_MARK
-    ]
-    splitters = [
-        step | {"add_prefix_space": False} if step.get("type") == "ByteLevel" else step
-        for step in steps(splitter, "pretokenizers")
-    ]
-    changes = {
-        "normalizer": {"type": "Sequence", "normalizers": respellings},
-        "pre_tokenizer": {"type": "Sequence", "pretokenizers": splitters},
-        "truncation": None,
-        "padding": None,
-    }
-    return msgspec.json.encode(fields | changes).decode()
 
 
 class Guides:
@@ -61,7 +22,7 @@ class Guides:
         """`tokenizer` is the text of a tokenizer.json."""
         self.vocab = vocab
         self._worker = ThreadPoolExecutor(1)
-        self._tokenizer = self._worker.submit(lambda: LLTokenizer(lossless(tokenizer), n_vocab=vocab))
+        self._tokenizer = self._worker.submit(lambda: LLTokenizer(lossless(tokenizer, vocab), n_vocab=vocab))
 
     @property
     def end(self) -> int:

@@ -147,6 +147,6 @@ def test_a_shaped_answer_may_mention_a_call(agent, clients, way):
 def test_a_shaped_answer_may_begin_like_reasoning(server, http):
     server.say("<think>a</think>b")
     reply = http.post(
-        "/v1/chat/completions", json={"messages": HELLO, "guided_choice": ["<think>a</think>b"]}
+        "/v1/chat/completions", json={"messages": HELLO, "guided_regex": ".*", "enable_thinking": False}
     )
     assert reply.json()["choices"][0]["message"]["content"] == "<think>a</think>b"

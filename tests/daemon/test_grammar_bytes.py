@@ -84,17 +84,14 @@ TOKENIZERS = {name: lambda n=normalizer: byte_level(n) for name, normalizer in N
 }
 
 
-def guides_for(tokenizer, folder):
-    tokenizer.save(str(folder / "tokenizer.json"))
-    return Guides(folder, tokenizer.get_vocab_size())
+def guides_for(tokenizer):
+    return Guides(tokenizer.to_str(), tokenizer.get_vocab_size())
 
 
 def write(guides, text, rng):
     """The tokens of a reply that must be `text`, each drawn from its mask."""
-    guide, tokens = (
-        Guide(guides, Constraint(grammar=f"start: {literal(text)}", stop_tokens=(END,)), [], []),
-        [],
-    )
+    constraint = Constraint(grammar=f"start: {literal(text)}", stop_tokens=(END,))
+    guide, tokens = Guide(guides, constraint, [], []), []
     while True:
         (mask,) = guide.masks([])
         token = int(rng.choice(np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little"))))
@@ -105,22 +102,29 @@ def write(guides, text, rng):
 
 
 @pytest.mark.parametrize("kind", TOKENIZERS)
-def test_a_forced_text_is_written_byte_for_byte(kind, tmp_path):
+def test_a_forced_text_is_written_byte_for_byte(kind):
     tokenizer, rng = TOKENIZERS[kind](), random.Random(0)
-    guides = guides_for(tokenizer, tmp_path)
+    guides = guides_for(tokenizer)
     for text in TEXTS + ["".join(rng.choices(TEXTS, k=3)) for _ in range(40)]:
         assert tokenizer.decode(write(guides, text, rng)) == text
 
 
 @pytest.mark.parametrize("kind", ["NFC", "SentencePiece", "bytes by normalizer"])
-def test_a_forced_text_keeps_the_tokens_that_the_model_knows_it_by(kind, tmp_path):
+def test_a_forced_text_keeps_the_tokens_that_the_model_knows_it_by(kind):
     tokenizer = TOKENIZERS[kind]()
-    tokens = write(guides_for(tokenizer, tmp_path), "Two Words think.", random.Random(0))
+    tokens = write(guides_for(tokenizer), "Two Words think.", random.Random(0))
     assert {"\u0120Words", "\u2581W"} & set(map(tokenizer.id_to_token, tokens))
 
 
-def test_a_byte_that_the_vocabulary_lacks_is_an_error(tmp_path):
-    guides = guides_for(byte_level(alphabet=["."]), tmp_path)
+def test_a_token_that_was_added_past_the_models_vocabulary_is_left_out():
+    tokenizer = byte_level()
+    vocab, wanted = tokenizer.get_vocab_size(), write(guides_for(tokenizer), "Two", random.Random(0))
+    tokenizer.add_special_tokens(["<pad>"])
+    assert write(Guides(tokenizer.to_str(), vocab), "Two", random.Random(0)) == wanted
+
+
+def test_a_byte_that_the_vocabulary_lacks_is_an_error():
+    guides = guides_for(byte_level(alphabet=["."]))
     for text in "Two? Words", "Two?":
         with pytest.raises(RequestError, match="grammar"):
             write(guides, text, random.Random(0))
