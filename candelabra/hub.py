@@ -5,6 +5,7 @@ huggingface_hub is slow to import, and a local folder does without, so each func
 
 import io
 import logging
+import re
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -30,6 +31,8 @@ PAUSES = 1, 2, 4, 8, 16  # seconds
 
 def local_folder(path: str) -> Path:
     folder = Path(path).expanduser().absolute()
+    if re.search("[\udc80-\udcff]", str(folder)):  # Python holds bytes that are not UTF-8 as surrogates
+        raise CandelabraError(f"the path {str(folder)!a} is not UTF-8 text: rename it, or give a link to it")
     if folder.is_file():
         raise CandelabraError(
             f"{folder} is a file{other_format([folder.name])}: "

@@ -9,7 +9,7 @@ from candelabra.files import explain_absence, read_json
 
 INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-SHARD = re.compile(r"model.*-\d+-of-\d+\.safetensors")
+SHARD = re.compile(r"model(\.safetensors)?-\d+-of-\d+\.safetensors")
 LONGEST_NAME = 255 - len(".aria2")  # bytes
 
 
@@ -52,6 +52,11 @@ def weight_files(folder: Path) -> list[Path]:
     paths = [folder / name for name in choose_weights(present, indexed_files(folder), folder)]
     if not paths:
         raise CandelabraError(f"{folder} holds no .safetensors file{explain_absence(folder)}")
+    if strays := sorted(name for name in present if SHARD.fullmatch(name) and folder / name not in paths):
+        raise CandelabraError(
+            f"{folder} holds shards that its index does not name, such as {strays[0]}, which may be another "
+            "model. Remove them, or put their own index in place and remove the others"
+        )
     for path in paths:
         # aria2 gives a file its name and its whole length before it has the contents.
         if path.with_name(f"{path.name}.aria2").exists():

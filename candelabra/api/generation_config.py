@@ -58,6 +58,8 @@ class ReplyDefaults(Struct, frozen=True, kw_only=True):
 
 def read_defaults(stated: Json, stop_tokens: list[int], given: Json) -> ReplyDefaults:
     """`stated` is by the checkpoint and `given` by the flag, where null removes an entry of the former."""
+    if given.get("eos_token_id", []) is None:
+        raise CandelabraError(f"{FLAG} can add an `eos_token_id`, but cannot remove the checkpoint's")
     overrides = _convert({name: value for name, value in given.items() if value is not None}, Overrides, FLAG)
     stated = {name: value for name, value in stated.items() if given.get(name, True) is not None}
     for name, nothing in UNSUPPORTED.items():

@@ -263,7 +263,7 @@ def _moe(entries: Entries) -> MoeConfig:
         return entries.size(first if first in entries.values else second)
 
     experts, top_k = either("num_local_experts", "num_experts"), entries.size("num_experts_per_tok")
-    entries.require(top_k <= experts, f"a token cannot use {top_k} of {experts} experts")
+    entries.require(top_k <= experts, f"`num_experts_per_tok` is {top_k}, but there are {experts} experts")
     return MoeConfig(
         experts=experts,
         top_k=top_k,

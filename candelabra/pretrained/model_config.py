@@ -6,7 +6,7 @@ from typing import Any
 import transformers
 
 from candelabra.pretrained.clean_copy import CleanCopy
-from candelabra.pretrained.resolved import Json
+from candelabra.pretrained.resolved import QUANTIZATION_FILES, Json
 
 CONFIG = "config.json"
 MOST_LAYERS = 4096
@@ -18,12 +18,6 @@ GENERAL_ENTRIES = {
     "transformers_weights": None,
 }
 ROPE_ENTRIES = "rope_scaling", "rope_parameters"
-QUANTIZATION_FILES = {
-    "quantization_config.json": "auto-round",
-    "quantize_config.json": "gptq",
-    "quant_config.json": "awq",
-    "hf_quant_config.json": "modelopt",
-}
 
 
 def load_config(copy: CleanCopy) -> Any:
@@ -43,6 +37,11 @@ def load_config(copy: CleanCopy) -> Any:
         resolved = config.get_text_config()
         copy.require(
             not isinstance(resolved, dict), CONFIG, f"the architecture `{kind}` has no `text_config`"
+        )
+        copy.require(
+            resolved is config or text is not outer or "hidden_size" not in outer,
+            CONFIG,
+            f"`{kind}` reads its entries from `text_config`: without that, set `model_type` to `{kind}_text`",
         )
         if getattr(resolved, "rope_parameters", None):
             resolved.standardize_rope_params()  # as a model does once more when it is built

@@ -1,6 +1,7 @@
 """What goes into the resolver, and what comes out. Everything else reads the latter."""
 
 import hashlib
+import os
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,16 @@ SmallFiles = dict[str, bytes]  # by their path in the folder
 
 TOKENIZER = "tokenizer.json"
 NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
+PROCESSOR_FILES = "processor_config.json", "preprocessor_config.json"
+# Each with the `quant_method` of the tool that writes it.
+QUANTIZATION_FILES = {
+    "quantization_config.json": "auto-round",
+    "quantize_config.json": "gptq",
+    "quant_config.json": "awq",
+    "hf_quant_config.json": "modelopt",
+}
 USUAL_FILES = (
-    *("config.json", "generation_config.json", "*quant*_config.json", "*processor_config.json"),
+    *("config.json", "generation_config.json", *QUANTIZATION_FILES, *PROCESSOR_FILES),
     *(TOKENIZER, "tokenizer_config.json", "special_tokens_map.json"),
     *("chat_template.jinja", "chat_template.json", NAMED_TEMPLATES),
 )
@@ -46,8 +55,10 @@ class Resolved(Struct, frozen=True, kw_only=True):
 
 
 def read_small_files(folder: Path) -> SmallFiles:
-    patterns = (*USUAL_FILES, ADDED_TOKENS, *(() if (folder / TOKENIZER).exists() else VOCABULARY_FILES))
-    paths = {folder / "config.json"} | {path for pattern in patterns for path in folder.glob(pattern)}
+    names = (*USUAL_FILES, ADDED_TOKENS, *(() if (folder / TOKENIZER).exists() else VOCABULARY_FILES))
+    # A link that leads nowhere must fail to be read, and not pass for a file that the checkpoint lacks.
+    paths = {folder / name for name in names if os.path.lexists(folder / name)}
+    paths |= {folder / "config.json", *folder.glob(NAMED_TEMPLATES)}
     return {
         path.relative_to(folder).as_posix(): read_bytes(path)
         for path in sorted(paths)

@@ -1,5 +1,6 @@
 """Ask transformers what a checkpoint's small files mean. No model class is used, and no checkpoint's code."""
 
+import re
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -10,18 +11,16 @@ import transformers
 from candelabra.pretrained.clean_copy import CleanCopy
 from candelabra.pretrained.model_config import CONFIG, entries_read, load_config, quantization_config
 from candelabra.pretrained.resolved import (
-    ADDED_TOKENS,
-    TOKENIZER,
-    VOCABULARY_FILES,
+    PROCESSOR_FILES,
     Json,
     Resolved,
     SmallFiles,
-    Template,
 )
+from candelabra.pretrained.tokenizer import find_templates, load_tokenizer
 
-GENERATION, TOKENIZER_CONFIG = "generation_config.json", "tokenizer_config.json"
-TOKENIZER_FILES = TOKENIZER, *VOCABULARY_FILES, TOKENIZER_CONFIG, "special_tokens_map.json", ADDED_TOKENS
-PROCESSOR_FILES = "processor_config.json", "preprocessor_config.json"
+GENERATION = "generation_config.json"
+# Some Qwen3.5 uploads name their image processor after a model. transformers has no such class.
+PROCESSOR_ALIAS = re.compile(r"Qwen(2_5_|3)VLImageProcessor(Fast)?")
 
 
 def resolve(folder: Path, files: SmallFiles) -> Resolved:
@@ -32,7 +31,7 @@ def resolve(folder: Path, files: SmallFiles) -> Resolved:
         written = copy.json[CONFIG]
         has_vision = bool(written.get("vision_config")) and not written.get("language_model_only")
         has_vision &= "vision_config" in entries_read(config)
-        tokenizer, generation = _tokenizer(copy, config), _generation(copy)
+        tokenizer, generation = load_tokenizer(copy, config), _generation(copy)
         with copy.blaming(*sorted(copy.names)):
             text_config = entries_read(config.get_text_config())
             resolved = Resolved(
@@ -46,7 +45,7 @@ def resolve(folder: Path, files: SmallFiles) -> Resolved:
                 stop_tokens=_stop_tokens(copy, generation, tokenizer),
                 tokenizer=None if tokenizer is None else tokenizer.backend_tokenizer.to_str(),
                 special_tokens={} if tokenizer is None else tokenizer.special_tokens_map,
-                templates={} if tokenizer is None else _templates(copy, tokenizer),
+                templates={} if tokenizer is None else find_templates(copy, tokenizer),
             )
             # What could not be stored or read back, such as a number of 100 digits, fails here by name.
             return msgspec.msgpack.decode(msgspec.msgpack.encode(resolved), type=Resolved)
@@ -55,53 +54,6 @@ def resolve(folder: Path, files: SmallFiles) -> Resolved:
 def _is_tied(config: Any) -> bool:
     """A multimodal config may say so at either level. A head that differs from the embedding still wins."""
     return any(getattr(level, "tie_word_embeddings", False) for level in (config, config.get_text_config()))
-
-
-def _tokenizer(copy: CleanCopy, config: Any) -> Any:
-    if not copy.names & {TOKENIZER, *VOCABULARY_FILES}:  # transformers would make one with no words
-        return None
-    halves = {"vocab.json", "merges.txt"}
-    for missing in halves - copy.names if copy.names & set(VOCABULARY_FILES) <= halves else ():
-        copy.require(TOKENIZER in copy.names, missing, f"it is missing, and so is {TOKENIZER}")
-    with copy.blaming(*TOKENIZER_FILES):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(
-            copy.folder, config=config, trust_remote_code=False, mistral_format=False
-        )
-    name = type(tokenizer).__name__
-    copy.require(tokenizer.is_fast, TOKENIZER_CONFIG, f"{name} cannot be expressed as a {TOKENIZER}")
-    copy.require(
-        not tokenizer.split_special_tokens, TOKENIZER_CONFIG, "`split_special_tokens` is not supported"
-    )
-    copy.require(
-        tokenizer.vocab_size > len(tokenizer.all_special_ids),
-        TOKENIZER if TOKENIZER in copy.names else TOKENIZER_CONFIG,
-        f"{name} finds no vocabulary in this folder",
-    )
-    return tokenizer
-
-
-def _templates(copy: CleanCopy, tokenizer: Any) -> dict[str, Template]:
-    """The tokenizer's. Some multimodal checkpoints have one only for their processor."""
-    found, holder = _named(tokenizer.chat_template, copy, TOKENIZER_CONFIG), TOKENIZER_CONFIG
-    if not found:
-        holder = "chat_template.json"
-        with copy.blaming(holder, "processor_config.json"):
-            processor, _ = transformers.ProcessorMixin.get_processor_dict(copy.folder)
-        found = _named(processor.get("chat_template"), copy, holder)
-
-    def file_of(name: str) -> str:
-        own = "chat_template.jinja" if name == "default" else f"additional_chat_templates/{name}.jinja"
-        return own if own in copy.names else holder
-
-    return {name: Template(source, file_of(name)) for name, source in found.items()}
-
-
-def _named(held: Any, copy: CleanCopy, file: str) -> dict[str, str]:
-    if isinstance(held, list):  # the processor leaves this older form as it is
-        held = {each["name"]: each["template"] for each in held}
-    named = held if isinstance(held, dict) else {"default": held or ""}
-    copy.require(all(isinstance(each, str) for each in named.values()), file, "`chat_template` is not text")
-    return {name: source for name, source in named.items() if source.strip()}
 
 
 def _generation(copy: CleanCopy) -> Json:
@@ -135,7 +87,11 @@ def _image_processor(copy: CleanCopy) -> Json | None:
     if not nested and "preprocessor_config.json" not in copy.names:
         return None
     with copy.blaming(*PROCESSOR_FILES):
-        processor = transformers.AutoImageProcessor.from_pretrained(
-            copy.folder, trust_remote_code=False, backend="pil"
-        )
+        stated, _ = transformers.ImageProcessingMixin.get_image_processor_dict(copy.folder)
+        if PROCESSOR_ALIAS.fullmatch(str(stated.get("image_processor_type"))):
+            processor = transformers.Qwen2VLImageProcessorPil.from_pretrained(copy.folder)
+        else:
+            processor = transformers.AutoImageProcessor.from_pretrained(
+                copy.folder, trust_remote_code=False, backend="pil"
+            )
         return dict(msgspec.json.decode(processor.to_json_string()))

@@ -62,6 +62,7 @@ def test_sampling_defaults(read, config, defaults):
             "chat_template.json": {"chat_template": "wrong"},
         },
         {"tokenizer_config.json": {"chat_template": None}, "chat_template.json": {"chat_template": RIGHT}},
+        {"additional_chat_templates/rag.jinja": "wrong", "tokenizer_config.json": {"chat_template": RIGHT}},
         {"chat_template.jinja": "", "tokenizer_config.json": {"chat_template": RIGHT}},
         {"tokenizer_config.json": {"chat_template": " \n"}, "chat_template.json": {"chat_template": RIGHT}},
         {"special_tokens_map.json": {"bos_token": "right"}, "chat_template.jinja": "{{ bos_token }}" + SHOW},
@@ -118,7 +119,7 @@ def test_settings_override_the_files(read):
     assert (checkpoint.defaults.sampling, checkpoint.defaults.cap) == (Sampling(temperature=0.5, top_k=20), 7)
     assert checkpoint.template.render([], {}, True) == "right"
     assert checkpoint.fitter.syntax.openers[0] == "<|tool_call|>"
-    for bad in {"top_p": 2}, {"num_beams": 4}:
+    for bad in {"top_p": 2}, {"num_beams": 4}, {"eos_token_id": None}:
         with pytest.raises(CandelabraError, match=f"--override-generation-config.*{next(iter(bad))}"):
             read({}, generation_config=bad)
     with pytest.raises(CandelabraError, match="--chat-template is empty"):
@@ -150,3 +151,10 @@ def test_a_missing_or_broken_file_is_named_in_one_line(read, name, content):
     with pytest.raises(CandelabraError, match=name) as caught:
         read({name: content})
     assert "\n" not in str(caught.value)
+
+
+@pytest.mark.parametrize("name", ["generation_config.json", "tokenizer_config.json", "chat_template.jinja"])
+def test_a_link_that_leads_nowhere_is_no_absent_file(read, tmp_path, name):
+    (tmp_path / name).symlink_to("gone")
+    with pytest.raises(CandelabraError, match=f"cannot read .*{name}"):
+        read({})

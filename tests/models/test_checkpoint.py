@@ -73,6 +73,7 @@ def test_an_index_left_over_beside_a_single_file_is_ignored(sharded, tensors):
     ("file", "cause"),
     [
         ("model.safetensors", f"both model.safetensors and shards such as {FIRST}"),
+        ("model-00001-of-00009.safetensors", "shards that its index does not name"),
         ("adapter_config.json", "holds an adapter .* Merge it"),
         ("adapter_model.safetensors", "holds an adapter .* Merge it"),
     ],

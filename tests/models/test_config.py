@@ -125,6 +125,7 @@ def test_a_separate_quantization_file_counts_only_where_the_config_is_silent(tmp
         ({"model_type": "not-yet"}, "architecture `not-yet` is unknown to transformers"),
         ({"model_type": "qwen3", "num_key_value_heads": 3, "layer_types": ["conv"]}, "layers of type conv"),
         ({"layer_types": ["sliding_attention"]}, "`llama` has no `layer_types`"),
+        ({"model_type": "qwen3_5"}, "set `model_type` to `qwen3_5_text`"),
         ({"num_hidden_layers": 2**40}, "at most 4096"),
         ({"transformers_weights": "other.safetensors"}, "`transformers_weights` is"),
         ({"partial_rotary_factor": 0.5}, "no `partial_rotary_factor`"),
@@ -198,6 +199,7 @@ def test_quantization_entries_that_change_nothing_are_accepted(tmp_path):
     [
         ({"hidden_act": "relu"}, {}, "vision activation `relu`"),
         ({}, {"do_normalize": False}, "`do_normalize` is False"),
+        ({}, {"image_processor_type": "Qwen3VLImageProcessor", "do_resize": False}, "`do_resize` is False"),
         ({}, {"resample": 0}, "`resample` is 0"),
         ({}, {"rescale_factor": 1.0}, "`rescale_factor`"),
         ({}, {"patch_size": 14}, "`patch_size`"),

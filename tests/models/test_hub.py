@@ -174,6 +174,7 @@ def test_a_folder_may_be_spelled_in_any_way(tmp_path, monkeypatch):
         ("config.json.part", "", "download is unfinished"),
         ("snapshots/abc/config.json", "", "try .*snapshots/abc$"),
         ("config.json", "absent", "does not exist"),
+        ("caf\udce9/config.json", "caf\udce9", "is not UTF-8 text"),
     ],
 )
 def test_a_path_that_is_no_checkpoint_says_what_it_is(tmp_path, file, named, cause):

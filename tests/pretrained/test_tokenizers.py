@@ -113,8 +113,10 @@ def test_tokens_are_those_of_transformers(tmp_path, kind):
             assert ours.encode(text, special).ids == theirs.encode(text, add_special_tokens=special)
 
 
-def test_combining_marks_stay_in_their_words_though_the_file_would_split_them(tmp_path):
+@pytest.mark.parametrize("model_type", ["qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"])
+def test_combining_marks_stay_in_their_words_though_the_file_would_split_them(tmp_path, model_type):
     qwen3_5_saved_by_qwen2s_class(tmp_path)
+    write(tmp_path, {"config.json": {"model_type": model_type}})
     word, as_saved = HINDI.split()[0], Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
     assert len(ours_in(tmp_path).encode(word, False).ids) == 1 < len(as_saved.encode(word).ids)
 
@@ -129,3 +131,21 @@ def test_a_tokenizer_is_never_made_up(tmp_path, lost, cause):
         (tmp_path / name).unlink()
     with pytest.raises(CandelabraError, match=cause):
         ours_in(tmp_path)
+
+
+def test_a_vocabulary_of_another_kind_than_the_architectures_keeps_its_spaces(tmp_path):
+    sentencepiece_model(tmp_path)
+    as_written = transformers.AutoTokenizer.from_pretrained(tmp_path).backend_tokenizer
+    as_written.save(str(tmp_path / "tokenizer.json"))
+    write(tmp_path, {"config.json": {"model_type": "qwen2"}})
+    assert (
+        ours_in(tmp_path).encode("Hello café", False).ids
+        == as_written.encode("Hello café", add_special_tokens=False).ids
+    )
+
+
+def test_the_generic_class_takes_a_tokenizer_file_as_it_is(tmp_path):
+    real(SMOLLM)(tmp_path)
+    text, as_written = "a:\n    1. x", Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
+    write(tmp_path, {"tokenizer_config.json": {"tokenizer_class": "PreTrainedTokenizerFast"}})
+    assert ours_in(tmp_path).encode(text, False).ids == as_written.encode(text).ids
