@@ -10,7 +10,7 @@ const MODULES = {
   highlight: `export { default } from "highlight.js/lib/common";`,
   idb: `export { openDB } from "idb";`,
   katex: `export { render } from "katex";`,
-  marked: `export { Marked } from "marked";`,
+  "markdown-it": `export { default } from "markdown-it";`,
   uplot: `export { default } from "uplot";`,
   valibot: `export { array, getDotPath, looseObject, maxValue, minValue, nonEmpty, nullish, number, picklist,
     pipe, regex, safeParse, string } from "valibot";`,
@@ -29,9 +29,15 @@ function iconRule(name) {
 rmSync(OUT, { recursive: true, force: true });
 mkdirSync(`${OUT}/fonts`, { recursive: true });
 
+// The libraries' own dependencies are bundled with them, so their licences are needed too.
+const packages = new Set(Object.keys(JSON.parse(readFileSync("package.json", "utf8")).dependencies));
 for (const [name, contents] of Object.entries(MODULES)) {
   const stdin = { contents, resolveDir: "." };
-  buildSync({ stdin, outfile: `${OUT}/${name}.js`, bundle: true, minify: true, format: "esm" });
+  const options = { bundle: true, minify: true, format: "esm", metafile: true };
+  const { metafile } = buildSync({ stdin, outfile: `${OUT}/${name}.js`, ...options });
+  for (const path of Object.keys(metafile.inputs)) {
+    if (path.startsWith("node_modules/")) packages.add(path.split("/")[1]);
+  }
 }
 
 // Every browser that runs the page reads WOFF2, so KaTeX's other font files stay behind.
@@ -42,9 +48,9 @@ for (const [font] of katex.matchAll(/fonts\/[\w-]+\.woff2/g)) {
   copyFileSync(`node_modules/katex/dist/${font}`, `${OUT}/${font}`);
 }
 
-const { dependencies } = JSON.parse(readFileSync("package.json", "utf8"));
-const licences = Object.entries(dependencies).map(([name, version]) => {
-  const file = readdirSync(`node_modules/${name}`).find((file) => /^licen[cs]e(\.\w+)?$/i.test(file));
+const licences = [...packages].map((name) => {
+  const { version } = JSON.parse(read(`${name}/package.json`));
+  const file = readdirSync(`node_modules/${name}`).find((file) => /^licen[cs]e\b/i.test(file));
   return `======== ${name} ${version}\n\n${read(`${name}/${file}`).trim()}\n`;
 });
 const fonts = `======== fonts/KaTeX_*

@@ -79,7 +79,7 @@ def test_hostile_markup_stays_text_and_loads_nothing(page, server):
     server.say(f"{markup}</think>{markup}\n\n{'w' * 200} {' '.join(links)}")
     ask(page, markup)
     page.get_by_text("Thought").click()
-    expect(page.locator(".katex")).to_have_count(1)
+    expect(page.locator(".math code")).to_have_text(links[4])
     for line in HOSTILE:
         for place in ".bubble", ".reasoning", ".content":
             expect(page.locator(place)).to_contain_text(line)

@@ -2,54 +2,19 @@
 // the parser and the highlighter make passes the sanitiser.
 
 import { copyButton, element, setChildren } from "./dom.js";
+import { LINK_SCHEMES, parseBlocks } from "./markdown/parser.js";
 import purify from "./vendor/dompurify.js";
-import { Marked } from "./vendor/marked.js";
 
 const ALLOWED = {
-  ALLOWED_TAGS: `a blockquote br code del em h1 h2 h3 h4 h5 h6 hr input li ol p pre span strong
+  ALLOWED_TAGS: `a blockquote br code em h1 h2 h3 h4 h5 h6 hr input li ol p pre s span strong
     table tbody td th thead tr ul`.split(/\s+/),
   ALLOWED_ATTR: ["align", "checked", "class", "disabled", "href", "start", "title", "type"],
   ADD_URI_SAFE_ATTR: ["align", "start", "type"],
-  ALLOWED_URI_REGEXP: /^(https?|mailto):/i,
+  ALLOWED_URI_REGEXP: LINK_SCHEMES,
   ALLOW_DATA_ATTR: false,
   RETURN_DOM_FRAGMENT: true,
 };
 const MAX_HIGHLIGHTED = 30_000; // characters; a growing block is highlighted anew for every frame
-
-const escape = (text) => text.replace(/[&<>"]/g, (sign) => `&#${sign.charCodeAt(0)};`);
-
-// A piece of syntax that begins where `opening` is found, and is what `pattern` matches there.
-function syntax(name, level, opening, pattern, html) {
-  return {
-    name,
-    level,
-    start: (source) => (opening ? source.match(opening)?.index : undefined),
-    tokenizer(source) {
-      const [raw, ...groups] = source.match(pattern) ?? [];
-      return raw && { type: name, raw, text: groups.find(Boolean) };
-    },
-    renderer: ({ text }) => html(text),
-  };
-}
-
-const math = (kind) => (tex) => `<span class="math ${kind}">${escape(tex)}</span>`;
-const DISPLAY = String.raw`\$\$((?:(?!\$\$|\n\n)[^])+)\$\$|\\\[((?:(?!\\\]|\n\n)[^])+)\\\]`;
-// As in Pandoc, "$5 and $6" is no formula: a dollar sign must touch the formula, and no digit may follow.
-const INLINE = /^\$([^\s$`](?:[^$`\n]*[^\s$`\\])?)\$(?!\d)|^\\\((.+?)\\\)/;
-
-const marked = new Marked({
-  breaks: true,
-  tokenizer: { html() {}, tag() {} },
-  renderer: {
-    image: ({ href, text }) => `<a href="${escape(href)}">Image: ${escape(text || href)}</a>`,
-  },
-  extensions: [
-    syntax("formula", "block", null, RegExp(`^ {0,3}(?:${DISPLAY}) *(?:\n|$)`), math("display")),
-    syntax("display", "inline", /\$\$|\\\[/, RegExp(`^(?:${DISPLAY})`), math("display")),
-    syntax("math", "inline", /\$|\\\(/, INLINE, math("inline")),
-    syntax("break", "inline", /<br/i, /^<br ?\/?>/i, () => "<br>"), // a table's cell has no other
-  ],
-});
 
 // The large libraries load when first needed. Until then, or if that fails, the source is shown.
 const loaded = {};
@@ -61,13 +26,24 @@ async function highlight(code, language) {
   code.replaceChildren(purify.sanitize(highlighter.highlight(code.textContent, { language }).value, ALLOWED));
 }
 
+// KaTeX would drop the arguments of a command that it does not trust, such as \href.
+function refuseCommand({ command }) {
+  throw new Error(`${command} is not allowed`);
+}
+
 async function typeset(node) {
   const katex = await load("katex");
-  const tex = node.textContent;
+  const source = node.textContent;
+  const delimiter = /^\$(?!\$)/.test(source) ? 1 : 2;
+  // To TeX, % begins a comment. A model means per cent.
+  const tex = source
+    .slice(delimiter, -delimiter)
+    .replace(/\\[^]|%/g, (sign) => (sign === "%" ? "\\%" : sign));
+  const displayMode = node.classList.contains("display");
   try {
-    katex.render(tex, node, { displayMode: node.classList.contains("display"), strict: false, maxSize: 20 });
+    katex.render(tex.trim(), node, { displayMode, strict: false, maxSize: 20, trust: refuseCommand });
   } catch {
-    node.replaceChildren(element("code", {}, tex));
+    node.replaceChildren(element("code", {}, source));
   }
 }
 
@@ -83,14 +59,30 @@ export function codeBlock(text, language, label = language) {
   return element("div.code", {}, header, element("pre", { tabindex: 0 }, code));
 }
 
-function block(html) {
-  const node = element("div.block", { dir: "auto" }, purify.sanitize(html, ALLOWED));
-  for (const code of node.querySelectorAll("pre > code")) {
-    const language = code.className.replace(/^language-/, "");
-    code.parentNode.replaceWith(codeBlock(code.textContent.replace(/\n$/, ""), language));
+// Puts the markers and check boxes of a list into each item's first line, with room for the longest.
+function placeMarkers(list) {
+  let longest = 0;
+  for (const item of list.children) {
+    const markers = [...item.querySelectorAll(":scope > :is(.marker, input)")];
+    const first = [...item.childNodes].find((node) => !markers.includes(node) && node.textContent.trim());
+    if (/^(P|H\d)$/.test(first?.nodeName)) first.prepend(...markers);
+    longest = Math.max(longest, markers[0]?.textContent.length ?? 0);
+    item.classList.toggle("marked", markers.length > 0);
   }
-  for (const link of node.querySelectorAll("a[href]"))
+  list.style.setProperty("--marker-length", longest);
+}
+
+function block({ html, codes }) {
+  const node = element("div.block", { dir: "auto" }, purify.sanitize(html, ALLOWED));
+  node.querySelectorAll("pre").forEach((pre, index) => {
+    const { text, info } = codes[index];
+    pre.replaceWith(codeBlock(text, info.split(/\s/)[0], info));
+  });
+  node.querySelectorAll("ol, ul").forEach(placeMarkers);
+  for (const link of node.querySelectorAll("a[href]")) {
     Object.assign(link, { target: "_blank", rel: "noreferrer" });
+    if (!link.textContent.trim()) link.textContent = link.href;
+  }
   for (const table of node.querySelectorAll("table")) {
     const frame = element("div.table");
     table.replaceWith(frame);
@@ -101,17 +93,6 @@ function block(html) {
   return node;
 }
 
-function htmlBlocks(source) {
-  try {
-    return marked
-      .lexer(source)
-      .map((token) => marked.parser([token]))
-      .filter(Boolean);
-  } catch {
-    return [`<p>${escape(source)}</p>`]; // nested beyond the stack's depth
-  }
-}
-
 // Gives a function that shows a source in `node`. It rebuilds only the blocks that changed.
 export function markdownIn(node) {
   let shown = "";
@@ -119,9 +100,10 @@ export function markdownIn(node) {
   return (source) => {
     if (source === shown) return;
     shown = source;
-    blocks = htmlBlocks(source).map((html, i) =>
-      blocks[i]?.html === html ? blocks[i] : { html, node: block(html) },
-    );
+    blocks = parseBlocks(source).map((parsed, i) => {
+      const key = JSON.stringify(parsed);
+      return blocks[i]?.key === key ? blocks[i] : { key, node: block(parsed) };
+    });
     setChildren(
       node,
       blocks.map((one) => one.node),
