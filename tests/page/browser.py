@@ -6,12 +6,17 @@ import json
 import re
 import shutil
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
+from tests.api.fake import wait_until
+
 expect.set_options(timeout=60_000)
+
+SAMPLE = Path(__file__).with_name("export_v1.json").read_text("utf-8")
 
 
 @contextmanager
@@ -93,3 +98,44 @@ def export(page, opener="Export all"):
     with page.expect_download() as download:
         button(page, opener).click()
     return json.loads(download.value.path().read_bytes())
+
+
+def bring(page, text, answer, encoding="utf-8"):
+    file = {"name": "chats.json", "mimeType": "application/json", "buffer": text.encode(encoding, "ignore")}
+    pick(page, "Import", file)
+    expect(page.locator(".toast")).to_contain_text(answer)
+    button(page, "Dismiss").click()
+
+
+def titles(page):
+    return page.locator("#chats .title")
+
+
+def act(page, title, action):
+    row = page.locator(".row", has_text=title)
+    row.hover()
+    button(row, action).click()
+
+
+def open_chat(page, title):
+    page.locator("#sidebar").get_by_role("link", name=title).click()
+    expect(page.locator("#title")).to_contain_text(title)
+
+
+def asked(page, text):
+    """Sends a message, and gives the request's body."""
+    with page.expect_request("**/v1/chat/completions") as request:
+        ask(page, text)
+    return request.value.post_data_json
+
+
+def hold_requests(page):
+    """Chat requests wait in the list that this gives, until the test lets each go on or answers it."""
+    held = []
+    page.route("**/v1/chat/completions", lambda route: held.append(route))
+    return held
+
+
+def next_held(page, held):
+    wait_until(lambda: page.evaluate("true") and held)  # Playwright hands over routes only during a call
+    return held.pop()

@@ -6,7 +6,7 @@ from tests.api.fake import serve_agent
 from tests.page.browser import chromium, tab
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 def browser():
     with chromium() as browser:
         yield browser
@@ -32,7 +32,7 @@ def server(two_ranks):
     return serving(two_ranks)
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 def shared_tab(browser):
     with tab(browser) as page:
         yield page
@@ -49,6 +49,7 @@ def fresh(browser):
 def blank(shared_tab, server):
     page = shared_tab
     yield page
+    page.unroute_all()
     for other in page.context.pages[1:]:
         other.close()
     page.goto(f"{server.url}/version")

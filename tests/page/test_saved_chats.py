@@ -1,31 +1,11 @@
 """Conversations in the browser's storage, and in exports. Every release must open export_v1.json as it is."""
 
 import json
-from pathlib import Path
 
 from playwright.sync_api import expect
 
 from tests.api.fake import HANG
-from tests.page.browser import ask, button, export, pick, said, send
-
-SAMPLE = Path(__file__).with_name("export_v1.json").read_text("utf-8")
-
-
-def bring(page, text, answer, encoding="utf-8"):
-    file = {"name": "chats.json", "mimeType": "application/json", "buffer": text.encode(encoding, "ignore")}
-    pick(page, "Import", file)
-    expect(page.locator(".toast")).to_contain_text(answer)
-    button(page, "Dismiss").click()
-
-
-def titles(page):
-    return page.locator("#chats .title")
-
-
-def act(page, title, action):
-    row = page.locator(".row", has_text=title)
-    row.hover()
-    button(row, action).click()
+from tests.page.browser import SAMPLE, act, ask, bring, button, export, said, send, titles
 
 
 def contents(exported):

@@ -2,6 +2,7 @@
 
 import { focusDraft } from "./composer.js";
 import { element, find } from "./dom.js";
+import { draftAt, keepDrafts } from "./drafts.js";
 import { codeBlock } from "./markdown.js";
 
 function card(call) {
@@ -11,8 +12,17 @@ function card(call) {
   return node;
 }
 
-function resultsForm(reply, answerCalls) {
-  const fields = reply.tool_calls.map(() => element("textarea", { rows: 1 }));
+function resultField(draft) {
+  function oninput({ target }) {
+    draft.text = target.value;
+    keepDrafts();
+  }
+  return element("textarea", { rows: 1, oninput }, draft.text);
+}
+
+function resultsForm(reply, answerCalls, drafts) {
+  const places = reply.tool_calls.map((_, i) => `result ${i} ${reply.id}`);
+  const fields = places.map((place) => resultField(draftAt(drafts, place)));
   const labels = reply.tool_calls.map(({ name }, i) => element("label", {}, `Result of ${name}`, fields[i]));
   async function onsubmit(event) {
     event.preventDefault();
@@ -21,12 +31,15 @@ function resultsForm(reply, answerCalls) {
       tool_call_id: id,
       content: fields[i].value,
     }));
-    if (await answerCalls(reply, results)) focusDraft();
+    if (!(await answerCalls(reply, results))) return;
+    for (const place of places) drafts.delete(place);
+    keepDrafts();
+    focusDraft();
   }
   return element("form.results", { onsubmit }, ...labels, element("button.asks", {}, "Return results"));
 }
 
-export function callsView(reply, answerCalls) {
+export function callsView(reply, answerCalls, drafts) {
   const node = element("div.calls");
   let shown = "";
   return {
@@ -37,7 +50,7 @@ export function callsView(reply, answerCalls) {
       const wanted = JSON.stringify([calls, awaited]);
       if (wanted === shown) return;
       shown = wanted;
-      node.replaceChildren(...calls.map(card), ...(awaited ? [resultsForm(reply, answerCalls)] : []));
+      node.replaceChildren(...calls.map(card), ...(awaited ? [resultsForm(reply, answerCalls, drafts)] : []));
     },
   };
 }

@@ -1,8 +1,9 @@
 // The conversation on show, and the replies in progress, which go on while another is shown.
 
-import { onCompose, showComposer, showRefusal } from "./composer.js";
+import { onCompose, rescueDraft, showComposer, showDraft, showRefusal } from "./composer.js";
 import { branch, children, lineTo, newConversation, newMessage, titleFor } from "./conversation.js";
 import { find, notify, setChildren, setText } from "./dom.js";
+import { draftsOf, dropDrafts, moveDrafts, UNSENT_CHAT } from "./drafts.js";
 import { library, open, remove, save } from "./library.js";
 import { messageView } from "./message.js";
 import { monitor } from "./monitor.js";
@@ -10,14 +11,19 @@ import { receive, request } from "./reply.js";
 import { chatLink, linkedChat, NEW_CHAT } from "./route.js";
 import { followEnd } from "./scroll.js";
 import { complete } from "./server.js";
+import { editSystemPromptOf, systemPrompt } from "./system-prompt.js";
 
 const SAVE_EVERY = 500; // milliseconds, while a reply grows
 const running = new Map(); // conversation's id → { controller, reply, ended }
-let shown = newConversation();
+let unsent = newConversation(); // the new chat, until the server accepts its first message
+let shown = unsent;
 let views = new Map(); // message → its view
 let frame = null;
 
-const canAsk = () => monitor.ready && !running.has(shown.id);
+const draftKey = (conversation) => (conversation === unsent ? UNSENT_CHAT : conversation.id);
+// While the chat in the address is still being read, a message would go to the one before it.
+const isOpen = () => draftKey(shown) === (linkedChat() ?? UNSENT_CHAT);
+const canAsk = () => monitor.ready && isOpen() && !running.has(shown.id);
 
 const actions = {
   regenerate: (reply) => ask(reply.parent, []),
@@ -33,7 +39,10 @@ const actions = {
 function draw() {
   const line = branch(shown);
   const run = running.get(shown.id);
-  views = new Map(line.map((message) => [message, views.get(message) ?? messageView(message, actions)]));
+  const drafts = draftsOf(draftKey(shown));
+  views = new Map(
+    line.map((message) => [message, views.get(message) ?? messageView(message, actions, drafts)]),
+  );
   setChildren(
     find("#messages"),
     line.map((message) => views.get(message).node),
@@ -67,28 +76,33 @@ async function ask(parent, additions) {
   const run = { controller: new AbortController() };
   const started = performance.now();
   running.set(conversation.id, run);
-  showRefusal("");
+  const system = systemPrompt(conversation);
+  showRefusal(draftKey(conversation), "");
   draw();
 
   let chunks;
   try {
-    chunks = await complete(request(line), run.controller.signal);
+    chunks = await complete(await request(system, line), run.controller.signal);
   } catch (error) {
     running.delete(conversation.id);
-    if (!run.controller.signal.aborted) showRefusal(error.message);
+    if (!run.controller.signal.aborted) showRefusal(draftKey(conversation), error.message);
     draw();
     return false;
   }
   run.reply = newMessage(line.at(-1), "assistant");
-  const title = conversation.messages.length ? {} : { title: titleFor(line[0]) };
-  save(conversation, { ...title, updated: Date.now(), current: run.reply.id }, [
-    ...line.slice(known),
-    run.reply,
-  ]);
+  const fields = { updated: Date.now(), current: run.reply.id };
+  if (!conversation.messages.length) fields.title = titleFor(line[0]);
+  if (conversation.system == null) fields.system = system;
+  save(conversation, fields, [...line.slice(known), run.reply]);
   run.ended = stream(conversation, run, chunks, started);
-  if (conversation === shown && !find("#chat").hidden) location.replace(chatLink(conversation.id));
+  if (conversation === unsent) {
+    const stillOnShow = conversation === shown && isOpen() && !find("#chat").hidden;
+    unsent = newConversation();
+    moveDrafts(UNSENT_CHAT, conversation.id);
+    if (stillOnShow) location.replace(chatLink(conversation.id));
+  }
   draw();
-  followEnd();
+  if (conversation === shown) followEnd();
   return true;
 }
 
@@ -122,15 +136,26 @@ export async function discard(id) {
   run?.controller.abort();
   await run?.ended;
   await remove(id);
+  dropDrafts(id);
+}
+
+function deletedElsewhere({ detail: id }) {
+  running.get(id)?.controller.abort();
+  if (id === linkedChat()) {
+    rescueDraft(id);
+    notify("This chat was deleted in another tab.");
+  }
+  dropDrafts(id);
 }
 
 export async function showChat(id) {
-  const conversation = id ? await open(id).catch((error) => notify(error.message, true)) : newConversation();
+  showDraft(id ?? UNSENT_CHAT);
+  draw();
+  const conversation = id ? await open(id).catch((error) => notify(error.message, true)) : unsent;
   if (id !== linkedChat()) return; // the address has moved on
   if (!conversation) return location.replace(NEW_CHAT);
   if (conversation !== shown) {
     shown = conversation;
-    showRefusal("");
     followEnd();
   }
   draw();
@@ -140,7 +165,9 @@ onCompose({
   send: (content, images) => ask(branch(shown).at(-1)?.id, [{ role: "user", content, images }]),
   stop,
 });
+editSystemPromptOf(() => (shown !== unsent && isOpen() ? shown : null));
 monitor.addEventListener("change", draw);
+library.addEventListener("deleted", deletedElsewhere);
 library.addEventListener("change", draw);
 library.addEventListener("elsewhere", () => linkedChat() && showChat(linkedChat()));
 addEventListener("beforeunload", (event) => running.size && event.preventDefault());

@@ -2,6 +2,7 @@
 // so two tabs cannot overwrite each other. Images lie apart, so that a search does not read them.
 
 import { newId } from "./conversation.js";
+import { additions } from "./merge.js";
 import { openDB } from "./vendor/idb.js";
 
 const STORES = ["conversations", "messages", "images"];
@@ -62,13 +63,16 @@ export const heads = () => transact("readonly", (stores) => stores.conversations
 export const read = (id) => transact("readonly", (stores) => get(stores, id));
 export const readTexts = (id) => transact("readonly", (stores) => stores.messages.getAll(within(id)));
 
-// Writes the given fields and messages, and whatever else is missing, as another tab may have deleted it.
-export const write = (conversation, fields, changed) =>
+// Writes the given fields and messages, and whatever else is missing. Gives false, and writes nothing,
+// if the conversation `wasStored` and is gone: another tab has deleted it.
+export const write = (conversation, fields, changed, wasStored) =>
   transact("readwrite", async (stores) => {
     const head = await stores.conversations.get(conversation.id);
+    if (!head && wasStored) return false;
     const stored = new Set((await stores.messages.getAllKeys(within(conversation.id))).map(([, id]) => id));
     const messages = conversation.messages.filter((one) => changed.includes(one) || !stored.has(one.id));
     await put(stores, { ...(head ?? conversation), ...fields, messages });
+    return true;
   });
 
 export const remove = (id) =>
@@ -78,35 +82,33 @@ export const remove = (id) =>
     await stores.images.delete(within(id));
   });
 
-function substance({ parent, role, content, reasoning, images, tool_calls }) {
-  const calls = (tool_calls ?? []).map((call) => [call.name, call.arguments]);
-  return JSON.stringify([parent, role, content, reasoning ?? "", images ?? [], calls]);
+// Gives whether anything was added, or null if the stored conversation with this id contradicts `incoming`.
+async function addTo(stores, incoming) {
+  const stored = await get(stores, incoming.id);
+  const added = stored ? additions(stored, incoming) : { fields: incoming, messages: incoming.messages };
+  if (!added) return null;
+  const { fields, messages } = added;
+  if (!messages.length && !Object.keys(fields).length) return false;
+  await put(stores, { ...stored, ...fields, messages });
+  return true;
 }
 
-// Adds what is new and replaces nothing: a conversation that contradicts the stored one becomes a copy.
+// A conversation that contradicts the stored one becomes a copy. A copy's id begins with the original's,
+// so that the next import of the same file finds it.
+async function mergeOne(stores, incoming) {
+  const prefix = `${incoming.id}~`;
+  const copyIds = await stores.conversations.getAllKeys(IDBKeyRange.bound(prefix, `${prefix}\uffff`));
+  const copy = (id) => ({ ...incoming, id, title: `${incoming.title} (imported)` });
+  for (const candidate of [incoming, ...copyIds.map(copy), copy(prefix + newId())]) {
+    const added = await addTo(stores, candidate);
+    if (added !== null) return added;
+  }
+}
+
 // Gives the number of conversations that were added or added to.
 export const merge = (conversations) =>
   transact("readwrite", async (stores) => {
     let changed = 0;
-    for (const incoming of conversations) {
-      const stored = await get(stores, incoming.id);
-      const known = new Map(stored?.messages.map((message) => [message.id, substance(message)]));
-      const fresh = incoming.messages.filter(({ id }) => !known.has(id));
-      const differs = (message) => known.has(message.id) && known.get(message.id) !== substance(message);
-      if (!stored) {
-        await put(stores, incoming);
-      } else if (incoming.messages.some(differs)) {
-        await put(stores, { ...incoming, id: newId(), title: `${incoming.title} (imported)` });
-      } else if (fresh.length) {
-        await put(stores, {
-          ...stored,
-          updated: Math.max(stored.updated, incoming.updated),
-          messages: fresh,
-        });
-      } else {
-        continue;
-      }
-      changed += 1;
-    }
+    for (const incoming of conversations) if (await mergeOne(stores, incoming)) changed += 1;
     return changed;
   });

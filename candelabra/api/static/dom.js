@@ -67,7 +67,7 @@ export function submitOnEnter(textarea) {
     const composing = event.isComposing || event.keyCode === 229;
     if (event.key !== "Enter" || event.shiftKey || composing || touchScreen.matches) return;
     event.preventDefault();
-    textarea.form.requestSubmit();
+    if (!event.repeat) textarea.form.requestSubmit(); // a held key was pressed for something else
   });
 }
 
@@ -78,9 +78,10 @@ export function fitHeight(textarea) {
   if (textarea.scrollHeight) textarea.style.height = `${textarea.scrollHeight}px`;
 }
 
-export function notify(text, isError = false) {
+// An error stays until it is dismissed, and so does any notice that is told to.
+export function notify(text, isError = false, stays = isError) {
   const toast = element(isError ? "p.toast.error" : "p.toast", {}, element("span", {}, text));
   toast.append(iconButton("x", "Dismiss", () => toast.remove()));
   find("#toasts").replaceChildren(toast);
-  if (!isError) setTimeout(() => toast.remove(), 6000);
+  if (!stays) setTimeout(() => toast.remove(), 6000);
 }

@@ -1,9 +1,12 @@
 // The export format, which docs/chat-page.md describes. Every later release must read version 1.
 
+import { parseInPieces } from "./json.js";
 import * as v from "./vendor/valibot.js";
 
 const FORMAT = "candelabra-chats";
 const VERSION = 1;
+const CHUNK_BYTES = 2 ** 22;
+const MESSAGE_DEPTH = 4; // in the file, its conversations, one of them, and that one's messages
 
 const Id = v.pipe(v.string(), v.nonEmpty("it is empty"));
 const Time = v.pipe(v.number(), v.minValue(0), v.maxValue(8.64e15));
@@ -35,6 +38,8 @@ const Export = v.looseObject({
     v.looseObject({
       id: Id,
       title: v.string(),
+      renamed: v.nullish(Time),
+      system: v.nullish(v.string()),
       updated: Time,
       current: v.nullish(Id),
       messages: v.array(Message),
@@ -42,16 +47,22 @@ const Export = v.looseObject({
   ),
 });
 
-// In parts, because one string could not hold a large collection of images.
+// A part for each message, because one string could not hold a large collection of images.
 export function writeExport(conversations) {
-  const parts = conversations.map((one, index) => (index ? ",\n" : "") + JSON.stringify(one, null, 1));
-  const head = `{"format": "${FORMAT}", "version": ${VERSION}, "conversations": [\n`;
-  return new Blob([head, ...parts, "\n]}\n"], { type: "application/json" });
+  const parts = [`{"format": "${FORMAT}", "version": ${VERSION}, "conversations": [`];
+  const separator = (index) => (index ? ",\n" : "\n");
+  conversations.forEach(({ messages, ...head }, index) => {
+    const fields = JSON.stringify(head).slice(1, -1);
+    parts.push(`${separator(index)}{${fields}, "messages": [`);
+    messages.forEach((message, place) => parts.push(separator(place), JSON.stringify(message, null, 1)));
+    parts.push("\n]}");
+  });
+  return new Blob([...parts, "\n]}\n"], { type: "application/json" });
 }
 
-// The conversations in a file's bytes. Throws what is wrong with it, unless all of it is right.
-export function readExport(bytes) {
-  const data = parse(bytes);
+// The conversations in a file. Throws what is wrong with it, unless all of it is right.
+export async function readExport(file) {
+  const data = await parse(file);
   if (data?.format !== FORMAT) throw new Error("it is not an export of Candelabra's chat page");
   if (data.version !== VERSION) {
     const newer = data.version > VERSION ? "; a later release of Candelabra wrote it" : "";
@@ -66,15 +77,23 @@ export function readExport(bytes) {
   return data.conversations;
 }
 
-function parse(bytes) {
+async function* textOf(file) {
   // Windows' editors and shells save UTF-16, with a byte order mark.
-  const encoding = { "255,254": "utf-16le", "254,255": "utf-16be" }[bytes.slice(0, 2).join()] ?? "utf-8";
+  const mark = new Uint8Array(await file.slice(0, 2).arrayBuffer()).join();
+  const encoding = { "255,254": "utf-16le", "254,255": "utf-16be" }[mark] ?? "utf-8";
+  const decoder = new TextDecoder(encoding, { fatal: true });
+  for (let start = 0; start < file.size; start += CHUNK_BYTES) {
+    const end = start + CHUNK_BYTES;
+    yield decoder.decode(await file.slice(start, end).arrayBuffer(), { stream: end < file.size });
+  }
+}
+
+async function parse(file) {
   try {
-    return JSON.parse(new TextDecoder(encoding, { fatal: true }).decode(bytes));
+    return await parseInPieces(textOf(file), MESSAGE_DEPTH);
   } catch (error) {
-    throw new Error(
-      error instanceof SyntaxError ? `it is not JSON (${error.message})` : "it is not UTF-8 text",
-    );
+    if (error instanceof SyntaxError) throw new Error(`it is not JSON (${error.message})`);
+    throw error instanceof TypeError ? new Error("it is not UTF-8 text") : error;
   }
 }
 

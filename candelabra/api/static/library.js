@@ -6,10 +6,13 @@ import * as database from "./database.js";
 const opened = new Map(); // id → the one object that this tab changes
 const unsaved = new Map(); // id → { fields, messages }
 const ours = new WeakSet(); // messages that this tab writes, so that the database cannot know better
+const onceStored = new WeakSet(); // conversations that were in the database, so that absence means deletion
+const deleted = new WeakSet();
 const tabs = new BroadcastChannel("candelabra");
 let writing = Promise.resolve();
 
-// Events: "change" for any, and "elsewhere" for one that was not made on an opened conversation.
+// Events: "change" for any, "elsewhere" for one that was not made on an opened conversation,
+// and "deleted", with the id as its detail, when another tab has deleted an opened one.
 export const library = Object.assign(new EventTarget(), { failure: null, unreadable: false });
 const announce = (type) => library.dispatchEvent(new Event(type));
 
@@ -18,8 +21,22 @@ function changedElsewhere() {
   announce("elsewhere");
 }
 
+function forget(id) {
+  if (opened.has(id)) deleted.add(opened.get(id));
+  opened.delete(id);
+  unsaved.delete(id);
+}
+
+function deletedElsewhere(conversation) {
+  if (deleted.has(conversation)) return;
+  forget(conversation.id);
+  library.dispatchEvent(new CustomEvent("deleted", { detail: conversation.id }));
+  changedElsewhere();
+}
+
 // Changes the conversation's `fields`, and keeps `messages`, new or changed.
 export function save(conversation, fields = {}, messages = []) {
+  if (deleted.has(conversation)) return writing;
   Object.assign(conversation, fields);
   for (const message of messages.filter((message) => !ours.has(message))) {
     ours.add(message);
@@ -39,8 +56,14 @@ export const flush = () => (writing = writing.then(writeUnsaved));
 async function writeUnsaved() {
   let failure = null;
   for (const [id, change] of [...unsaved]) {
+    const conversation = opened.get(id);
+    if (!conversation) continue; // deleted while an earlier one was written
     try {
-      await database.write(opened.get(id), change.fields, change.messages);
+      if (await database.write(conversation, change.fields, change.messages, onceStored.has(conversation))) {
+        onceStored.add(conversation);
+      } else {
+        deletedElsewhere(conversation);
+      }
       if (unsaved.get(id) === change) unsaved.delete(id);
       tabs.postMessage(null);
     } catch (error) {
@@ -62,9 +85,12 @@ export async function list() {
 async function read(id) {
   const live = opened.get(id);
   const pending = unsaved.get(id);
+  const wasStored = onceStored.has(live);
   const stored = await database.read(id).catch((error) => live ?? Promise.reject(error));
-  if (!stored && !pending && !unsaved.has(id)) opened.delete(id);
+  if (!stored && wasStored) deletedElsewhere(live);
   if (!stored) return opened.get(id) ?? null;
+  if (stored === live) return live;
+  onceStored.add(live ?? stored);
   if (!live) return stored;
   const byId = new Map(live.messages.map((message) => [message.id, message]));
   for (const message of stored.messages) {
@@ -72,8 +98,9 @@ async function read(id) {
     if (!held) live.messages.push(message);
     else if (!ours.has(held)) Object.assign(held, message);
   }
-  live.title = unsaved.get(id)?.fields.title ?? stored.title;
-  return live;
+  // Each tab stays on its own branch.
+  const own = { messages: live.messages, ...("current" in live && { current: live.current }) };
+  return Object.assign(live, stored, pending?.fields, unsaved.get(id)?.fields, own);
 }
 
 // Null if there is none.
@@ -96,8 +123,7 @@ export async function texts(id) {
 export async function remove(id) {
   await writing;
   await database.remove(id).catch((error) => unsaved.has(id) || Promise.reject(error));
-  unsaved.delete(id);
-  opened.delete(id);
+  forget(id);
   tabs.postMessage(null);
   await flush(); // there may be room now
   changedElsewhere();
@@ -111,5 +137,11 @@ export async function add(conversations) {
   return changed;
 }
 
-tabs.addEventListener("message", changedElsewhere);
+tabs.addEventListener("message", async () => {
+  changedElsewhere();
+  // A reply may be running in a chat that is not on show, and that nothing else would read.
+  const expected = [...opened.values()].filter((conversation) => onceStored.has(conversation));
+  const ids = (await database.heads().catch(() => expected)).map(({ id }) => id);
+  expected.filter(({ id }) => !ids.includes(id)).forEach(deletedElsewhere);
+});
 addEventListener("beforeunload", (event) => library.failure && event.preventDefault());

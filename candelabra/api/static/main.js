@@ -6,6 +6,7 @@ import { find } from "./dom.js";
 import { watchServer } from "./monitor.js";
 import "./readiness.js";
 import { linkedChat, NEW_CHAT, STATUS } from "./route.js";
+import "./settings-dialog.js";
 import { closeDrawer, focusSearch } from "./sidebar.js";
 import { showStatus } from "./status.js";
 
@@ -36,6 +37,20 @@ addEventListener("keydown", (event) => {
   event.preventDefault();
 });
 
+// The first click of a double click can put another button under the pointer, such as Resend after Edit.
+let clicked = null; // the name of the button that got the first click
+function ignoreStrayClick(event) {
+  const button = event.target.closest("button");
+  const name = button?.ariaLabel ?? button?.textContent;
+  if (event.detail <= 1) {
+    clicked = name;
+  } else if (button && name !== clicked) {
+    event.preventDefault();
+    event.stopPropagation();
+  }
+}
+
+addEventListener("click", ignoreStrayClick, { capture: true });
 addEventListener("hashchange", follow);
 watchServer();
 follow();

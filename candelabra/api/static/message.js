@@ -2,17 +2,10 @@
 
 import { callsView } from "./calls.js";
 import { focusDraft } from "./composer.js";
-import {
-  copyButton,
-  element,
-  find,
-  fitHeight,
-  iconButton,
-  setChildren,
-  setText,
-  submitOnEnter,
-} from "./dom.js";
-import { showRemovable, thumbnail } from "./images.js";
+import { copyButton, element, find, iconButton, setChildren, setText } from "./dom.js";
+import { keepDrafts } from "./drafts.js";
+import { editor } from "./editor.js";
+import { intactImages, thumbnail } from "./images.js";
 import { codeBlock, markdownIn } from "./markdown.js";
 import { count, duration, percent, rate } from "./units.js";
 
@@ -22,10 +15,15 @@ const ENDINGS = {
   unknown: "Unfinished: its page was closed, or it is still being written in another tab.",
 };
 
-export function messageView(message, actions) {
-  const view = { user: userView, assistant: replyView, tool: resultView }[message.role](message, actions);
+// `drafts` are those of the message's chat.
+export function messageView(message, actions, drafts) {
+  const view = { user: userView, assistant: replyView, tool: resultView }[message.role](
+    message,
+    actions,
+    drafts,
+  );
   const versions = versionsView(message, actions);
-  find(".actions", view.node).prepend(versions.node);
+  view.actions.prepend(versions.node);
   let state;
   return {
     node: view.node,
@@ -43,7 +41,7 @@ function versionsView(message, { choose }) {
   const step = (by, icon, label) =>
     iconButton(icon, label, () => {
       const { node } = choose(all.at((all.indexOf(message) + by) % all.length));
-      find(`.versions [data-icon=${icon}]`, node).focus();
+      find(`.versions [data-icon=${icon}], .editor textarea`, node).focus();
     });
   const place = element("span");
   const [back, on] = [step(-1, "chevron-left", "Previous version"), step(1, "chevron-right", "Next version")];
@@ -58,59 +56,55 @@ function versionsView(message, { choose }) {
   };
 }
 
-function userView(message, { edit }) {
-  const editButton = iconButton("pencil", "Edit", () => {
-    const form = editor(message, edit, () => {
-      node.replaceChildren(...parts);
-      editButton.focus();
-    });
-    node.replaceChildren(form);
-    fitHeight(find("textarea", form));
-    find("textarea", form).focus();
+function damageNote(message) {
+  const note = element("p.damage", { hidden: true });
+  intactImages(message).then(({ length }) => {
+    const damaged = (message.images?.length ?? 0) - length;
+    note.hidden = !damaged;
+    if (damaged) setText(note, `The model is not shown ${count(damaged, "damaged image")}.`);
   });
-  editButton.classList.add("asks");
-  const parts = [
-    element("div.images", {}, ...(message.images ?? []).map(thumbnail)),
-    element("div.bubble", { dir: "auto" }, message.content),
-    element(
-      "div.actions",
-      {},
-      copyButton("Copy message", () => message.content),
-      editButton,
-    ),
-  ];
-  const node = element("article.user", { "aria-label": "You" }, ...parts);
-  return { node };
+  return note;
 }
 
-function editor(message, edit, close) {
-  const images = [...(message.images ?? [])];
-  const strip = element("div.attachments");
-  const text = element("textarea", {
-    "aria-label": "Edited text",
-    rows: 1,
-    dir: "auto",
-    oninput: () => fitHeight(text),
+function userView(message, { edit }, drafts) {
+  const place = `edit ${message.id}`;
+  const editButton = iconButton("pencil", "Edit", () => {
+    drafts.set(place, { text: message.content, images: [...(message.images ?? [])] });
+    openEditor();
+    find("textarea", node).focus();
   });
-  text.value = message.content;
-  showRemovable(strip, images, () => text.focus());
-  submitOnEnter(text);
-  async function onsubmit(event) {
-    event.preventDefault();
-    if ((text.value.trim() || images.length) && (await edit(message, text.value, images))) focusDraft();
+  editButton.classList.add("asks");
+  const actions = element(
+    "div.actions",
+    {},
+    copyButton("Copy message", () => message.content),
+    editButton,
+  );
+  const parts = [
+    element("div.images", {}, ...(message.images ?? []).map(thumbnail)),
+    damageNote(message),
+    element("div.bubble", { dir: "auto" }, message.content),
+    actions,
+  ];
+  const node = element("article.user", { "aria-label": "You" }, ...parts);
+
+  function openEditor() {
+    const resend = (text, images) => edit(message, text, images);
+    node.replaceChildren(editor(drafts.get(place), resend, closeEditor));
   }
-  function onkeydown(event) {
-    if (event.key !== "Escape" || event.isComposing) return;
-    event.preventDefault();
-    close();
+  function closeEditor() {
+    drafts.delete(place);
+    keepDrafts();
+    node.replaceChildren(...parts);
+    editButton.focus();
   }
-  const cancel = element("button", { type: "button", onclick: close }, "Cancel");
-  const buttons = element("div.buttons", {}, cancel, element("button.primary.asks", {}, "Resend"));
-  return element("form.editor", { onsubmit, onkeydown }, strip, text, buttons);
+  if (drafts.has(place)) openEditor();
+  return { node, actions };
 }
 
 function resultView({ content }) {
-  return { node: element("article.tool", {}, codeBlock(content, "", "Tool result"), element("div.actions")) };
+  const actions = element("div.actions");
+  return { node: element("article.tool", {}, codeBlock(content, "", "Tool result"), actions), actions };
 }
 
 function reasoningView(message) {
@@ -148,9 +142,9 @@ function figures(stats) {
   ].filter(Boolean);
 }
 
-function replyView(message, { regenerate, answerCalls }) {
+function replyView(message, { regenerate, answerCalls }, drafts) {
   const reasoning = reasoningView(message);
-  const calls = callsView(message, answerCalls);
+  const calls = callsView(message, answerCalls, drafts);
   const [content, note, stats] = [element("div.content.prose"), element("p.note"), element("ul.stats")];
   const show = markdownIn(content);
   const again = iconButton("refresh-cw", "Regenerate", async () => {
@@ -175,6 +169,7 @@ function replyView(message, { regenerate, answerCalls }) {
   );
   return {
     node,
+    actions,
     update(state) {
       node.ariaBusy = String(state.live);
       reasoning.update(state);

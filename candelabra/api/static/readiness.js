@@ -1,11 +1,14 @@
 // Say why the server cannot be asked yet: each rank's loading bar, a failure, or a missing key.
 
+import { focusDraft } from "./composer.js";
 import { element, find, setChildren, setText } from "./dom.js";
 import { monitor } from "./monitor.js";
 import { changeSetting, setting } from "./settings.js";
 import { size } from "./units.js";
 
+const keyField = find("#key-form input");
 const bars = [];
+let heardFromServer = false;
 
 function bar({ rank, phase, loaded, total }) {
   const node = (bars[rank] ??= element(
@@ -36,6 +39,7 @@ function draw() {
   // On a phone, an owner's name or a long path would leave no room for the model's.
   if (status) setText(find("#model"), status.model.split("/").findLast(Boolean) ?? "");
 
+  const [wasLocked, focused] = [!find("#key-form").hidden, document.activeElement];
   find("#readiness").hidden = state === "ready";
   setText(find("#headline"), headline[state] ?? "");
   setText(find("#cause"), (restart ? restart.cause : health.cause) ?? "");
@@ -45,11 +49,20 @@ function draw() {
     find("#key-note"),
     setting("key") ? "The server refused that key." : "This server needs an API key.",
   );
+
+  // Focus goes to the key's field while a key is needed, and on to the message box only once one is accepted.
+  const isIdle = focused === document.body || (focused === find("#draft") && !focused.value);
+  const isAccepted = wasLocked && status;
+  if (isAccepted && (isIdle || focused.closest("#key-form"))) focusDraft();
+  else if (isIdle && (!heardFromServer || (needsKey && !wasLocked))) focusDraft();
+  if (status) keyField.value = "";
+  heardFromServer = true;
 }
 
 find("#key-form").addEventListener("submit", (event) => {
   event.preventDefault();
-  changeSetting("key", find("#key-form input").value);
-  find("#draft").focus();
+  changeSetting("key", keyField.value);
+  keyField.value = "";
+  keyField.focus();
 });
 monitor.addEventListener("change", draw);

@@ -1,9 +1,11 @@
 // Turn messages into a request, and the chunks of its answer into a message.
 
-import { requestFields, setting } from "./settings.js";
+import { intactImages } from "./images.js";
+import { requestFields } from "./settings.js";
 
-function forServer({ role, content, images, reasoning, tool_calls, tool_call_id }) {
-  const parts = (images ?? []).map((url) => ({ type: "image_url", image_url: { url } }));
+async function forServer(message) {
+  const { role, content, reasoning, tool_calls, tool_call_id } = message;
+  const parts = (await intactImages(message)).map((url) => ({ type: "image_url", image_url: { url } }));
   const calls = tool_calls?.map(({ id, name, arguments: text }) => ({
     id,
     type: "function",
@@ -18,13 +20,13 @@ function forServer({ role, content, images, reasoning, tool_calls, tool_call_id 
   };
 }
 
-export function request(line) {
-  const system = setting("system").trim() ? [{ role: "system", content: setting("system") }] : [];
+export async function request(prompt, line) {
+  const system = prompt.trim() ? [{ role: "system", content: prompt }] : [];
   // A reply that ended before its first word would teach the model to say nothing.
   const said = line.filter(
     ({ role, content, tool_calls }) => role !== "assistant" || content || tool_calls?.length,
   );
-  return { ...requestFields(), messages: [...system, ...said.map(forServer)] };
+  return { ...requestFields(), messages: [...system, ...(await Promise.all(said.map(forServer)))] };
 }
 
 function addDelta(reply, { content, reasoning_content, tool_calls }) {

@@ -3,6 +3,7 @@
 import { discard } from "./chat.js";
 import { element, find, iconButton, notify, setChildren, setText } from "./dom.js";
 import { library, list, open, save, texts } from "./library.js";
+import { askToKeepStorage } from "./persistence.js";
 import { chatLink } from "./route.js";
 import { exportChats } from "./transfer.js";
 
@@ -49,7 +50,7 @@ function rename(row, id) {
     const title = input.value.trim();
     input.remove();
     const conversation = title && (await open(id));
-    if (conversation) save(conversation, { title });
+    if (conversation && conversation.title !== title) save(conversation, { title, renamed: Date.now() });
   });
   row.append(input);
   input.focus();
@@ -101,6 +102,7 @@ async function draw() {
   const drawing = ++drawings;
   const words = search.value.toLowerCase().split(/\s+/).filter(Boolean);
   const heads = await list();
+  if (heads.length) askToKeepStorage();
   const excerpts = await Promise.all(heads.map((head) => match(head, words)));
   if (drawing !== drawings) return;
   const nodes = new Set();

@@ -23,8 +23,9 @@ const reason = (error) =>
   error.name === "QuotaExceededError" ? "the browser's storage is full" : error.message;
 
 async function importChats(file) {
+  notify(`Reading ${file.name}…`, false, true);
   try {
-    const conversations = readExport(new Uint8Array(await file.arrayBuffer()));
+    const conversations = await readExport(file);
     const changed = await add(conversations);
     const known = conversations.length - changed;
     notify(`Imported ${count(changed, "chat")}.${known ? ` Already here: ${known}.` : ""}`);
