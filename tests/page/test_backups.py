@@ -103,6 +103,32 @@ def test_an_export_from_mid_reply_and_a_new_title_come_back_without_a_copy(page,
     assert export(page) == elsewhere
 
 
+@pytest.mark.slow
+def test_an_import_that_runs_out_of_room_is_taken_back(page):
+    bring(page, file_of(chat(reply={"content": "Hel", "finish": None})), "Imported 1 chat.")
+    before = export(page)
+    page.evaluate("""() => {
+        const put = IDBObjectStore.prototype.put;
+        IDBObjectStore.prototype.put = function (value, key) {
+            if (key === "last") throw new DOMException("", "QuotaExceededError");
+            return put.call(this, value, key);
+        };
+    }""")
+    longer = chat("Renamed")
+    longer["messages"].append({"id": "3", "parent": "2", "role": "user", "created": 3, "content": "More"})
+    bring(page, file_of(longer, chat(id="new"), chat(id="last")), "Nothing was imported")
+    assert export(page) == before
+
+
+def test_an_export_that_the_browser_cannot_hold_says_so(page):
+    bring(page, SAMPLE, "Imported")
+    page.evaluate(
+        "() => { Blob.prototype.text = () => Promise.reject(new DOMException('', 'NotReadableError')) }"
+    )
+    button(page, "Export all").click()
+    expect(page.locator(".toast.error")).to_contain_text("no room for an export")
+
+
 def test_a_damaged_image_is_kept_but_does_not_end_the_chat(page):
     files = [picture((300, 200), kind) for kind in ("png", "jpeg", "webp", "gif")]
     cut = [file | {"buffer": file["buffer"][: len(file["buffer"]) * 2 // 3]} for file in files]

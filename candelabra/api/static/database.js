@@ -82,7 +82,8 @@ export const remove = (id) =>
     await stores.images.delete(within(id));
   });
 
-// Gives whether anything was added, or null if the stored conversation with this id contradicts `incoming`.
+// Adds to the stored conversation with this id. Gives a function that takes the addition back, false if
+// there was nothing to add, or null if the two contradict each other.
 async function addTo(stores, incoming) {
   const stored = await get(stores, incoming.id);
   const added = stored ? additions(stored, incoming) : { fields: incoming, messages: incoming.messages };
@@ -90,8 +91,20 @@ async function addTo(stores, incoming) {
   const { fields, messages } = added;
   if (!messages.length && !Object.keys(fields).length) return false;
   await put(stores, { ...stored, ...fields, messages });
-  return true;
+  if (!stored) return () => remove(incoming.id);
+  const ids = new Set(messages.map(({ id }) => id));
+  const before = { ...stored, messages: stored.messages.filter(({ id }) => ids.has(id)) };
+  return () => restore(before, ids);
 }
+
+const restore = (before, addedIds) =>
+  transact("readwrite", async (stores) => {
+    for (const id of addedIds) {
+      await stores.messages.delete([before.id, id]);
+      await stores.images.delete([before.id, id]);
+    }
+    await put(stores, before);
+  });
 
 // A conversation that contradicts the stored one becomes a copy. A copy's id begins with the original's,
 // so that the next import of the same file finds it.
@@ -100,15 +113,23 @@ async function mergeOne(stores, incoming) {
   const copyIds = await stores.conversations.getAllKeys(IDBKeyRange.bound(prefix, `${prefix}\uffff`));
   const copy = (id) => ({ ...incoming, id, title: `${incoming.title} (imported)` });
   for (const candidate of [incoming, ...copyIds.map(copy), copy(prefix + newId())]) {
-    const added = await addTo(stores, candidate);
-    if (added !== null) return added;
+    const undo = await addTo(stores, candidate);
+    if (undo !== null) return undo;
   }
 }
 
-// Gives the number of conversations that were added or added to.
-export const merge = (conversations) =>
-  transact("readwrite", async (stores) => {
-    let changed = 0;
-    for (const incoming of conversations) if (await mergeOne(stores, incoming)) changed += 1;
-    return changed;
-  });
+// Gives the number of conversations that were added or added to. If one fails, all are taken back.
+// Each has its own transaction, because Chromium can fail one that writes more than 500 MiB.
+export async function merge(conversations) {
+  const undos = [];
+  try {
+    for (const incoming of conversations) {
+      const undo = await transact("readwrite", (stores) => mergeOne(stores, incoming));
+      if (undo) undos.push(undo);
+    }
+  } catch (error) {
+    for (const undo of undos.reverse()) await undo().catch(() => (error.partlyImported = true));
+    throw error;
+  }
+  return undos.length;
+}

@@ -131,10 +131,12 @@ export async function remove(id) {
 
 export async function add(conversations) {
   await flush();
-  const changed = await database.merge(conversations);
-  tabs.postMessage(null);
-  changedElsewhere();
-  return changed;
+  try {
+    return await database.merge(conversations);
+  } finally {
+    tabs.postMessage(null);
+    changedElsewhere();
+  }
 }
 
 tabs.addEventListener("message", async () => {

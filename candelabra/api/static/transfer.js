@@ -3,7 +3,7 @@
 import { element, find, notify, setText } from "./dom.js";
 import { readExport, writeExport } from "./format.js";
 import { add, flush, library, list, readAll } from "./library.js";
-import { count } from "./units.js";
+import { count, size } from "./units.js";
 
 export async function exportChats(heads) {
   const conversations = await readAll(heads);
@@ -13,7 +13,14 @@ export async function exportChats(heads) {
     notify("The browser's storage cannot be read, so only this tab's chats are exported.", true);
   else if (!heads.length) notify("There are no chats to export.");
   if (!conversations.length) return;
-  const href = URL.createObjectURL(writeExport(conversations));
+  const file = writeExport(conversations);
+  try {
+    await file.slice(-1).text(); // a Blob that the browser has no room for fails only when it is read
+  } catch {
+    const remedy = "Try again in a minute, or export the chats one by one.";
+    return notify(`The browser has no room for an export of ${size(file.size)}. ${remedy}`, true);
+  }
+  const href = URL.createObjectURL(file);
   const name = heads.length === 1 ? heads[0].title.slice(0, 60) : new Date().toISOString().slice(0, 10);
   element("a", { href, download: `candelabra-${name.replace(/[^\p{L}\p{N}]+/gu, "-")}.json` }).click();
   setTimeout(() => URL.revokeObjectURL(href), 60_000);
@@ -30,7 +37,8 @@ async function importChats(file) {
     const known = conversations.length - changed;
     notify(`Imported ${count(changed, "chat")}.${known ? ` Already here: ${known}.` : ""}`);
   } catch (error) {
-    notify(`Nothing was imported from ${file.name}: ${reason(error)}`, true);
+    const what = error.partlyImported ? "Only some chats were" : "Nothing was";
+    notify(`${what} imported from ${file.name}: ${reason(error)}`, true);
   }
 }
 
