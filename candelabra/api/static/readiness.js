@@ -32,6 +32,7 @@ function draw() {
   const headline = {
     loading: "Loading the model…",
     recovering: "Restarting the ranks. Replies in progress will go on.",
+    draining: "The server is shutting down. Replies in progress will finish.",
     failed: "The model is not available.",
   };
   document.body.dataset.state = state;

@@ -58,8 +58,8 @@ export async function receive(chunks, reply, started, changed) {
       stats.tokens = usage.completion_tokens;
       stats.prompt_tokens = usage.prompt_tokens;
       stats.cached_tokens = usage.prompt_tokens_details.cached_tokens;
-      stats.accepted_drafts = usage.completion_tokens_details.accepted_prediction_tokens;
-      stats.rejected_drafts = usage.completion_tokens_details.rejected_prediction_tokens;
+      stats.accepted_drafts = usage.drafts.accepted;
+      stats.rejected_drafts = usage.drafts.rejected;
     }
     changed();
   }
