@@ -1,3 +1,4 @@
+import logging
 from copy import deepcopy
 from pathlib import Path
 
@@ -19,6 +20,8 @@ def resolver_in_this_process():
     def resolve(folder, files, entry):
         from candelabra.pretrained import resolver
 
+        # Its warnings may quote half a surrogate pair, which pytest's workers cannot report.
+        logging.getLogger("transformers").setLevel(logging.CRITICAL)
         if entry not in known:
             known[entry] = resolver.resolve(folder, files)
         return deepcopy(known[entry])
