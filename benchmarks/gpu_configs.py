@@ -10,7 +10,7 @@ QWEN = {
     "rope_theta": 1e7,
 }
 MOE = QWEN | {
-    "model_type": "qwen3_5_moe",
+    "model_type": "qwen3_5_moe_text",
     "hidden_size": 2048,
     "num_hidden_layers": 40,
     "num_attention_heads": 16,
@@ -22,7 +22,7 @@ MOE = QWEN | {
     "shared_expert_intermediate_size": 512,
 }
 DENSE = QWEN | {
-    "model_type": "qwen3_5",
+    "model_type": "qwen3_5_text",
     "hidden_size": 5120,
     "num_hidden_layers": 64,
     "num_attention_heads": 24,

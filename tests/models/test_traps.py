@@ -19,6 +19,8 @@ from tests.models.writers import FORMATS
 
 WIDTH = 320
 
+QWEN = {"model_type": "qwen3_5_text", "num_key_value_heads": 3, "head_dim": 64}
+
 
 @pytest.fixture(autouse=True)
 def seeded():
@@ -102,7 +104,7 @@ def test_the_draft_head_is_read_as_it_is_stored(tmp_path, packed):
     config, write = FORMATS["gptq"]
     config = config | {"dynamic": {"-:.*mtp.*": {}} if packed else {}}
     writes = dict.fromkeys(["mtp.fc", "mtp.layers.0.mlp.up_proj"], write if packed else plain)
-    hybrid = {"model_type": "qwen3_5_text", "layer_types": ["full_attention"]}
+    hybrid = QWEN | {"layer_types": ["full_attention"]}
     weights = check_matrices(tmp_path, writes, config, **hybrid)
     assert {weight.kind for weight in weights.values()} == {"int4" if packed else "plain"}
 
@@ -120,8 +122,6 @@ def test_act_order_shards_get_their_fp16_scales_in_a_bf16_model(tmp_path):
 def test_every_zero_centred_norm_gets_its_one_in_fp32(tmp_path):
     names = ["model.norm", "mtp.norm", "mtp.pre_fc_norm_hidden", "mtp.layers.0.self_attn.q_norm"]
     tensors = {f"{name}.weight": torch.full([HIDDEN], 2.0**-10).bfloat16() for name in names}
-    load = loader(
-        write_checkpoint(tmp_path, tensors, model_type="qwen3_5_text", layer_types=["full_attention"])
-    )
+    load = loader(write_checkpoint(tmp_path, tensors, **QWEN, layer_types=["full_attention"]))
     for name in names * 2:
         assert_equal(load.norm(name, HIDDEN), torch.full([HIDDEN], 1 + 2.0**-10))
