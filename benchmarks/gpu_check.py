@@ -19,7 +19,7 @@ from candelabra.errors import CandelabraError
 ROOT = Path(__file__).parents[1]
 COLUMNS = "part", "what", "result", "time", "tokens/s", "GB/s", "of copy", "torch's time"
 REHEARSED = "Rehearsed on the emulator at small sizes. These numbers are not speeds."
-TEST_PACKAGES = "pytest", "hypothesis", "transformers"
+TEST_PACKAGES = "pytest", "hypothesis"
 MARGIN = 5  # seconds that `check --run` gets to end a part itself, before it is ended with it
 
 

@@ -66,11 +66,13 @@ DAMAGE = {
 
 
 @pytest.mark.parametrize("cause", DAMAGE)
+@pytest.mark.slow
 def test_a_damaged_checkpoint(folder, cause):
     DAMAGE[cause](folder)
     assert cause in failure(folder, "--cpu")
 
 
+@pytest.mark.slow
 def test_a_rank_count_that_cannot_divide_the_model(folder):
     small.plain(folder, "llama", num_attention_heads=2)
     assert "3 ranks cannot share the model's 2 attention heads" in failure(folder, "--cpu", *ranks_flag(3))

@@ -28,6 +28,7 @@ SLOW = pytest.mark.slow
         pytest.param("compressed signed bytes asymmetric", "llama", EXPERTS, marks=SLOW),
     ],
 )
+@pytest.mark.slow
 def test_a_format_matches_the_weights_that_it_means(tmp_path, name, kind, modules):
     config, write = FORMATS[name]
     model = small.quantized(tmp_path, kind, modules, config, lambda name, weight, _: write(name, weight))

@@ -76,6 +76,7 @@ def test_streams_go_on_after_a_rank_fails(server, calm, clients, fault):
     assert metrics["vllm:kv_cache_usage_perc"] == metrics["candelabra:slots_held"] == 0
 
 
+@pytest.mark.slow
 def test_a_request_that_keeps_killing_ranks_fails_alone(server, calm, clients):
     with server.orders.hold("mid-stream") as until_there:
         innocent = clients.submit(streamed, server, PROMPTS[0])
@@ -133,6 +134,7 @@ def test_past_the_budget_every_request_gets_an_error_and_the_server_exits(hybrid
         ("hang connecting", "the first all-reduce did not return in 5 s.*peer-to-peer.*IOMMU or ACS"),
     ],
 )
+@pytest.mark.slow
 def test_a_fault_at_the_first_start_is_one_line(hybrid, order, cause):
     limit = {"CONNECTING": "5"}
     with faulty.serve(hybrid, *ranks_flag(2), orders=[order], ready=False, env=limit) as server:

@@ -75,6 +75,7 @@ def llama(tmp_path):
 
 
 @pytest.mark.parametrize("kind", CONFIGS)
+@pytest.mark.slow
 def test_a_damaged_config_of_each_architecture(tmp_path, rounds, kind):
     config = json.loads(AutoConfig.for_model(kind, **deepcopy(CONFIGS[kind])).to_json_string())
 
