@@ -97,7 +97,10 @@ def _check_entries(copy: CleanCopy, level: Json) -> None:
 def _check_rope(copy: CleanCopy, outer: Json, text: Json, resolved: Json) -> None:
     """People add YaRN by hand. In two places, transformers then drops entries without a word."""
     for name in ROPE_ENTRIES if text is not outer else ():
-        ignored = _differences(outer.get(name) or {}, resolved)
+        stray = outer.get(name) or {}
+        # GPTQModel leaves a default one out there, with a theta of its own. Only a scaling is meant.
+        scales = stray.get("rope_type", stray.get("type", "default")) != "default"
+        ignored = scales and _differences(stray, resolved)
         copy.require(not ignored, CONFIG, f"`{name}` has no effect outside `text_config`: move it there")
     if text.get("rope_scaling"):
         stated = text.get("rope_parameters") or {}

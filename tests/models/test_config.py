@@ -65,6 +65,12 @@ def test_yarn_added_by_hand_beside_newer_entries_is_on(tmp_path):
     assert_rope_is(make_rope(read_config(tmp_path)), YARN)
 
 
+def test_a_default_rope_outside_the_text_config_means_nothing(tmp_path):
+    stray = {"model_type": "qwen3_5", "rope_parameters": {"rope_type": "default", "rope_theta": 1e4}}
+    (tmp_path / "config.json").write_text(json.dumps(CONFIGS["qwen3_5"] | stray))
+    assert read_config(tmp_path).rope["rope_theta"] == 1e7
+
+
 def test_yarn_stretches_qwen3_from_the_length_that_it_was_trained_on(tmp_path):
     sizes = {"num_key_value_heads": 3, "head_dim": 64, "max_position_embeddings": 40960}
     rope = make_rope(read_config(write_config(tmp_path, model_type="qwen3", rope_theta=5e5, **sizes), 4.0))
