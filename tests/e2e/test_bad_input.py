@@ -61,6 +61,14 @@ DAMAGE = {
     "holds the tensor model.extra": with_tensors(
         lambda tensors: tensors.update({"model.extra": torch.ones(1)})
     ),
+    "`data_type` is 'mx_int'": configured(
+        quantization_config={"quant_method": "auto-round", "data_type": "mx_int"}
+    ),
+    "holds an adapter": lambda folder: (folder / "adapter_config.json").write_text("{}"),
+    "may be two different models": lambda folder: (folder / "model-00001-of-00002.safetensors").touch(),
+    "does not show the user's message": lambda folder: (folder / "chat_template.jinja").write_text(
+        "Not found"
+    ),
     "tokenizer.json": lambda folder: (folder / "tokenizer.json").unlink(),
 }
 

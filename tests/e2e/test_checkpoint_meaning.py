@@ -7,6 +7,7 @@ import torch
 import transformers
 
 from tests.api.folders import AGENT_TEMPLATE
+from tests.e2e import accuracy
 from tests.e2e.server import HTTP, serve
 from tests.models import small
 from tests.pretrained.test_tokenizers import HINDI, sentencepiece_model
@@ -76,3 +77,12 @@ def test_the_tokenizer_and_the_named_template_are_those_of_transformers(server, 
     wanted = theirs.apply_chat_template(messages, tools, add_generation_prompt=True, return_dict=False)
     assert theirs.decode(ours).startswith("Tools: " if tools else "Talk: ")
     assert ours == wanted
+
+
+@pytest.mark.slow
+def test_a_trained_head_and_yarn_added_by_hand_hold(tmp_path):
+    model = small.plain(tmp_path, "llama", rope_parameters={"rope_type": "default", "rope_theta": 1e4})
+    yarn = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
+    small.edit_config(tmp_path, lambda config: config.update(tie_word_embeddings=True, rope_scaling=yarn))
+    with serve(tmp_path) as server:
+        accuracy.check(accuracy.run(server, accuracy.random_prompt(110)), model.oracle(), "edited by hand")
