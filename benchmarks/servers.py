@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import httpx
 import psutil
 
-from candelabra.cli.load import Client
+from candelabra.cli.load_generator import Client
 
 
 @dataclass

@@ -35,7 +35,7 @@ def resolver_in_this_process():
 @pytest.fixture
 def one_core(monkeypatch):
     """For a rank in this process, which would give torch a thread for each core."""
-    monkeypatch.setattr("candelabra.daemon.host.usable_cores", lambda: 1)
+    monkeypatch.setattr("candelabra.daemon.platforms.host.usable_cores", lambda: 1)
 
 
 @pytest.fixture(scope="session")
@@ -49,14 +49,14 @@ def real_configs():
 @pytest.fixture(scope="session")
 def small_qwen(tmp_path_factory):
     """A small Qwen3.5-MoE in the layout of the official GPTQ upload."""
-    from tests.models.small import official_gptq
+    from testkit.small_models.small import official_gptq
 
     return official_gptq(tmp_path_factory.mktemp("qwen"))
 
 
 @pytest.fixture(scope="session")
 def trained_qwen(real_configs):
-    """A small Qwen3.5 with an MTP head, trained on tests/models/trained_conversations.py."""
-    from tests.models.trained import load_or_train
+    """A small Qwen3.5 with an MTP head, trained on testkit/small_models/trained_conversations.py."""
+    from testkit.small_models.trained import load_or_train
 
     return load_or_train(real_configs / "Qwen3.6-27B-FP8")

@@ -3,7 +3,7 @@
 import { buildSync } from "esbuild";
 import { copyFileSync, mkdirSync, readdirSync, readFileSync, rmSync, writeFileSync } from "node:fs";
 
-const OUT = "../candelabra/api/static/vendor";
+const OUT = "../candelabra/api/ui/static/vendor";
 const MODULES = {
   dompurify: `export { default } from "dompurify";`,
   "eventsource-parser": `export { createParser } from "eventsource-parser";`,

@@ -8,23 +8,23 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
 from candelabra.api import status
-from candelabra.api.access import KeyCheck, OriginCheck
 from candelabra.api.anthropic.body import MessagesBody
 from candelabra.api.anthropic.messages import count_tokens, messages
-from candelabra.api.endpoint import Endpoint
-from candelabra.api.errors import error_response
+from candelabra.api.http.access import KeyCheck, OriginCheck
+from candelabra.api.http.endpoint import Endpoint
+from candelabra.api.http.errors import error_response
+from candelabra.api.http.openapi import openapi_routes
+from candelabra.api.http.process import fit_process
+from candelabra.api.http.transport import note_departure
 from candelabra.api.openai import extras
 from candelabra.api.openai.chat import chat_batch, chat_completions
 from candelabra.api.openai.chat_body import ChatBatchBody, ChatBody
 from candelabra.api.openai.completion_body import CompletionBody
 from candelabra.api.openai.completions import completions
-from candelabra.api.openapi import openapi_routes
-from candelabra.api.page import page_routes
-from candelabra.api.process import fit_process
 from candelabra.api.responses.body import ResponsesBody
 from candelabra.api.responses.routes import Responses
 from candelabra.api.service import Service
-from candelabra.api.transport import note_departure
+from candelabra.api.ui.page import page_routes
 from candelabra.errors import CandelabraError
 
 # Probes, scrapers and a browser's address bar send no key.

@@ -9,16 +9,16 @@ from msgspec import Struct
 from msgspec.structs import replace
 from starlette.requests import Request as HttpRequest
 
-from candelabra.api import limits
-from candelabra.api.conversation import CLOSE, Conversation
-from candelabra.api.grammar import Calls, Grammar, Lead, Shape, build_grammar
-from candelabra.api.owner import owner_of
-from candelabra.api.parsing.reply import Rules
-from candelabra.api.prompts import Prompt, Prompter, check_tokens
-from candelabra.api.sampling import SamplingOptions, choice_seed, for_kernels
+from candelabra.api.grammar.builder import Calls, Grammar, Lead, Shape, build_grammar
+from candelabra.api.http import limits
+from candelabra.api.http.owner import owner_of
+from candelabra.api.http.transport import Json
+from candelabra.api.prompt.conversation import CLOSE, Conversation
+from candelabra.api.prompt.prompts import Prompt, Prompter, check_tokens
+from candelabra.api.prompt.sampling import SamplingOptions, choice_seed, for_kernels
+from candelabra.api.prompt.tokenizer import Tokenizer
+from candelabra.api.reply.parsing.reply import Rules
 from candelabra.api.service import Service
-from candelabra.api.tokenizer import Tokenizer
-from candelabra.api.transport import Json
 from candelabra.comm.messages import Constraint
 from candelabra.limits import MAX_LOGIT_BIAS
 from candelabra.runtime.request import Request
@@ -56,7 +56,7 @@ class Job(Struct, frozen=True):
     tokenizer: Tokenizer
 
 
-class Planner:
+class JobBuilder:
     def __init__(self, service: Service, owner: bytes) -> None:
         self.owner = owner
         self.checkpoint, self.capacity = service.ready()
@@ -183,7 +183,7 @@ class Planner:
 
 
 async def prepare(
-    service: Service, request: HttpRequest, work: Callable[[Planner, Json], T], fields: Json
+    service: Service, request: HttpRequest, work: Callable[[JobBuilder, Json], T], fields: Json
 ) -> T:
     """Templates, tokenizers and grammars are slow, so they run in a thread."""
-    return await asyncio.to_thread(work, Planner(service, owner_of(request, fields)), fields)
+    return await asyncio.to_thread(work, JobBuilder(service, owner_of(request, fields)), fields)

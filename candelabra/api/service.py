@@ -5,8 +5,8 @@ from collections.abc import AsyncGenerator
 from pathlib import Path
 from typing import Protocol
 
-from candelabra.api.backlog import Backlog
-from candelabra.api.checkpoint import Checkpoint, read_checkpoint
+from candelabra.api.prompt.model_files import ModelFiles, read_checkpoint
+from candelabra.api.responses.backlog import Backlog
 from candelabra.comm.messages import Capacity, Heartbeat
 from candelabra.errors import CandelabraError
 from candelabra.runtime.request import Output, Request
@@ -54,7 +54,7 @@ class Service:
         self.backlog = Backlog(shared=len(settings.api_keys) > 1)
         self.draining = False  # requests that are open go on, and new ones are refused
         self.open_requests = 0
-        self._checkpoint: Checkpoint | None = None
+        self._checkpoint: ModelFiles | None = None
 
     def load(self, folder: Path, digest: str | None = None) -> None:
         """Slow: call it from a thread, while the routes already answer."""
@@ -64,7 +64,7 @@ class Service:
         """Any name gets the one model. A reply repeats the name only if it is one of the model's."""
         return asked if asked and asked in self.settings.aliases else self.settings.name
 
-    def ready(self) -> tuple[Checkpoint, Capacity]:
+    def ready(self) -> tuple[ModelFiles, Capacity]:
         """What a request needs, or why none can be served. While the ranks restart, a request only waits."""
         if self.engine.failure is not None:
             raise Failed(self.engine.failure)

@@ -7,9 +7,9 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from candelabra import __version__
-from candelabra.api.errors import speaks_anthropic
+from candelabra.api.http.errors import speaks_anthropic
+from candelabra.api.http.transport import Json, JsonResponse
 from candelabra.api.service import Failed, Loading, Service
-from candelabra.api.transport import Json, JsonResponse
 
 STARTED = int(time.time())
 

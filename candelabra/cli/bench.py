@@ -12,7 +12,7 @@ from rich.progress import track
 from rich.table import Table
 
 from candelabra.cli import keys, values
-from candelabra.cli.load import Client, Figures
+from candelabra.cli.load_generator import Client, Figures
 
 HEADINGS = (
     *("streams", "prompt\ntokens", "first\ntoken ms", "between\ntokens ms", "99th\ncentile"),

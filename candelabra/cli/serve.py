@@ -18,13 +18,13 @@ from msgspec.structs import replace
 
 from candelabra import hub
 from candelabra.api.app import create_app
+from candelabra.api.http.transport import race
 from candelabra.api.service import Service
-from candelabra.api.transport import race
 from candelabra.cli.drain import drain, show_results, wait_for_fetches
 from candelabra.errors import CandelabraError
 from candelabra.pretrained.resolved import digest_of, read_small_files
 from candelabra.runtime.engine import Engine
-from candelabra.runtime.launcher import LocalRanks, Ranks
+from candelabra.runtime.ranks.launcher import LocalRanks, Ranks
 from candelabra.settings import Settings
 
 log = logging.getLogger("candelabra")
@@ -115,7 +115,7 @@ async def _run_model(settings: Settings, service: Service, engine: Engine, url: 
 def _launcher(settings: Settings, folder: Path, digest: str) -> Callable[[], Ranks]:
     if not settings.ray_address:
         return partial(LocalRanks, replace(settings, model=str(folder), digest=digest))
-    from candelabra.runtime.ray_launcher import Cluster, RayRanks
+    from candelabra.runtime.ranks.ray_launcher import Cluster, RayRanks
 
     if Path(settings.model).is_absolute():
         return partial(RayRanks, Cluster(replace(settings, digest=digest)))

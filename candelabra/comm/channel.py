@@ -23,7 +23,7 @@ class Note(msgspec.Struct, tag=True):
     value: bytes | None = None
 
 
-class Guests:
+class KeyAllowList:
     def __init__(self, keys: Collection[str]) -> None:
         self._keys = keys
 
@@ -56,7 +56,7 @@ class MainEnd:
         from zmq.auth.asyncio import AsyncioAuthenticator
 
         guard = AsyncioAuthenticator(self._context)
-        guard.configure_curve_callback(credentials_provider=Guests(keys))
+        guard.configure_curve_callback(credentials_provider=KeyAllowList(keys))
         guard.start()
         self._stop_guard = guard.stop
         public, secret = new_keys()
@@ -104,7 +104,7 @@ class RankEnd:
         return self._decoder.decode(self._steps.recv())
 
 
-class Board:
+class RendezvousStore:
     """Where ranks that share no directory find each other: the main process keeps notes for them."""
 
     def __init__(self, launch: Launch) -> None:
@@ -127,11 +127,11 @@ class Board:
         return value
 
 
-Rendezvous = Path | Board
+Rendezvous = Path | RendezvousStore
 
 
 def rendezvous(launch: Launch) -> Rendezvous:
-    return Board(launch) if launch.link else Path(launch.directory)
+    return RendezvousStore(launch) if launch.link else Path(launch.directory)
 
 
 def _address(directory: Path) -> str:

@@ -8,25 +8,25 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._C._distributed_c10d import FileStore, Store
 
-from candelabra.comm.channel import Board, Rendezvous
+from candelabra.comm.channel import Rendezvous, RendezvousStore
 
 
 class BoardStore(Store):
     """As much of torch's store as Gloo uses."""
 
-    def __init__(self, board: Board) -> None:
+    def __init__(self, store: RendezvousStore) -> None:
         super().__init__()
-        self._board = board
+        self._store = store
 
     def set(self, key: str, value: Any) -> None:
-        self._board.put(key, value)
+        self._store.put(key, value)
 
     def get(self, key: str) -> bytes:
-        return self._board.get(key)
+        return self._store.get(key)
 
     def wait(self, keys: list[str], timeout: object = None) -> None:
         for key in keys:
-            self._board.get(key)
+            self._store.get(key)
 
 
 class Gloo:

@@ -70,7 +70,7 @@ class Image(Struct, frozen=True, array_like=True):
         return self.start + self.rows * self.columns
 
 
-class Look(Struct):
+class ImageChunk(Struct):
     """A row's advance has tokens of this image."""
 
     row: int
@@ -118,7 +118,7 @@ class Step(Struct, tag=True):
     slot_copies: list[tuple[int, int]]
     advances: list[Advance]
     price: float = 1  # a draft is worth verifying if it is likelier than this to become a token
-    looks: list[Look] = []  # in their order, before the advances
+    image_chunks: list[ImageChunk] = []  # in their order, before the advances
 
 
 class Logprobs(Struct, array_like=True):

@@ -17,12 +17,12 @@ from candelabra.check_report import announce, verdict
 from candelabra.comm.messages import Capacity, Launch, Ready
 from candelabra.daemon import startup, timing
 from candelabra.daemon.check import exit_with_parent
-from candelabra.daemon.gpu import GpuPlatform
-from candelabra.daemon.headers import read_shapes
-from candelabra.daemon.libraries import describe_software
-from candelabra.daemon.preflight import Planner
-from candelabra.daemon.runner import Runner
+from candelabra.daemon.memory.headers import read_shapes
+from candelabra.daemon.memory.planner import Planner
+from candelabra.daemon.platforms.gpu import GpuPlatform
+from candelabra.daemon.platforms.libraries import describe_software
 from candelabra.daemon.status import Status
+from candelabra.daemon.step.runner import Runner
 from candelabra.errors import CandelabraError, summarize
 from candelabra.models.config import read_config
 
@@ -51,7 +51,7 @@ def check_nccl(launch: Launch, platform: GpuPlatform) -> None:
     for what, figures in timing.time_all_reduce(ops, group):
         if group.rank == 0:
             announce("timed", what, figures)
-    startup.meet(ops, group)
+    startup.barrier(ops, group)
 
 
 def check_graphs(launch: Launch, platform: GpuPlatform) -> None:
@@ -62,7 +62,7 @@ def check_graphs(launch: Launch, platform: GpuPlatform) -> None:
         announce("skipped", f"rank {launch.rank}: graphs are off, as a kernel was found wrong")
     else:
         announce("passed", f"rank {launch.rank}: replayed decode steps equal eager ones")
-    startup.meet(runner.ops, runner.model.group)
+    startup.barrier(runner.ops, runner.model.group)
 
 
 def time_steps(launch: Launch, platform: GpuPlatform) -> None:
@@ -72,7 +72,7 @@ def time_steps(launch: Launch, platform: GpuPlatform) -> None:
             announce(
                 "timed" if is_finite else "FAILED", what + ", with NaN logits" * (not is_finite), figures
             )
-    startup.meet(runner.ops, runner.model.group)
+    startup.barrier(runner.ops, runner.model.group)
 
 
 def _load_generated(launch: Launch, platform: GpuPlatform) -> tuple[Runner, Ready]:

@@ -10,11 +10,11 @@ import msgspec
 
 from candelabra.comm.messages import Launch
 from candelabra.daemon import startup
-from candelabra.daemon.gpu import GpuPlatform
-from candelabra.daemon.headers import Headers, read_shapes
-from candelabra.daemon.platform import Platform
-from candelabra.daemon.preflight import Plan, Planner
-from candelabra.daemon.runner import Runner
+from candelabra.daemon.memory.headers import Headers, read_shapes
+from candelabra.daemon.memory.planner import Plan, Planner
+from candelabra.daemon.platforms.base import Platform
+from candelabra.daemon.platforms.gpu import GpuPlatform
+from candelabra.daemon.step.runner import Runner
 from candelabra.errors import CandelabraError
 from candelabra.limits import CONNECTING, CONNECTING_ADVICE
 from candelabra.models.config import read_config
@@ -27,8 +27,8 @@ NO_ANSWER = f"the first all-reduce did not return in {CONNECTING} s. {CONNECTING
 
 
 class AssumedPlatform(GpuPlatform):
-    def prepare(self, rehearsed: Runner, meet: Program) -> None:
-        compile_variants((kernel.variant for kernel in self._kernels[rehearsed.ops]), self._gpu.arch)
+    def prepare(self, stand_in: Runner, barrier: Program) -> None:
+        compile_variants((kernel.variant for kernel in self._kernels[stand_in.ops]), self._gpu.arch)
 
 
 class Checker:

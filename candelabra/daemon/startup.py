@@ -8,22 +8,22 @@ from msgspec.structs import replace
 from candelabra.comm.channel import rendezvous
 from candelabra.comm.collectives import Alone, Collectives
 from candelabra.comm.messages import Launch, Ready
-from candelabra.daemon import plan
-from candelabra.daemon.cpu import CpuPlatform
-from candelabra.daemon.gpu import GpuPlatform
-from candelabra.daemon.guide import Guides
-from candelabra.daemon.headers import Headers
-from candelabra.daemon.libraries import open_gpu
-from candelabra.daemon.platform import Platform
-from candelabra.daemon.preflight import HALVINGS, Plan, Planner
-from candelabra.daemon.runner import Runner
+from candelabra.daemon.memory import cache_split
+from candelabra.daemon.memory.headers import Headers
+from candelabra.daemon.memory.planner import HALVINGS, Plan, Planner
+from candelabra.daemon.platforms.base import Platform
+from candelabra.daemon.platforms.cpu import CpuPlatform
+from candelabra.daemon.platforms.gpu import GpuPlatform
+from candelabra.daemon.platforms.libraries import open_gpu
 from candelabra.daemon.status import Status
+from candelabra.daemon.step.grammar_mask import Guides
+from candelabra.daemon.step.runner import Runner
 from candelabra.daemon.votes import sum_over_ranks
 from candelabra.errors import CandelabraError
 from candelabra.models.config import make_config
 from candelabra.models.decoder import Decoder
-from candelabra.models.loader import Loader
-from candelabra.models.source import Files, Source
+from candelabra.models.weights.loader import Loader
+from candelabra.models.weights.source import Files, Source
 from candelabra.ops.interface import Ops
 from candelabra.pretrained.cache import read_resolved
 from candelabra.settings import Settings
@@ -62,9 +62,9 @@ def load(
     planned = agree(planner, settings, group)
     if not planned.fits:
         raise planner.refusal(settings, planned)
-    platform.prepare(planned.footprint.runner, lambda: meet(ops, group))
+    platform.prepare(planned.footprint.runner, lambda: barrier(ops, group))
     platform.check_kernels(planned.footprint.runner)
-    meet(ops, group)  # no rank reads a weight unless all have come this far
+    barrier(ops, group)  # no rank reads a weight unless all have come this far
 
     status.phase = "loading"
     loader = Loader(planner.config, source, ops, group.rank, group.size, settings.isq)
@@ -73,17 +73,17 @@ def load(
 
     status.phase = "warming up"
     runner = Runner(model, planned.limits, guides, settings.lookup_drafts)
-    meet(ops, group)
+    barrier(ops, group)
     platform.warm_up(runner)
-    room, costs = platform.room(settings), plan.Costs.of(model.cache_entries)
-    capacity = plan.fit(settings, planned.limits, costs, int(room * platform.cache_share))
+    room, costs = platform.room(settings), cache_split.Costs.of(model.cache_entries)
+    capacity = cache_split.fit(settings, planned.limits, costs, int(room * platform.cache_share))
     if costs.total(capacity) > room:
         raise CandelabraError(
             f"the cache needs {show_size(costs.total(capacity))}, and after loading only "
             f"{show_size(max(room, 0))} is free {platform.describe_room(settings)}: "
             "end other programs that use it, or lower --max-model-len or --cache-memory"
         )
-    meet(ops, group)  # ranks that share memory have all measured it
+    barrier(ops, group)  # ranks that share memory have all measured it
     runner.allocate_cache(capacity.pages, capacity.slots)
     platform.finish(runner)
     status.phase = "serving"
@@ -93,11 +93,11 @@ def load(
 
 def connect(platform: Platform, launch: Launch) -> Collectives:
     group = platform.connect(rendezvous(launch)) if len(launch.settings.devices) > 1 else Alone()
-    meet(platform.ops, group)
+    barrier(platform.ops, group)
     return group
 
 
-def meet(ops: Ops, group: Collectives) -> None:
+def barrier(ops: Ops, group: Collectives) -> None:
     """Wait for all ranks, and see that the collectives can add."""
     total = sum_over_ranks(ops, group, [group.rank + 1.0] * 8)
     if total != [group.size * (group.size + 1) / 2] * 8:

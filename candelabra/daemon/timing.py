@@ -18,7 +18,7 @@ from candelabra.comm.messages import (
     Sampling,
     Step,
 )
-from candelabra.daemon.runner import Runner
+from candelabra.daemon.step.runner import Runner
 from candelabra.limits import PAGE
 from candelabra.ops.interface import Ops, Program
 

@@ -150,7 +150,7 @@ def make_config(resolved: Resolved, folder: Path, yarn_factor: float | None) -> 
         rope = _stretched(rope, entries, family, yarn_factor)
         context = rope["original_max_position_embeddings"]  # the config's own may be stretched already
     attention_bias = entries.get("attention_bias", bool, False)
-    vision = _vision(resolved, folder) if family.sees else None
+    vision = _vision(resolved, folder) if family.has_vision else None
     if vision:
         _check_image_axes(Entries(rope, entries.path), int(head_dim * rope["partial_rotary_factor"]) // 2)
     return ModelConfig(

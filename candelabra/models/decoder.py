@@ -8,19 +8,19 @@ from torch import Tensor
 from candelabra.comm.collectives import Collectives
 from candelabra.errors import CandelabraError
 from candelabra.models.cache import Cache
-from candelabra.models.layer import Layer
-from candelabra.models.loader import Loader
+from candelabra.models.layers.layer import Layer
+from candelabra.models.layers.rope import make_rope
 from candelabra.models.mtp import Links, Mtp
-from candelabra.models.rope import make_rope
-from candelabra.models.sharding import span, vocabulary
 from candelabra.models.vision import Overlay, Tower
+from candelabra.models.weights.loader import Loader
+from candelabra.models.weights.sharding import span, vocabulary
 from candelabra.ops.operands import Batch, Matrix
 from candelabra.ops.weight import Weight
 
 
 class Decoder:
-    def __init__(self, load: Loader, group: Collectives, drafts: int = 0, sees: bool = False) -> None:
-        """With `drafts`, the MTP head is loaded too, and with `sees` the vision tower."""
+    def __init__(self, load: Loader, group: Collectives, drafts: int = 0, has_vision: bool = False) -> None:
+        """With `drafts`, the MTP head is loaded too, and with `has_vision` the vision tower."""
         config = self.config = load.config
         self.ops, self.group = load.ops, group
         name = "model.language_model" if load.source.has("model.language_model.embed_tokens") else "model"
@@ -37,7 +37,7 @@ class Decoder:
             load.source.read_ahead(f"{name}.layers.{i + 1}", load.rank, load.ranks)
             self.layers.append(Layer(load, f"{name}.layers.{i}", layer, rope))
         self.mtp = Mtp(load, group, rope, self._embed, draft_head, drafts) if drafts else None
-        self.tower = Tower(load, group, config.vision) if sees and config.vision else None
+        self.tower = Tower(load, group, config.vision) if has_vision and config.vision else None
         self.cache_entries = [layer.mixer.cache for layer in self.layers]
         if self.mtp:
             self.cache_entries.append(self.mtp.cache)

@@ -14,11 +14,11 @@ from torch import Tensor
 from candelabra.comm.collectives import Collectives
 from candelabra.limits import MAX_DRAFTS
 from candelabra.models.cache import Cache, Entry
-from candelabra.models.layer import Layer
-from candelabra.models.loader import Loader
-from candelabra.models.mixers import AttentionMixer
-from candelabra.models.rope import Rope
+from candelabra.models.layers.layer import Layer
+from candelabra.models.layers.mixers import AttentionMixer
+from candelabra.models.layers.rope import Rope
 from candelabra.models.vision import Overlay
+from candelabra.models.weights.loader import Loader
 from candelabra.ops.operands import Batch, Matrix
 
 

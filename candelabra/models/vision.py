@@ -13,10 +13,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from candelabra.comm.collectives import Collectives
 from candelabra.models.config import VisionConfig
-from candelabra.models.loader import Loader
-from candelabra.models.sharding import span
-from candelabra.models.source import Source
-from candelabra.models.stored import ALL
+from candelabra.models.weights.loader import Loader
+from candelabra.models.weights.sharding import span
+from candelabra.models.weights.source import Source
+from candelabra.models.weights.stored import ALL
 from candelabra.ops.fp16_range import check_range
 
 CHUNK = 2048  # patches

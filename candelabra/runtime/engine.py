@@ -11,14 +11,14 @@ from msgspec.structs import astuple
 from candelabra.comm.messages import NOT_FINITE, Capacity, Heartbeat, Ready, StepResult
 from candelabra.errors import CandelabraError
 from candelabra.limits import USUAL_DRAFTS
-from candelabra.runtime.launcher import Ranks
 from candelabra.runtime.metrics import Metrics, Timing
+from candelabra.runtime.ranks.launcher import Ranks
+from candelabra.runtime.ranks.supervisor import Supervisor
+from candelabra.runtime.ranks.watchdog import RankFailure, Watch
+from candelabra.runtime.ranks.weight_pin import WeightPin
 from candelabra.runtime.request import Output, Request
-from candelabra.runtime.scheduler import Scheduler
-from candelabra.runtime.sequence import Sequence
-from candelabra.runtime.supervisor import Supervisor
-from candelabra.runtime.watch import RankFailure, Watch
-from candelabra.runtime.weight_pin import WeightPin
+from candelabra.runtime.scheduling.scheduler import Scheduler
+from candelabra.runtime.scheduling.sequence import Sequence
 from candelabra.settings import Settings
 from candelabra.units import show_size
 

@@ -11,7 +11,7 @@ from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from candelabra.runtime.sequence import Sequence
+from candelabra.runtime.scheduling.sequence import Sequence
 
 SECONDS = [digit * 10.0**power for power in range(-3, 4) for digit in (1, 2.5, 5, 7.5)]
 TOKENS = [digit * 10.0**power for power in range(7) for digit in (1, 2, 5)]

@@ -16,7 +16,7 @@ from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types.chat import ChatCompletion
 from openai.types.responses import Response
 
-from tests.models.trained_conversations import user
+from testkit.small_models.trained_conversations import user
 
 PATHS = {"chat": "/v1/chat/completions", "responses": "/v1/responses", "messages": "/v1/messages"}
 REFUSAL = openai.BadRequestError, anthropic.BadRequestError

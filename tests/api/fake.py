@@ -11,12 +11,12 @@ import uvicorn
 from msgspec.structs import replace
 
 from candelabra.api.app import create_app
+from candelabra.api.prompt.tokenizer import ALPHABET
 from candelabra.api.service import Service
-from candelabra.api.tokenizer import ALPHABET
 from candelabra.comm.messages import Capacity, Logprobs
 from candelabra.runtime.request import Output
 from candelabra.settings import Settings
-from tests.api.folders import AGENT_TEMPLATE, THINKING_TEMPLATE, agent_tokenizer, write_folder
+from testkit.small_models.folders import AGENT_TEMPLATE, THINKING_TEMPLATE, agent_tokenizer, write_folder
 
 CAPACITY = Capacity(
     vocab=49160, max_model_len=256, max_num_seqs=8, max_num_batched_tokens=64, pages=64, slots=0

@@ -3,14 +3,14 @@
 import pytest
 from tokenizers import Tokenizer, models
 
-from candelabra.api.checkpoint import read_checkpoint
-from candelabra.api.conversation import Conversation
-from candelabra.api.prompts import Prompter
+from candelabra.api.prompt.conversation import Conversation
+from candelabra.api.prompt.model_files import read_checkpoint
+from candelabra.api.prompt.prompts import Prompter
 from candelabra.comm.messages import Sampling
 from candelabra.errors import CandelabraError, RequestError
 from candelabra.settings import Settings
+from testkit.small_models.folders import agent_tokenizer, write_folder
 from tests.api.fake import CAPACITY
-from tests.api.folders import agent_tokenizer, write_folder
 
 TINY_TOKENIZER = Tokenizer(models.WordLevel({"a": 0, "</s>": 1, "b": 2}, "a")).to_str()
 SHOW = "{% for m in messages %}{{ m.content }}{% endfor %}"

@@ -10,11 +10,11 @@ from llguidance import LLTokenizer
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
+from testkit.small_models.folders import agent_tokenizer
+from testkit.small_models.trained_conversations import user
 from tests.api.dialects import HELLO, Way, check_response_events, xml_call
 from tests.api.fake import EOS
-from tests.api.folders import agent_tokenizer
 from tests.api.test_grammars import accepts
-from tests.models.trained_conversations import user
 
 DIFF = "@@\n-old\n+new"
 CLICK = {"type": "click", "x": 3, "y": 4, "button": "left"}

@@ -2,8 +2,8 @@
 
 import pytest
 
+from testkit.small_models.trained_conversations import user
 from tests.api.dialects import HELLO, PATHS, REFUSAL, Answer, Way, body_for
-from tests.models.trained_conversations import user
 
 SCHEMA = {"type": "object", "properties": {"km": {"type": "integer"}}}
 LIMITS = ["max_tokens", "max_completion_tokens", "max_output_tokens", "max_new_tokens", "n_predict"]

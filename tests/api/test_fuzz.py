@@ -9,17 +9,17 @@ import pytest
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
-from candelabra.api.calls.choose import syntax_for
-from candelabra.api.grammar import Calls, Shape, build_grammar
-from candelabra.api.tools import ToolChoice, function_tool
+from candelabra.api.grammar.builder import Calls, Shape, build_grammar
+from candelabra.api.prompt.tools import ToolChoice, function_tool
+from candelabra.api.reply.calls.choose import syntax_for
 from candelabra.errors import RequestError
+from testkit.small_models.trained_conversations import assistant, call, result, tool
 from tests.api.damage import damaged_bytes, damaged_json
 from tests.api.dialects import HELLO, PATHS, body_for, xml_call
 from tests.api.fake import EOS, FULL
 from tests.api.test_grammars import SCHEMA
 from tests.api.test_parsers import FORMATS, parse
 from tests.api.test_text import cut
-from tests.models.trained_conversations import assistant, call, result, tool
 
 
 @pytest.mark.slow

@@ -8,17 +8,17 @@ import jsonschema
 import pytest
 from llguidance import LLMatcher, LLTokenizer
 
-from candelabra.api.calls.choose import syntax_for
-from candelabra.api.conversation import past_call
-from candelabra.api.grammar import Calls, Shape, build_grammar
-from candelabra.api.tokenizer import Tokenizer
-from candelabra.api.tools import ToolChoice, function_tool
+from candelabra.api.grammar.builder import Calls, Shape, build_grammar
+from candelabra.api.prompt.conversation import past_call
+from candelabra.api.prompt.tokenizer import Tokenizer
+from candelabra.api.prompt.tools import ToolChoice, function_tool
+from candelabra.api.reply.calls.choose import syntax_for
+from testkit.small_models.folders import agent_tokenizer
+from testkit.small_models.small import write_tokenizer
+from testkit.small_models.trained_conversations import tool
 from tests.api.dialects import HELLO, PATHS, REFUSAL, body_for, function, xml_call
 from tests.api.fake import EOS
-from tests.api.folders import agent_tokenizer
 from tests.api.test_parsers import FORMATS, parse
-from tests.models.small import write_tokenizer
-from tests.models.trained_conversations import tool
 
 KM = {"type": "object", "properties": {"km": {"type": "integer"}}, "required": ["km"]}
 TOOLS = [tool("stat", "", path="string"), tool("count", "", n="integer")]

@@ -4,9 +4,9 @@ from itertools import pairwise
 
 import pytest
 
+from testkit.small_models.trained_conversations import assistant, call, result, tool, user
 from tests.api.dialects import FAILURE, HELLO, PATHS, REFUSAL, xml_call
 from tests.api.fake import EOS
-from tests.models.trained_conversations import assistant, call, result, tool, user
 
 TOOLS = [tool("count", "", n="integer")]
 REPLY = "assistant: <think>\n"

@@ -18,17 +18,17 @@ from msgspec.structs import replace
 from PIL import Image, ImageOps
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
-from candelabra.api import images
-from candelabra.api.images import Pictures, Scale
+from candelabra.api.prompt import images
+from candelabra.api.prompt.images import Pictures, Scale
 from candelabra.errors import RequestError
 from candelabra.models.config import read_config
 from candelabra.models.vision import in_patch_order, pixel_values
+from testkit.small_models import small
+from testkit.small_models.folders import agent_tokenizer
+from testkit.small_models.pictures import SCALE, content, data_url, encoded, noise, processed
+from testkit.small_models.trained_conversations import assistant, call, result, user
 from tests.api.dialects import PATHS, body_for
 from tests.api.fake import CAPACITY, serve_fake
-from tests.api.folders import agent_tokenizer
-from tests.models import small
-from tests.models.pictures import SCALE, content, data_url, encoded, noise, processed
-from tests.models.trained_conversations import assistant, call, result, user
 
 PHOTO = noise(150, 90)
 URL = data_url(PHOTO)
@@ -117,7 +117,7 @@ def tower(tmp_path_factory):
     transformers.AutoConfig.for_model(
         "qwen3_5", **json.loads(json.dumps(small.CONFIGS["qwen3_5"]))
     ).save_pretrained(folder)
-    small.write_tokenizer(folder, sees=True)
+    small.write_tokenizer(folder, has_vision=True)
     return read_config(folder).vision
 
 

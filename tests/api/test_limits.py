@@ -17,13 +17,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from candelabra.api import limits
-from candelabra.api.body import Gauge
-from candelabra.api.generation import run
-from candelabra.api.jobs import Planner
+from candelabra.api.grammar.references import greatest_depth
+from candelabra.api.http import limits
+from candelabra.api.http.body import Gauge
+from candelabra.api.jobs import JobBuilder
 from candelabra.api.openai.completions import plan_completion
-from candelabra.api.references import greatest_depth
-from candelabra.api.tokenizer import STRETCH
+from candelabra.api.prompt.tokenizer import STRETCH
+from candelabra.api.reply.generation import run
 from tests.api.dialects import HELLO, PATHS, body_for, function
 from tests.api.fake import HANG, FakeEngine, wait_until
 from tests.api.test_text import cut
@@ -203,7 +203,7 @@ def test_the_limit_on_files_is_raised_or_respected(hard, most):
         pytest.skip("this machine allows too few files")
     check = (
         f"import resource; resource.setrlimit(resource.RLIMIT_NOFILE, (256, {hard}));"
-        f"from candelabra.api.process import allow_requests; assert allow_requests() == {most};"
+        f"from candelabra.api.http.process import allow_requests; assert allow_requests() == {most};"
         f"assert resource.getrlimit(resource.RLIMIT_NOFILE)[0] == {hard}"
     )
     subprocess.run([sys.executable, "-c", check], check=True)
@@ -211,7 +211,7 @@ def test_the_limit_on_files_is_raised_or_respected(hard, most):
 
 @pytest.mark.parametrize("n", [1, 3])
 def test_tokens_that_nobody_reads_stay_in_the_engine(server, n):
-    _, job = plan_completion(Planner(server.service, b""), {"prompt": "a", "n": n, "max_tokens": 200})
+    _, job = plan_completion(JobBuilder(server.service, b""), {"prompt": "a", "n": n, "max_tokens": 200})
     engine, taken = FakeEngine(), []
     engine.script = lambda request: (taken.append(token) or token for token in [100] * 200)
 

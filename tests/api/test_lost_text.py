@@ -9,18 +9,18 @@ import tokenizers
 from msgspec.structs import replace
 from transformers import PreTrainedTokenizerFast
 
-from candelabra.api.history import Fitter
-from candelabra.api.template import ChatTemplate
+from candelabra.api.prompt.template import ChatTemplate
+from candelabra.api.prompt.template_adapter import TemplateAdapter
 from candelabra.errors import CandelabraError
+from testkit.server.process import serve
+from testkit.small_models import small
+from testkit.small_models.folders import AGENT_TEMPLATE, GRANITE, SMOLLM, agent_tokenizer, hub_folder
+from testkit.small_models.trained_conversations import assistant, call, result, tool, user
 from tests.api.dialects import PATHS, REFUSAL, WAYS, Clients, Way, body_for, function
 from tests.api.fake import CAPACITY, serve_fake
-from tests.api.folders import AGENT_TEMPLATE, GRANITE, SMOLLM, agent_tokenizer, hub_folder
 from tests.api.templates import IMITATIONS, LLAMA, NEMO, R1
 from tests.api.test_histories import system
 from tests.api.test_prompts import QWENS
-from tests.e2e.server import serve
-from tests.models import small
-from tests.models.trained_conversations import assistant, call, result, tool, user
 
 TOOLS = [tool("look", "Sees.", at="string")]
 TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"]
@@ -35,7 +35,7 @@ class Bench:
     def use(self, source):
         template = ChatTemplate(source, "a test", {"bos_token": "<s>", "eos_token": "</s>"})
         checkpoint, capacity = self.server.service.ready()
-        changed = replace(checkpoint, template=template, fitter=Fitter(template, None))
+        changed = replace(checkpoint, template=template, fitter=TemplateAdapter(template, None))
         self.server.service.ready = lambda: (changed, capacity)
 
     def prompt(self, way, *conversation, **options):
@@ -302,7 +302,7 @@ def test_the_reasoning_in_a_prefill_is_not_old(bench):
 )
 def test_a_template_that_shows_no_message_is_refused(source, tool_source):
     with pytest.raises(CandelabraError, match="in some/file does not show the user's message"):
-        Fitter(ChatTemplate(source, "some/file", {}, tool_source), None)
+        TemplateAdapter(ChatTemplate(source, "some/file", {}, tool_source), None)
 
 
 def test_a_template_that_needs_a_variable_is_not_taken_for_one_that_shows_nothing(bench, way):

@@ -3,8 +3,8 @@
 import anthropic
 import pytest
 
+from testkit.small_models.trained_conversations import user
 from tests.api.dialects import HELLO, xml_call
-from tests.models.trained_conversations import user
 
 BILLING = "x-anthropic-billing-header: cc_version=9.9.9; cch={};"
 TOOLS = [{"name": "ls", "input_schema": {"type": "object"}, "defer_loading": True}]

@@ -6,10 +6,10 @@ import sys
 
 import pytest
 
-from candelabra.api.calls.choose import recognise, syntax_for
-from candelabra.api.conversation import past_call
-from candelabra.api.parsing.pieces import blocks
-from candelabra.api.parsing.reply import ReplyParser, Rules
+from candelabra.api.prompt.conversation import past_call
+from candelabra.api.reply.calls.choose import recognise, syntax_for
+from candelabra.api.reply.parsing.pieces import blocks
+from candelabra.api.reply.parsing.reply import ReplyParser, Rules
 from tests.api.dialects import parsed, xml_call
 from tests.api.test_text import cut
 from tests.api.test_tool_calls import OUTPUTS, TOOLS

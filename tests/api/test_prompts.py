@@ -8,18 +8,25 @@ import tokenizers
 from msgspec.structs import replace
 from transformers import PreTrainedTokenizerFast
 
-from candelabra.api.checkpoint import read_checkpoint
-from candelabra.api.conversation import Conversation, Thinking
+from candelabra.api.http.transport import parse
 from candelabra.api.openai.chat_body import ChatBody
-from candelabra.api.prompts import Prompter
-from candelabra.api.template import ChatTemplate
-from candelabra.api.transport import parse
+from candelabra.api.prompt.conversation import Conversation, Thinking
+from candelabra.api.prompt.model_files import read_checkpoint
+from candelabra.api.prompt.prompts import Prompter
+from candelabra.api.prompt.template import ChatTemplate
 from candelabra.errors import RequestError
 from candelabra.settings import Settings
+from testkit.small_models.folders import (
+    GRANITE,
+    SMOLLM,
+    THINKING_TEMPLATE,
+    agent_tokenizer,
+    hub_folder,
+    write_folder,
+)
+from testkit.small_models.trained_conversations import assistant, call, result, tool, user
 from tests.api.dialects import body_for
 from tests.api.fake import CAPACITY
-from tests.api.folders import GRANITE, SMOLLM, THINKING_TEMPLATE, agent_tokenizer, hub_folder, write_folder
-from tests.models.trained_conversations import assistant, call, result, tool, user
 
 SYSTEM = {"role": "system", "content": "Be brief."}
 USER = user("Is <think> a tag in 田?")

@@ -10,9 +10,9 @@ import openai
 import pytest
 
 from candelabra.api.app import create_app
+from testkit.small_models.trained_conversations import CONVERSATIONS, user
 from tests.api.dialects import HELLO, PATHS, Clients, body_for
 from tests.api.fake import EOS, HANG, serve_agent, wait_until
-from tests.models.trained_conversations import CONVERSATIONS, user
 
 ORIGIN = "http://127.0.0.1:3000"
 

@@ -11,8 +11,8 @@ from itertools import islice
 import httpx
 import pytest
 
-from candelabra.api import transport
 from candelabra.api.app import create_app
+from candelabra.api.http import transport
 from candelabra.api.service import Service
 from candelabra.comm.messages import Heartbeat
 from candelabra.settings import Settings

@@ -7,10 +7,10 @@ import pytest
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers
 
-from candelabra.api.parsing.reply import ReplyParser, Rules
-from candelabra.api.stops import StopScanner
-from candelabra.api.tokenizer import Detokenizer, Tokenizer
-from tests.api.folders import GRANITE, SMOLLM, hub_folder
+from candelabra.api.prompt.tokenizer import Detokenizer, Tokenizer
+from candelabra.api.reply.parsing.reply import ReplyParser, Rules
+from candelabra.api.reply.stops import StopScanner
+from testkit.small_models.folders import GRANITE, SMOLLM, hub_folder
 
 
 def cut(text, rng):

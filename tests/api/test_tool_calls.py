@@ -5,9 +5,9 @@ import random
 
 import pytest
 
+from testkit.small_models.trained_conversations import assistant, call, result, tool
 from tests.api.dialects import HELLO, REFUSAL, WAYS, Answer, function, xml_call
 from tests.api.fake import EOS, HANG
-from tests.models.trained_conversations import assistant, call, result, tool
 
 TYPED = {
     "type": "object",

@@ -6,16 +6,16 @@ import random
 import anthropic
 import pytest
 
-from candelabra.api.calls.choose import syntax_for
-from candelabra.api.conversation import past_call
-from candelabra.api.parsing.call_gate import CallGate
-from candelabra.api.parsing.pieces import blocks
-from candelabra.api.parsing.reply import ReplyParser, Rules
+from candelabra.api.prompt.conversation import past_call
+from candelabra.api.reply.calls.choose import syntax_for
+from candelabra.api.reply.parsing.call_gate import CallGate
+from candelabra.api.reply.parsing.pieces import blocks
+from candelabra.api.reply.parsing.reply import ReplyParser, Rules
+from testkit.small_models.trained_conversations import tool
 from tests.api.dialects import HELLO, Clients, body_for, parsed, xml_call
 from tests.api.fake import EOS, HANG, serve_agent
 from tests.api.test_parsers import FORMATS
 from tests.api.test_text import cut
-from tests.models.trained_conversations import tool
 
 WRITE = tool("write", "", path="string", content="string")
 ARGUMENTS = {"path": "notes.txt", "content": "one two three"}

@@ -10,7 +10,7 @@ import zmq
 from msgspec.structs import replace
 from zmq.utils.monitor import recv_monitor_message
 
-from candelabra.comm.channel import Board, MainEnd, RankEnd, new_keys
+from candelabra.comm.channel import MainEnd, RankEnd, RendezvousStore, new_keys
 from candelabra.comm.gloo import Gloo
 from candelabra.comm.messages import Fault, Launch, Link, Step
 from candelabra.ops.cpu.backend import CpuOps
@@ -97,7 +97,7 @@ def test_the_wire_shows_nothing():
 
 def test_ranks_meet_through_the_main_process_and_gloo_runs_inside_a_recorded_step():
     def other_rank(launch):
-        group = Gloo(Board(launch), 1, 2)
+        group = Gloo(RendezvousStore(launch), 1, 2)
         for _ in range(2):
             group.all_gather(parts := torch.full((2, 1, 16), 100.0))
             group.all_reduce(parts)
@@ -105,7 +105,7 @@ def test_ranks_meet_through_the_main_process_and_gloo_runs_inside_a_recorded_ste
     def job(launches):
         threading.Thread(target=other_rank, args=launches[1:], daemon=True).start()
         ops = CpuOps(1, "portable")
-        group = Gloo(Board(launches[0]), 0, 2, ops.call_python)
+        group = Gloo(RendezvousStore(launches[0]), 0, 2, ops.call_python)
         source, parts, out = torch.zeros(2, 16), torch.zeros(2, 1, 16), torch.zeros(2, 16)
         swap = torch.tensor([1, 0], dtype=torch.int32)
 

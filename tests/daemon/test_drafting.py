@@ -3,8 +3,8 @@
 import random
 
 from candelabra.comm.messages import StepResult
-from candelabra.daemon.lookup import Lookup, Odds
-from candelabra.runtime.prices import Prices
+from candelabra.daemon.speculation.ngram import Lookup, Odds
+from candelabra.runtime.scheduling.draft_cost import Prices
 
 
 def lookup_after(tokens, odds=None):

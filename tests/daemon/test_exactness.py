@@ -11,7 +11,7 @@ from candelabra.comm.messages import Constraint, Sampling
 from candelabra.ops.cpu.backend import CpuOps
 from candelabra.ops.cpu.library import usable_isas
 from candelabra.runtime.request import Request
-from tests.daemon.local import Local, load_model
+from testkit.server.local_rank import Local, load_model
 
 # Only these can be sampled, so that a random model repeats itself and its drafts are often right.
 FEW = dict.fromkeys((64, 65, 66), 30.0)

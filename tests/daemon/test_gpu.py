@@ -6,15 +6,16 @@ import pytest
 import torch
 
 from candelabra.comm.messages import Launch
-from candelabra.daemon import gpu, startup
+from candelabra.daemon import startup
+from candelabra.daemon.platforms import gpu
 from candelabra.daemon.status import Status
 from candelabra.errors import CandelabraError
 from candelabra.models.decoder import Decoder
 from candelabra.ops.cuda.driver import AbsentGpu
 from candelabra.settings import Settings
 from testkit.emulator import EmulatorError
-from tests.daemon.emulated import EmulatedCard, EmulatedPlatform
-from tests.models import small
+from testkit.server.emulated_platform import EmulatedCard, EmulatedPlatform
+from testkit.small_models import small
 
 pytestmark = pytest.mark.usefixtures("one_core")
 
@@ -89,5 +90,5 @@ def test_the_cache_leaves_room_for_the_towers_scratch_which_the_driver_shows_as_
     settings, runner = Settings(model="", cpu=False), MagicMock(largest_step=[4])
     platform = gpu.GpuPlatform(settings, 0, AbsentGpu(86, size=10 << 30))
     runner.model.tower.scratch_bytes, before = 100 << 20, platform.room(settings)
-    platform.rehearse(runner)
+    platform.dry_run(runner)
     assert before - platform.room(settings) == 100 << 20

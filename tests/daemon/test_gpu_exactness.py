@@ -6,7 +6,7 @@ from candelabra.comm.messages import Sampling
 from candelabra.ops.cuda.backend import CudaOps
 from candelabra.runtime.request import Request
 from testkit.emulator import Emulator
-from tests.daemon.local import Local, load_model
+from testkit.server.local_rank import Local, load_model
 from tests.daemon.test_exactness import OPTIONS, replies
 
 # Two replies repeat one token, so each soon wants 8 drafts a step. The others reject some of theirs.

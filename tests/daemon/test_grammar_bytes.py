@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
-from candelabra.api.lark import literal
+from candelabra.api.grammar.lark import literal
 from candelabra.comm.messages import Constraint
-from candelabra.daemon.guide import Guide, Guides
+from candelabra.daemon.step.grammar_mask import Guide, Guides
 from candelabra.errors import RequestError
+from testkit.server.process import serve
+from testkit.small_models import small
 from tests.api.dialects import WAYS, Clients
-from tests.e2e.server import serve
-from tests.models import small
 
 # NFC splits the first and composes the second. The later ones spell added tokens.
 TEXTS = [

@@ -11,21 +11,21 @@ from msgspec.structs import replace
 
 from candelabra.comm.collectives import Alone
 from candelabra.comm.messages import Sampling
-from candelabra.daemon.cpu import CpuPlatform
-from candelabra.daemon.headers import Headers
-from candelabra.daemon.preflight import Planner
+from candelabra.daemon.memory.headers import Headers
+from candelabra.daemon.memory.planner import Planner
+from candelabra.daemon.platforms.cpu import CpuPlatform
 from candelabra.errors import CandelabraError
 from candelabra.models import vision
 from candelabra.models.config import read_config
-from candelabra.models.source import Files
+from candelabra.models.weights.source import Files
 from candelabra.ops.cpu.backend import CpuOps
 from candelabra.ops.cpu.library import usable_isas
 from candelabra.settings import Settings
-from tests.daemon.local import Local, load_model
-from tests.e2e.accuracy import random_prompt
-from tests.models import gptq_writer, pictures, reading, small, targets
-from tests.models.mtp_oracle import MtpOracle
-from tests.models.pictures import PAD, noise, request_of
+from testkit.server.accuracy import random_prompt
+from testkit.server.local_rank import Local, load_model
+from testkit.small_models import gptq_writer, pictures, reading, small, targets
+from testkit.small_models.mtp_oracle import MtpOracle
+from testkit.small_models.pictures import PAD, noise, request_of
 
 BOUND = 0.002  # on every logprob; keys and values are cached in fp16
 DEPTH = 2
@@ -44,7 +44,7 @@ def oracle(checkpoint):
 
 @pytest.fixture(scope="module")
 def model(checkpoint):
-    return load_model(checkpoint.folder, CpuOps(1, usable_isas()[0]), DEPTH, sees=True)
+    return load_model(checkpoint.folder, CpuOps(1, usable_isas()[0]), DEPTH, has_vision=True)
 
 
 @pytest.fixture
@@ -211,7 +211,7 @@ def test_a_checkpoint_without_the_tower_is_a_text_model(checkpoint, tmp_path):
     assert planner.image_tokens(replace(settings, max_images=0)) == 0
     small.edit_tensors(folder, lambda tensors: tensors.pop("model.visual.merger.norm.bias"))
     with pytest.raises(CandelabraError, match=r"lacks the tensor model\.visual\.merger\.norm\.bias"):
-        load_model(folder, planner.platform.ops, sees=True)
+        load_model(folder, planner.platform.ops, has_vision=True)
     small.edit_tensors(folder, lambda tensors: [tensors.pop(n) for n in list(tensors) if "visual" in n])
     assert planner_of(folder)[0].image_tokens(settings) == 0
 

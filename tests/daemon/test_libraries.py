@@ -5,7 +5,7 @@ import ctypes.util
 import pytest
 
 from candelabra.cards import Card
-from candelabra.daemon.libraries import Builds, check_builds, open_gpu
+from candelabra.daemon.platforms.libraries import Builds, check_builds, open_gpu
 from candelabra.errors import CandelabraError
 
 T4, V100 = Card(3, "T4", 75, (13, 0)), Card(3, "V100", 70, (13, 0))

@@ -11,11 +11,11 @@ from candelabra.errors import CandelabraError
 from candelabra.ops.cpu.backend import CpuOps
 from candelabra.ops.cpu.library import usable_isas
 from candelabra.runtime.request import Request
-from tests.daemon.local import Local, load_model
-from tests.e2e.accuracy import random_prompt
-from tests.models import gptq_writer, small
-from tests.models.mtp_oracle import MtpOracle
-from tests.models.trained_conversations import TURNS
+from testkit.server.accuracy import random_prompt
+from testkit.server.local_rank import Local, load_model
+from testkit.small_models import gptq_writer, small
+from testkit.small_models.mtp_oracle import MtpOracle
+from testkit.small_models.trained_conversations import TURNS
 
 DEPTH = 3
 

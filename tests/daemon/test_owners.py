@@ -3,8 +3,8 @@
 from candelabra.comm.messages import Sampling
 from candelabra.ops.reference.backend import ReferenceOps
 from candelabra.runtime.request import Request
-from tests.daemon.local import Local, load_model
-from tests.models import small
+from testkit.server.local_rank import Local, load_model
+from testkit.small_models import small
 
 
 def test_drafts_do_not_tell_how_repetitive_the_text_of_another_owner_was(tmp_path):

@@ -11,23 +11,24 @@ from msgspec.structs import replace
 
 from candelabra.cli.flags import add_flags, make_settings
 from candelabra.comm.collectives import Alone
-from candelabra.daemon import host, plan
-from candelabra.daemon.cpu import CpuPlatform
-from candelabra.daemon.gpu import GpuPlatform
-from candelabra.daemon.headers import Headers
-from candelabra.daemon.preflight import Planner
-from candelabra.daemon.runner import Runner
-from candelabra.daemon.shapes import Ledger
+from candelabra.daemon.memory import cache_split
+from candelabra.daemon.memory.headers import Headers
+from candelabra.daemon.memory.meta_ops import Ledger
+from candelabra.daemon.memory.planner import Planner
+from candelabra.daemon.platforms import host
+from candelabra.daemon.platforms.cpu import CpuPlatform
+from candelabra.daemon.platforms.gpu import GpuPlatform
 from candelabra.daemon.startup import agree
+from candelabra.daemon.step.runner import Runner
 from candelabra.models.config import read_config
 from candelabra.models.decoder import Decoder
-from candelabra.models.generated import Generated
-from candelabra.models.loader import Loader
-from candelabra.models.source import Files
+from candelabra.models.weights.generated import Generated
+from candelabra.models.weights.loader import Loader
+from candelabra.models.weights.source import Files
 from candelabra.ops.cuda.driver import AbsentGpu
 from candelabra.settings import Settings
-from tests.daemon.emulated import EmulatedPlatform
-from tests.models import reading, small, writers
+from testkit.server.emulated_platform import EmulatedPlatform
+from testkit.small_models import reading, small, writers
 
 GIB = 1 << 30
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 64, "sym": False}
@@ -48,12 +49,12 @@ def checkpoints(small_qwen, tmp_path_factory):
     }
 
 
-def really_taken(platform, load, drafts, sees):
+def really_taken(platform, load, drafts, has_vision):
     """The bytes that the backend allocates for the model."""
     taken, owner = [], getattr(platform, "card", platform.ops)
     empty = owner.empty
     owner.empty = lambda *what: taken.append(tensor := empty(*what)) or tensor
-    model = Decoder(load, Alone(load.rank, load.ranks), drafts, sees)
+    model = Decoder(load, Alone(load.rank, load.ranks), drafts, has_vision)
     return model, sum(tensor.nbytes for tensor in taken)
 
 
@@ -89,10 +90,10 @@ def assert_predicted(folder, kind, ranks=1, isq=None, drafts=0):
     planner = Planner(platform, config, Headers(config, files))
     predicted = planner.plan(replace(settings, mtp_drafts=drafts), rank).footprint
     load = Loader(config, files, platform.ops, rank, ranks, isq)
-    model, taken = really_taken(platform, load, drafts, sees=planner.image_tokens(settings) > 0)
+    model, taken = really_taken(platform, load, drafts, has_vision=planner.image_tokens(settings) > 0)
     print(f"{kind.__name__}: predicted {predicted.weights / taken:.4f} of what it took")
     assert predicted.weights == pytest.approx(taken, rel=0.03)
-    assert predicted.costs == plan.Costs.of(model.cache_entries)
+    assert predicted.costs == cache_split.Costs.of(model.cache_entries)
 
 
 def test_all_ranks_take_the_step_size_of_the_tightest(real_configs):
@@ -176,7 +177,7 @@ def test_defaults_shrink_to_the_memory_at_hand(real_configs):
     assert tight.fits
     assert tight.footprint.working < roomy.footprint.working / 2
     assert 1 <= tight.capacity.max_num_seqs < 6
-    assert tight.capacity.max_model_len >= plan.LEAST_CONTEXT
+    assert tight.capacity.max_model_len >= cache_split.LEAST_CONTEXT
 
 
 @pytest.mark.parametrize(
@@ -190,26 +191,26 @@ def test_no_step_needs_a_kernel_or_a_buffer_that_the_warm_up_did_not(real_config
         runner = Runner(planned.footprint.runner.model, limits)
         runner.ops._buffers.clear()
         with runner.ops.launch.dry() as warmed:
-            planner.platform.rehearse(runner)
+            planner.platform.dry_run(runner)
         before = ledger.nbytes
         with runner.ops.launch.dry() as used:
             for _ in range(80):
                 total = round(limits.max_num_batched_tokens ** rng.random())
                 cuts = rng.sample(range(1, total), round(min(total, limits.max_num_seqs) ** rng.random()) - 1)
                 ends = [0, *sorted(cuts), total]
-                runner.rehearsal(sorted(map(int.__sub__, ends[1:], ends)))()
+                runner.dry_run_program(sorted(map(int.__sub__, ends[1:], ends)))()
         assert ledger.nbytes == before
     assert set(used) <= set(warmed)
 
 
 def test_a_cache_never_outgrows_its_budget_but_for_one_sequence():
     rng, settings = random.Random(0), Settings(model="")
-    wished = plan.wishes(settings, vocab=9, context=5000, seqs=8, tokens=64)
+    wished = cache_split.desired_limits(settings, vocab=9, context=5000, seqs=8, tokens=64)
     for _ in range(300):
-        costs = plan.Costs(rng.randint(1, 50), rng.choice([0, rng.randint(1, 5000)]))
+        costs = cache_split.Costs(rng.randint(1, 50), rng.choice([0, rng.randint(1, 5000)]))
         budget, asked = rng.randint(-100, 60000), rng.choice([None, 3000])
-        capacity = plan.fit(replace(settings, max_model_len=asked), wished, costs, budget)
-        assert capacity.max_model_len >= (asked or plan.LEAST_CONTEXT)
+        capacity = cache_split.fit(replace(settings, max_model_len=asked), wished, costs, budget)
+        assert capacity.max_model_len >= (asked or cache_split.LEAST_CONTEXT)
         assert capacity.max_num_seqs >= 1
-        least = capacity.slots <= 1 and capacity.pages == -(-(asked or plan.LEAST_CONTEXT) // 16)
+        least = capacity.slots <= 1 and capacity.pages == -(-(asked or cache_split.LEAST_CONTEXT) // 16)
         assert costs.total(capacity) <= budget or least

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from tests.e2e.server import wait_until
+from testkit.server.process import wait_until
 
 CLONE_NEWNET = 0x40000000
 ADDRESS = "10.99.0.1:6379"

@@ -6,9 +6,17 @@ from itertools import pairwise
 import pytest
 import torch
 
+from testkit.server.process import GRANITE, ranks_flag, serve
+from testkit.small_models.trained_conversations import (
+    CONVERSATIONS,
+    TURNS,
+    assistant,
+    call,
+    result,
+    tool,
+    user,
+)
 from tests.api.dialects import PATHS, WAYS, Answer, Clients, Way, body_for, function
-from tests.e2e.server import GRANITE, ranks_flag, serve
-from tests.models.trained_conversations import CONVERSATIONS, TURNS, assistant, call, result, tool, user
 
 KM = {
     "type": "object",

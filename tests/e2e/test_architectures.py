@@ -9,9 +9,9 @@ import pytest
 import torch
 from safetensors import safe_open
 
-from tests.e2e import accuracy
-from tests.e2e.server import ranks_flag, serve
-from tests.models import small
+from testkit.server import accuracy
+from testkit.server.process import ranks_flag, serve
+from testkit.small_models import small
 
 CHUNKED = "--max-num-batched-tokens", 40
 PROMPT = accuracy.random_prompt(110)

@@ -9,8 +9,8 @@ import sys
 import pytest
 import torch
 
-from tests.e2e.server import ranks_flag
-from tests.models import small
+from testkit.server.process import ranks_flag
+from testkit.small_models import small
 
 
 @pytest.fixture(scope="module")

@@ -7,8 +7,8 @@ import time
 import pytest
 from playwright.sync_api import expect
 
-from tests.e2e.server import ranks_flag, serve, wait_until
-from tests.models.trained_conversations import CONVERSATIONS
+from testkit.server.process import ranks_flag, serve, wait_until
+from testkit.small_models.trained_conversations import CONVERSATIONS
 from tests.page.browser import ask, button, change_settings, chromium, export, pick, picture, said, send, tab
 
 FLAGS = "--ui-server", *ranks_flag(2)

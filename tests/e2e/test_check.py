@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
-from tests.e2e import emulated
-from tests.e2e.server import SMOL
+from testkit.server import emulated
+from testkit.server.process import SMOL
 
 
 def check(*flags, command=(sys.executable, "-m", "candelabra"), **environment):

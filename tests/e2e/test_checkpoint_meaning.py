@@ -6,10 +6,10 @@ import pytest
 import torch
 import transformers
 
-from tests.api.folders import AGENT_TEMPLATE
-from tests.e2e import accuracy
-from tests.e2e.server import HTTP, serve
-from tests.models import small
+from testkit.server import accuracy
+from testkit.server.process import HTTP, serve
+from testkit.small_models import small
+from testkit.small_models.folders import AGENT_TEMPLATE
 from tests.pretrained.test_tokenizers import HINDI, sentencepiece_model
 
 PROMPT, LENGTH = [5, 6, 7], 12

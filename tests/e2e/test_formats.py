@@ -6,10 +6,10 @@ import httpx
 import pytest
 from tokenizers import Tokenizer
 
-from tests.e2e import accuracy
-from tests.e2e.server import ranks_flag, serve
-from tests.models import small
-from tests.models.writers import FORMATS
+from testkit.server import accuracy
+from testkit.server.process import ranks_flag, serve
+from testkit.small_models import small
+from testkit.small_models.writers import FORMATS
 
 HYBRID = "(in_proj_qkv|in_proj_z|_proj).weight"  # its 3 DeltaNet key heads make unequal shards
 EXPERTS = "_proj|lm_head"

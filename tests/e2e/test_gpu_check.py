@@ -6,14 +6,16 @@ import sys
 
 import pytest
 
-from benchmarks import gpu_check, gpu_configs, gpu_models
+from benchmarks.gpu import check as gpu_check
+from benchmarks.gpu import configs as gpu_configs
+from benchmarks.gpu import models as gpu_models
 from candelabra.check_report import Report
 from candelabra.comm.collectives import Alone
-from candelabra.daemon.shapes import Ledger, ShapeOps
+from candelabra.daemon.memory.meta_ops import Ledger, ShapeOps
 from candelabra.models.config import read_config
 from candelabra.models.decoder import Decoder
-from candelabra.models.generated import Generated
-from candelabra.models.loader import Loader
+from candelabra.models.weights.generated import Generated
+from candelabra.models.weights.loader import Loader
 from candelabra.ops.cuda.tuning import Tuning
 
 PROFILED = "embed", "add_norm", "linear", "mlp", "add_norm_moe", "attention", "delta_net", "sample"
@@ -56,7 +58,7 @@ def test_the_tests_go_on_after_one_has_ended_its_process(tmp_path):
     (tmp_path / "test_crash.py").write_text(CRASHING)
     report, command = (
         Report(tmp_path / "log"),
-        [sys.executable, "-m", "benchmarks.gpu_tests", str(tmp_path), ""],
+        [sys.executable, "-m", "benchmarks.gpu.run_tests", str(tmp_path), ""],
     )
     results = report.run("ops", command, 120, environment={"PYTHONPATH": str(gpu_check.ROOT)})
     assert [(result.outcome, result.what.rpartition("::")[2]) for result in results] == [

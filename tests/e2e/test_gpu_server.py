@@ -5,10 +5,10 @@ import sys
 import pytest
 import torch
 
-from tests.e2e import accuracy
-from tests.e2e.emulated import COMMAND, ENVIRONMENT
-from tests.e2e.server import ranks_flag, serve
-from tests.models import small
+from testkit.server import accuracy
+from testkit.server.emulated import COMMAND, ENVIRONMENT
+from testkit.server.process import ranks_flag, serve
+from testkit.small_models import small
 
 SMALL_STEPS = "--max-num-batched-tokens", 20, "--max-num-seqs", 2, "--cache-memory", "32MiB"
 # Single logprobs of a random MoE are off by up to 0.3 in bfloat16, so the mean needs many. float16 has

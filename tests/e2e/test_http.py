@@ -8,7 +8,7 @@ import sys
 import openai
 import pytest
 
-from tests.e2e.server import SMOL, serve
+from testkit.server.process import SMOL, serve
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's view of /v1/completions
 

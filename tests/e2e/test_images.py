@@ -5,12 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from testkit.server import emulated
+from testkit.server.accuracy import BOUND
+from testkit.server.process import HTTP, ranks_flag, serve, wait_until
+from testkit.small_models.pictures import PAD, content, data_url, logprobs_of, noise, seeing_model
+from testkit.small_models.trained_conversations import user
 from tests.api.dialects import WAYS, Clients
-from tests.e2e import emulated
-from tests.e2e.accuracy import BOUND
-from tests.e2e.server import HTTP, ranks_flag, serve, wait_until
-from tests.models.pictures import PAD, content, data_url, logprobs_of, noise, seeing_model
-from tests.models.trained_conversations import user
 
 SMALL_STEPS = "--max-num-batched-tokens", 20, "--max-num-seqs", 2, "--cache-memory", "64MiB"
 SIZES = [(20, 20), (200, 120), (77, 333), (900, 600)]

@@ -11,8 +11,8 @@ from pathlib import Path
 import httpx
 import pytest
 
-from tests.e2e.server import serve
-from tests.models import small
+from testkit.server.process import serve
+from testkit.small_models import small
 
 pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[2]
@@ -50,7 +50,7 @@ def test_from_a_wheel(tmp_path, model):
     pip("wheel", "--no-deps", "--wheel-dir", tmp_path, ROOT)
     torch = f"torch=={version('torch').partition('+')[0]}"
     package = install(tmp_path / "venv", "--no-compile", next(tmp_path.glob("*.whl")), torch)
-    for folder in "ops/cuda/kernels", "api/static":
+    for folder in "ops/cuda/kernels", "api/ui/static":
         assert sorted(os.listdir(package / folder)) == sorted(os.listdir(ROOT / "candelabra" / folder))
     assert " kernels, " in log_of_serving(tmp_path / "venv", model)
 

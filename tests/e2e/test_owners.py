@@ -7,10 +7,10 @@ import pytest
 
 from candelabra.comm.messages import Launch
 from candelabra.settings import Settings
+from testkit.server.process import HTTP, serve
+from testkit.small_models.pictures import content, data_url, noise, seeing_model
+from testkit.small_models.trained_conversations import user
 from tests.api.dialects import WAYS, Clients
-from tests.e2e.server import HTTP, serve
-from tests.models.pictures import content, data_url, noise, seeing_model
-from tests.models.trained_conversations import user
 
 KEYS = "key-of-alice", "key-of-carol"
 

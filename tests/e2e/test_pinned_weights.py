@@ -7,8 +7,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save
 
-from tests.e2e.server import serve
-from tests.models import small
+from testkit.server.process import serve
+from testkit.small_models import small
 
 OPTIONS = {"max_tokens": 8, "temperature": 0, "ignore_eos": True, "logprobs": 0}
 

@@ -13,11 +13,11 @@ from pathlib import Path
 import psutil
 import pytest
 
-from benchmarks import processes
+from benchmarks.cpu import processes
+from testkit.server import faulty
+from testkit.server.process import COMMAND, HTTP, ranks_flag, serve, wait_until
+from testkit.small_models import small
 from tests.api.dialects import PATHS, WAYS, body_for
-from tests.e2e import faulty
-from tests.e2e.server import COMMAND, HTTP, ranks_flag, serve, wait_until
-from tests.models import small
 
 LONG = {"max_tokens": 80, "ignore_eos": True, "return_token_ids": True}
 
@@ -187,7 +187,7 @@ def test_prompt_logprobs_under_load_stay_in_the_planned_memory():
 
 @pytest.mark.slow
 def test_a_short_soak():
-    from benchmarks import soak
+    from benchmarks.cpu import soak
 
     outcome = soak.soak(requests=120, rounds=2, faults=2, seed=0)
     assert outcome.problems == []

@@ -13,10 +13,10 @@ import pytest
 
 from candelabra import hub
 from candelabra.settings import Settings
-from tests.e2e import accuracy
+from testkit.server import accuracy
+from testkit.server.process import SMOL, serve, wait_until
+from testkit.small_models import small
 from tests.e2e.cluster import ADDRESS, head_alone
-from tests.e2e.server import SMOL, serve, wait_until
-from tests.models import small
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="Ray is not installed")
 ON_RAY = "--ray-address", ADDRESS, "--tensor-parallel-size", 2, "--threads", 1, "--cache-memory", "64MiB"
@@ -98,7 +98,7 @@ def test_nodes_find_a_hub_model_themselves_and_sigkill_leaves_no_rank(cluster):
     ],
 )
 def test_a_slow_node_is_not_called_a_missing_one(monkeypatch, state, awaited):
-    from candelabra.runtime import ray_launcher
+    from candelabra.runtime.ranks import ray_launcher
 
     monkeypatch.setattr(ray_launcher, "_join", lambda address: None)
     monkeypatch.setattr("ray.util.placement_group", lambda bundles, strategy: None)

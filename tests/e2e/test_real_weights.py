@@ -1,9 +1,9 @@
 import pytest
 
 from candelabra import hub
-from tests.e2e import accuracy
-from tests.e2e.server import GRANITE, SMOL, ranks_flag, serve
-from tests.models.small import load_oracle
+from testkit.server import accuracy
+from testkit.server.process import GRANITE, SMOL, ranks_flag, serve
+from testkit.small_models.small import load_oracle
 
 TEXT = (
     "A lighthouse keeper on a northern island kept a log for thirty-one years. Each night she noted the "

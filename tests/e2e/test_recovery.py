@@ -5,9 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.e2e import faulty
-from tests.e2e.server import HTTP, ranks_flag, wait_until
-from tests.models import small
+from testkit.server import faulty
+from testkit.server.process import HTTP, ranks_flag, wait_until
+from testkit.small_models import small
 
 PROMPTS = [[5, 6, 7], [300] * 21, list(range(30))]
 SAMPLING = {"max_tokens": 60, "ignore_eos": True, "seed": 1, "temperature": 1, "return_token_ids": True}

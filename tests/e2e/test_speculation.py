@@ -4,8 +4,8 @@ import httpx
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.e2e.server import ranks_flag, serve
-from tests.models.trained_conversations import CONVERSATIONS, TURNS, assistant, call, result, user
+from testkit.server.process import ranks_flag, serve
+from testkit.small_models.trained_conversations import CONVERSATIONS, TURNS, assistant, call, result, user
 
 LOOP = CONVERSATIONS["tool_loop"]
 

@@ -6,11 +6,11 @@ from random import Random
 import pytest
 import torch
 
-from tests.e2e.server import ranks_flag, serve
-from tests.models.mtp_oracle import MtpOracle
-from tests.models.trained_conversations import TURNS
-from tests.models.trained_text import variant
-from tests.models.trained_weights import DEPTH, encode, hidden_states
+from testkit.server.process import ranks_flag, serve
+from testkit.small_models.mtp_oracle import MtpOracle
+from testkit.small_models.trained_conversations import TURNS
+from testkit.small_models.trained_text import variant
+from testkit.small_models.trained_weights import DEPTH, encode, hidden_states
 
 
 @pytest.fixture(scope="module")

@@ -8,11 +8,18 @@ import torch
 from safetensors.torch import save_file
 
 from candelabra.errors import CandelabraError
-from candelabra.models.checkpoint import Checkpoint
 from candelabra.models.config import read_config
-from candelabra.models.tensor_file import BLOCK, TensorFile
+from candelabra.models.weights.checkpoint import Checkpoint
+from candelabra.models.weights.tensor_file import BLOCK, TensorFile
 from candelabra.ops.reference.backend import ReferenceOps
-from tests.models.reading import HIDDEN, llama_tensors, load_model, loader, write_checkpoint, write_config
+from testkit.small_models.reading import (
+    HIDDEN,
+    llama_tensors,
+    load_model,
+    loader,
+    write_checkpoint,
+    write_config,
+)
 
 INDEX, FIRST = "model.safetensors.index.json", "0.safetensors"
 NORM, ATTENTION = "model.norm.weight", "model.layers.0.self_attn"

@@ -8,10 +8,10 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from candelabra.errors import CandelabraError
 from candelabra.models.config import read_config
-from candelabra.models.rope import make_rope
-from candelabra.models.source import check_format
-from tests.models.reading import CONFIG, write_config
-from tests.models.small import CONFIGS, PREPROCESSOR, VISION
+from candelabra.models.layers.rope import make_rope
+from candelabra.models.weights.source import check_format
+from testkit.small_models.reading import CONFIG, write_config
+from testkit.small_models.small import CONFIGS, PREPROCESSOR, VISION
 
 CONTEXT = 4096
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024}

@@ -9,11 +9,11 @@ import torch.nn.functional as F
 from candelabra.errors import CandelabraError
 from candelabra.models.config import MoeConfig
 from candelabra.models.families import MoeNames
-from candelabra.models.feed_forward import load_moe
+from candelabra.models.layers.feed_forward import load_moe
 from candelabra.ops.weight import GROUP_UNIT
-from tests.models import writers
-from tests.models.reading import HIDDEN, assert_equal, dense, loader, random_matrix, write_checkpoint
-from tests.models.writers import FORMATS
+from testkit.small_models import writers
+from testkit.small_models.reading import HIDDEN, assert_equal, dense, loader, random_matrix, write_checkpoint
+from testkit.small_models.writers import FORMATS
 
 ROWS, COLUMNS, EXPERTS = 200, 320, 3
 

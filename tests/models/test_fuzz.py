@@ -10,12 +10,19 @@ import torch
 from transformers import AutoConfig
 
 from candelabra.errors import CandelabraError
-from candelabra.models.checkpoint import Checkpoint
 from candelabra.models.config import read_config
+from candelabra.models.weights.checkpoint import Checkpoint
+from testkit.small_models.reading import (
+    CONFIG,
+    llama_tensors,
+    load_model,
+    loader,
+    random_matrix,
+    write_checkpoint,
+)
+from testkit.small_models.small import CONFIGS
+from testkit.small_models.writers import FORMATS
 from tests.api.damage import damaged_bytes, damaged_json
-from tests.models.reading import CONFIG, llama_tensors, load_model, loader, random_matrix, write_checkpoint
-from tests.models.small import CONFIGS
-from tests.models.writers import FORMATS
 
 INDEX = "model.safetensors.index.json"
 QUANTIZED = [

@@ -9,7 +9,7 @@ import torch
 
 from candelabra.errors import CandelabraError
 from candelabra.models.config import read_config
-from candelabra.models.generated import PLAIN, Generated, Scheme, declared_scheme
+from candelabra.models.weights.generated import PLAIN, Generated, Scheme, declared_scheme
 
 TARGETS = ["3.5-35B-A3B", "3.5-35B-A3B-GPTQ-Int4", "3.6-27B-FP8", "3.6-27B-NVFP4", "3.6-27B-int4-AutoRound"]
 DOWN = "model.layers.1.mlp.down_proj"

@@ -14,7 +14,7 @@ from tokenizers import Tokenizer, models
 
 from candelabra import hub as candelabra_hub
 from candelabra.errors import CandelabraError
-from tests.e2e.server import serve, wait_until
+from testkit.server.process import serve, wait_until
 from tests.models.mock_hub import mock_hub
 
 SCRIPT = """

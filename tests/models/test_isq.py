@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from candelabra.models.isq import GROUPS, quantize
+from candelabra.models.weights.isq import GROUPS, quantize
 from candelabra.ops.weight import BITS, Weight
-from tests.models.reading import llama_tensors, load_model, loader, random_matrix, write_checkpoint
+from testkit.small_models.reading import llama_tensors, load_model, loader, random_matrix, write_checkpoint
 
 KINDS = pytest.mark.parametrize("kind", GROUPS)
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.models import small
-from tests.models.mtp_oracle import EMBEDDING, LAYER, MtpOracle
+from testkit.small_models import small
+from testkit.small_models.mtp_oracle import EMBEDDING, LAYER, MtpOracle
 
 
 @pytest.mark.parametrize("kind", ["qwen3_5", "qwen3_5_moe"])

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from candelabra.errors import CandelabraError
-from candelabra.models.sharding import attention_heads, split, vocabulary
+from candelabra.models.weights.sharding import attention_heads, split, vocabulary
 
 RANKS = st.integers(1, 9)
 

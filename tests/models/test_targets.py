@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from tests.models import targets
+from testkit.small_models import targets
 
 PUBLISHED = [  # tensors and their bytes
     (124_611, 24_403_162_208),

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from candelabra.models.feed_forward import load_mlp
-from tests.models import gptq_writer
-from tests.models.reading import (
+from candelabra.models.layers.feed_forward import load_mlp
+from testkit.small_models import gptq_writer
+from testkit.small_models.reading import (
     HIDDEN,
     assert_equal,
     dense,
@@ -15,7 +15,7 @@ from tests.models.reading import (
     random_matrix,
     write_checkpoint,
 )
-from tests.models.writers import FORMATS
+from testkit.small_models.writers import FORMATS
 
 WIDTH = 320
 

@@ -5,7 +5,7 @@ from functools import cache, partial
 import pytest
 import torch
 
-from candelabra.daemon.libraries import open_gpu
+from candelabra.daemon.platforms.libraries import open_gpu
 from candelabra.ops.cpu.backend import CpuOps
 from candelabra.ops.cpu.library import usable_isas
 from candelabra.ops.cuda.backend import CudaOps

@@ -9,7 +9,7 @@ from candelabra.errors import CandelabraError
 from candelabra.pretrained import cache
 from candelabra.pretrained.cache import read_resolved, resolve_once
 from candelabra.pretrained.resolved import digest_of, read_small_files
-from tests.models.reading import write_config
+from testkit.small_models.reading import write_config
 
 
 @pytest.fixture

@@ -13,9 +13,9 @@ from candelabra.comm.messages import Sampling
 from candelabra.errors import CandelabraError
 from candelabra.ops.reference.backend import ReferenceOps
 from candelabra.runtime.request import Request
-from tests.daemon.local import Local, load_model
-from tests.e2e import accuracy
-from tests.models import small
+from testkit.server import accuracy
+from testkit.server.local_rank import Local, load_model
+from testkit.small_models import small
 
 BOUND = 0.01  # a right load gives about 0.001
 PROMPT = accuracy.random_prompt(48)

@@ -11,10 +11,10 @@ import sentencepiece
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
-from candelabra.api.checkpoint import read_checkpoint
+from candelabra.api.prompt.model_files import read_checkpoint
 from candelabra.errors import CandelabraError
 from candelabra.settings import Settings
-from tests.api.folders import GRANITE, SMOLLM, hub_folder
+from testkit.small_models.folders import GRANITE, SMOLLM, hub_folder
 
 HINDI = "नमस्ते दुनिया किताबें"
 WORDS = [*HINDI.split(), "สวัสดีครับ", "ধন্যবাদ", "café", "cafe\u0301", "Hello", "world's", "1234", "你好", "🙂"]

@@ -2,7 +2,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from candelabra.runtime.metrics import Metrics, Timing
 from candelabra.runtime.request import Request
-from candelabra.runtime.sequence import Sequence
+from candelabra.runtime.scheduling.sequence import Sequence
 
 NAME = 'a "model"\\\n'
 

@@ -7,8 +7,8 @@ import pytest
 from msgspec.structs import replace
 
 from candelabra.comm.messages import Capacity, Image
-from candelabra.runtime.prefix_cache import common_length
 from candelabra.runtime.request import Picture, Request
+from candelabra.runtime.scheduling.prefix_cache import common_length
 from tests.runtime.rank import VOCAB, reply_to
 from tests.runtime.test_scheduler import CONTEXT, World, random_request, roomy, text
 
@@ -26,9 +26,9 @@ class Audited(World):
 
     def send(self):
         step = super().send()
-        for look in step.looks if step else ():
-            owner = self.rank.rows[look.row].admit.owner
-            if look.pixels is None:
+        for chunk in step.image_chunks if step else ():
+            owner = self.rank.rows[chunk.row].admit.owner
+            if chunk.pixels is None:
                 assert owner == self._image_owner
                 self.shared["images"] += 1
             self._image_owner = owner

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 
 from candelabra.comm.messages import NOT_FINITE, Capacity, Sampling, StepResult
 from candelabra.limits import PAGE
-from candelabra.runtime.prefix_cache import common_length
 from candelabra.runtime.request import Request
-from candelabra.runtime.scheduler import Scheduler
+from candelabra.runtime.scheduling.prefix_cache import common_length
+from candelabra.runtime.scheduling.scheduler import Scheduler
 from tests.runtime.rank import VOCAB, Rank, digest, reply_to
 
 CONTEXT = 6 * PAGE

@@ -2,7 +2,7 @@ import pytest
 
 from candelabra.comm.messages import Fingerprint
 from candelabra.errors import CandelabraError
-from candelabra.runtime.weight_pin import WeightPin
+from candelabra.runtime.ranks.weight_pin import WeightPin
 
 HERE, THERE = Fingerprint("bytes", "here", "monday"), Fingerprint("bytes", "there", "tuesday")
 

@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from functools import cache
 from textwrap import dedent
 
+from testkit.server import process as server
 from testkit.virtual_card import LOG_MARK, PYTHON, Cards, plug_in
-from tests.e2e import server
 
 COMMAND = PYTHON, "-m", "candelabra"
 SMALL_STEPS = "--max-num-seqs", 2, "--max-num-batched-tokens", 32, "--max-model-len", 256

@@ -8,7 +8,7 @@ from tests.virtual_card.harness import run_python
 SOURCE = """
     import json, os, pathlib
     from candelabra.comm.nccl import Nccl
-    from candelabra.daemon.libraries import open_gpu
+    from candelabra.daemon.platforms.libraries import open_gpu
 
     class Notes(dict):
         own_host, put = "127.0.0.1", dict.__setitem__

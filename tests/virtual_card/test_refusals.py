@@ -19,7 +19,7 @@ extern "C" __global__ void poke(float* x, long long at) { x[at] = 1; }
 PRELUDE = """
 import sys, torch
 from cupy.cuda import driver
-from candelabra.daemon.libraries import open_gpu
+from candelabra.daemon.platforms.libraries import open_gpu
 from candelabra.ops.cuda.compiler import Variant, compile_variant
 from candelabra.ops.cuda.launcher import Launcher
 

@@ -5,10 +5,10 @@ import torch
 from transformers import AutoTokenizer
 
 from candelabra import hub
+from testkit.server import process as cpu
+from testkit.small_models.pictures import content, data_url, noise
+from testkit.small_models.small import load_oracle
 from testkit.virtual_card import Cards
-from tests.e2e import server as cpu
-from tests.models.pictures import content, data_url, noise
-from tests.models.small import load_oracle
 from tests.virtual_card.harness import SMALL_STEPS, serve
 
 CANDIDATES = 24

@@ -5,9 +5,9 @@ import shutil
 
 import pytest
 
+from testkit.server import accuracy
+from testkit.small_models import small
 from testkit.virtual_card import ROOT, Cards
-from tests.e2e import accuracy
-from tests.models import small
 from tests.ops.cuda.planted import FAULTS, Fault, plant
 from tests.virtual_card.harness import COMMAND, SMALL_STEPS, run, serve
 

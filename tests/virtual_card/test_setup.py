@@ -65,7 +65,7 @@ def test_the_wheels_serve_each_card_that_they_are_chosen_for():
         arch for arch in (70, 75, 80, 86, 89, 90, 100, 103, 120, 121) if arch in CUDA[torch_cuda()].archs
     ]
     source = f"""
-        from candelabra.daemon.libraries import open_gpu
+        from candelabra.daemon.platforms.libraries import open_gpu
         print([open_gpu(number).arch for number in range({len(archs)})])
     """
     assert run_python(Cards(archs=tuple(archs), driver=1000 * torch_cuda()), source) == [str(archs)]

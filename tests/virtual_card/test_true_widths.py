@@ -5,11 +5,11 @@ import re
 
 import pytest
 
-from candelabra.daemon.gpu import RESERVE
+from candelabra.daemon.platforms.gpu import RESERVE
+from testkit.server.process import HTTP
+from testkit.small_models import small, targets
+from testkit.small_models.pictures import content, data_url, noise
 from testkit.virtual_card import Cards
-from tests.e2e.server import HTTP
-from tests.models import small, targets
-from tests.models.pictures import content, data_url, noise
 from tests.virtual_card.harness import oldest_arch, serve
 
 LAYERS = 4
@@ -26,7 +26,7 @@ PAIRS = [
 
 def write_checkpoint(upload, folder):
     targets.write(upload, folder, LAYERS, sparse=True, written=("qzeros", "g_idx"))  # the readers check these
-    small.write_tokenizer(folder, sees=True)
+    small.write_tokenizer(folder, has_vision=True)
     small.edit_config(
         folder, lambda config: config.update({k: v for k, v in small.SEEING.items() if "id" in k})
     )

@@ -6,9 +6,16 @@ from msgspec import Struct
 
 from candelabra.api.common.seal import unseal
 from candelabra.api.common.table import refuse
-from candelabra.api.conversation import Effort, Message, add_to_reply, image_text, past_call, refuse_content
-from candelabra.api.history import paragraphs
-from candelabra.api.transport import Json
+from candelabra.api.http.transport import Json
+from candelabra.api.prompt.conversation import (
+    Effort,
+    Message,
+    add_to_reply,
+    image_text,
+    past_call,
+    refuse_content,
+)
+from candelabra.api.prompt.template_adapter import paragraphs
 
 REMINDER = "<system-reminder>"
 

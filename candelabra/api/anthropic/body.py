@@ -9,9 +9,9 @@ from msgspec.structs import replace
 from candelabra.api.anthropic.blocks import Block, Turn, as_blocks, for_template
 from candelabra.api.anthropic.tools import MessagesTool, MessagesToolChoice, functions
 from candelabra.api.common.conversation_body import ConversationBody
-from candelabra.api.conversation import Conversation
-from candelabra.api.history import paragraphs
 from candelabra.api.jobs import Options
+from candelabra.api.prompt.conversation import Conversation
+from candelabra.api.prompt.template_adapter import paragraphs
 from candelabra.errors import RequestError
 
 # Claude Code starts its system prompt with a line that keeps changing, which would spoil the cache.

@@ -8,15 +8,15 @@ from starlette.responses import Response
 
 from candelabra.api.anthropic.body import MessagesBody
 from candelabra.api.anthropic.fields import MESSAGES
-from candelabra.api.block_reply import BlockReply
 from candelabra.api.common.seal import seal
-from candelabra.api.errors import anthropic_error, describe, report
-from candelabra.api.generation import Delta, run
-from candelabra.api.jobs import Job, Planner, prepare
-from candelabra.api.parsing.call_gate import whole_arguments
-from candelabra.api.parsing.pieces import Piece
+from candelabra.api.http.errors import anthropic_error, describe, report
+from candelabra.api.http.transport import Json, JsonResponse
+from candelabra.api.jobs import Job, JobBuilder, prepare
+from candelabra.api.reply.block_reply import BlockReply
+from candelabra.api.reply.generation import Delta, run
+from candelabra.api.reply.parsing.call_gate import whole_arguments
+from candelabra.api.reply.parsing.pieces import Piece
 from candelabra.api.service import Service
-from candelabra.api.transport import Json, JsonResponse
 from candelabra.errors import RequestError
 
 SIGNATURE = "unsigned"  # clients want one, and only hand it back
@@ -114,7 +114,7 @@ def content_block(block: Piece) -> Json:
 async def messages(service: Service, request: Request, fields: Json) -> Response:
     """Reply to a conversation, in Anthropic's dialect."""
 
-    def plan(planner: Planner, fields: Json) -> tuple[MessagesBody, Job]:
+    def plan(planner: JobBuilder, fields: Json) -> tuple[MessagesBody, Job]:
         # Anthropic's clients complete the JSON of half a call, so they get one only if they ask for that.
         eager = any(EAGER_CALLS in betas for betas in request.headers.getlist("anthropic-beta"))
         body = MESSAGES.read(fields)
@@ -139,7 +139,7 @@ def thread_not_found(error: RequestError) -> Response:
 async def count_tokens(service: Service, request: Request, fields: Json) -> Response:
     """The length of a Messages request's prompt."""
 
-    def count(planner: Planner, fields: Json) -> int:
+    def count(planner: JobBuilder, fields: Json) -> int:
         return len(planner.prompter.chat(MESSAGES.read(fields).conversation()).tokens)
 
     return JsonResponse({"input_tokens": await prepare(service, request, count, fields)})

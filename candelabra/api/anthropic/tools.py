@@ -7,8 +7,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from candelabra.api.anthropic.client_tools import arguments_of
-from candelabra.api.history import paragraphs
-from candelabra.api.tools import (
+from candelabra.api.http.transport import Json
+from candelabra.api.prompt.template_adapter import paragraphs
+from candelabra.api.prompt.tools import (
     Tool,
     ToolChoice,
     check_callers,
@@ -17,7 +18,6 @@ from candelabra.api.tools import (
     note_hosted_tools,
     refuse_tool,
 )
-from candelabra.api.transport import Json
 from candelabra.errors import RequestError
 
 TOOLSETS = ("browser_toolset", "computer_toolset")  # the client runs them, but they are not single tools

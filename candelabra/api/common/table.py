@@ -4,7 +4,7 @@ from typing import Any, Generic, NoReturn, TypeVar
 
 from msgspec import Struct
 
-from candelabra.api.transport import Json, parse
+from candelabra.api.http.transport import Json, parse
 from candelabra.errors import RequestError
 
 T = TypeVar("T")

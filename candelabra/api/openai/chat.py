@@ -3,14 +3,14 @@
 from starlette.requests import Request
 from starlette.responses import Response
 
-from candelabra.api.generation import Delta
-from candelabra.api.jobs import Job, Planner, prepare
+from candelabra.api.http.transport import Json
+from candelabra.api.jobs import Job, JobBuilder, prepare
 from candelabra.api.openai.chat_body import ChatBatchBody, ChatBody
 from candelabra.api.openai.fields import CHAT, CHAT_BATCH
 from candelabra.api.openai.reply import Reply
-from candelabra.api.parsing.pieces import Call
+from candelabra.api.reply.generation import Delta
+from candelabra.api.reply.parsing.pieces import Call
 from candelabra.api.service import Service
-from candelabra.api.transport import Json
 
 
 class ChatReply(Reply):
@@ -64,12 +64,12 @@ class ChatReply(Reply):
         return {"token": tokenizer.label(token), "logprob": logprob, "bytes": list(tokenizer.piece(token))}
 
 
-def plan_chat(planner: Planner, fields: Json) -> tuple[ChatBody, Job]:
+def plan_chat(planner: JobBuilder, fields: Json) -> tuple[ChatBody, Job]:
     body = CHAT.read(fields)
     return body, planner.chat([body.conversation(body.messages)], body.options())
 
 
-def plan_batch(planner: Planner, fields: Json) -> tuple[ChatBatchBody, Job]:
+def plan_batch(planner: JobBuilder, fields: Json) -> tuple[ChatBatchBody, Job]:
     body = CHAT_BATCH.read(fields)
     options = body.options()
     planner.check(options, len(body.messages))  # before the work of reading too many

@@ -7,12 +7,12 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from candelabra.api.common.conversation_body import ConversationBody
-from candelabra.api.conversation import Conversation
+from candelabra.api.http.transport import Json
 from candelabra.api.jobs import Options
 from candelabra.api.openai.body import Alternatives, Choices, StreamOptions
 from candelabra.api.openai.chat_messages import ChatMessage, Part, for_template, joined
-from candelabra.api.tools import Tool, ToolChoice, ToolMode, note_hosted_tools
-from candelabra.api.transport import Json
+from candelabra.api.prompt.conversation import Conversation
+from candelabra.api.prompt.tools import Tool, ToolChoice, ToolMode, note_hosted_tools
 from candelabra.errors import RequestError
 
 

@@ -4,9 +4,9 @@ from typing import Literal
 
 from msgspec import Struct
 
-from candelabra.api.conversation import Message, image_text, past_call, refuse_content
-from candelabra.api.history import paragraphs
-from candelabra.api.transport import Json
+from candelabra.api.http.transport import Json
+from candelabra.api.prompt.conversation import Message, image_text, past_call, refuse_content
+from candelabra.api.prompt.template_adapter import paragraphs
 from candelabra.errors import RequestError
 
 

@@ -3,13 +3,13 @@
 from starlette.requests import Request
 from starlette.responses import Response
 
-from candelabra.api.generation import Delta, Token
-from candelabra.api.jobs import Job, Planner, prepare
+from candelabra.api.http.transport import Json
+from candelabra.api.jobs import Job, JobBuilder, prepare
 from candelabra.api.openai.completion_body import CompletionBody
 from candelabra.api.openai.fields import COMPLETIONS
 from candelabra.api.openai.reply import Reply
+from candelabra.api.reply.generation import Delta, Token
 from candelabra.api.service import Service
-from candelabra.api.transport import Json
 
 DEFAULT_MAX_TOKENS = 16  # OpenAI's. Null runs to the context's end.
 
@@ -43,7 +43,7 @@ class CompletionReply(Reply):
         return alternatives
 
 
-def plan_completion(planner: Planner, fields: Json) -> tuple[CompletionBody, Job]:
+def plan_completion(planner: JobBuilder, fields: Json) -> tuple[CompletionBody, Job]:
     body = COMPLETIONS.read(fields)
     if "max_tokens" not in fields and body.n_predict is None and body.token_limit() is None:
         body.max_tokens = DEFAULT_MAX_TOKENS

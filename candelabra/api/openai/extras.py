@@ -8,14 +8,14 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from candelabra.api.common.body import CommonBody
-from candelabra.api.jobs import Job, Planner, prepare
+from candelabra.api.http.transport import Json, JsonResponse, parse
+from candelabra.api.jobs import Job, JobBuilder, prepare
 from candelabra.api.openai.chat import chat_completions, plan_chat
 from candelabra.api.openai.completions import completions, plan_completion
 from candelabra.api.openai.fields import CHAT
-from candelabra.api.prompts import check_tokens
+from candelabra.api.prompt.prompts import check_tokens
+from candelabra.api.prompt.tokenizer import Detokenizer
 from candelabra.api.service import Service
-from candelabra.api.tokenizer import Detokenizer
-from candelabra.api.transport import Json, JsonResponse, parse
 
 
 class TokenizeBody(Struct):
@@ -62,7 +62,7 @@ def rendered(service: Service, body: CommonBody, job: Job) -> list[Json]:
 async def tokenize(service: Service, request: Request, fields: Json) -> Response:
     """The tokens of a `prompt`, or of `messages` under the chat template."""
 
-    def work(planner: Planner, fields: Json) -> Json:
+    def work(planner: JobBuilder, fields: Json) -> Json:
         if "messages" in fields:
             chat = CHAT.read(fields)
             tokens = planner.prompter.chat(chat.conversation(chat.messages)).tokens
@@ -83,7 +83,7 @@ async def tokenize(service: Service, request: Request, fields: Json) -> Response
 async def detokenize(service: Service, request: Request, fields: Json) -> Response:
     """The text of some tokens, special ones included."""
 
-    def work(planner: Planner, fields: Json) -> str:
+    def work(planner: JobBuilder, fields: Json) -> str:
         tokens = parse(fields, DetokenizeBody).tokens
         check_tokens(tokens, planner.capacity.vocab, "tokens")
         return "".join(map(Detokenizer(planner.checkpoint.tokenizer, skip_special=False).feed, tokens))

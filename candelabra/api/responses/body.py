@@ -2,12 +2,12 @@
 
 from candelabra.api.common.conversation_body import ConversationBody
 from candelabra.api.common.table import refuse
-from candelabra.api.conversation import Conversation, Message
+from candelabra.api.http.transport import Json
 from candelabra.api.openai.chat_messages import Part, joined
+from candelabra.api.prompt.conversation import Conversation, Message
+from candelabra.api.prompt.tools import Tool, ToolMode
 from candelabra.api.responses.items import Item
 from candelabra.api.responses.tools import ResponsesTool, ResponsesToolChoice, flatten, tool_choice
-from candelabra.api.tools import Tool, ToolMode
-from candelabra.api.transport import Json
 from candelabra.errors import RequestError
 
 

@@ -7,7 +7,7 @@ from typing import Literal
 
 from msgspec import UNSET, Struct, UnsetType
 
-from candelabra.api.transport import Json
+from candelabra.api.http.transport import Json
 
 
 class Shell(Struct):

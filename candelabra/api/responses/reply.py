@@ -7,17 +7,17 @@ import uuid
 from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import aclosing
 
-from candelabra.api.block_reply import BlockReply
 from candelabra.api.common.seal import seal
-from candelabra.api.errors import describe, report
-from candelabra.api.generation import Delta, run
+from candelabra.api.http.errors import describe, report
+from candelabra.api.http.transport import Json
 from candelabra.api.jobs import Job
-from candelabra.api.parsing.call_gate import whole_arguments
-from candelabra.api.parsing.pieces import Piece
+from candelabra.api.reply.block_reply import BlockReply
+from candelabra.api.reply.generation import Delta, run
+from candelabra.api.reply.parsing.call_gate import whole_arguments
+from candelabra.api.reply.parsing.pieces import Piece
 from candelabra.api.responses.client_tools import call_fields
 from candelabra.api.responses.tools import INPUT, Origin
 from candelabra.api.service import Engine
-from candelabra.api.transport import Json
 
 PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
 STREAMS = {"reasoning": "reasoning_text", "text": "output_text"}

@@ -6,18 +6,18 @@ import msgspec
 from starlette.requests import Request
 from starlette.responses import Response
 
-from candelabra.api.backlog import Backlog
-from candelabra.api.errors import report
-from candelabra.api.jobs import Job, Planner, prepare
-from candelabra.api.owner import key_of, owner_of
-from candelabra.api.prompts import Overflow
+from candelabra.api.http.errors import report
+from candelabra.api.http.owner import key_of, owner_of
+from candelabra.api.http.transport import Json, JsonResponse, event
+from candelabra.api.jobs import Job, JobBuilder, prepare
+from candelabra.api.prompt.prompts import Overflow
+from candelabra.api.responses.backlog import Backlog
 from candelabra.api.responses.body import ResponsesBody
 from candelabra.api.responses.fields import RESPONSES
 from candelabra.api.responses.reply import ResponsesReply, failed, new_response
 from candelabra.api.responses.store import Store
 from candelabra.api.responses.tools import Origin, flatten
 from candelabra.api.service import Service
-from candelabra.api.transport import Json, JsonResponse, event
 from candelabra.errors import RequestError
 
 
@@ -57,7 +57,7 @@ class Responses:
         return await self.retrieve(service, request)
 
     def _plan(
-        self, planner: Planner, fields: Json
+        self, planner: JobBuilder, fields: Json
     ) -> tuple[ResponsesBody, dict[str, Origin], bytes | None, Job]:
         body = RESPONSES.read(fields)
         previous = body.previous_response_id

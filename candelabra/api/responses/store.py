@@ -11,12 +11,12 @@ from functools import partial
 import msgspec
 from msgspec import Struct
 
-from candelabra.api import limits
-from candelabra.api.backlog import Backlog
-from candelabra.api.errors import NotStored
+from candelabra.api.http import limits
+from candelabra.api.http.errors import NotStored
+from candelabra.api.http.transport import Json
+from candelabra.api.responses.backlog import Backlog
 from candelabra.api.responses.items import Item
 from candelabra.api.responses.reply import ResponsesReply
-from candelabra.api.transport import Json
 from candelabra.errors import RequestError
 
 # Of responses whose client has had them. The backlog has its own room.

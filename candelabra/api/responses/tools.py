@@ -7,10 +7,10 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from candelabra.api import limits
-from candelabra.api.history import paragraphs
-from candelabra.api.responses.client_tools import ARGUMENTS
-from candelabra.api.tools import (
+from candelabra.api.http import limits
+from candelabra.api.http.transport import Json
+from candelabra.api.prompt.template_adapter import paragraphs
+from candelabra.api.prompt.tools import (
     Tool,
     ToolChoice,
     ToolMode,
@@ -20,7 +20,7 @@ from candelabra.api.tools import (
     note_hosted_tools,
     refuse_tool,
 )
-from candelabra.api.transport import Json
+from candelabra.api.responses.client_tools import ARGUMENTS
 
 # A custom tool takes free text, which the model writes as this one parameter.
 INPUT = "input"

@@ -7,10 +7,10 @@ from candelabra.errors import CandelabraError
 from candelabra.ops.cuda.backend import CudaOps
 from candelabra.ops.weight import Weight
 from testkit.emulator import Emulator
-from tests.daemon.local import load_model
-from tests.e2e import emulated
-from tests.e2e.server import HTTP, serve
-from tests.models import small
+from testkit.server import emulated
+from testkit.server.local_rank import load_model
+from testkit.server.process import HTTP, serve
+from testkit.small_models import small
 
 SMALL = "--max-num-batched-tokens", 64, "--max-num-seqs", 2, "--cache-memory", "32MiB"
 FLAGS = "--d", 0, "--dtype", "float16", "--disable-self-check", "--disable-cuda-graph", "--lookup", 0, *SMALL
@@ -42,7 +42,7 @@ def test_the_refusal_names_the_matrix(tmp_path, part):
 
     small.edit_tensors(small.plain(tmp_path, "qwen3_5_moe" if part == "experts" else "qwen3_5").folder, plant)
     with pytest.raises(CandelabraError, match=rf"model\..*{part}.* has a weight of size"):
-        load_model(tmp_path, CudaOps(Emulator(75, 4)), sees=True)
+        load_model(tmp_path, CudaOps(Emulator(75, 4)), has_vision=True)
 
 
 @pytest.mark.slow

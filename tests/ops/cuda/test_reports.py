@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from benchmarks import compile_kernels, decode_report
+from benchmarks.gpu import compile_kernels, decode_report
 from candelabra.models.config import read_config
 from candelabra.ops.cuda import compiler
 from candelabra.ops.cuda.packing import FORMS

@@ -7,9 +7,9 @@ import pytest
 
 from candelabra.comm.messages import Launch, Sampling
 from candelabra.daemon import startup
-from candelabra.daemon.gpu import GpuPlatform
-from candelabra.daemon.headers import read_shapes
-from candelabra.daemon.preflight import Planner
+from candelabra.daemon.memory.headers import read_shapes
+from candelabra.daemon.memory.planner import Planner
+from candelabra.daemon.platforms.gpu import GpuPlatform
 from candelabra.daemon.status import Status
 from candelabra.errors import CandelabraError
 from candelabra.models.config import read_config
@@ -25,10 +25,10 @@ from candelabra.ops.cuda.trace import trace
 from candelabra.runtime.request import Request
 from candelabra.settings import Settings
 from testkit.emulator import Emulator
-from tests.daemon.emulated import EmulatedCard, EmulatedPlatform
-from tests.daemon.local import Local, load_model
-from tests.e2e import accuracy
-from tests.models import small
+from testkit.server import accuracy
+from testkit.server.emulated_platform import EmulatedCard, EmulatedPlatform
+from testkit.server.local_rank import Local, load_model
+from testkit.small_models import small
 from tests.ops.cuda.planted import FAULTS, plant
 
 pytestmark = pytest.mark.usefixtures("one_core")
@@ -50,7 +50,7 @@ def calls_of(folder, arch=90, rank=0, multiprocessors=4, **changes):
     platform = GpuPlatform(settings, rank, AbsentGpu(arch, multiprocessors, size=80 << 30))
     runner = Planner(platform, config, read_shapes(folder, config)).plan(settings, rank).footprint.runner
     with trace(runner.ops) as calls:
-        platform.rehearse(runner)
+        platform.dry_run(runner)
     return calls
 
 
@@ -73,7 +73,7 @@ def all_calls(small_qwen, act_order, tmp_path_factory):
     dense = small.plain(tmp_path_factory.mktemp("dense"), "qwen3").folder
     model = load_model(act_order.folder, ops := emulated())
     with trace(ops) as permuted, ops.launch.dry():
-        Local(model).runner.rehearsal([3])()
+        Local(model).runner.dry_run_program([3])()
     return [
         *calls_of(small_qwen.folder, devices=(0, 1, 2, 3), max_num_seqs=2, max_num_batched_tokens=20),
         *(call for call in calls_of(dense, isq="int4", max_num_seqs=1) if call.op == "mlp"),

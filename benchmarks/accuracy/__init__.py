@@ -1,0 +1,1 @@
+"""How close replies are to those of other implementations."""

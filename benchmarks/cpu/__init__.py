@@ -1,0 +1,1 @@
+"""Speed, memory and endurance of the main process and of CPU ranks."""

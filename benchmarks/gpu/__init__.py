@@ -1,0 +1,1 @@
+"""Counts from the emulator, and checks and timings on a real card."""

@@ -1,0 +1,1 @@
+"""From a schema or a list of tools to a grammar that constrains the reply."""

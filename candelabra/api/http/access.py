@@ -1,0 +1,121 @@
+"""Who may call: whoever has a key, or, if there is none, anyone but a stranger's web page."""
+
+import asyncio
+import hashlib
+import hmac
+import ipaddress
+import re
+import socket
+from abc import ABC, abstractmethod
+from collections.abc import Collection
+from functools import cache
+
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from candelabra.api.http.errors import error_response
+
+# Names that no stranger can register, and so none can point at this machine. Docker's end in `.internal`.
+PRIVATE_NAME = re.compile(
+    r"[\w-]*|[\d.]+|\[.*\]|.*\.(localhost|localdomain|internal|local|lan|home|home\.arpa)"
+)
+
+
+class Guard(ABC):
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    @abstractmethod
+    async def refusal(self, request: Request) -> HTTPException | None: ...
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app = self._app
+        if scope["type"] == "http" and (refusal := await self.refusal(request := Request(scope))):
+            app = await error_response(request, refusal)
+        await app(scope, receive, send)
+
+
+class KeyCheck(Guard):
+    def __init__(self, app: ASGIApp, keys: Collection[str], open_paths: Collection[str]) -> None:
+        super().__init__(app)
+        self._open_paths = open_paths
+        self._keys = [digest(key.encode(errors="surrogateescape")) for key in keys]
+
+    async def refusal(self, request: Request) -> HTTPException | None:
+        scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
+        given = bearer.strip(" ") if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")
+        offers = [digest(key.encode("latin-1")) for key in given if key]  # back to the bytes that were sent
+        if valid := {key for offer in offers for key in self._keys if hmac.compare_digest(offer, key)}:
+            # Two valid keys are an owner of their own. One may be a proxy's, which all its users share, and
+            # nothing tells which.
+            request.scope["api_key"] = digest(b"".join(sorted(valid)))
+            return None
+        if request.scope["path"] in self._open_paths:
+            return None
+        message = "a valid API key is needed, in `Authorization: Bearer KEY` or in `x-api-key`"
+        return HTTPException(401, message, {"WWW-Authenticate": "Bearer"})
+
+
+class OriginCheck(Guard):
+    """Any page can make a browser post to this machine, and then `Origin` names the page.
+
+    A page can also have its own name resolve to this machine. Then only `Host` gives it away. On an address
+    that other machines reach, programs call the server by any name, so there only browsers are held to it.
+    """
+
+    def __init__(self, app: ASGIApp, bound_to: str, origins: Collection[str]) -> None:
+        super().__init__(app)
+        self._origins, self._local = origins, is_loopback(bound_to)
+        self._names = {name_in(origin.partition("://")[2]) for origin in origins} | {name_in(bound_to)}
+
+    async def refusal(self, request: Request) -> HTTPException | None:
+        host, origin = request.headers.get("host", ""), request.headers.get("origin")
+        if (self._local or is_from_browser(request)) and not await self._is_ours(name := name_in(host)):
+            return HTTPException(
+                403,
+                f"this server has no API key, and was called by the public name {name}. Call it as localhost "
+                f"or by its IP address, or start it with --api-key or with --allowed-origins http://{host}",
+            )
+        if origin is None or origin in self._origins or origin.partition("://")[2] == host:
+            return None
+        if request.headers.get("sec-fetch-site") == "same-origin":  # through a proxy that rewrites `Host`
+            return None
+        return HTTPException(
+            403,
+            f"pages from {origin} may not call this server, unless it starts with --allowed-origins {origin}",
+        )
+
+    async def _is_ours(self, name: str) -> bool:
+        if name in self._names or PRIVATE_NAME.fullmatch(name):
+            return True
+        return name in await asyncio.to_thread(machine_names)
+
+
+def is_from_browser(request: Request) -> bool:
+    """No page can post without `Origin`. Its GET over plain HTTP shows only in `User-Agent`.
+
+    Node's fetch sends `Sec-Fetch-Mode` too, and PowerShell calls itself Mozilla, so those do not count.
+    """
+    headers = request.headers
+    return "origin" in headers or "sec-fetch-site" in headers or "Gecko" in headers.get("user-agent", "")
+
+
+@cache
+def machine_names() -> set[str]:
+    """Slow where it has to ask a DNS server."""
+    return {name_in(socket.gethostname()), name_in(socket.getfqdn())}
+
+
+def digest(key: bytes) -> bytes:
+    """Keys are compared as digests, so that the time taken does not even tell their length."""
+    return hashlib.sha256(key).digest()
+
+
+def name_in(host: str) -> str:
+    return re.sub(r"\.?(:\d*)?$", "", host.lower())
+
+
+def is_loopback(host: str) -> bool:
+    found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    return ipaddress.ip_address(found[0][4][0]).is_loopback

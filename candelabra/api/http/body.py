@@ -1,0 +1,65 @@
+"""Read a JSON body, and refuse one that is past a limit before decoding it."""
+
+from itertools import accumulate
+
+import msgspec
+from starlette.requests import Request
+
+from candelabra.api.http import limits
+from candelabra.api.http.transport import Json
+from candelabra.errors import RequestError
+
+STEPS = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1}
+NOT_BRACKETS = bytes(byte for byte in range(256) if byte not in STEPS)
+
+
+class Gauge:
+    """Follows the structure of JSON that arrives in chunks, with no Python loop over its bytes."""
+
+    def __init__(self) -> None:
+        self.deepest = self.containers = self.keys = 0
+        self.values = 1  # an empty container counts as holding one
+        self._depth, self._in_string, self._escape = 0, False, b""
+
+    def feed(self, chunk: bytes) -> None:
+        text = (self._escape + chunk).replace(b"\\\\", b"").replace(b'\\"', b"")
+        self._escape = b"\\" * text.endswith(b"\\")
+        parts = text.split(b'"')
+        outside = b"".join(parts[self._in_string :: 2])
+        self._in_string ^= len(parts) % 2 == 0
+        brackets = outside.translate(None, NOT_BRACKETS)
+        depths = list(accumulate(map(STEPS.__getitem__, brackets), initial=self._depth))
+        self._depth, self.deepest = depths[-1], max(self.deepest, max(depths))
+        opened = brackets.count(b"[") + brackets.count(b"{")
+        self.containers += opened
+        self.values += opened + outside.count(b",")
+        self.keys += outside.count(b":")
+
+
+async def read_body(request: Request) -> Json:
+    limits.BODY.check(int(request.headers.get("content-length", 0)))
+    body, gauge = bytearray(), Gauge()
+    async for chunk in request.stream():
+        body += chunk
+        gauge.feed(chunk)
+        limits.BODY.check(len(body))
+        limits.DEPTH.check(gauge.deepest)
+        limits.CONTAINERS.check(gauge.containers)
+        limits.KEYS.check(gauge.keys)
+        limits.VALUES.check(gauge.values)
+    return decode(body, "the body")
+
+
+def read_embedded(text: str, param: str) -> Json:
+    """A schema that came inside a string, where `read_body` could not see into it."""
+    limits.GRAMMAR.check(len(text), param)
+    (gauge := Gauge()).feed(data := text.encode())
+    limits.DEPTH.check(gauge.deepest, param)
+    return decode(data, "the schema", param)
+
+
+def decode(data: bytes | bytearray, what: str, param: str | None = None) -> Json:
+    try:
+        return msgspec.json.decode(data, type=Json)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise RequestError(f"{what} is not a valid JSON object: {error}", param) from None

@@ -1,0 +1,97 @@
+"""Any failure, in the shape that its dialect's clients read."""
+
+import logging
+
+from msgspec import Struct
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+
+from candelabra.api.http.limits import Exceeded
+from candelabra.api.http.transport import Json, JsonResponse
+from candelabra.api.prompt.prompts import Overflow
+from candelabra.api.responses.backlog import BacklogFull
+from candelabra.api.service import Draining, Failed, Loading
+from candelabra.errors import CandelabraError, RequestError
+
+log = logging.getLogger(__name__)
+
+ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    500: "api_error",
+    503: "overloaded_error",
+}
+
+
+class NotStored(RequestError):
+    """No such response or item exists, or it belongs to someone else. The answer does not say which."""
+
+
+class Problem(Struct):
+    status: int
+    message: str
+    param: str | None = None
+    code: str | None = None
+
+
+def describe(error: Exception) -> Problem:
+    match error:
+        case Exceeded():
+            return Problem(error.status, str(error), error.param, error.code)
+        case NotStored():
+            return Problem(404, str(error), error.param, error.code)
+        case BacklogFull():
+            return Problem(429, str(error), error.param, error.code)
+        case RequestError():
+            return Problem(400, str(error), error.param, error.code)
+        case HTTPException():
+            return Problem(
+                error.status_code, error.detail, code="invalid_api_key" if error.status_code == 401 else None
+            )
+        case Loading():
+            return Problem(503, str(error), code="model_loading")
+        case Draining():
+            return Problem(503, str(error), code="shutting_down")
+        case Failed():
+            return Problem(503, str(error), code="engine_failed")
+        case CandelabraError():
+            return Problem(500, str(error))
+    return Problem(500, "an internal error occurred; the server's log has the details")
+
+
+def report(error: Exception) -> Problem:
+    """For a failure after the status line has gone, which no handler will log."""
+    if not isinstance(error, CandelabraError):
+        log.error("a reply failed", exc_info=error)
+    return describe(error)
+
+
+def openai_error(problem: Problem) -> Json:
+    kind = "invalid_request_error" if problem.status < 500 else "server_error"
+    return {"error": {"message": problem.message, "type": kind, "param": problem.param, "code": problem.code}}
+
+
+def anthropic_error(problem: Problem) -> Json:
+    kind = ANTHROPIC_TYPES.get(problem.status, "invalid_request_error")
+    return {"type": "error", "error": {"type": kind, "message": problem.message}}
+
+
+def speaks_anthropic(request: Request) -> bool:
+    return request.scope["path"].startswith("/v1/messages") or "anthropic-version" in request.headers
+
+
+async def error_response(request: Request, error: Exception) -> Response:
+    problem, anthropic = describe(error), speaks_anthropic(request)
+    if anthropic and isinstance(error, Overflow):  # Claude Code compacts its history on these very words
+        longest = min(error.window, error.tokens - 1)
+        problem.message = f"prompt is too long: {error.tokens} tokens > {longest} maximum"
+    response = JsonResponse(anthropic_error(problem) if anthropic else openai_error(problem), problem.status)
+    if isinstance(error, Loading | Draining) or problem.status == 429:
+        response.headers["Retry-After"] = "2"
+    if isinstance(error, HTTPException):
+        response.headers.update(error.headers or {})
+    return response

@@ -1,0 +1,38 @@
+"""Fit the process to thousands of connections, and to threads that work beside the event loop."""
+
+import logging
+import resource
+import sys
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from starlette.applications import Starlette
+
+from candelabra.api.http import limits
+
+log = logging.getLogger(__name__)
+
+# After each write to a socket, the loop waits this long for a thread that renders a template.
+# With Python's usual 5 ms, one step of 32 streams would take 160 ms.
+SWITCH_SECONDS = 50e-6
+
+
+def allow_requests() -> int:
+    """How many can be open. A quarter of the files is kept for the ranks, health checks and refusals."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft < (wanted := 8 * limits.REQUESTS.most):
+        soft = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+    most = min(limits.REQUESTS.most, soft * 3 // 4)
+    if most < limits.REQUESTS.most:
+        log.warning("only %d requests can be open at once, as `ulimit -Hn` allows %d files", most, soft)
+    return most
+
+
+@asynccontextmanager
+async def fit_process(app: Starlette) -> AsyncIterator[None]:
+    limits.REQUESTS.most = allow_requests()
+    usual = sys.getswitchinterval()
+    sys.setswitchinterval(SWITCH_SECONDS)
+    yield
+    sys.setswitchinterval(usual)

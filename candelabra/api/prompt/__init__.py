@@ -1,0 +1,1 @@
+"""From a conversation to tokens: the chat template, the tokenizer and images."""

@@ -1,0 +1,120 @@
+"""A conversation, as every dialect states it once its own spelling is gone."""
+
+from collections.abc import Iterable
+from typing import Literal, NoReturn
+
+import jiter
+from msgspec import Struct
+
+from candelabra.api.http import limits
+from candelabra.api.http.transport import Json
+from candelabra.api.prompt.tools import Tool, ToolChoice
+from candelabra.errors import RequestError
+
+Message = Json  # in the form that chat templates read
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+
+OPEN, CLOSE = "<think>", "</think>"
+IMAGE = "\udbfe"  # in a message's text, an image is its URL between two of these, which no request can hold
+
+
+class Thinking(Struct, frozen=True):
+    """None leaves each to the template."""
+
+    enabled: bool | None = None
+    effort: Effort | None = None
+    budget: int | None = None  # in tokens
+
+    @staticmethod
+    def with_effort(effort: Effort | None, budget: int | None) -> "Thinking":
+        return Thinking(None if effort is None else effort != "none", effort, budget)
+
+
+class Conversation(Struct, frozen=True, kw_only=True):
+    messages: list[Message]
+    tools: list[Tool] = []
+    tool_choice: ToolChoice = ToolChoice()
+    thinking: Thinking = Thinking()
+    variables: Json = {}  # for the template
+    ending: Literal["reply", "continue", "none"] = "reply"  # what follows the last message
+
+    def __post_init__(self) -> None:
+        limits.MESSAGES.check(len(self.messages), "messages")
+        limits.TOOLS.check(len(self.tools), "tools")
+
+    def callable_tools(self) -> list[Tool]:
+        choice, tools = self.tool_choice, {tool.name: tool for tool in self.tools}
+        for name in choice.names or ():
+            if name not in tools:
+                raise RequestError(
+                    f"`tool_choice` names {name!r}, which is not among the tools", "tool_choice"
+                )
+        chosen = list(tools.values()) if choice.names is None else [tools[name] for name in choice.names]
+        if choice.mode == "required" and not chosen:
+            raise RequestError("`tool_choice` demands a call, but there is no tool to call", "tool_choice")
+        return [] if choice.mode == "none" else chosen
+
+
+def past_call(call_id: str, name: str, arguments: str | Json) -> Json:
+    """A call in the history. A model can write broken arguments, so they must be welcome back."""
+    if isinstance(arguments, str):
+        limits.CONTAINERS.check(arguments.count("[") + arguments.count("{"))
+        found = read_arguments(arguments.strip() or "{}", cut_strings=True)
+        arguments = {"arguments": arguments} if found is None else found
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def read_arguments(text: str, cut_strings: bool) -> Json | None:
+    """As much of a JSON object as the text holds. `cut_strings` keeps a string that never ends."""
+    try:
+        value = jiter.from_json(
+            text.encode(), allow_inf_nan=False, partial_mode="trailing-strings" if cut_strings else "on"
+        )
+    except ValueError:
+        return None
+    return value if isinstance(value, dict) else None
+
+
+def add_to_reply(
+    messages: list[Message], text: str = "", reasoning: str = "", call: Json | None = None
+) -> None:
+    """Extend the assistant's turn, for the dialects that send it in several parts."""
+    if not messages or messages[-1]["role"] != "assistant":
+        messages.append({"role": "assistant", "content": ""})
+    turn = messages[-1]
+    extend(turn, "content", text)
+    if IMAGE in reasoning:
+        raise RequestError("reasoning cannot hold an image", "input")
+    if reasoning:
+        extend(turn, "reasoning_content", reasoning)
+    if call:
+        turn.setdefault("tool_calls", []).append(call)
+
+
+def extend(turn: Message, key: str, more: str) -> None:
+    """Python extends a string in place only while nothing else holds it. Copies would take quadratic time."""
+    text, turn[key] = turn.get(key, ""), ""
+    ends = text[-1:], more[:1]
+    if all(end.strip() and end != IMAGE for end in ends):  # or else two words would fuse into one
+        text += "\n\n"
+    text += more
+    turn[key] = text
+
+
+def image_text(url: object, param: str) -> str:
+    if not isinstance(url, str):
+        raise RequestError("an image must come in the request itself, in base64", param)
+    return IMAGE + url + IMAGE
+
+
+def join_parts(between: str, texts: Iterable[str]) -> str:
+    """A template sets an image apart by itself, so nothing goes beside one."""
+    pieces: list[str] = []
+    for text in texts:
+        apart = pieces and not pieces[-1].endswith(IMAGE) and not text.startswith(IMAGE)
+        pieces += [between, text] if apart else [text]
+    return "".join(pieces)
+
+
+def refuse_content(kind: str, param: str) -> NoReturn:
+    raise RequestError(f"content of type `{kind}` is not supported: send only text and images", param)

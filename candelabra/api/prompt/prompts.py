@@ -1,0 +1,206 @@
+"""Turn text, token ids or a conversation into a prompt that the engine can trust.
+
+This work is slow for long inputs: call it from a thread.
+"""
+
+from bisect import bisect_left
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from itertools import takewhile
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from candelabra.api.http.transport import Json
+from candelabra.api.prompt.conversation import CLOSE, OPEN, Conversation, Message
+from candelabra.api.prompt.lost_text import find_lost_text
+from candelabra.api.prompt.model_files import ModelFiles
+from candelabra.api.prompt.template import ChatTemplate
+from candelabra.api.prompt.template_adapter import TemplateAdapter
+from candelabra.api.prompt.tokenizer import STRETCH
+from candelabra.api.prompt.vision import Unread, as_parts
+from candelabra.api.reply.parsing.reply import Start
+from candelabra.comm.messages import Capacity
+from candelabra.errors import RequestError
+
+PLACEHOLDER = "\udbff"  # half a surrogate pair, which no request can hold
+ALWAYS_COUNTED = 1 << 20  # characters
+
+# For a template that knows no levels of effort. The higher ones have no limit.
+EFFORT_BUDGETS = {"minimal": 256, "low": 2048, "medium": 8192}
+
+
+class Overflow(RequestError):
+    def __init__(self, tokens: int, window: int, param: str, exact: bool = True) -> None:
+        super().__init__(
+            f"this model's maximum context length is {window} tokens, reply included, "
+            f"but the prompt has {'' if exact else 'at least '}{tokens} tokens",
+            param,
+            "context_length_exceeded",
+        )
+        self.tokens, self.window = tokens, window
+
+
+class Prompt(Struct, frozen=True, kw_only=True):
+    tokens: list[int]
+    text: str | None = None  # of a raw prompt that came as text
+    start: Start | None = None  # of the reply; None if it merely continues a raw prompt
+    may_think: bool = False  # the model is known to open its reasoning by itself
+    budget: int | None = None  # for the reasoning
+    marks: tuple[int, ...] = ()
+    images: list[Unread] = []
+
+
+class Rendered(NamedTuple):
+    """A prompt's text, and what the template was given for it."""
+
+    text: str
+    messages: list[Message]
+    variables: Json
+    urls: list[str]  # of the images, in the text's order
+
+
+class Prompter:
+    def __init__(self, checkpoint: ModelFiles, capacity: Capacity) -> None:
+        self._checkpoint, self._tokenizer, self._capacity = checkpoint, checkpoint.tokenizer, capacity
+
+    def raw(self, source: str | list[int], add_special_tokens: bool) -> Prompt:
+        if isinstance(source, list):
+            return Prompt(tokens=source)
+        self._check_size(source, "prompt")
+        return Prompt(tokens=self._tokenizer.encode(source, add_special_tokens).ids, text=source)
+
+    def chat(self, conversation: Conversation) -> Prompt:
+        template, fitter = self._checkpoint.template, self._checkpoint.fitter
+        if template is None or fitter is None:
+            raise RequestError("this model has no chat template: use /v1/completions", "messages")
+        text, messages, variables, urls = self._render(conversation, template, fitter)
+
+        start = start_of_reply(text, conversation)
+        may_think = (
+            start == "undecided" and template.can_think and variables.get("enable_thinking") is not False
+        )
+        budget = self._budget(conversation, template) if may_think or start == "reasoning" else None
+        if may_think and budget is not None:  # a budget can count only reasoning that is sure to begin
+            text, start, may_think = f"{text}{OPEN}\n", "reasoning", False
+
+        tokens, token_at = self._tokenizer.encode_quoted(text)
+        marks = {token_at(place) for place in branch_points(template, messages, variables, text)}
+        tokens, marks, images = self._checkpoint.vision.expand(tokens, marks, urls)
+        return Prompt(
+            tokens=tokens,
+            images=images,
+            start=start,
+            may_think=may_think,
+            budget=budget,
+            marks=tuple(sorted(mark for mark in marks if 0 < mark < len(tokens))),
+        )
+
+    def check(self, prompt: Prompt) -> None:
+        """Whether the engine can reply to it. One that is only counted need not pass."""
+        param = "prompt" if prompt.start is None else "messages"
+        if not prompt.tokens:
+            raise RequestError("the prompt is empty", param)
+        if len(prompt.tokens) >= self._capacity.max_model_len:
+            raise Overflow(len(prompt.tokens), self._capacity.max_model_len, param)
+        check_tokens(prompt.tokens, self._capacity.vocab, param)
+
+    def _render(
+        self, conversation: Conversation, template: ChatTemplate, fitter: TemplateAdapter
+    ) -> Rendered:
+        """The first fitting of the conversation from which the template drops no text."""
+        quote, thinking = self._tokenizer.quote, conversation.thinking
+        continues = conversation.ending == "continue"
+        asked = {"enable_thinking": thinking.enabled, "reasoning_effort": thinking.effort}
+        defaults = self._checkpoint.variables | {k: value for k, value in asked.items() if value is not None}
+        overrides: Json = quote(conversation.variables)
+
+        def variables(tools: list[Json]) -> Json:
+            return defaults | ({"tools": tools} if tools else {}) | overrides
+
+        def render(messages: list[Message], tools: list[Json]) -> str:
+            if continues:
+                return continued(template, messages, variables(tools))
+            return template.render(messages, variables(tools), conversation.ending == "reply")
+
+        has_vision = self._capacity.image_tokens > 0
+        given, all_urls = self._checkpoint.vision.take_out(conversation.messages, has_vision=has_vision)
+        specs = quote([tool.spec for tool in conversation.tools])
+        for fitted, tools in fitter.fittings(list(map(self._quoted, given)), specs, continues):
+            messages, urls = as_parts(fitted, all_urls)
+            text = render(messages, tools)
+            self._check_size(text, "messages")
+            if (lost := find_lost_text(render, messages, tools, continues)) is None:
+                return Rendered(text, messages, variables(tools), urls)
+        raise RequestError(
+            f"this model's chat template cannot show {lost}, so the model would not see it", "messages"
+        )
+
+    def _quoted(self, message: Message) -> Message:
+        """A client may write the model's tags on purpose. In a tool's result, they are a stranger's."""
+        if message["role"] == "tool":
+            message = message | {"content": self._tokenizer.quote_tags(message["content"])}
+        quoted: Message = self._tokenizer.quote(message)
+        return quoted
+
+    def _check_size(self, text: str, param: str) -> None:
+        # Tokenizing takes a hundred times the text's memory, so a long one is first counted in stretches.
+        window, least = self._capacity.max_model_len, 0
+        for start in range(0, len(text), STRETCH) if len(text) > max(ALWAYS_COUNTED, 6 * window) else ():
+            tokens, _ = self._tokenizer.encode_quoted(text[start : start + STRETCH])
+            least += len(tokens) - self._tokenizer.longest_token  # a cut may split a token into that many
+            if least > window:
+                raise Overflow(least, window, param, exact=False)
+
+    def _budget(self, conversation: Conversation, template: ChatTemplate) -> int | None:
+        thinking = conversation.thinking
+        if self._tokenizer.added_token(CLOSE) is None:
+            if thinking.budget is not None:
+                raise RequestError(f"a thinking budget needs a tokenizer in which {CLOSE} is one token")
+            return None
+        if thinking.budget is not None or "reasoning_effort" in template.source:
+            return thinking.budget
+        return EFFORT_BUDGETS.get(thinking.effort or "")
+
+
+def check_tokens(tokens: Collection[int], vocab: int, param: str) -> None:
+    for token in (min(tokens, default=0), max(tokens, default=0)):
+        if not 0 <= token < vocab:
+            raise RequestError(f"token id {token} is outside the vocabulary, 0 to {vocab - 1}", param)
+
+
+def continued(template: ChatTemplate, messages: list[Message], variables: Json) -> str:
+    """The conversation up to the end of its last message's words."""
+    content, tail = messages[-1]["content"], PLACEHOLDER + " "
+    end = tail if isinstance(content, str) else [{"type": "text", "text": tail}]
+    last = messages[-1] | {"content": content + end}
+    text, found, rest = template.render([*messages[:-1], last], variables, False).partition(PLACEHOLDER)
+    if not found:
+        raise RequestError("the chat template does not show the last message, so it cannot go on", "messages")
+    # A template that took the space after the placeholder would have trimmed the message's own, too.
+    return text if rest.startswith(" ") else text.rstrip()
+
+
+def start_of_reply(text: str, conversation: Conversation) -> Start:
+    if text.rstrip().endswith(OPEN):
+        return "reasoning"
+    return "text" if conversation.ending == "continue" or text.rstrip().endswith(CLOSE) else "undecided"
+
+
+def branch_points(
+    template: ChatTemplate, messages: list[Message], variables: Json, text: str
+) -> Iterator[int]:
+    """Where later prompts will part from `text`. Rendering two such prompts finds that for any template."""
+    user = {"role": "user", "content": PLACEHOLDER}
+    reply = {"role": "assistant", "content": PLACEHOLDER, "reasoning_content": PLACEHOLDER}
+    others = [[*messages, reply, user]]  # the next turn, for which many templates drop this one's reasoning
+    system = list(takewhile(lambda message: message["role"] == "system", messages))
+    if system or variables.get("tools"):
+        others.append([*system, user])  # another conversation of the same agent
+    for other in others:
+        with suppress(RequestError):  # marks are only hints
+            yield shared_length(text, template.render(other, variables, add_generation_prompt=True))
+
+
+def shared_length(one: str, other: str) -> int:
+    return bisect_left(range(len(one)), True, key=lambda index: not other.startswith(one[: index + 1]))

@@ -1,0 +1,168 @@
+"""Fit any conversation to what a chat template can show. One that it already shows is left alone."""
+
+import json
+from collections.abc import Iterator
+from itertools import groupby
+
+from msgspec.structs import replace
+
+from candelabra.api.http.transport import Json
+from candelabra.api.prompt.abilities import Abilities, probe
+from candelabra.api.prompt.conversation import Message, join_parts, past_call
+from candelabra.api.prompt.mentions import hide, hide_mentions
+from candelabra.api.prompt.template import ChatTemplate
+from candelabra.api.reply.calls.choose import recognise, syntax_for
+from candelabra.settings import ToolFormat
+
+TOOL_GUIDE = """You can call these tools:
+
+{tools}
+
+To call one, write exactly this, with its name and your arguments:
+
+{example}"""
+RESULT, END_RESULT = "<tool_response>", "</tool_response>"
+
+
+class TemplateAdapter:
+    def __init__(self, template: ChatTemplate, tool_format: ToolFormat | None) -> None:
+        tool_format = tool_format or recognise(template.tool_source)
+        self.syntax = syntax_for(tool_format or "hermes", template.tool_source)
+        self._plain, self._with_tools = probe(template, with_tools=False), probe(template, with_tools=True)
+        if tool_format is None:  # a model whose own syntax is unknown is taught Hermes', in words
+            self._plain, self._with_tools = replace(self._plain, calls=0), Abilities()
+
+    def fittings(
+        self, messages: list[Message], tools: list[Json], last_continues: bool
+    ) -> Iterator[tuple[list[Message], list[Json]]]:
+        """Messages and tools to give the template. Each pair asks less of it than the one before.
+
+        The first nearly always serves. The others are for a text that is dropped in a way no probe foresaw.
+        """
+        if tools and self._with_tools.tools:
+            yield hide_mentions(self._fit(messages, "", self._with_tools), last_continues), tools
+        guide = self._guide(tools) if tools else ""
+        yield hide_mentions(self._fit(messages, guide, self._plain), last_continues), []
+        yield (
+            [turn | {"content": hide(turn["content"])} for turn in self._fit(messages, guide, Abilities())],
+            [],
+        )
+
+    def _fit(self, messages: list[Message], guide: str, can: Abilities) -> list[Message]:
+        count = next((i for i, message in enumerate(messages) if message["role"] != "system"), len(messages))
+        system = paragraphs(*(message["content"] for message in messages[:count]), guide)
+        turns = [self._turn(message, can) for message in results_in_order(messages[count:])]
+        if not can.late_system:
+            turns = notes_in_place(turns)
+        first = turns[0]["role"] if turns else None
+        bad_start = first == "tool" or (first != "user" and not can.reply_first)
+        if bad_start or not (can.no_user or any(map(is_question, turns))):
+            turns.insert(0, empty("user"))
+        if count or guide:
+            turns.insert(0, {"role": "system" if can.system else "user", "content": system})
+        if not can.repeats:
+            turns = alternating(turns)
+        if can.results and not can.user_after_result:
+            turns = alternating_around_calls(turns)
+        if turns[0]["role"] == "system" and turns[-1]["role"] != "user" and not can.lasting_system:
+            turns = system_in_last_question(turns)
+        return turns
+
+    def _guide(self, tools: list[Json]) -> str:
+        return TOOL_GUIDE.format(
+            tools="\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools),
+            example=self.syntax.write([past_call("", "tool_name", {"parameter": "value"})]),
+        )
+
+    def _turn(self, message: Message, can: Abilities) -> Message:
+        if message["role"] == "tool":
+            if not can.results:
+                return {"role": "user", "content": f"{RESULT}\n{message['content']}\n{END_RESULT}"}
+            return message | {"tool_call_id": self.syntax.call_id(message.get("tool_call_id", ""))}
+        if not (calls := message.get("tool_calls")):
+            return message
+        if min(len(calls), 2) <= can.calls and (can.text_with_calls or not message["content"].strip()):
+            return message | {
+                "tool_calls": [call | {"id": self.syntax.call_id(call["id"])} for call in calls]
+            }
+        rest = {key: value for key, value in message.items() if key != "tool_calls"}
+        return rest | {"content": paragraphs(message["content"], self.syntax.write(calls))}
+
+
+def paragraphs(*texts: str) -> str:
+    return join_parts("\n\n", filter(None, texts))
+
+
+def empty(role: str) -> Message:
+    return {"role": role, "content": ""}
+
+
+def is_question(message: Message) -> bool:
+    """Qwen's templates take a user's message in the tags of a result for a result."""
+    text = message["content"].strip()
+    return message["role"] == "user" and not (text.startswith(RESULT) and text.endswith(END_RESULT))
+
+
+def results_in_order(messages: list[Message]) -> list[Message]:
+    """Most templates show no ids, so only its place tells the model which call a result answers."""
+    ordered: list[Message] = []
+    for are_results, group in groupby(messages, lambda message: message["role"] == "tool"):
+        run = list(group)
+        if are_results and ordered:
+            places = {call["id"]: i for i, call in enumerate(ordered[-1].get("tool_calls", ()))}
+            if all(result.get("tool_call_id") in places for result in run):
+                run.sort(key=lambda result: places[result["tool_call_id"]])
+        ordered += run
+    return ordered
+
+
+def notes_in_place(messages: list[Message]) -> list[Message]:
+    """Put each late system message into the turn before it.
+
+    At the top it would spoil the cache. As a user's turn it would make a template drop the reasoning so far.
+    """
+    turns: list[Message] = []
+    for is_note, run in groupby(messages, lambda message: message["role"] == "system"):
+        if not is_note:
+            turns += run
+            continue
+        notes = paragraphs(*(f"<system>\n{note['content']}\n</system>" for note in run))
+        if turns[-1]["role"] == "assistant":
+            turns.append({"role": "user", "content": notes})
+        else:
+            turns[-1] = turns[-1] | {"content": paragraphs(turns[-1]["content"], notes)}
+    return turns
+
+
+def alternating(messages: list[Message]) -> list[Message]:
+    """Join neighbours of one role, for a template that wants the two sides to take turns."""
+
+    def side(numbered: tuple[int, Message]) -> object:
+        number, message = numbered
+        return number if message["role"] == "tool" or "tool_calls" in message else message["role"]
+
+    runs = ([message for _, message in run] for _, run in groupby(enumerate(messages), side))
+    return [run[-1] | {"content": paragraphs(*(message["content"] for message in run))} for run in runs]
+
+
+def alternating_around_calls(messages: list[Message]) -> list[Message]:
+    """Add empty turns, for a template that leaves calls and results out when it checks whose turn it is."""
+    turns: list[Message] = []
+    last = "assistant"
+    for message in messages:
+        if message["role"] in ("user", "assistant") and "tool_calls" not in message:
+            if message["role"] == last:
+                turns.append(empty("assistant" if last == "user" else "user"))
+            last = message["role"]
+        turns.append(message)
+    return turns
+
+
+def system_in_last_question(messages: list[Message]) -> list[Message]:
+    """Mistral Nemo's template puts the system message there itself, but only while nothing follows it."""
+    system, *turns = messages
+    place = max((i for i, turn in enumerate(turns) if turn["role"] == "user"), default=None)
+    if place is None:
+        return [system | {"role": "user"}, *turns]
+    turns[place] = turns[place] | {"content": paragraphs(system["content"], turns[place]["content"])}
+    return turns

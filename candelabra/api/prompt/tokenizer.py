@@ -1,0 +1,171 @@
+"""Text to tokens and back."""
+
+import codecs
+import re
+from bisect import bisect_right
+from collections.abc import Callable, Collection
+from functools import cache
+from itertools import groupby
+from typing import Any
+
+import tokenizers
+
+from candelabra.api.prompt.conversation import CLOSE, OPEN
+
+SURROGATES = 0xD800
+STRETCH = 1 << 16  # characters that one call may hold the GIL for
+TAG = re.compile(r"<.+>|\[.+\]")  # as opposed to an added word or run of blanks
+FALLBACK_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
+
+
+def byte_level_alphabet() -> dict[str, int]:
+    """A byte-level vocabulary spells a visible byte as itself, and the others as U+0100 and up."""
+    visible = {byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")}
+    others = sorted(set(range(256)) - visible)
+    return {chr(byte): byte for byte in visible} | {chr(256 + i): byte for i, byte in enumerate(others)}
+
+
+ALPHABET = byte_level_alphabet()
+
+
+def starts_of(spellings: Collection[str]) -> re.Pattern[str]:
+    """Matches the first character of each spelling."""
+    starts = (f"{re.escape(spelling[0])}(?={re.escape(spelling[1:])})" for spelling in spellings)
+    return re.compile("|".join(starts) or "(?!)")
+
+
+class Tokenizer:
+    def __init__(self, source: str) -> None:
+        """`source` is the text of a tokenizer.json."""
+        self._inner = tokenizers.Tokenizer.from_str(source)
+        self._inner.no_truncation()
+        self._inner.no_padding()
+        self._added = self._inner.get_added_tokens_decoder()
+        self._byte_level = self._join(["a", "Ġ"]) == "a "
+        # The reasoning parser must see its tags, even where a tokenizer calls them special.
+        self.special = frozenset(
+            token
+            for token, added in self._added.items()
+            if added.special and added.content not in (OPEN, CLOSE)
+        )
+        self.longest_token: int = max(map(len, self._inner.get_vocab()), default=1)  # in characters
+        self.piece = cache(self._piece)
+        self.spelling: Callable[[int], str | None] = self._inner.id_to_token
+        self.added_token = {added.content: token for token, added in self._added.items()}.get
+
+        specials = {self._added[token].content for token in self.special}
+        tags = specials | {added.content for added in self._added.values() if TAG.fullmatch(added.content)}
+        self._special_start, self._tag_start = starts_of(specials), starts_of(tags)
+        initials = sorted({spelling[0] for spelling in tags})
+        self._stand_ins = {initial: chr(SURROGATES + i) for i, initial in enumerate(initials)}
+        self._stand_in = re.compile("|".join(self._stand_ins.values()) or "(?!)")
+        self._restore = {SURROGATES + i: initial for i, initial in enumerate(initials)}
+        self._ordinary = tokenizers.Tokenizer(self._inner.model)  # the same vocabulary, without added tokens
+        for stage in "normalizer", "pre_tokenizer":
+            setattr(self._ordinary, stage, getattr(self._inner, stage))
+
+    def encode(self, text: str, add_special_tokens: bool) -> tokenizers.Encoding:
+        # The batch call releases the GIL; the single one does not.
+        encodings: list[tokenizers.Encoding] = self._inner.encode_batch(
+            [text], add_special_tokens=add_special_tokens
+        )
+        return encodings[0]
+
+    def quote(self, value: Any) -> Any:
+        """A copy of JSON data in which the spelling of a special token will be encoded as ordinary text.
+
+        Until `encode_quoted`, half a surrogate pair stands for its first character. No request can hold one.
+        """
+        if isinstance(value, str):
+            return self._quote_text(value, self._special_start)
+        if isinstance(value, dict):
+            return {self.quote(key): self.quote(item) for key, item in value.items()}
+        return [self.quote(item) for item in value] if isinstance(value, list) else value
+
+    def quote_tags(self, text: str) -> str:
+        """Like `quote`, but also for the tags that are tokens without being special, such as <tool_call>."""
+        return self._quote_text(text, self._tag_start)
+
+    def _quote_text(self, text: str, starts: re.Pattern[str]) -> str:
+        if len(text) <= 2 * STRETCH:
+            return starts.sub(lambda found: self._stand_ins[found[0]], text)
+        return "".join(  # a spelling may cross a stretch's end
+            self._quote_text(text[at : at + STRETCH + self.longest_token], starts)[:STRETCH]
+            for at in range(0, len(text), STRETCH)
+        )
+
+    def encode_quoted(self, text: str) -> tuple[list[int], Callable[[int], int]]:
+        """The tokens, and a function from a place in the text to the number of tokens wholly before it."""
+        masked, quoted = self._stand_in.subn("\ufffd", text)
+        encoding = self.encode(masked, False)
+        if not quoted:
+
+            def end_of(token: int) -> int:  # asked for one by one, as a list of them all is slow to make
+                return int((encoding.token_to_chars(token) or (0, 0))[1])
+
+            return encoding.ids, lambda at: bisect_right(range(len(encoding)), at, key=end_of)
+
+        # Added tokens cut a text into stretches that are encoded apart. Those with a stand-in are done again.
+        tokens: list[int] = []
+        ends: list[int] = []
+        start = 0
+        spans = zip(encoding.ids, encoding.offsets, strict=True)
+        for _, group in groupby(spans, lambda span: span[0] in self._added):
+            ids, offsets = map(list, zip(*group, strict=True))
+            end, shift = offsets[-1][1], 0
+            if self._stand_in.search(text, start, end):
+                (again,) = self._ordinary.encode_batch([text[start:end].translate(self._restore)])
+                ids, offsets, shift = again.ids, again.offsets, start
+            tokens += ids
+            ends += [shift + offset[1] for offset in offsets]
+            start = end
+        return tokens, lambda at: bisect_right(ends, at)
+
+    def find(self, spelling: str) -> int | None:
+        token: int | None = self._inner.token_to_id(spelling)
+        return token
+
+    def label(self, token: int) -> str:
+        """How logprobs name a token. Parts of a character are spelled out, so that they stay distinct."""
+        piece = self.piece(token)
+        try:
+            return piece.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
+
+    def _piece(self, token: int, first: bool = False) -> bytes:
+        """The bytes that a token adds to a text. SentencePiece drops a space from the text's first token."""
+        spelling = self.spelling(token)
+        if spelling is None:  # a model's vocabulary is often padded past its tokenizer's
+            return b""
+        if self._byte_level:
+            if token in self._added or not ALPHABET.keys() >= set(spelling):
+                return spelling.encode()
+            return bytes(ALPHABET[letter] for letter in spelling)
+        if byte := FALLBACK_BYTE.fullmatch(spelling):
+            return bytes.fromhex(byte[1])
+        return (self._join([spelling]) if first else self._join(["a", spelling])[1:]).encode()
+
+    def _join(self, spellings: list[str]) -> str:
+        decoder = self._inner.decoder
+        return str(decoder.decode(spellings)) if decoder else " ".join(spellings)
+
+
+class Detokenizer:
+    """Tokens in, whole characters out. A character that is never finished is never shown."""
+
+    def __init__(self, tokenizer: Tokenizer, skip_special: bool, keep: Collection[int | None] = ()) -> None:
+        self._tokenizer = tokenizer
+        self._skip_special, self._keep = skip_special, keep
+        self._unfinished = b""
+        self._first = True
+
+    def feed(self, token: int) -> str:
+        special = token in self._tokenizer.special
+        if special and self._skip_special and token not in self._keep:
+            return ""
+        data = self._unfinished + self._tokenizer.piece(token, self._first)
+        self._first &= special
+        text, used = codecs.utf_8_decode(data, "replace", False)
+        self._unfinished = data[used:]
+        return text

@@ -1,0 +1,118 @@
+"""Images on their way from a conversation into a prompt."""
+
+from bisect import bisect_left
+from collections.abc import Iterator
+from itertools import accumulate
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from candelabra.api.http import limits
+from candelabra.api.http.transport import Json
+from candelabra.api.prompt.conversation import IMAGE, Message
+from candelabra.api.prompt.images import Pictures, Scale
+from candelabra.comm.messages import Image
+from candelabra.errors import RequestError
+from candelabra.limits import USUAL_PIXELS
+from candelabra.runtime.request import Picture
+from candelabra.settings import Settings
+
+Positive = Annotated[int, Meta(ge=1)]
+
+
+class Areas(Struct):
+    """Whatever their names say. The defaults are Qwen3.5's."""
+
+    shortest_edge: Positive = 256 * 256
+    longest_edge: Positive = 4096 * 4096
+
+
+class ProcessorConfig(Struct):
+    size: Areas | None = None
+    min_pixels: Positive | None = None  # the older names
+    max_pixels: Positive | None = None
+    patch_size: Positive = 16
+    merge_size: Positive = 2
+
+
+class Unread(Struct, frozen=True):
+    """An image in a prompt. It is decoded only once the prompt is known to fit."""
+
+    start: int
+    tokens: int
+    url: str
+
+
+class Vision:
+    def __init__(self, processor: ProcessorConfig, token: int | None, settings: Settings) -> None:
+        """`token` is the placeholder that the template writes for an image."""
+        areas = processor.size or Areas()
+        most = settings.max_pixels or min(processor.max_pixels or areas.longest_edge, USUAL_PIXELS)
+        least = min(processor.min_pixels or areas.shortest_edge, most)
+        self._pictures = Pictures(Scale(processor.patch_size * processor.merge_size, least, most))
+        self._token, self._most = token, settings.max_images
+
+    def take_out(self, messages: list[Message], has_vision: bool) -> tuple[list[Message], list[str]]:
+        """The messages with a number in place of each image's URL, and the URLs."""
+        urls: list[str] = []
+
+        def numbered(message: Message) -> Message:
+            pieces = message["content"].split(IMAGE)
+            for index in range(1, len(pieces), 2):
+                urls.append(pieces[index])
+                pieces[index] = str(len(urls) - 1)
+            return message | {"content": IMAGE.join(pieces)}
+
+        messages = [numbered(message) for message in messages]
+        if self._most is not None and len(urls) > self._most:
+            raise RequestError(
+                f"too many images: the prompt has {len(urls)}, and --limit-mm-per-prompt allows {self._most}",
+                "messages",
+            )
+        if urls and not has_vision:
+            raise RequestError("images are not supported: this is a text model", "messages")
+        limits.IMAGES.check(len(urls), "messages")
+        return messages, urls
+
+    def expand(
+        self, tokens: list[int], marks: set[int], urls: list[str]
+    ) -> tuple[list[int], set[int], list[Unread]]:
+        """Repeat each image's placeholder for each of its tokens."""
+        if not urls:
+            return tokens, marks, []
+        places = [place for place, token in enumerate(tokens) if token == self._token]
+        if len(places) != len(urls):
+            raise RequestError(f"the chat template shows {len(places)} of {len(urls)} images", "messages")
+        counts = [self._pictures.count_tokens(url) for url in urls]
+        limits.TOKENS.check(sum(counts), "messages")
+        added = list(accumulate((count - 1 for count in counts), initial=0))
+        expanded: list[int] = []
+        for after, place, count in zip([-1, *places], places, counts, strict=False):
+            expanded += tokens[after + 1 : place] + [tokens[place]] * count
+        starts = (place + more for place, more in zip(places, added, strict=False))
+        return (
+            expanded + tokens[places[-1] + 1 :],
+            {mark + added[bisect_left(places, mark)] for mark in marks},
+            list(map(Unread, starts, counts, urls)),
+        )
+
+    def read(self, image: Unread, owner: bytes) -> tuple[Image, Picture]:
+        picture = self._pictures.read(image.url, owner)
+        return Image(image.start, picture.rows, picture.columns), picture
+
+
+def as_parts(messages: list[Message], urls: list[str]) -> tuple[list[Message], list[str]]:
+    """Numbered images become the parts that templates read. The URLs follow the messages' order."""
+    shown: list[str] = []
+
+    def parts(content: str) -> Iterator[Json]:
+        for index, piece in enumerate(content.split(IMAGE)):
+            if index % 2:
+                shown.append(urls[int(piece)])
+                yield {"type": "image"}
+            elif piece:
+                yield {"type": "text", "text": piece}
+
+    return [
+        m | {"content": list(parts(m["content"]))} if IMAGE in m["content"] else m for m in messages
+    ], shown

@@ -1,0 +1,1 @@
+"""From tokens to events: text, reasoning, tool calls and stops."""

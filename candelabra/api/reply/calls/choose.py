@@ -1,0 +1,31 @@
+"""Tell from a chat template how its model writes calls."""
+
+from candelabra.api.reply.calls.json_calls import Granite, Hermes, Llama, Mistral
+from candelabra.api.reply.calls.syntax import Syntax
+from candelabra.api.reply.calls.xml_calls import XmlCalls
+from candelabra.settings import ToolFormat
+
+# The first whose signs are all in the template.
+SIGNS: dict[ToolFormat, tuple[str, ...]] = {
+    "qwen_xml": ("<tool_call>", "<function=", "<parameter="),
+    "granite": ("<|tool_call|>",),
+    "mistral": ("[TOOL_CALLS]",),
+    "hermes": ("<tool_call>", '"name'),
+    "llama": ("<|start_header_id|>", '"parameters"'),
+}
+
+
+def recognise(template: str) -> ToolFormat | None:
+    template = template.replace('\\"', '"')
+    return next((name for name, signs in SIGNS.items() if all(sign in template for sign in signs)), None)
+
+
+def syntax_for(name: ToolFormat, template: str) -> Syntax:
+    syntaxes = {
+        "qwen_xml": XmlCalls(),
+        "hermes": Hermes(),
+        "granite": Granite(),
+        "llama": Llama(),
+        "mistral": Mistral(template),
+    }
+    return syntaxes[name]

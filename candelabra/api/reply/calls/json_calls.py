@@ -1,0 +1,228 @@
+"""The forms that write a call as JSON: Hermes, Granite, Llama and Mistral."""
+
+import hashlib
+import json
+import re
+
+import msgspec
+
+from candelabra.api.grammar.lark import Lark, either, literal
+from candelabra.api.http.transport import Json
+from candelabra.api.prompt.tools import NAME_LETTER
+from candelabra.api.reply.calls.schemas import properties
+from candelabra.api.reply.calls.syntax import CallSink, Syntax
+from candelabra.api.reply.parsing.reader import Emit, Reader, Wait
+
+NAME = re.compile(NAME_LETTER + "*")
+SCALAR = re.compile(r"[\w.+-]*")
+IN_STRING = re.compile(r'[^"\\\x00-\x1f]*')
+BETWEEN = re.compile(r'[^"{}\[\]<]*')
+ARGUMENT_KEYS = ("arguments", "parameters")
+CALL_KEYS = ("name", "type", "id", *ARGUMENT_KEYS)
+
+
+class JsonCalls(Syntax):
+    """Reads any of the forms, as models mix them up: an object, a list of them, or several in a row."""
+
+    arguments_key = "arguments"
+
+    def read(self, reader: Reader, sink: CallSink) -> Wait[bool]:
+        yield from reader.skips(*self.openers)
+        yield from reader.span()
+        return (yield from self.read_body(reader, sink))
+
+    def read_body(self, reader: Reader, sink: CallSink) -> Wait[bool]:
+        listed = yield from reader.skips("[")
+        while True:
+            yield from reader.span()
+            if not (yield from read_object(reader, sink)):
+                return False
+            yield from reader.span()
+            yield from reader.skips(",", ";")
+            yield from reader.span()
+            if not (yield from reader.sees("{")):
+                break
+        if listed:
+            yield from reader.skips("]")
+            yield from reader.span()
+        yield from reader.skips("</tool_call>")
+        if reader.cut and reader.starved:
+            reader.drop_rest()
+        return True
+
+    def as_json(self, call: Json) -> str:
+        function = call["function"]
+        fields = {"name": function["name"], self.arguments_key: function["arguments"]}
+        return json.dumps(fields, ensure_ascii=False)
+
+    def any_object(self, lark: Lark, tools: dict[str, Json | None]) -> str:
+        def call(name: str, schema: Json | None) -> str:
+            head = literal(f'{{"name": "{name}", "{self.arguments_key}":')
+            return f'{head} " " {arguments(lark, schema)} "}}"'
+
+        return lark.rule(either(call(*tool) for tool in tools.items()))
+
+
+class Hermes(JsonCalls):
+    openers = ("<tool_call>",)
+    inner_tags = ("</tool_call>",)
+
+    def write(self, calls: list[Json]) -> str:
+        return "\n".join(f"<tool_call>\n{self.as_json(call)}\n</tool_call>" for call in calls)
+
+    def grammar(self, lark: Lark, tools: dict[str, Json | None], parallel: bool) -> str:
+        call = lark.rule(rf'"\n" {self.any_object(lark, tools)} "\n" {lark.tag("</tool_call>")}')
+        return rf'{call} ("\n" {lark.tag("<tool_call>")} {call})*' if parallel else call
+
+
+class Granite(JsonCalls):
+    openers: tuple[str, ...] = ("<|tool_call|>", "<tool_call>")  # Granite 3.1 writes either, or neither
+    bare: tuple[str, ...] = ("[",)
+
+    def write(self, calls: list[Json]) -> str:
+        return f"{self.openers[0]}[{', '.join(map(self.as_json, calls))}]"
+
+    def grammar(self, lark: Lark, tools: dict[str, Json | None], parallel: bool) -> str:
+        call = self.any_object(lark, tools)
+        return f'"[" {call} (", " {call})* "]"' if parallel else f'"[" {call} "]"'
+
+
+class Llama(JsonCalls):
+    openers = ("<|python_tag|>",)
+    bare = ("{",)
+    announced = False
+    arguments_key = "parameters"
+
+    def write(self, calls: list[Json]) -> str:
+        return "; ".join(map(self.as_json, calls))
+
+    def grammar(self, lark: Lark, tools: dict[str, Json | None], parallel: bool) -> str:
+        return self.any_object(lark, tools)  # its template allows one call a turn
+
+
+class Mistral(Granite):
+    """A list, like Granite's, or in newer models `[TOOL_CALLS]name[CALL_ID]id[ARGS]{...}` for each call."""
+
+    openers = ("[TOOL_CALLS]",)
+    bare = ()
+    inner_tags = ("[CALL_ID]", "[ARGS]")
+
+    def __init__(self, template: str) -> None:
+        self._named, self._with_id = "[ARGS]" in template, "[CALL_ID]" in template
+
+    def read_body(self, reader: Reader, sink: CallSink) -> Wait[bool]:
+        if not (name := (yield from reader.span(NAME))):
+            return (yield from super().read_body(reader, sink))
+        if (yield from reader.skips("[CALL_ID]")):
+            yield from reader.span(NAME)
+        if (yield from reader.skips("[ARGS]")):
+            yield from reader.span()
+        if not (yield from reader.sees("{")) or not sink.begin(name):
+            return False
+        sink.end((yield from copy_value(reader, sink.add)))
+        return True
+
+    def grammar(self, lark: Lark, tools: dict[str, Json | None], parallel: bool) -> str:
+        if not self._named:
+            return super().grammar(lark, tools, parallel)
+        middle = f"({lark.tag('[CALL_ID]')} /[a-zA-Z0-9]{{9}}/)? " * self._with_id + lark.tag("[ARGS]")
+        call = lark.rule(either(f"{literal(name)} {middle} {arguments(lark, tools[name])}" for name in tools))
+        return f"{call} ({lark.tag('[TOOL_CALLS]')} {call})*" if parallel else call
+
+    def call_id(self, given: str) -> str:
+        if re.fullmatch("[a-zA-Z0-9]{9}", given):
+            return given
+        return hashlib.sha256(given.encode(errors="replace")).hexdigest()[:9]
+
+
+def arguments(lark: Lark, schema: Json | None) -> str:
+    # A tool's author lists all its parameters, but JSON Schema would let a model invent more.
+    closed = {"additionalProperties": False} if schema and "properties" in schema else {}
+    return lark.json({"type": "object"} | closed | (schema or {}))
+
+
+def read_object(reader: Reader, sink: CallSink) -> Wait[bool]:
+    """One call. Its arguments go out as they come if its name came first, and otherwise wait for the name."""
+    if not (yield from reader.skips("{")):
+        return False
+    name, given, whole = "", None, None
+    keys: set[str] = set()
+    while key := (yield from read_key(reader)):
+        keys.add(key)
+        if whole is None and sink.offered_only and key not in CALL_KEYS:
+            return False
+        if key in ARGUMENT_KEYS and whole is None and name and (yield from reader.sees("{")):
+            if not sink.begin(name):
+                return False
+            whole = yield from copy_value(reader, sink.add)
+        elif (value := (yield from read_value(reader))) is None:
+            break
+        elif key == "name":
+            name = unquoted(value) or ""
+        elif key in ARGUMENT_KEYS:  # some models write the object inside a string
+            given = "{}" if value in ("null", '""', "[]") else unquoted(value) or value
+        yield from reader.span()
+        yield from reader.skips(",")
+    closed = yield from reader.skips("}")
+    if whole is None:
+        if (given is None and (sink.offered_only or not closed)) or not sink.begin(name):
+            return False
+        sink.add(given or "{}")
+        whole = given is not None or keys.isdisjoint(ARGUMENT_KEYS)
+    # A parameter that stands beside the arguments is missing from them.
+    strays = keys.difference(CALL_KEYS)
+    sink.end(whole and not (strays and strays & properties(sink.schemas.get(name, {})).keys()))
+    return True
+
+
+def read_key(reader: Reader) -> Wait[str | None]:
+    yield from reader.span()
+    key = (yield from read_value(reader)) if (yield from reader.sees('"')) else None
+    yield from reader.span()
+    if key is None or not (yield from reader.skips(":")):
+        return None
+    yield from reader.span()
+    return unquoted(key)
+
+
+def read_value(reader: Reader) -> Wait[str | None]:
+    parts: list[str] = []
+    return "".join(parts) if (yield from copy_value(reader, parts.append)) else None
+
+
+def unquoted(value: str) -> str | None:
+    try:
+        return msgspec.json.decode(value, type=str)
+    except msgspec.DecodeError:
+        return None
+
+
+def copy_value(reader: Reader, emit: Emit) -> Wait[bool]:
+    """Pass on one JSON value, and say whether it ended. Only strings and brackets are followed."""
+    if not (yield from reader.sees('"', "{", "[")):
+        emit(scalar := (yield from reader.span(SCALAR)))
+        return bool(scalar)
+    depth = 0
+    while mark := (yield from reader.skips(*'"{[]}')):
+        emit(mark)
+        depth += (mark in "{[") - (mark in "]}")
+        if mark == '"' and not (yield from copy_string(reader, emit)):
+            return False
+        if not depth:
+            return True
+        yield from reader.copy(BETWEEN, emit)
+    return False
+
+
+def copy_string(reader: Reader, emit: Emit) -> Wait[bool]:
+    """The rest of a string, with the escapes that the model forgot."""
+    while True:
+        yield from reader.copy(IN_STRING, emit)
+        mark = reader.take(1)
+        if mark in ("", '"'):
+            emit(mark)
+            return bool(mark)
+        if mark != "\\":
+            emit(json.dumps(mark)[1:-1])
+        elif (yield from reader.peek()):
+            emit("\\" + ((yield from reader.skips(*'"\\/bfnrtu')) or "\\"))

@@ -1,0 +1,72 @@
+"""What every call syntax provides, and where its parser puts the calls."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection
+
+from candelabra.api.grammar.lark import Lark
+from candelabra.api.http.transport import Json
+from candelabra.api.reply.parsing.pieces import Call, Piece
+from candelabra.api.reply.parsing.reader import Reader, Wait
+
+
+class CallSink:
+    def __init__(
+        self,
+        reader: Reader,
+        pieces: list[Piece],
+        calls: list[Call],
+        schemas: dict[str, Json],
+        enforced: Collection[str] = (),
+        *,
+        offered_only: bool,
+    ) -> None:
+        self._reader, self._claimed = reader, reader.mark()
+        self.pieces, self.calls, self.schemas, self.enforced = pieces, calls, schemas, enforced
+        # Where markup is unmistakable, even a call to no such tool goes out: the client tells the model so.
+        self.offered_only = offered_only
+
+    def begin(self, name: str) -> bool:
+        """Start a call, unless this name cannot be one."""
+        if not name or (self.offered_only and name not in self.schemas):
+            return False
+        self.calls.append(Call(len(self.calls), name))
+        self.add("")
+        return True
+
+    def add(self, arguments: str) -> None:
+        self.pieces.append(Piece("call", arguments, self.calls[-1]))
+
+    def end(self, whole: bool) -> None:
+        self.calls[-1].whole = whole
+        self._claimed = self._reader.mark()
+
+    def unclaimed(self) -> str:
+        """What was read after the last call."""
+        return self._reader.since(self._claimed)
+
+
+class Syntax(ABC):
+    openers: tuple[str, ...]  # what announces a call; the first is the proper one
+    bare: tuple[str, ...] = ()  # how a call that is the whole answer may begin without one
+    inner_tags: tuple[str, ...] = ()  # further markup that a tokenizer may call special
+    announced = True  # whether the proper form has an opener
+
+    @abstractmethod
+    def read(self, reader: Reader, sink: CallSink) -> Wait[bool]:
+        """Read from an opener or a bare start. False if what is unclaimed then was no call after all."""
+
+    @abstractmethod
+    def write(self, calls: list[Json]) -> str:
+        """Calls of the history as the model would write them, for a template that leaves them out."""
+
+    @abstractmethod
+    def grammar(self, lark: Lark, tools: dict[str, Json | None], parallel: bool) -> str:
+        """What follows the first opener. A tool without a schema takes any arguments."""
+
+    def unenforced_keyword(self, parameters: Json) -> str | None:
+        """One that `grammar` would pass over, although llguidance enforces it in JSON."""
+        return None
+
+    def call_id(self, given: str) -> str:
+        """An id of the history, in a form that the template accepts."""
+        return given

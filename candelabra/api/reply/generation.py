@@ -1,0 +1,249 @@
+"""One job in, one stream of deltas out. Every dialect translates to the first and from the second."""
+
+import asyncio
+import logging
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from itertools import takewhile
+from typing import Literal
+
+from msgspec import Struct
+
+from candelabra.api.http import limits
+from candelabra.api.jobs import Job
+from candelabra.api.prompt.tokenizer import Detokenizer
+from candelabra.api.reply.parsing.call_gate import CallGate
+from candelabra.api.reply.parsing.pieces import Kind, Piece, blocks
+from candelabra.api.reply.parsing.reply import ReplyParser
+from candelabra.api.reply.stops import StopScanner
+from candelabra.api.service import Engine
+from candelabra.comm.messages import Logprobs
+from candelabra.errors import CandelabraError
+from candelabra.runtime.request import Output
+
+log = logging.getLogger(__name__)
+
+Deltas = AsyncGenerator["Delta", None]
+Finish = Literal["stop", "length", "tool_calls", "broken_call"]
+
+LONGEST_CHARACTER = 4  # in bytes, and so in tokens
+BURST = 32  # tokens that a reader may catch up on before the others get a turn
+
+
+class GenerationError(CandelabraError):
+    """The engine gave up on a request that it had accepted."""
+
+
+class Token(Struct):
+    id: int
+    offset: int  # where it starts in the choice's text, in characters
+    logprobs: Logprobs | None
+
+
+class Delta(Struct, kw_only=True):
+    """What one choice has gained. A whole choice is the sum of its deltas."""
+
+    index: int
+    first: bool = False
+    pieces: list[Piece] = []
+    echoed: list[Token] = []
+    tokens: list[Token] = []
+    reasoning_tokens: int = 0  # of those
+    finish: Finish | None = None
+    stop: str | int | None = None  # the string or token that ended it
+    cached_tokens: int = 0
+    drafted: int = 0  # tokens, so far
+    accepted: int = 0
+
+    def text(self, kind: Kind = "text") -> str:
+        return "".join([piece.text for piece in self.pieces if piece.kind == kind])
+
+
+class Usage:
+    """Counts tokens as the deltas pass. A prompt counts once, however many choices it has."""
+
+    def __init__(self, job: Job) -> None:
+        self._n = job.options.n
+        self.prompt = sum(len(choice.prompt.tokens) for choice in job.choices[:: self._n])
+        self.cached = self.completion = self.reasoning = self.drafted = self.accepted = 0
+
+    def add(self, delta: Delta) -> None:
+        self.completion += len(delta.tokens)
+        self.reasoning += delta.reasoning_tokens
+        if delta.first and delta.index % self._n == 0:
+            self.cached += delta.cached_tokens
+        if delta.finish:
+            self.drafted += delta.drafted
+            self.accepted += delta.accepted
+
+
+class Writer:
+    """Turns one choice's tokens into deltas: characters, then reasoning, stop strings and calls."""
+
+    def __init__(self, job: Job, index: int) -> None:
+        self._job, self._index = job, index
+        self._prompt, rules = job.choices[index].prompt, job.choices[index].rules
+        tags = (*rules.syntax.openers, *rules.syntax.inner_tags) if rules and rules.syntax else ()
+        markup = set(map(job.tokenizer.added_token, tags))
+        self._detokenizer = Detokenizer(job.tokenizer, job.options.skip_special_tokens, keep=markup)
+        self._stops = StopScanner(() if rules else job.options.stop_strings)  # a parser has its own
+        self._gate = CallGate(rules.eager, rules.argument_types) if rules else CallGate((), {})
+        self._parser = ReplyParser(rules) if rules else None
+        self._one_call = rules and not rules.parallel
+        self._first = True
+        self._offset = 0
+        # Such a reply goes on from the prompt's very bytes: with a space, or in the middle of a character.
+        if not rules or rules.constrained or rules.start == "text":
+            for token in self._prompt.tokens[-LONGEST_CHARACTER:]:
+                self._detokenizer.feed(token)
+
+    def echo(self, output: Output) -> Delta:
+        detokenizer = Detokenizer(self._job.tokenizer, skip_special=False)
+        pieces = [detokenizer.feed(token) for token in self._prompt.tokens]
+        text = "".join(pieces) if self._prompt.text is None else self._prompt.text
+        scores = iter([None, *output.prompt_logprobs])
+        delta = self._begin(output)
+        self._offset = len(text) - sum(map(len, pieces))  # below zero by a BOS that the text never had
+        for token, piece in zip(self._prompt.tokens, pieces, strict=True):
+            delta.echoed.append(Token(token, max(self._offset, 0), next(scores, None)))
+            self._offset += len(piece)
+        delta.pieces = [Piece("text", text)]
+        # The engine must generate a token, but nobody wants it.
+        delta.finish = "length" if self._job.options.max_tokens == 0 else None
+        return delta
+
+    def write(self, output: Output) -> Delta:
+        delta = self._begin(output)
+        delta.tokens.append(Token(output.token, self._offset, output.logprobs))
+        text = "" if output.finish == "stop" else self._detokenizer.feed(output.token)
+        self._offset += len(text)
+        if output.finish:
+            delta.finish, delta.stop = ("stop", output.token) if output.finish == "stop" else ("length", None)
+        if self._parser:
+            self._parse(self._parser, text, delta)
+            self._check_calls(self._parser, delta)
+        else:
+            delta.pieces = [Piece("text", self._stops.feed(text, last=delta.finish is not None))]
+            if self._stops.found:
+                delta.finish, delta.stop = "stop", self._stops.found
+        return delta
+
+    def _parse(self, parser: ReplyParser, text: str, delta: Delta) -> None:
+        thinking = parser.thinking
+        delta.pieces = parser.feed(text, last=delta.finish is not None, cut=delta.finish == "length")
+        delta.reasoning_tokens = int(thinking or parser.thinking)
+        if parser.stop:
+            delta.finish, delta.stop = "stop", parser.stop
+        if not self._job.options.show_reasoning:
+            delta.pieces = [piece for piece in delta.pieces if piece.kind != "reasoning"]
+
+    def _check_calls(self, parser: ReplyParser, delta: Delta) -> None:
+        if self._one_call and len(parser.calls) > 1:
+            delta.pieces = list(takewhile(lambda piece: piece.call is not parser.calls[1], delta.pieces))
+            delta.finish, delta.stop = "tool_calls", None
+        elif isinstance(delta.stop, int) and parser.calls:
+            delta.finish = "tool_calls"
+        delta.pieces = self._gate.feed(delta.pieces, last=delta.finish is not None)
+        if self._gate.broken and delta.finish != "length":
+            # The dialects can only say that the reply was cut short, so the cause goes to the log.
+            log.info("a reply ends early: the model's call to %.100r is not whole", self._gate.broken.name)
+            delta.finish = "broken_call"
+
+    def _begin(self, output: Output) -> Delta:
+        first, self._first = self._first, False
+        return Delta(
+            index=self._index,
+            first=first,
+            cached_tokens=output.cached_tokens,
+            drafted=output.drafted,
+            accepted=output.accepted,
+        )
+
+
+def run(job: Job, engine: Engine, halt: asyncio.Future[Exception] | None = None) -> Deltas:
+    """The deltas of all choices, as they come. Closing the stream, or one choice's failure, ends them all.
+
+    So does an exception given to `halt`, which is then raised there. Tokens that are not asked for stay in
+    the engine, which bounds them.
+    """
+    limits.QUEUE.check(engine.load + len(job.choices))
+    streams = [follow(job, index, engine) for index in range(len(job.choices))]
+    return streams[0] if len(streams) == 1 and halt is None else merge(streams, halt)
+
+
+async def follow(job: Job, index: int, engine: Engine) -> Deltas:
+    writer, count = Writer(job, index), 0
+    async with aclosing(engine.generate(job.choices[index].request)) as outputs:
+        async for output in outputs:
+            if output.finish == "error":
+                raise GenerationError(output.error)
+            if not count and job.options.echo:
+                if (delta := await asyncio.to_thread(writer.echo, output)).finish:
+                    break
+                yield delta
+            if (delta := writer.write(output)).finish:
+                break
+            yield delta
+            if not (count := count + 1) % BURST:
+                await asyncio.sleep(0)
+        else:
+            raise GenerationError("the engine ended the reply early")
+    yield delta  # only now, so that the engine need not wait for the reader
+
+
+async def merge(streams: list[Deltas], halt: asyncio.Future[Exception] | None) -> Deltas:
+    queue: asyncio.Queue[Delta | Exception] = asyncio.Queue(len(streams))
+
+    async def forward(stream: Deltas) -> None:
+        try:
+            async with aclosing(stream):
+                async for delta in stream:
+                    await queue.put(delta)
+        except Exception as error:
+            await queue.put(error)
+
+    async def interrupt(halt: asyncio.Future[Exception]) -> None:
+        error = await asyncio.shield(halt)
+        for task in tasks[:-1]:  # at once, as the reader may have stalled
+            task.cancel()
+        await queue.put(error)
+
+    tasks = [asyncio.create_task(forward(stream)) for stream in streams]
+    if halt is not None:
+        tasks.append(asyncio.create_task(interrupt(halt)))
+    try:
+        unfinished = len(streams)
+        while unfinished:
+            item = await queue.get()
+            if isinstance(item, Exception):
+                raise item
+            unfinished -= item.finish is not None
+            yield item
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+
+
+async def collect(deltas: Deltas) -> list[Delta]:
+    """Each choice as a single delta, in order."""
+    choices: dict[int, list[Delta]] = {}
+    async with aclosing(deltas):
+        async for delta in deltas:
+            choices.setdefault(delta.index, []).append(delta)
+    return [
+        Delta(
+            index=index,
+            first=True,
+            pieces=blocks(piece for part in parts for piece in part.pieces),
+            echoed=parts[0].echoed,
+            tokens=[token for part in parts for token in part.tokens],
+            reasoning_tokens=sum(part.reasoning_tokens for part in parts),
+            finish=parts[-1].finish,
+            stop=parts[-1].stop,
+            cached_tokens=parts[0].cached_tokens,
+            drafted=parts[-1].drafted,
+            accepted=parts[-1].accepted,
+        )
+        for index, parts in sorted(choices.items())
+    ]

@@ -1,0 +1,170 @@
+"""The parser of a whole reply: reasoning first, then text and calls in any order."""
+
+import re
+from typing import Literal
+
+from msgspec import Struct
+
+from candelabra.api.http.transport import Json
+from candelabra.api.prompt.conversation import CLOSE, OPEN
+from candelabra.api.reply.calls.syntax import CallSink, Syntax
+from candelabra.api.reply.parsing.pieces import Call, Kind, Piece, blocks
+from candelabra.api.reply.parsing.reader import Reader, Wait
+from candelabra.api.reply.stops import StopScanner
+
+NEWLINES = re.compile(r"\n*")
+
+# Where a reply begins: inside its reasoning, free to open some, or past it.
+Start = Literal["reasoning", "undecided", "text"]
+
+
+class Rules(Struct, frozen=True, kw_only=True):
+    start: Start = "undecided"
+    syntax: Syntax | None = None  # None: no tool may be called, so markup is only text
+    schemas: dict[str, Json] = {}  # of each tool's arguments
+    enforced: frozenset[str] = frozenset()  # the tools whose schema a grammar holds the model to
+    constrained: bool = False  # a grammar waits after the reasoning, and no call may get around it
+    shaped: bool = False  # the answer is either calls or a text of some shape, which may mention any markup
+    parallel: bool = True
+    stop_strings: tuple[str, ...] = ()
+    eager: frozenset[str] = frozenset()  # the tools whose calls go out before they are known to be whole
+    argument_types: dict[str, type] = {}  # of the tools whose calls have no form for other arguments
+
+
+class Prose:
+    """Holds back the newlines at the end of a text, since those around markup are not part of it."""
+
+    def __init__(self, kind: Kind, pieces: list[Piece]) -> None:
+        self._kind, self._pieces = kind, pieces
+        self._newlines = 0
+
+    def add(self, text: str) -> None:
+        if body := text.rstrip("\n"):
+            self._pieces.append(Piece(self._kind, "\n" * self._newlines + body))
+            self._newlines = 0
+        self._newlines += len(text) - len(body)
+
+    def flush(self) -> None:
+        if self._newlines:
+            self._pieces.append(Piece(self._kind, "\n" * self._newlines))
+
+
+class ReplyParser:
+    def __init__(self, rules: Rules) -> None:
+        self._rules = rules
+        self._reader = Reader()
+        self._pieces: list[Piece] = []
+        self._reasoning, self._text = Prose("reasoning", self._pieces), Prose("text", self._pieces)
+        self._steps = self._reply()
+        # A stop string is meant for the answer, unless it names the end of the reasoning.
+        self._stops = StopScanner(string for string in rules.stop_strings if CLOSE in string)
+        self.thinking = rules.start == "reasoning"
+        self.calls: list[Call] = []
+
+    @property
+    def stop(self) -> str | None:
+        """The stop string that has ended the reply. Once there is one, feed no more."""
+        return self._stops.found
+
+    def feed(self, text: str, last: bool = False, cut: bool = False) -> list[Piece]:
+        """What is now certain. `cut` says that a limit ended the reply, not the model."""
+        self._add(text, last, cut)
+        next(self._steps, None)
+        pieces = self._pieces[:] if len(self._pieces) < 2 else blocks(self._pieces)
+        self._pieces.clear()
+        return pieces
+
+    def _add(self, text: str, last: bool, cut: bool) -> None:
+        self._reader.add(self._stops.feed(text, last))
+        stopped = self.stop is not None
+        self._reader.ended, self._reader.cut = last or stopped, cut or stopped
+
+    def _watch_all_stops(self) -> None:
+        """The answer begins here. Some of it may have arrived already, and is scanned again."""
+        arrived = self._reader.hand_back() + (self.stop or self._stops.held)
+        self._stops = StopScanner(self._rules.stop_strings)
+        self._add(arrived, self._reader.ended, self._reader.cut)
+
+    def _reply(self) -> Wait[None]:
+        reader = self._reader
+        if self._rules.start == "undecided":  # only a tag at the very start opens reasoning
+            start = reader.mark()
+            newlines = yield from reader.span(NEWLINES)
+            self.thinking = bool((yield from reader.skips(OPEN)))
+            if not self.thinking:
+                reader.put_back(start, len(newlines))
+        if self.thinking:
+            yield from reader.span(NEWLINES)
+            yield from self._think()
+            self.thinking = False
+            yield from reader.span(NEWLINES)
+        self._watch_all_stops()
+        yield from self._answer()
+
+    def _think(self) -> Wait[None]:
+        syntax = None if self._rules.constrained else self._rules.syntax
+        words = (CLOSE, *(syntax.openers if syntax else ()))
+        while (yield from self._reader.until(words, self._reasoning.add)):
+            if (yield from self._reader.skips(CLOSE)) or (syntax and (yield from self._last_thought(syntax))):
+                return
+
+    def _last_thought(self, syntax: Syntax) -> Wait[bool]:
+        """Calls inside the reasoning count only if the reply ends with them: any other was merely weighed.
+
+        Says whether the reasoning is over.
+        """
+        reader, start = self._reader, self._reader.mark()
+        sink = CallSink(reader, [], [], self._rules.schemas, offered_only=True)
+        clean = True
+        while clean and (yield from reader.sees(*syntax.openers)):
+            clean = (yield from syntax.read(reader, sink)) or self._cut_short()
+            yield from reader.span()
+        if clean and (yield from reader.skips(CLOSE)):
+            yield from reader.span()
+        ended = clean and not (yield from reader.peek())
+        thought, closed, rest = reader.since(start).partition(CLOSE)
+        if ended and (not closed or (sink.calls and sink.calls[-1].whole)):
+            self._pieces += sink.pieces
+            self.calls += sink.calls
+            return True
+        self._reasoning.add(thought)
+        reader.put_back(start, len(rest))
+        return bool(closed)
+
+    def _answer(self) -> Wait[None]:
+        reader, syntax = self._reader, self._rules.syntax
+        if syntax and syntax.bare:
+            space = yield from reader.span()
+            bare = yield from reader.sees(*syntax.bare)
+            if bare:
+                yield from self._call(syntax, space, bare=True)
+            else:
+                self._text.add(space)
+        if syntax and self._rules.shaped and not self.calls and not (yield from self._opens_call(syntax)):
+            syntax = None
+        while (yield from reader.until(syntax.openers if syntax else (), self._text.add)) and syntax:
+            yield from self._call(syntax, "", bare=False)
+        if not self.calls:
+            self._text.flush()
+
+    def _opens_call(self, syntax: Syntax) -> Wait[bool]:
+        start = self._reader.mark()
+        space = yield from self._reader.span()
+        opens = bool((yield from self._reader.sees(*syntax.openers)))
+        self._reader.put_back(start, len(space))
+        return opens
+
+    def _call(self, syntax: Syntax, before: str, bare: bool) -> Wait[None]:
+        reader, rules, earlier = self._reader, self._rules, len(self.calls)
+        sink = CallSink(reader, self._pieces, self.calls, rules.schemas, rules.enforced, offered_only=bare)
+        reader.starved = False
+        if (yield from syntax.read(reader, sink)):
+            yield from reader.span()
+        elif bare or not self._cut_short():
+            self._text.add((before if len(self.calls) == earlier else "") + sink.unclaimed())
+
+    def _cut_short(self) -> bool:
+        """Whether it was a limit that kept markup from becoming a call. Its stump is then dropped."""
+        if stump := self._reader.cut and self._reader.starved:
+            self._reader.drop_rest()
+        return stump

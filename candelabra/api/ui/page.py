@@ -1,0 +1,88 @@
+"""Serve the chat page, and the figures of its status view."""
+
+from pathlib import Path
+
+from starlette.requests import Request
+from starlette.responses import FileResponse, PlainTextResponse, Response
+from starlette.routing import Route
+
+from candelabra.api.http.transport import JsonResponse
+from candelabra.runtime.engine import Engine
+from candelabra.settings import Settings
+
+STATIC = Path(__file__).parent / "static"
+
+# Types are stated because the system's own table can be wrong, and a browser then refuses the file.
+TYPES = {
+    ".css": "text/css",
+    ".html": "text/html",
+    ".js": "text/javascript",
+    ".svg": "image/svg+xml",
+    ".txt": "text/plain",
+    ".woff2": "font/woff2",
+}
+POLICY = (
+    "default-src 'self'; img-src 'self' data:; object-src 'none'; frame-src 'none'; base-uri 'none'; "
+    "form-action 'none'; frame-ancestors 'none'; "
+    "require-trusted-types-for 'script'; trusted-types dompurify"  # only the sanitiser may parse HTML
+)
+HEADERS = {
+    "Content-Security-Policy": POLICY,
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "no-referrer",
+    "Cache-Control": "no-cache",
+}
+
+
+def page_routes(enabled: bool) -> list[Route]:
+    if not enabled:
+        return [Route("/", no_page)]
+    files = [file for file in STATIC.rglob("*") if file.suffix in TYPES and file.suffix != ".html"]
+    return [
+        file_route("/", STATIC / "index.html"),
+        Route("/ui/status", status),  # unlike the files, it needs the key
+        *(file_route(f"/static/{file.relative_to(STATIC).as_posix()}", file) for file in files),
+    ]
+
+
+def file_route(path: str, file: Path) -> Route:
+    async def send_file(request: Request) -> Response:
+        response = FileResponse(file, headers=HEADERS, media_type=TYPES[file.suffix], stat_result=file.stat())
+        unchanged = request.headers.get("if-none-match") == response.headers["etag"]
+        return Response(status_code=304, headers=HEADERS) if unchanged else response
+
+    return Route(path, send_file)
+
+
+async def no_page(request: Request) -> Response:
+    return PlainTextResponse(
+        "Candelabra's API is under /v1. For a chat page here, start it with --ui-server.\n"
+    )
+
+
+async def status(request: Request) -> Response:
+    """Private to the chat page: its fields may change in any release."""
+    settings: Settings = request.app.state.service.settings
+    engine: Engine = request.app.state.service.engine
+    ranks = [
+        {
+            "device": "CPU" if settings.cpu else f"GPU {device}",
+            "phase": beat.phase,
+            "loaded": beat.loaded,
+            "total": beat.total,
+            "step": beat.step,
+            "memory": beat.memory,
+            "silence": silence,
+        }
+        for device, beat, silence in zip(settings.devices, engine.heartbeats, engine.silence, strict=True)
+    ]
+    return JsonResponse(
+        {
+            "model": settings.name,
+            "context": engine.capacity and engine.capacity.max_model_len,
+            "ranks": ranks,
+            "restarts": [restart._asdict() for restart in engine.restarts],
+            "counts": dict(engine.metrics.counts),
+            "gauges": engine.metrics.gauges,
+        }
+    )

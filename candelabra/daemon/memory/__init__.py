@@ -1,0 +1,1 @@
+"""Plan what a rank will hold, before any weight is read."""

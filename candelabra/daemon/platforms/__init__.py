@@ -1,0 +1,1 @@
+"""What differs between a rank on a CPU and one on a card."""

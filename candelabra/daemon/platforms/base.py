@@ -1,0 +1,44 @@
+"""What start-up needs from the device that a rank runs on."""
+
+from typing import Protocol
+
+from candelabra.comm.channel import Rendezvous
+from candelabra.comm.collectives import Collectives
+from candelabra.daemon.step.runner import Runner
+from candelabra.ops.interface import Ops, Program
+from candelabra.settings import Settings
+
+
+class Platform(Protocol):
+    ops: Ops
+    notices: list[str]  # for the user
+    max_num_seqs: int  # defaults that suit the device
+    max_num_batched_tokens: int
+    cache_share: float  # of the room that is left beside the model
+
+    def connect(self, place: Rendezvous) -> Collectives:
+        """Join the other ranks."""
+
+    def room(self, settings: Settings) -> int:
+        """Bytes that this rank may still take, were these its settings."""
+
+    def describe_room(self, settings: Settings) -> str:
+        """Where that is: the end of "3 GiB is free ..."."""
+
+    def stand_in(self) -> Ops:
+        """A new backend that allocates as `ops` does, but on `meta`, and computes nothing."""
+
+    def prepare(self, stand_in: Runner, barrier: Program) -> None:
+        """Prepare the kernels that this runner's dry run used on a stand-in. `barrier` awaits all ranks."""
+
+    def check_kernels(self, stand_in: Runner) -> None:
+        """Hold those kernels to the reference. This waits for no other rank."""
+
+    def dry_run(self, runner: Runner) -> None:
+        """Make the runner allocate all that its steps will need. Its backend may be a stand-in."""
+
+    def warm_up(self, runner: Runner) -> None:
+        """Rehearse on the loaded model, in step with the other ranks."""
+
+    def finish(self, runner: Runner) -> None:
+        """The runner has its cache. Do the last things that a first request should not wait for."""

@@ -1,0 +1,81 @@
+"""A rank on the CPU."""
+
+from pathlib import Path
+
+import torch
+
+from candelabra.comm.channel import Rendezvous
+from candelabra.comm.collectives import Collectives
+from candelabra.comm.gloo import Gloo
+from candelabra.comm.shared_memory import SharedMemory
+from candelabra.daemon.memory.meta_ops import ShapeOps
+from candelabra.daemon.platforms import host
+from candelabra.daemon.step.runner import Runner
+from candelabra.errors import CandelabraError
+from candelabra.ops.cpu.backend import CpuOps
+from candelabra.ops.cpu.library import usable_isas
+from candelabra.ops.interface import Ops, Program
+from candelabra.ops.reference.backend import ReferenceOps
+from candelabra.settings import Settings
+
+NO_KERNELS = (
+    "the tuned CPU kernels are missing, as no C++ compiler was found at installation, so plain torch runs in "
+    "their place, many times slower. Install g++ or clang, then install Candelabra again with --no-cache-dir"
+)
+
+
+class CpuPlatform:
+    max_num_seqs = 32
+    max_num_batched_tokens = 512
+    cache_share = 0.25  # the machine has other work too
+
+    def __init__(self, settings: Settings, rank: int) -> None:
+        self._rank, self._ranks = rank, len(settings.devices)
+        threads = self._threads = settings.threads or max(1, host.usable_cores() // self._ranks)
+        usable = [*usable_isas(), "reference"]
+        kernels = usable[0] if settings.kernels == "auto" else settings.kernels
+        if kernels not in usable:
+            raise CandelabraError(f"the {kernels} kernels cannot run here; these can: {', '.join(usable)}")
+        # Torch's pool spins: beside ours, or on a busy machine, it costs far more than it gives.
+        torch.set_num_threads(threads if kernels == "reference" else 1)
+        self.ops: Ops = ReferenceOps() if kernels == "reference" else CpuOps(threads, kernels)
+        self.notices = [NO_KERNELS] if usable == ["reference"] else []
+
+    def connect(self, place: Rendezvous) -> Collectives:
+        if not isinstance(self.ops, CpuOps):
+            return Gloo(place, self._rank, self._ranks)
+        if isinstance(place, Path):
+            crowded = self._threads * self._ranks > host.usable_cores()
+            return SharedMemory(self.ops, place, self._rank, self._ranks, crowded)
+        return Gloo(place, self._rank, self._ranks, self.ops.call_python)
+
+    def room(self, settings: Settings) -> int:
+        return host.free_memory() // len(settings.devices)
+
+    def describe_room(self, settings: Settings) -> str:
+        ranks = len(settings.devices)
+        return "in main memory" + f" for each of {ranks} ranks" * (ranks > 1)
+
+    def stand_in(self) -> Ops:
+        return ShapeOps()  # type: ignore[abstract]
+
+    def prepare(self, stand_in: Runner, barrier: Program) -> None:
+        pass
+
+    def check_kernels(self, stand_in: Runner) -> None:
+        pass
+
+    def dry_run(self, runner: Runner) -> None:
+        runner.ops.record(
+            runner.dry_run_program(runner.largest_step)
+        )  # sizes the buffers, and computes nothing
+
+    def warm_up(self, runner: Runner) -> None:
+        self.dry_run(runner)
+
+    def finish(self, runner: Runner) -> None:
+        self.ops.run(runner.dry_run_program([1]))
+        runner.decode(1)  # recorded now, or the first request would wait for it
+        runner.sampler.program(1)
+        if runner.images:
+            runner.images.threads = self._threads

@@ -1,0 +1,170 @@
+"""A rank on an NVIDIA card."""
+
+from weakref import WeakKeyDictionary
+
+import torch
+
+from candelabra.comm.channel import Rendezvous
+from candelabra.comm.collectives import Collectives
+from candelabra.comm.nccl import Nccl
+from candelabra.daemon.platforms import host
+from candelabra.daemon.platforms.graph_check import find_graph_fault
+from candelabra.daemon.platforms.libraries import describe_software
+from candelabra.daemon.step.runner import Runner
+from candelabra.daemon.votes import on_any_rank, sum_over_ranks
+from candelabra.errors import CandelabraError
+from candelabra.ops.cuda.backend import CudaOps
+from candelabra.ops.cuda.compiler import compile_variants
+from candelabra.ops.cuda.driver import AbsentGpu, Device
+from candelabra.ops.cuda.launcher import Kernel
+from candelabra.ops.cuda.paths import NEEDED_BY_GRAPHS
+from candelabra.ops.cuda.self_check.comparison import compare_calls
+from candelabra.ops.cuda.self_check.verdict import Verdict, VerdictFile
+from candelabra.ops.cuda.trace import trace
+from candelabra.ops.interface import Ops, Program
+from candelabra.settings import Settings
+from candelabra.units import show_size
+
+# Allowances for memory that cannot be measured at the time when it must be planned for.
+CONTEXT = 512 << 20  # the driver's own, for each process
+NCCL = 384 << 20
+RESERVE = 256 << 20  # graphs, and what libraries load on first use
+
+
+class GpuPlatform:
+    max_num_seqs = 128
+    max_num_batched_tokens = 4096
+    cache_share = 1.0
+    _verdict_file: VerdictFile
+
+    def __init__(self, settings: Settings, rank: int, gpu: Device) -> None:
+        self._settings, self._rank, self._gpu = settings, rank, gpu
+        torch.set_num_threads(max(1, host.usable_cores() // len(settings.devices)))  # for loading
+        self._free_at_first = gpu.memory()[0]
+        self._connected = False
+        self._borrowed = 0  # what torch takes only during a step, and so no measurement shows
+        self._kernels: WeakKeyDictionary[Ops, list[Kernel]] = WeakKeyDictionary()  # that stand-ins launched
+        self._cuda = CudaOps(gpu, settings.dtype and getattr(torch, settings.dtype), settings.cuda_graph)
+        self.ops: Ops = self._cuda
+        self.notices: list[str] = []
+        self.verdict = Verdict()
+        self.graph_fault = ""  # why graphs were given up, if they were
+
+    @property
+    def uses_graphs(self) -> bool:
+        return self._cuda.graphs
+
+    def connect(self, place: Rendezvous) -> Collectives:
+        self._connected = True
+        group = self._collectives(place)
+        # NCCL does not compare the ranks' types: it would add the bits of one as if they were the other's.
+        own = [self.ops.dtype == dtype for dtype in (torch.float16, torch.bfloat16)]
+        if all(0 < count < group.size for count in sum_over_ranks(self.ops, group, own)):
+            raise CandelabraError(
+                "some of these cards compute in bfloat16, and those before sm_80 cannot: give --dtype float16"
+            )
+        return group
+
+    def _collectives(self, place: Rendezvous) -> Collectives:
+        devices = self._settings.devices
+        return Nccl(place, self._rank, len(devices), devices[self._rank])
+
+    def room(self, settings: Settings) -> int:
+        free, total = self._gpu.memory()
+        if self._gpu.torch_device.type == "meta":
+            free -= CONTEXT
+        # The driver does not say which memory is whose, so ours is what has gone since this process came.
+        ours = min(total - free, CONTEXT + self._free_at_first - free)
+        coming = RESERVE + self._borrowed + NCCL * (len(settings.devices) > 1 and not self._connected)
+        return min(free, int(total * settings.gpu_memory_utilization) - ours) - coming
+
+    def describe_room(self, settings: Settings) -> str:
+        free, total = self._gpu.memory()
+        others = f", {show_size(total - free)} of it in use" if total - free > 2 * CONTEXT else ""
+        return (
+            f"on {self._gpu.name} ({show_size(total)}{others}) "
+            f"under --gpu-memory-utilization {settings.gpu_memory_utilization}"
+        )
+
+    def stand_in(self) -> Ops:
+        twin = AbsentGpu(self._gpu.arch, self._gpu.multiprocessors, self._gpu.shared_limit)
+        twin.name = self._gpu.name
+        ops = CudaOps(twin, self.ops.dtype)
+        self._kernels[ops] = ops.launch.stay_dry()
+        return ops
+
+    def prepare(self, stand_in: Runner, barrier: Program) -> None:
+        kernels = self._kernels[stand_in.ops]
+        # Each rank compiles a share, and then finds the rest on disk.
+        variants = list(dict.fromkeys(kernel.variant for kernel in kernels))
+        compile_variants(variants[self._rank :: len(self._settings.devices)], self._gpu.arch)
+        barrier()
+        self._cuda.launch.load(kernels)
+
+    def check_kernels(self, stand_in: Runner, anew: bool = False) -> None:
+        """`anew` discards what an earlier start found."""
+        if not self._settings.self_check:
+            return
+        kernels = sorted(set(map(str, self._kernels[stand_in.ops])))
+        shapes = stand_in.model.config, self._rank, len(self._settings.devices), sum(stand_in.largest_step)
+        self._verdict_file = VerdictFile(self._gpu, repr((describe_software(), kernels, shapes)))
+        if anew:
+            self._verdict_file.delete()
+        if verdict := self._verdict_file.read():
+            self._adopt(verdict)
+            self.ops.description += ", self-check passed at an earlier start"
+        else:
+            self._check_dry_run(stand_in)
+            self.ops.description += f", self-check passed in {self.verdict.seconds:.1f} s"
+
+    def dry_run(self, runner: Runner) -> None:
+        """For real, so that cuBLAS and NCCL take their memory too, and set up nothing during a capture."""
+        most = sum(runner.largest_step)
+        prompts = [
+            [count] for count in sorted({min(count, most) for count in (*CudaOps.warm_up_tokens, most)})
+        ]
+        for lengths in runner.largest_step, *prompts:
+            runner.dry_run_program(lengths)()
+        runner.dry_run_decoding(recorded=False)
+        if runner.images and runner.model.tower and runner.ops.device.type != "meta":
+            runner.images.dry_run()
+            self._borrowed = runner.model.tower.scratch_bytes
+
+    def warm_up(self, runner: Runner) -> None:
+        ops, group = self._cuda, runner.model.group
+        self.dry_run(runner)
+        # Weights can need kernels that their headers gave no sign of, as act-order does.
+        is_unchecked = any(str(kernel) not in self.verdict.kernels for kernel in ops.launch.loaded)
+        if self._settings.self_check and on_any_rank(ops, group, is_unchecked):
+            self._check_dry_run(runner)
+            self.dry_run(runner)  # on whatever paths the verdict now says
+        # NCCL wants a collective to be in a graph on every rank or on none.
+        if on_any_rank(ops, group, bool(ops.avoided & NEEDED_BY_GRAPHS)):
+            ops.graphs = False
+
+    def finish(self, runner: Runner) -> None:
+        self._cuda.launch.freeze()
+        if self._settings.self_check and self._cuda.graphs:
+            self.graph_fault = find_graph_fault(runner)
+        if self.graph_fault:
+            self._cuda.graphs = False
+            runner.forget_recordings()
+            self.notices.append(
+                f"self-check on {self._gpu.name}: {self.graph_fault}. Kernels are launched one by one "
+                "instead, which is slower"
+            )
+        runner.dry_run_decoding(recorded=True)  # a graph's first replay uploads it
+        self._gpu.memory()  # waits, so that a fault surfaces before "ready"
+
+    def _check_dry_run(self, runner: Runner) -> None:
+        """Check the ops of the runner's dry run that launch a kernel which the verdict does not cover."""
+        assert isinstance(runner.ops, CudaOps)
+        with trace(runner.ops) as calls:
+            self.dry_run(runner)
+        self._adopt(compare_calls(self._cuda, calls, self.verdict))
+        self._verdict_file.write(self.verdict)
+
+    def _adopt(self, verdict: Verdict) -> None:
+        self.verdict, self._cuda.avoided = verdict, verdict.avoided
+        self._cuda.counters(0).zero_()  # a wrong kernel that ran in the warm-up may have left a count
+        self.notices += [notice for notice in verdict.notices if notice not in self.notices]

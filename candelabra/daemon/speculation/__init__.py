@@ -1,0 +1,1 @@
+"""Guess tokens ahead, for the next step to verify."""

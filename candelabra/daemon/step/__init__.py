@@ -1,0 +1,1 @@
+"""Run one step: stage its tokens, run the model, sample."""

@@ -1,0 +1,129 @@
+"""Which tokens a constrained reply may go on with."""
+
+from concurrent.futures import ThreadPoolExecutor
+from copy import copy
+
+import numpy as np
+from llguidance import LLMatcher, LLTokenizer
+from numpy.typing import NDArray
+
+from candelabra.comm.messages import Constraint
+from candelabra.daemon.step.bad_words import BadWords
+from candelabra.daemon.step.grammar_tokenizer import lossless
+from candelabra.errors import RequestError
+
+Mask = NDArray[np.int32]  # [ceil(vocab / 32)]: bit t % 32 of word t // 32 allows token t
+
+
+class Guides:
+    """Indexing a large vocabulary takes a second, so it goes on beside the loading of the weights."""
+
+    def __init__(self, tokenizer: str, vocab: int) -> None:
+        """`tokenizer` is the text of a tokenizer.json."""
+        self.vocab = vocab
+        self._worker = ThreadPoolExecutor(1)
+        self._tokenizer = self._worker.submit(lambda: LLTokenizer(lossless(tokenizer, vocab), n_vocab=vocab))
+
+    @property
+    def end(self) -> int:
+        """The token with which the library would end a reply. A request has its own."""
+        return self._tokenizer.result().eos_token
+
+    def byte_tokens(self, byte: bytes) -> tuple[int, ...]:
+        """The token that spells one byte, or none if the vocabulary lacks it."""
+        tokenizer = self._tokenizer.result()
+        tokens = tokenizer.tokenize_bytes(byte)
+        return tuple(tokens) if tokenizer.decode_bytes(tokens) == byte else ()
+
+    def matcher(self, grammar: str) -> LLMatcher:
+        try:
+            return LLMatcher(self._tokenizer.result(), grammar, log_level=0)
+        except ValueError as error:
+            raise RequestError(f"this model's tokenizer cannot follow a grammar: {error}") from None
+
+
+class Guide:
+    def __init__(self, guides: Guides, constraint: Constraint, prompt: list[int], reply: list[int]) -> None:
+        self._constraint, self._guides, self._vocab = constraint, guides, guides.vocab
+        self._matcher = None if constraint.grammar is None else guides.matcher(constraint.grammar)
+        self._reasoning = constraint.reasoning_end is not None
+        self._length = 0
+        self._bad_words = BadWords(constraint.bad_words)
+        self._recent = self._bad_words.context(prompt)
+        for token in reply:
+            self.take(token)
+
+    def take(self, token: int) -> None:
+        self._length += 1
+        self._recent = self._bad_words.context([*self._recent, token])
+        if self._reasoning:
+            self._reasoning = token != self._constraint.reasoning_end
+        elif self._matcher and token not in self._constraint.stop_tokens:
+            self._matcher.consume_token(token)
+
+    def masks(self, drafts: list[int]) -> list[Mask | None]:
+        """For the next token, and for the one after each draft. None allows all.
+
+        A draft that its mask forbids cannot be sampled, so nothing that follows it matters.
+        """
+        masks, ahead = [self._mask()], self._fork() if drafts else self
+        for token in drafts:
+            if masks[-1] is not None and not masks[-1][token // 32] >> token % 32 & 1:
+                break
+            ahead.take(token)
+            masks.append(ahead._mask())
+        return masks + [None] * (1 + len(drafts) - len(masks))
+
+    def _fork(self) -> "Guide":
+        fork = copy(self)
+        fork._matcher = self._matcher and self._matcher.deep_copy()
+        return fork
+
+    def _mask(self) -> Mask | None:
+        mask, barred = self._grammar_mask(), self._bad_words.endings(self._recent)
+        if not barred:
+            return mask
+        words = self._vocab // 32 + 1
+        bits = ~np.zeros(words, np.uint32) if mask is None else np.resize(mask.view(np.uint32), words)
+        rest = self._with(bits, barred, allowed=False)
+        if not rest.any():
+            raise RequestError(
+                "the reply must go on with a token that the checkpoint's `bad_words_ids` forbid"
+            )
+        return rest
+
+    def _grammar_mask(self) -> Mask | None:
+        end, budget, matcher = (
+            self._constraint.reasoning_end,
+            self._constraint.reasoning_budget,
+            self._matcher,
+        )
+        words = self._vocab // 32 + 1
+        if self._reasoning and end is not None and budget is not None and self._length >= budget:
+            return self._with(np.zeros(words, np.uint32), (end,), allowed=True)
+        if matcher is None:
+            return None
+        if self._reasoning:
+            return self._with(~np.zeros(words, np.uint32), self._constraint.stop_tokens, allowed=False)
+        bits = np.resize(np.frombuffer(matcher.compute_bitmask(), np.uint32), words)
+        if matcher.is_error():
+            raise RequestError(f"the grammar cannot be followed: {matcher.get_error().splitlines()[0]}")
+        forced = matcher.compute_ff_tokens()[:1] if np.count_nonzero(bits) == 1 else []
+        if forced and not matcher.validate_tokens(forced):
+            # The text ahead spells an added token, such as <think>, which a grammar matches only by its id.
+            # Writing its first byte alone makes the rest ordinary text.
+            first_byte = self._guides.byte_tokens(matcher.compute_ff_bytes()[:1])
+            bits[:] = 0
+            self._with(bits, first_byte, allowed=True)
+        self._with(bits, (self._guides.end,), allowed=False)
+        mask = self._with(bits, self._constraint.stop_tokens, allowed=matcher.is_accepting())
+        if not mask.any():
+            raise RequestError("the grammar allows none of the model's tokens here")
+        return mask
+
+    def _with(self, bits: NDArray[np.uint32], tokens: tuple[int, ...], allowed: bool) -> Mask:
+        for token in tokens:
+            bit = np.uint32(1 << token % 32)
+            bits[token // 32] = bits[token // 32] | bit if allowed else bits[token // 32] & ~bit
+        bits[self._vocab // 32] &= (1 << self._vocab % 32) - 1
+        return bits[: -(-self._vocab // 32)].view(np.int32)

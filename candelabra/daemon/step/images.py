@@ -1,0 +1,53 @@
+"""A step's images: run the tower on those that are new, and lay their embeddings out for its tokens."""
+
+import torch
+
+from candelabra.comm.messages import ImageChunk
+from candelabra.daemon.step.pending_step import Part
+from candelabra.models.vision import CHUNK, Overlay, Tower
+from candelabra.ops.interface import Ops
+
+
+class Images:
+    """The tower keeps only its last image. The scheduler knows which, and sends the pixels of any other."""
+
+    def __init__(self, ops: Ops, tower: Tower, image_tokens: int, step_tokens: int) -> None:
+        self._ops, self._tower = ops, tower
+        tower.reserve(image_tokens)
+        self._embeddings = ops.empty([step_tokens, tower.embeddings.shape[1]], ops.dtype)
+        self._index = ops.empty([step_tokens], torch.int32)
+        self.threads: int | None = None  # for the tower, where torch otherwise has fewer
+
+    def lay_out(self, image_chunks: list[ImageChunk], parts: list[Part], count: int) -> Overlay:
+        """For a step of `count` tokens."""
+        places, first = {}, 0
+        for part in parts:
+            places[part.row.index] = part, first - part.start  # from a position to a token of the step
+            first += len(part.tokens) + len(part.drafts)
+        index = torch.full([count], -1, dtype=torch.int32)
+        for chunk in image_chunks:
+            (part, offset), image = places[chunk.row], chunk.image
+            if chunk.pixels is not None:
+                side = self._tower.config.token_side
+                pixels = torch.frombuffer(bytearray(chunk.pixels), dtype=torch.uint8)
+                self._encode(pixels.view(image.rows * side, image.columns * side, 3))
+            start, end = max(image.start, part.start), min(image.end, part.start + len(part.tokens))
+            own = slice(start + offset, end + offset)
+            self._embeddings[own] = self._tower.embeddings[start - image.start : end - image.start]
+            index[own] = torch.arange(own.start, own.stop)
+        self._ops.write(self._index[:count], index)
+        return Overlay(self._embeddings, self._index[:count])
+
+    def dry_run(self) -> None:
+        """Let torch load the tower's kernels and take its memory."""
+        config = self._tower.config
+        tokens = min(len(self._tower.embeddings), CHUNK // config.merge**2)
+        self._encode(torch.zeros(config.token_side, tokens * config.token_side, 3, dtype=torch.uint8))
+
+    def _encode(self, pixels: torch.Tensor) -> None:
+        usual = torch.get_num_threads()
+        torch.set_num_threads(self.threads or usual)
+        try:
+            self._tower.encode(pixels)
+        finally:
+            torch.set_num_threads(usual)

@@ -1,0 +1,150 @@
+"""The second half of a step: the LM head and the sampler, a bounded number of rows at a time."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from candelabra.comm.messages import Admit, Logprobs, Sampling
+from candelabra.daemon.step.grammar_mask import Mask
+from candelabra.limits import MAX_DRAFTS, MAX_LOGIT_BIAS, MAX_LOGPROBS, NULL
+from candelabra.models.decoder import Decoder
+from candelabra.ops.interface import Program, Reading
+from candelabra.ops.operands import Picks, SamplingTables
+
+
+class Pick(NamedTuple):
+    token_index: int  # in the step
+    row: int
+    position: int  # of the token to choose
+    target: int
+    depth: int = 0
+    draft: int = 0
+    masked: int = 0
+
+
+PADDING = Pick(0, NULL, 0, 0)  # scoring changes nothing
+
+
+@dataclass
+class Answers:
+    """For each tile: how many alternatives each pick wants, its tokens, and its logprobs if any does."""
+
+    tiles: list[tuple[list[int | None], Reading, Reading | None]] = field(default_factory=list)
+
+    def done(self) -> bool:
+        return self.tiles[-1][1].done()
+
+    def read(self) -> tuple[list[int], list[Logprobs | None]]:
+        tokens: list[int] = []
+        logprobs: list[Logprobs | None] = []
+        for counts, chosen, scores in self.tiles:
+            answers = chosen.values()
+            tokens += [answer[0] for answer in answers]
+            if scores is None:
+                logprobs += [None] * len(counts)
+                continue
+            for n, ids, values in zip(counts, answers, scores.values(), strict=True):
+                top = list(zip(ids, values, strict=True))[1 : 1 + (n or 0)]
+                logprobs.append(None if n is None else Logprobs(values[0], top))
+        return tokens, logprobs
+
+
+class Sampler:
+    """Every rank samples the same tokens from the same logits, so each knows the next step's input."""
+
+    def __init__(self, model: Decoder, hidden: Tensor, rows: int) -> None:
+        self._model, self._ops, self._hidden = model, model.ops, hidden
+        ops, vocab = self._ops, model.config.vocab
+        self.tables = SamplingTables(
+            floats=ops.empty([rows, 6], torch.float32),
+            ints=ops.empty([rows, 4], torch.int64),
+            bias_tokens=ops.empty([rows, MAX_LOGIT_BIAS], torch.int32),
+            bias_values=ops.empty([rows, MAX_LOGIT_BIAS], torch.float32),
+            seen=ops.empty([rows, vocab], torch.int32),
+            last_tokens=ops.empty([1 + MAX_DRAFTS, rows], torch.int32).zero_(),
+            accepted=ops.empty([rows], torch.int32).zero_(),
+        )
+        self.buckets = sorted({ops.bucket(count + 1) for count in range(ops.logit_rows)})
+        self._asked = ops.empty([len(Pick._fields) * self.buckets[-1]], torch.int32)
+        self._masks = ops.empty([self.buckets[-1], -(-vocab // 32)], torch.int32)
+        self._tokens = ops.empty([self.buckets[-1], 1 + MAX_LOGPROBS], torch.int32)
+        self._logprobs = ops.empty([self.buckets[-1], 1 + MAX_LOGPROBS], torch.float32)
+        self._alternatives: list[int | None] = [None] * rows
+        self._programs: dict[int, Program] = {}
+        self.admit(Admit(NULL, NULL, Sampling(), [], []))
+
+    def admit(self, admit: Admit) -> None:
+        s, row = admit.sampling, admit.row
+        self._alternatives[row] = s.logprobs
+        write_settings(self._model, self.tables, row, s)
+        if s.penalised:
+            counts = torch.tensor(admit.reply, dtype=torch.int32).bincount(minlength=self._model.config.vocab)
+            seen = 2 * counts.int()
+            seen[torch.tensor(admit.prompt)] |= 1
+            self._ops.write(self.tables.seen[row], seen)
+
+    def run(self, picks: list[Pick], masks: dict[int, Mask]) -> Answers:
+        """`masks` are by the pick's `token_index`."""
+        ops, answers = self._ops, Answers()
+        for tile in self._tiles(picks):
+            for index, pick in enumerate(tile):
+                if pick.masked:
+                    ops.write(self._masks[index], torch.from_numpy(masks[pick.token_index]))
+            self.program(self._stage(tile))()
+            counts = [self._alternatives[pick.row] for pick in tile]
+            logprobs = ops.read(self._logprobs[: len(tile)]) if counts.count(None) < len(tile) else None
+            answers.tiles.append((counts, ops.read(self._tokens[: len(tile)]), logprobs))
+        if not picks:  # a chunk in mid-prompt is done only once the device has come this far
+            answers.tiles.append(([], ops.read(self._tokens[:0]), None))
+        return answers
+
+    def program(self, bucket: int) -> Program:
+        if bucket not in self._programs:
+            self._programs[bucket] = self._ops.record(partial(self._sample, bucket))
+        return self._programs[bucket]
+
+    def dry_run_program(self, count: int) -> Program:
+        return partial(self._sample, self._stage([PADDING] * min(count, self._ops.logit_rows)))
+
+    def _tiles(self, picks: list[Pick]) -> Iterator[list[Pick]]:
+        """A token and its drafts stay together."""
+        first = 0
+        while first < len(picks):
+            end = first + self._ops.logit_rows
+            end -= picks[end].depth if end < len(picks) else 0
+            yield picks[first:end]
+            first = end
+
+    def _stage(self, picks: list[Pick]) -> int:
+        bucket = self._ops.bucket(len(picks))
+        columns = list(zip(*picks, *[PADDING] * (bucket - len(picks)), strict=True))
+        self._ops.write(self._columns(bucket), torch.tensor(columns, dtype=torch.int32))
+        return bucket
+
+    def _columns(self, count: int) -> Tensor:  # [a Pick's fields, count]
+        return self._asked[: len(Pick._fields) * count].view(-1, count)
+
+    def _sample(self, count: int) -> None:
+        index, rows, positions, targets, depths, drafts, masked = self._columns(count)
+        x = self._ops.buffer("picked", count, self._hidden.shape[1])
+        self._ops.gather(x, self._hidden, index)
+        answers = self._tokens[:count], self._logprobs[:count]
+        picks = Picks(rows, positions, targets, *answers, depths, drafts, masked, self._masks)
+        self._ops.sample(self._model.logits(x, self._model.head), self.tables, picks)
+
+
+def write_settings(model: Decoder, tables: SamplingTables, row: int, s: Sampling) -> None:
+    penalties = s.presence_penalty, s.frequency_penalty, s.repetition_penalty
+    entries: list[tuple[Tensor, list[float]]] = [
+        (tables.floats, [s.temperature, s.top_p, s.min_p, *penalties]),
+        (tables.ints, [s.seed, s.top_k, -1 if s.logprobs is None else s.logprobs, len(s.logit_bias)]),
+        (tables.bias_tokens, list(s.logit_bias)),
+        (tables.bias_values, list(s.logit_bias.values())),
+    ]
+    for table, values in entries:
+        if values:
+            model.ops.write(table[row, : len(values)], torch.tensor(values, dtype=table.dtype))

@@ -1,0 +1,1 @@
+"""The parts that families build their layers from."""

@@ -1,0 +1,59 @@
+"""What a layer needs to load its shard."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from candelabra.models.config import ModelConfig
+from candelabra.models.weights.isq import quantize
+from candelabra.models.weights.sharding import split
+from candelabra.models.weights.source import Source
+from candelabra.models.weights.stored import Index, Stored
+from candelabra.ops.interface import Ops
+from candelabra.ops.operands import Matrix
+from candelabra.ops.weight import Weight
+from candelabra.settings import Isq
+
+
+@dataclass
+class Loader:
+    config: ModelConfig
+    source: Source
+    ops: Ops
+    rank: int = 0
+    ranks: int = 1
+    isq: Isq | None = None
+    weight_bytes: int = 0  # of the matrices packed so far
+
+    def share(self, total: int, what: str, unit: int = 1) -> range:
+        return split(total, self.rank, self.ranks, what, unit)
+
+    def pack(self, *parts: Weight, exact: bool = False) -> Matrix:
+        """`exact` exempts the matrix from in-situ quantization."""
+        weights = [
+            quantize(part, self.isq, self.ops.device) if self.isq and not exact else part for part in parts
+        ]
+        self.weight_bytes += sum(weight.nbytes for weight in weights)
+        matrix = self.ops.pack(weights)
+        self.source.release()
+        return matrix
+
+    def inputs(self, stored: Stored, columns: Index) -> Weight:
+        """A shard whose outputs the ranks will add up, so only one of them keeps the bias."""
+        weight = stored.columns(columns)
+        return weight.replace(bias=None) if self.rank else weight
+
+    def cache_scale(self, attention: str, part: str) -> float:
+        """What an fp8 cache divides keys ("k") or values ("v") by. Each tool has its own name for it."""
+        if self.ops.kv_dtype == torch.float8_e4m3fn:
+            for name in f"{part}_proj.{part}_scale", f"{part}_scale", "kv_scale":
+                if self.source.has(f"{attention}.{name}"):
+                    scale = float(self.source.tensor(f"{attention}.{name}"))
+                    return scale if 0 < scale < math.inf else 1.0  # else it was never calibrated
+        return 1.0
+
+    def norm(self, module: str, width: int, scale: float = 1.0) -> Tensor:
+        weight = self.source.tensor(f"{module}.weight", width)
+        return self.ops.upload((weight + self.config.family.norm_offset) * scale)

@@ -1,0 +1,89 @@
+"""One life of the ranks: start them, listen to them, notice when one fails, and end them all."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Callable
+from typing import NoReturn
+
+from candelabra.comm.channel import MainEnd
+from candelabra.comm.messages import Fault, Heartbeat, Ready, Step, StepResult
+from candelabra.runtime.ranks.launcher import Ranks
+from candelabra.runtime.ranks.progress import Tracker
+from candelabra.runtime.ranks.watchdog import TICK, RankFailure, Watch
+
+log = logging.getLogger("candelabra")
+
+
+class Supervisor:
+    def __init__(self, ranks: Ranks, watch: Watch) -> None:
+        self._ranks, self._watch, self._count = ranks, watch, len(watch.heartbeats)
+        self._channel = MainEnd(self._count)
+
+    async def run(
+        self, on_ready: Callable[[list[Ready]], None], on_result: Callable[[StepResult], None]
+    ) -> None:
+        """Runs until a rank fails, and raises its cause."""
+        await self._ranks.start(self._channel, self._on_wait)
+        self._watch.reset()
+        with contextlib.closing(Tracker(self._count)) as tracker:
+            jobs = self._listen(tracker, on_ready, on_result), self._look()
+            tasks = [asyncio.create_task(job) for job in jobs]
+            try:
+                await asyncio.gather(*tasks)
+            finally:
+                for task in tasks:
+                    task.cancel()
+
+    def send(self, step: Step) -> None:
+        self._channel.send(step)
+        self._watch.sent(step)
+
+    async def close(self) -> None:
+        self._channel.close()
+        await self._ranks.close()
+
+    def _on_wait(self, rank: int) -> None:
+        self._watch.heartbeats[rank] = Heartbeat("waiting for a node", 0, 0, 0)
+
+    async def _listen(
+        self,
+        tracker: Tracker,
+        on_ready: Callable[[list[Ready]], None],
+        on_result: Callable[[StepResult], None],
+    ) -> NoReturn:
+        ready: dict[int, Ready] = {}
+        while True:
+            rank, report = await self._channel.receive()
+            if isinstance(report, StepResult):
+                self._watch.done()
+                on_result(report)
+                await asyncio.sleep(0)  # while results are waiting, `receive` lets nothing else run
+            elif isinstance(report, Fault):
+                await self._blame(rank, report)
+            elif isinstance(report, Heartbeat):
+                if self._watch.hear(rank, report) and rank not in ready:
+                    tracker.update(rank, report)
+            else:
+                ready[rank] = report
+                self._watch.hear(rank, report.heartbeat)
+                tracker.update(rank, report.heartbeat)
+                if len(ready) == self._count:
+                    tracker.close()
+                    for line in tracker.timings():
+                        log.info("%s", line)
+                    self._ranks.on_ready()
+                    on_ready([ready[rank] for rank in sorted(ready)])
+
+    async def _blame(self, rank: int, fault: Fault) -> NoReturn:
+        """A rank that died is the cause of what the others report, and its death may show a moment later."""
+        if fault.trace:
+            log.debug("%s", fault.trace)
+            await asyncio.sleep(2 * TICK * (self._count > 1))
+        self._watch.check_alive(self._ranks.vitals())
+        raise RankFailure(rank, fault.cause)
+
+    async def _look(self) -> NoReturn:
+        while True:
+            await asyncio.sleep(TICK)
+            self._watch.tick(self._ranks.vitals())

@@ -1,0 +1,163 @@
+"""Decide that a rank has failed. Time is counted in ticks, so a machine that was suspended loses no rank."""
+
+import logging
+from collections import deque
+from typing import NamedTuple, get_args
+
+from candelabra.comm.messages import Heartbeat, Phase, Step
+from candelabra.errors import CandelabraError
+from candelabra.limits import CONNECTING, CONNECTING_ADVICE, SLOW_CONNECTING
+
+log = logging.getLogger("candelabra")
+TICK = 0.25  # seconds, as are all limits here
+SILENCE = 5  # without a heartbeat or any work from a rank that is serving
+LONG_SILENCE = 120  # a library that is loading or computing may hold up the heartbeat's thread
+STALLED_START = 1800  # in which no rank loads a byte or enters a phase
+FIRST_STEP = 600
+ANY_STEP, MARGIN = 10, 20  # later steps get the one, plus the other times what their work should take
+GRAMMAR = 120  # more, for a step that compiles one
+TOWER_TOKENS = 4  # of text, that cost no less than the vision tower does for one token of an image
+PHASES = get_args(Phase)
+
+
+class RankFailure(CandelabraError):
+    """Starting the ranks again may cure it."""
+
+    def __init__(self, rank: int, cause: str) -> None:
+        super().__init__(f"rank {rank}: {cause}")
+        self.rank, self.cause = rank, cause
+
+
+class Vitals(NamedTuple):
+    """What the system says of a rank's process."""
+
+    cpu: float = 0  # seconds so far
+    stopped: bool = False
+    ended: str = ""  # how, if it is gone
+
+
+class Work(NamedTuple):
+    """What a step's cost grows with."""
+
+    tokens: int
+    attention: int
+    logits: int
+
+
+class Sent(NamedTuple):
+    """A step in flight."""
+
+    number: int
+    text: Work  # the tower says nothing of the decoder's pace, so only this is remembered
+    work: Work
+    grammar: bool
+
+
+class Pace:
+    """How long a step may take, judged by earlier ones."""
+
+    def __init__(self) -> None:
+        self._known: list[tuple[Work, float]] = []  # the largest step and the last, with their seconds
+
+    def note(self, work: Work, seconds: float) -> None:
+        step = work, seconds
+        self._known = [max([step, *self._known[:1]], key=lambda known: known[0].tokens), step]
+
+    def allow(self, work: Work) -> float:
+        # A cost grows no faster than the measure that grew most.
+        bounds = (
+            seconds * max(1, *(new / old for new, old in zip(work, known, strict=True)))
+            for known, seconds in self._known
+        )
+        return ANY_STEP + MARGIN * min(bounds) if self._known else FIRST_STEP * max(1, work.tokens / 4096)
+
+
+class Watch:
+    def __init__(self, ranks: int) -> None:
+        self._ranks, self._pace = ranks, Pace()
+        self._patience = 1  # doubles with each stall in a row, in case the machine has only become slow
+        self.reset()
+
+    def reset(self) -> None:
+        """For new ranks."""
+        self.heartbeats = [Heartbeat("starting", 0, 0, 0) for _ in range(self._ranks)]
+        self.silence = [0.0] * self._ranks
+        self._frozen, self._cpu = [0.0] * self._ranks, [0.0] * self._ranks
+        self._connecting = self._stalled = self._waited = 0.0
+        self._steps: deque[Sent] = deque()
+
+    def hear(self, rank: int, beat: Heartbeat) -> bool:
+        """False if a later one has overtaken it, as they come on two sockets."""
+        last = self.heartbeats[rank]
+        self.silence[rank] = self._frozen[rank] = 0
+        if PHASES.index(beat.phase) < PHASES.index(last.phase):
+            return False
+        if (beat.phase, beat.loaded) != (last.phase, last.loaded) or beat.phase == "downloading":
+            self._stalled = 0
+        self.heartbeats[rank] = beat
+        return True
+
+    def sent(self, step: Step) -> None:
+        tokens = attention = logits = 0
+        for advance in step.advances:
+            tokens += len(advance.tokens)
+            attention += len(advance.tokens) * (1024 + advance.start)
+            logits += len(advance.targets)
+        grammar = any(admit.sampling.constraint for admit in step.admits)
+        text = Work(tokens, attention, max(1, logits))
+        for chunk in step.image_chunks:
+            size = TOWER_TOKENS * chunk.image.rows * chunk.image.columns * (chunk.pixels is not None)
+            tokens, attention = tokens + size, attention + size * (1024 + size)
+        self._steps.append(Sent(step.number, text, Work(tokens, attention, text.logits), grammar))
+
+    def done(self) -> None:
+        # MARGIN times the addition is the tick that the count may be short by.
+        self._pace.note(self._steps.popleft().text, self._waited + TICK / MARGIN)
+        self._waited, self._patience = 0, 1
+
+    def check_alive(self, vitals: list[Vitals]) -> None:
+        for rank, process in enumerate(vitals):
+            if process.ended:
+                raise RankFailure(rank, f"while {self.heartbeats[rank].phase}, {process.ended}")
+
+    def tick(self, vitals: list[Vitals]) -> None:
+        """Raises if a limit has passed."""
+        self.check_alive(vitals)
+        for rank, process in enumerate(vitals):
+            self._check_silence(rank, process)
+        self._check_start()
+        if self._steps:
+            self._check_step()
+
+    def _check_silence(self, rank: int, process: Vitals) -> None:
+        self.silence[rank] += TICK
+        if process.stopped or (self.heartbeats[rank].phase == "serving" and process.cpu == self._cpu[rank]):
+            self._frozen[rank] += TICK
+        self._cpu[rank] = process.cpu
+        if self._frozen[rank] > SILENCE or self.silence[rank] > LONG_SILENCE:
+            why = "stopped" if process.stopped else "frozen or out of reach"
+            raise RankFailure(rank, f"no heartbeat for {self.silence[rank]:.0f} s: its process is {why}")
+
+    def _check_start(self) -> None:
+        phases = [beat.phase for beat in self.heartbeats]
+        behind = min(phases, key=PHASES.index)
+        self._connecting += TICK * (behind == "connecting")
+        self._stalled += TICK * (behind != "serving")
+        if behind == "connecting" and self._connecting == SLOW_CONNECTING:
+            log.warning("the first all-reduce is slow, and gets %d s. %s", CONNECTING, CONNECTING_ADVICE)
+        if self._connecting > CONNECTING:
+            cause = f"the first all-reduce did not return in {CONNECTING} s. {CONNECTING_ADVICE}"
+            raise RankFailure(phases.index(behind), cause)
+        if self._stalled > STALLED_START:
+            raise RankFailure(phases.index(behind), f"no progress for {STALLED_START} s while {behind}")
+
+    def _check_step(self) -> None:
+        self._waited += TICK
+        number, _, work, grammar = self._steps[0]
+        if self._waited > self._pace.allow(work) * self._patience + GRAMMAR * grammar:
+            self._patience *= 2
+            rank = min(range(self._ranks), key=lambda rank: self.heartbeats[rank].step)
+            who = "it, or a rank that it waits for," if self._ranks > 1 else "it"
+            raise RankFailure(
+                rank, f"step {number} made no progress for {self._waited:.0f} s: {who} is stuck"
+            )

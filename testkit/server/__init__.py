@@ -1,0 +1,1 @@
+"""Run the server, or one rank of it, for a test or a benchmark."""

@@ -1,0 +1,1 @@
+"""Small checkpoints, and the oracles for them."""

@@ -1,0 +1,71 @@
+"""Whatever the requests, the ranks have each image when they need it, and everyone gets through."""
+
+from collections import deque
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from candelabra.comm.messages import Capacity, Image
+from candelabra.runtime.request import Picture, Request
+from candelabra.runtime.scheduling.scheduler import Scheduler
+from tests.runtime.rank import VOCAB, Rank, reply_to
+
+PAD = VOCAB - 1
+
+
+@st.composite
+def requests(draw):
+    prompt, images = [], []
+    for _ in range(draw(st.integers(0, 3))):
+        prompt += [0] * draw(st.integers(0, 3))
+        rows, columns, shade = draw(st.tuples(st.integers(1, 2), st.sampled_from([1, 9]), st.integers(0, 1)))
+        pixels = bytes([1, rows, columns, shade, 0])
+        images.append(
+            (Image(len(prompt), rows, columns), Picture(pixels, rows, columns, int.from_bytes(pixels)))
+        )
+        prompt += [PAD] * (rows * columns)
+    marks = tuple(draw(st.lists(st.integers(1, 40), max_size=2)))
+    return Request(
+        prompt=[*prompt, 1], images=tuple(images), marks=marks, max_tokens=draw(st.integers(1, 30))
+    )
+
+
+@given(
+    st.lists(requests(), max_size=6),
+    st.integers(4, 30),
+    st.integers(6, 30),
+    st.sampled_from([0, 6]),
+    st.integers(0, 60),
+)
+def test_every_token_of_an_image_gets_that_image(asked, budget, pages, slots, failure):
+    capacity = Capacity(VOCAB, 96, 4, budget, pages, slots, image_tokens=18)
+    scheduler, rank, held, encodings = Scheduler(capacity), Rank(capacity), None, 0
+    waiting, seqs = deque(asked), []
+    for tick in range(2000):
+        if waiting:
+            seqs.append(scheduler.add(waiting.popleft()))
+        if tick == failure:
+            scheduler.rewind()
+            scheduler.resize(capacity)
+            rank, held, encodings = Rank(capacity), None, 0
+        while step := scheduler.schedule():
+            seen = {}
+            for chunk in step.image_chunks:
+                held, encodings = chunk.pixels or held, encodings + bool(chunk.pixels)
+                seen[chunk.row, chunk.image] = held
+            owners = {seq.row: seq for seq in scheduler.running}
+            assert seen == {
+                (advance.row, image): picture.pixels
+                for advance in step.advances
+                for image, picture in owners[advance.row].request.images
+                if advance.start < image.end and image.start < advance.start + len(advance.tokens)
+            }
+            rank.run(step)
+        if rank.results:
+            scheduler.complete(rank.results.popleft())
+        elif not waiting:
+            break
+    for seq in seqs:
+        assert seq.tokens[len(seq.request.prompt) :] == reply_to(seq.request, capacity.max_model_len)
+    if not scheduler.preemptions and failure > tick:
+        assert encodings <= sum(len(request.images) for request in asked)
