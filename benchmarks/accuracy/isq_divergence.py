@@ -12,6 +12,7 @@ import torch
 from tokenizers import Tokenizer
 
 from candelabra import hub
+from candelabra.arithmetic import ceil_div
 from candelabra.daemon.platforms.host import usable_cores
 from candelabra.limits import PAGE
 from candelabra.models.cache import Cache
@@ -26,7 +27,7 @@ LENGTH = 256  # tokens of each
 
 
 def logprobs(model, tokens):  # -> [T, vocab]
-    ops, count, pages = model.ops, len(tokens), -(-len(tokens) // PAGE)
+    ops, count, pages = model.ops, len(tokens), ceil_div(len(tokens), PAGE)
 
     def ints(values):
         return torch.tensor(list(values), dtype=torch.int32)

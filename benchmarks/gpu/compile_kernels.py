@@ -19,6 +19,7 @@ from rich.console import Console
 from rich.table import Table
 from torch import Tensor
 
+from candelabra.arithmetic import ceil_div
 from candelabra.errors import CandelabraError
 from candelabra.limits import PAGE
 from candelabra.ops.cuda import attention, delta, rows
@@ -139,7 +140,9 @@ def tabulate(results: dict[str, dict[Kernel, Usage]]) -> Table:
     for name in sorted({kernel.name for usages in results.values() for kernel in usages}):
         variants = [[u for kernel, u in usages.items() if kernel.name == name] for usages in results.values()]
         most = (Usage(*map(max, zip(*usages, strict=True))) for usages in variants)
-        cells = (f"{u.registers}/{-(-u.shared // 1024)}" + f" +{u.spilled}" * (u.spilled > 0) for u in most)
+        cells = (
+            f"{u.registers}/{ceil_div(u.shared, 1024)}" + f" +{u.spilled}" * (u.spilled > 0) for u in most
+        )
         table.add_row(name, str(len(variants[0])), *cells)
     return table
 

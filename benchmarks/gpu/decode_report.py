@@ -19,6 +19,7 @@ from rich.console import Console
 from rich.table import Table
 from torch import Tensor
 
+from candelabra.arithmetic import ceil_div
 from candelabra.comm.collectives import Alone
 from candelabra.errors import CandelabraError
 from candelabra.limits import MAX_LOGIT_BIAS, MAX_LOGPROBS, PAGE
@@ -182,7 +183,7 @@ def measure(
     with gpu.count() as counted:
         step()
 
-    launches, splits = [], -(-context // (PAGE * ops.tuning.split_pages))
+    launches, splits = [], ceil_div(context, PAGE * ops.tuning.split_pages)
     for counts, grid in zip(counted, notes.grids, strict=True):
         idle = max(grid[0] - splits, 0) * prod(grid[1:]) if counts.name == "attention_decode" else 0
         launches.append(Launch(counts, prod(grid), prod(grid) - idle))

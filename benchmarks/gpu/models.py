@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.gpu.configs import DENSE, MOE
+from candelabra.arithmetic import ceil_div
 from candelabra.comm.collectives import Alone
 from candelabra.limits import PAGE
 from candelabra.models.cache import Cache
@@ -47,7 +48,7 @@ class Steps:
 
     def __init__(self, model, sequences, context):
         self.model, self.ops = model, model.ops
-        pages = -(-context // PAGE)
+        pages = ceil_div(context, PAGE)
         self.cache = Cache(self.ops, model.cache_entries, sequences * pages, sequences)
         for layer in self.cache.layers:
             for tensor in layer:

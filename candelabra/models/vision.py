@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from candelabra.arithmetic import ceil_div
 from candelabra.comm.collectives import Collectives
 from candelabra.models.config import VisionConfig
 from candelabra.models.weights.loader import Loader
@@ -177,7 +178,7 @@ class _Reader:
         self._dtype = load.ops.dtype if load.ops.dtype.itemsize == 2 else torch.bfloat16
 
     def share(self, total: int, unit: int = 1) -> range:
-        units, load = -(-total // unit), self._load
+        units, load = ceil_div(total, unit), self._load
         return range(*(min(total, units * r // load.ranks * unit) for r in (load.rank, load.rank + 1)))
 
     def keep(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:

@@ -5,6 +5,7 @@ import json
 import torch
 from safetensors.torch import save_file
 
+from candelabra.arithmetic import ceil_div
 from candelabra.comm.collectives import Alone
 from candelabra.models.config import read_config
 from candelabra.models.decoder import Decoder
@@ -56,7 +57,7 @@ def load_model(load, drafts=0):
 
 def random_matrix(*shape):
     """Rows and runs of columns differ in size, so that a scale from the wrong place shows."""
-    runs = torch.rand(-(-shape[-1] // 16)).repeat_interleave(16)[: shape[-1]] + 0.3
+    runs = torch.rand(ceil_div(shape[-1], 16)).repeat_interleave(16)[: shape[-1]] + 0.3
     return torch.randn(shape) * (torch.rand(*shape[:-1], 1) + 0.3) * runs * 0.03
 
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from candelabra.arithmetic import ceil_div
 from candelabra.comm.messages import Capacity
 from candelabra.errors import CandelabraError
 from candelabra.limits import PAGE
@@ -39,7 +40,7 @@ def desired_limits(settings: Settings, vocab: int, context: int, seqs: int, toke
     tokens = settings.max_num_batched_tokens or max(tokens, seqs)
     spare = SPARE if settings.prefix_cache else 1
     return Capacity(
-        vocab, context, seqs, tokens, pages=max(seqs, spare) * -(-context // PAGE), slots=spare * seqs
+        vocab, context, seqs, tokens, pages=max(seqs, spare) * ceil_div(context, PAGE), slots=spare * seqs
     )
 
 
@@ -49,7 +50,7 @@ def fit(settings: Settings, wished: Capacity, costs: Costs, budget: int) -> Capa
     --cache-memory replaces the budget.
     """
     shortest = PAGE if settings.cache_memory else min(wished.max_model_len, LEAST_CONTEXT)
-    least = -(-(settings.max_model_len or shortest) // PAGE) * costs.page
+    least = ceil_div(settings.max_model_len or shortest, PAGE) * costs.page
     smallest = least + costs.page + 2 * costs.slot
     budget = settings.cache_memory or max(budget, smallest)
     for_entries = budget - costs.page - costs.slot  # the null entries take room too

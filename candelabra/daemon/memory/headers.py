@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from candelabra.arithmetic import ceil_div
 from candelabra.models.config import ModelConfig
 from candelabra.models.weights.generated import Generated, Scheme, declared_scheme
 from candelabra.models.weights.source import Files
@@ -81,5 +82,5 @@ def read_shapes(folder: Path, config: ModelConfig) -> Generated:
 
 def _scheme(kind: Kind, columns: int, groups: int, declared: int, zeros: bool = False) -> Scheme:
     """Only the declared size of a group can say that the last one is short."""
-    fits = declared > 0 and -(-columns // declared) == groups
-    return Scheme(kind, declared if fits else -(-columns // max(groups, 1)), zeros)
+    fits = declared > 0 and ceil_div(columns, declared) == groups
+    return Scheme(kind, declared if fits else ceil_div(columns, max(groups, 1)), zeros)

@@ -7,6 +7,7 @@ import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 from numpy.typing import NDArray
 
+from candelabra.arithmetic import ceil_div
 from candelabra.comm.messages import Constraint
 from candelabra.daemon.step.bad_words import BadWords
 from candelabra.daemon.step.grammar_tokenizer import lossless
@@ -126,4 +127,4 @@ class Guide:
             bit = np.uint32(1 << token % 32)
             bits[token // 32] = bits[token // 32] | bit if allowed else bits[token // 32] & ~bit
         bits[self._vocab // 32] &= (1 << self._vocab % 32) - 1
-        return bits[: -(-self._vocab // 32)].view(np.int32)
+        return bits[: ceil_div(self._vocab, 32)].view(np.int32)

@@ -11,6 +11,7 @@ from functools import lru_cache, partial
 import torch
 from torch import Tensor
 
+from candelabra.arithmetic import ceil_div
 from candelabra.comm.messages import LAST_SAMPLED, SAMPLE, Capacity, Step, StepResult
 from candelabra.daemon.speculation.mtp import Drafter
 from candelabra.daemon.speculation.ngram import Lookup, Odds
@@ -47,7 +48,7 @@ class Runner:
 
         self._hidden = ops.empty([tokens, model.config.hidden], ops.dtype)
         # A dry run runs in the null row, and may be longer than the context.
-        pages = -(-max(limits.max_model_len, tokens) // PAGE)
+        pages = ceil_div(max(limits.max_model_len, tokens), PAGE)
         self._page_table = ops.empty([rows, pages], torch.int32).zero_()
         self._slots = ops.empty([rows], torch.int32).zero_()
         self.sampler = Sampler(model, self._hidden, rows)

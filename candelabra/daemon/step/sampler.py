@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from candelabra.arithmetic import ceil_div
 from candelabra.comm.messages import Admit, Logprobs, Sampling
 from candelabra.daemon.step.grammar_mask import Mask
 from candelabra.limits import MAX_DRAFTS, MAX_LOGIT_BIAS, MAX_LOGPROBS, NULL
@@ -70,7 +71,7 @@ class Sampler:
         )
         self.buckets = sorted({ops.bucket(count + 1) for count in range(ops.logit_rows)})
         self._asked = ops.empty([len(Pick._fields) * self.buckets[-1]], torch.int32)
-        self._masks = ops.empty([self.buckets[-1], -(-vocab // 32)], torch.int32)
+        self._masks = ops.empty([self.buckets[-1], ceil_div(vocab, 32)], torch.int32)
         self._tokens = ops.empty([self.buckets[-1], 1 + MAX_LOGPROBS], torch.int32)
         self._logprobs = ops.empty([self.buckets[-1], 1 + MAX_LOGPROBS], torch.float32)
         self._alternatives: list[int | None] = [None] * rows

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from candelabra.arithmetic import ceil_div
 from candelabra.errors import CandelabraError
 from candelabra.models.config import ModelConfig
 from candelabra.models.weights import formats
@@ -85,7 +86,7 @@ class Generated:
         if kind == "plain":
             weight = Weight(kind, empty(columns, dtype=dtype))
         else:
-            groups = -(-columns // group)
+            groups = ceil_div(columns, group)
             weight = Weight(
                 kind,
                 codes=empty(columns * BITS[kind] // 32, dtype=torch.int32),

@@ -1,5 +1,6 @@
 """Which heads, columns and vocabulary rows each rank holds. Shards need not be equal."""
 
+from candelabra.arithmetic import ceil_div
 from candelabra.errors import CandelabraError
 
 
@@ -10,7 +11,7 @@ def split(total: int, rank: int, ranks: int, what: str, unit: int = 1) -> range:
     while total // unit < ranks:
         unit //= 2
     units = total // unit
-    start, stop = (-(-units * r // ranks) * unit for r in (rank, rank + 1))
+    start, stop = (ceil_div(units * r, ranks) * unit for r in (rank, rank + 1))
     return range(start, total if rank == ranks - 1 else stop)
 
 
@@ -32,7 +33,7 @@ def attention_heads(heads: int, kv_heads: int, rank: int, ranks: int) -> tuple[r
 
 def vocabulary(vocab: int, rank: int, ranks: int) -> tuple[range, int]:
     """This rank's tokens, and the common width to which the ranks' logits are padded."""
-    width = -(-vocab // (16 * ranks)) * 16
+    width = ceil_div(vocab, 16 * ranks) * 16
     if width * (ranks - 1) >= vocab:
         raise CandelabraError(f"{ranks} ranks cannot share the model's {vocab} tokens: use fewer ranks")
     return range(rank * width, min(vocab, (rank + 1) * width)), width

@@ -17,6 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from candelabra.arithmetic import ceil_div
 from candelabra.errors import CandelabraError
 from candelabra.files import refuse_lfs_pointer
 
@@ -108,7 +109,7 @@ class TensorFile:
         for name, entry in self.entries.items():
             if name.startswith(prefix):
                 start, stop = (self.start + max(0, offset) for offset in entry.data_offsets)
-                found.update(range(start // BLOCK, -(-stop // BLOCK)))
+                found.update(range(start // BLOCK, ceil_div(stop, BLOCK)))
         return sorted(found)
 
     def read_ahead(self, prefix: str, part: int, parts: int) -> None:

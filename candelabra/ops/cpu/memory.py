@@ -7,6 +7,8 @@ import mmap
 import torch
 from torch import Tensor
 
+from candelabra.arithmetic import ceil_div
+
 BLOCK = 256 << 20  # address space only; a page costs memory once it is touched
 LINE = 64
 
@@ -22,7 +24,7 @@ class Arena:
             return _map(size)
         if size > len(self._rest):
             self._rest = _map(BLOCK)
-        piece, self._rest = self._rest[:size], self._rest[-(-size // LINE) * LINE :]
+        piece, self._rest = self._rest[:size], self._rest[ceil_div(size, LINE) * LINE :]
         return piece
 
 

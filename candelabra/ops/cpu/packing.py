@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from candelabra.arithmetic import ceil_div
 from candelabra.ops.cpu.program import Words
 from candelabra.ops.weight import Weight
 
@@ -50,6 +51,6 @@ def _narrowest(codes: Tensor) -> Tensor:
 def _tiles(ops: "CpuOps", x: Tensor, flip: int = 0) -> Tensor:  # [..., N, K] -> [stack, tiles, K, TILE]
     x = x if x.dim() == 3 else x[None]
     stack, rows, columns = x.shape
-    out = ops.empty([stack, -(-rows // TILE), columns, TILE], x.dtype)
+    out = ops.empty([stack, ceil_div(rows, TILE), columns, TILE], x.dtype)
     ops.call("pack", out, x.data_ptr(), x.element_size(), flip, x.shape, x.stride())
     return out

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from candelabra.arithmetic import ceil_div
 from candelabra.errors import CandelabraError
 from candelabra.limits import NULL, PAGE
 from candelabra.ops.cuda.signature import Argument
@@ -40,10 +41,10 @@ def attention(
     group, singles = layer.heads // layer.kv_heads, batch.singles
 
     if singles:
-        tiles = layer.kv_heads * -(-group // TILE_HEADS)
+        tiles = layer.kv_heads * ceil_div(group, TILE_HEADS)
         # Enough splits for one sequence to fill the card, whatever the batch: they decide how sums round.
-        splits = -(-ops.gpu.multiprocessors // tiles)
-        blocks = min(splits, -(-WAVES * ops.gpu.multiprocessors // (tiles * singles)))
+        splits = ceil_div(ops.gpu.multiprocessors, tiles)
+        blocks = min(splits, ceil_div(WAVES * ops.gpu.multiprocessors, tiles * singles))
         shape = singles, tiles, splits, TILE_HEADS
         means = ops.buffer("attention means", *shape, layer.dim)
         log_weights = ops.buffer("attention log weights", *shape, dtype=torch.float32)
@@ -59,7 +60,7 @@ def attention(
         rows = 128 if (128 + 2 * keys) * row_bytes <= ops.gpu.shared_limit else 64
         defines |= {"WARPS": rows // 16, "KEYS": keys}
         ops.launch(file, "attention_store", defines, len(qkv) - singles, 256, singles, *inputs, *transform)
-        grid = -(-batch.longest * group // rows), layer.kv_heads, sequences
+        grid = ceil_div(batch.longest * group, rows), layer.kv_heads, sequences
         arguments = out, batch.starts[singles:], *inputs, *softmax
         shared = (rows + 2 * keys) * row_bytes
         ops.launch(file, "attention_prefill", defines, grid, 2 * rows, *arguments, shared=shared)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from candelabra.arithmetic import ceil_div
 from candelabra.errors import CandelabraError
 from candelabra.ops.cuda import attention, delta, experts, matmul, packing, rows, sampling
 from candelabra.ops.cuda.driver import Device
@@ -77,7 +78,7 @@ class CudaOps(Ops):
             self.is_recording = False
 
     def bucket(self, count: int) -> int:
-        return 1 << (count - 1).bit_length() if 0 < count <= 16 else -(-count // 16) * 16
+        return 1 << (count - 1).bit_length() if 0 < count <= 16 else ceil_div(count, 16) * 16
 
     def embed(self, out: Tensor, table: Matrix, first: int, scale: float, batch: Batch) -> None:
         rows.embed(self, out, table, first, scale, batch)

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from candelabra.arithmetic import ceil_div
 from candelabra.errors import CandelabraError
 from candelabra.limits import MAX_DRAFTS, NULL
 from candelabra.ops.operands import Batch, DeltaNet
@@ -39,7 +40,7 @@ def delta_net(
 
     if singles:
         most = 0 if batch.depths is None else MAX_DRAFTS
-        fewest = -(-singles // (1 + most))  # of the tokens that are real: the blocks of drafts are idle
+        fewest = ceil_div(singles, 1 + most)  # of the tokens that are real: the blocks of drafts are idle
         slices = _slices(layer.dim, heads * fewest, ops.gpu.multiprocessors)
         grid, shared = (slices, heads, singles), 4 * (1 + 2 * most) * (2 * layer.dim + layer.dim // slices)
         unnormed = ops.buffer("delta unnormed", singles, heads, layer.dim, dtype=torch.float32)
@@ -53,11 +54,11 @@ def delta_net(
         mixed = ops.buffer("delta mixed", len(x), layer.conv.shape[1])
         recipes = ops.buffer("delta recipes", len(x), heads, RECIPE_BYTES, dtype=torch.uint8)
         chunks = mixed, recipes, batch.starts[singles:], *inputs
-        grid = -(-batch.longest // CHUNK), layer.key_heads, sequences
+        grid = ceil_div(batch.longest, CHUNK), layer.key_heads, sequences
         ops.launch(file, "delta_prepare", defines, grid, THREADS, *chunks, *weights, window, *tables)
         grid = layer.dim // SCAN_ROWS, heads, sequences
         ops.launch(file, "delta_scan", defines, grid, THREADS, out, *chunks, window, state, *tables)
-        grid = len(x) - singles, -(-32 * heads // THREADS), 1
+        grid = len(x) - singles, ceil_div(32 * heads, THREADS), 1
         ops.launch(file, "delta_finish", defines, grid, THREADS, out, singles, *inputs, *norm)
 
 

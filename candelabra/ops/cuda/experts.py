@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor
 
+from candelabra.arithmetic import ceil_div
 from candelabra.errors import CandelabraError
 from candelabra.ops.cuda import matmul
 from candelabra.ops.cuda.matmul import DECODE_TOKENS, DecodeGrid, Routes, capacity, defines
@@ -164,7 +165,7 @@ def _batch(ops: CudaOps, out: Tensor, x: Tensor, moe: Moe, routing: Routing) -> 
     (tokens, columns), pairs, size = out.shape, routing.chosen.numel(), capacity(len(x))
     variant = defines(ops)
     matmul.linear(ops, routing.logits, x, moe.router)
-    ops.launch("batch_route.cu", "choose_experts", variant, -(-tokens // 4), 128, *routing, tokens)
+    ops.launch("batch_route.cu", "choose_experts", variant, ceil_div(tokens, 4), 128, *routing, tokens)
 
     most = min(pairs, pairs // matmul.BATCH_TOKENS + moe.count)  # each expert may leave a group partly empty
     groups = ops.buffer("moe.groups", most, 2 + size, dtype=torch.int32)

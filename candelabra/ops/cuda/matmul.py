@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor
 
+from candelabra.arithmetic import ceil_div
 from candelabra.ops.cuda.compiler import Define, Variant
 from candelabra.ops.cuda.launcher import Kernel
 from candelabra.ops.cuda.packing import CHUNK, TILE, Packed
@@ -134,7 +135,7 @@ def decode_grid(ops: CudaOps, part: Packed, gated: bool, experts: int = 1, besid
         if experts * part.tiles < 2 * tiles * wanted:
             break
         tiles *= 2
-    strips = -(-part.tiles // tiles)
+    strips = ceil_div(part.tiles, tiles)
     splits = 1
     while beside + experts * strips * splits < wanted and 2 * splits * DECODE_WARPS <= part.chunks * tiles:
         splits *= 2
@@ -160,12 +161,12 @@ def defines(ops: CudaOps, **others: Define) -> dict[str, Define]:
 
 def elementwise_grid(rows: int, width: int) -> tuple[int, int]:
     """For blocks of 128 threads that make 8 outputs each."""
-    return rows, -(-width // 1024)
+    return rows, ceil_div(width, 1024)
 
 
 def _multiply(ops: CudaOps, out: Tensor, x: Tensor, part: Packed, routes: Routes | None, gated: bool) -> None:
     tokens, experts = routes.chosen.shape if routes else (len(x), 1)
-    groups = len(routes.groups) if routes else -(-tokens // capacity(tokens))
+    groups = len(routes.groups) if routes else ceil_div(tokens, capacity(tokens))
     inputs = x, tokens, routes.groups if routes else None, len(out) // len(x)
     arguments = *output_arguments(ops, out, part, gated), *part.arguments, *inputs
     if tokens <= DECODE_TOKENS:
@@ -173,7 +174,7 @@ def _multiply(ops: CudaOps, out: Tensor, x: Tensor, part: Packed, routes: Routes
         variant, grid = defines(ops, FORM=part.form, TOKENS=capacity(tokens)), (strips, splits, groups)
         ops.launch("decode_matmul.cu", "decode_matmul", variant, grid, 32 * DECODE_WARPS, *arguments, tiles)
         return
-    strips = -(-part.tiles // BATCH_TILES)
+    strips = ceil_div(part.tiles, BATCH_TILES)
     # Split K up to two blocks a multiprocessor, while each has enough chunks to repay its partial sums.
     splits = max(1, min(2 * ops.gpu.multiprocessors // (strips * groups), part.chunks // 4, 8))
     # Leave shared memory for a second block. Before sm_80 copies are not asynchronous, so depth buys nothing.
@@ -234,10 +235,10 @@ def _plain_slabs(ops: CudaOps, part: Packed, expert: int) -> Iterator[tuple[int,
         yield 0, part.codes if part.codes.dim() == 2 else part.codes[expert]
         return
     columns, variant = part.chunks * CHUNK, defines(ops, FORM=part.form)
-    slabs = -(-part.tiles * TILE * columns // UNPACKED)
-    size = -(-part.tiles // slabs)  # all alike: a thin last one would leave most of the card idle
+    slabs = ceil_div(part.tiles * TILE * columns, UNPACKED)
+    size = ceil_div(part.tiles, slabs)  # all alike: a thin last one would leave most of the card idle
     for first in range(0, part.tiles, size):
-        grid = min(size, part.tiles - first), -(-part.chunks // 4)
+        grid = min(size, part.tiles - first), ceil_div(part.chunks, 4)
         slab = ops.buffer("matmul.unpacked", grid[0] * TILE, columns)
         arguments = slab, *part.arguments, expert * part.tiles + first
         ops.launch("unpack_weights.cu", "unpack_weights", variant, grid, 128, *arguments)

@@ -8,6 +8,7 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
+from candelabra.arithmetic import ceil_div
 from candelabra.ops.cuda.driver import Device
 from candelabra.ops.cuda.signature import Argument
 from candelabra.ops.fp16_range import check_range
@@ -78,7 +79,7 @@ class Packed:
     @cached_property
     def arguments(self) -> tuple[Argument, ...]:
         """What a kernel declares as MATRIX_PARAMETERS."""
-        groups, reciprocal = -(-self.chunks * CHUNK // self.group), -(-(1 << 32) // self.group)
+        groups, reciprocal = ceil_div(self.chunks * CHUNK, self.group), ceil_div(1 << 32, self.group)
         mask = -1 if self.bytes is not None and self.bytes.dim() > 1 else 0
         tensors = self.codes, self.scales, self.bytes, mask, self.gain
         return list(FORMS.values()).index(self.form), *tensors, self.tiles, self.chunks, groups, reciprocal
@@ -122,7 +123,7 @@ def _pack_run(device: Device, dtype: torch.dtype, run: list[Weight]) -> Packed:
         return Packed("plain", rows, columns, join("codes", dtype, columns), **tensors)
 
     bits, group = first.bits, columns if first.group == first.columns else first.group
-    groups = -(-columns // group)
+    groups = ceil_div(columns, group)
     codes = _reorder(join("codes", torch.int32, columns * bits // 32), lambda t: _by_lane(t, bits))
     if first.kind != "fp4":
         tensors["scales"] = _reorder(join("scales", torch.float16, groups), _by_group)
@@ -153,4 +154,4 @@ def _by_group(values: Tensor) -> Tensor:  # -> [tiles, groups, g, r]
 
 
 def _round_up(count: int, unit: int) -> int:
-    return -(-count // unit) * unit
+    return ceil_div(count, unit) * unit

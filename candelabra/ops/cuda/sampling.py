@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from candelabra.arithmetic import ceil_div
 from candelabra.limits import MAX_LOGIT_BIAS, MAX_LOGPROBS, NULL
 from candelabra.ops.operands import REJECTED, Picks, SamplingTables
 
@@ -26,8 +27,8 @@ CONSTANTS = {
 def sample(ops: "CudaOps", logits: Tensor, tables: SamplingTables, picks: Picks) -> None:
     (_, count, shard), vocab = logits.shape, tables.seen.shape[1]
     segment = _segment(vocab)
-    segments = -(-vocab // segment)
-    defines, grid = CONSTANTS | {"SEGMENT": segment}, (-(-32 * segments // THREADS), count)
+    segments = ceil_div(vocab, segment)
+    defines, grid = CONSTANTS | {"SEGMENT": segment}, (ceil_div(32 * segments, THREADS), count)
 
     adjusted = ops.buffer("sample adjusted", count, segments, segment, dtype=torch.float32)
     summaries = ops.buffer("sample summaries", count, MAX_SEGMENTS, SUMMARY_BYTES, dtype=torch.uint8)
@@ -52,4 +53,4 @@ def add_accepted(ops: "CudaOps", values: Tensor, rows: Tensor, tables: SamplingT
 
 
 def _segment(vocab: int) -> int:
-    return 256 * -(-vocab // (256 * MAX_SEGMENTS))
+    return 256 * ceil_div(vocab, 256 * MAX_SEGMENTS)

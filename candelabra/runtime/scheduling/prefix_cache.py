@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from math import log2
 from operator import attrgetter
 
+from candelabra.arithmetic import ceil_div
 from candelabra.limits import PAGE
 
 Tokens = tuple[int, ...]
@@ -83,7 +84,7 @@ class PrefixCache:
             path.append(child)
             shared += common
         length, slot = self._last_snapshot(path, tokens, shared) if self._slots else (shared, None)
-        return Hit(length, path[1 : 1 + -(-length // PAGE)], slot, shared)
+        return Hit(length, path[1 : 1 + ceil_div(length, PAGE)], slot, shared)
 
     def hold(self, pages: list[Page]) -> None:
         for page in pages:

@@ -7,6 +7,7 @@ from collections import deque
 from itertools import islice
 from typing import NamedTuple
 
+from candelabra.arithmetic import ceil_div
 from candelabra.comm.messages import NOT_FINITE, SAMPLE, Advance, Capacity, Step, StepResult
 from candelabra.limits import NULL, PAGE
 from candelabra.runtime.request import Output, Request
@@ -210,7 +211,7 @@ class Scheduler:
         seq.leader = None
         hit = cache.find(seq.tokens, seq.reusable)
         whole = hit.pages[: hit.length // PAGE]
-        needed = -(-len(seq.tokens) // PAGE) - sum(page.holders > 0 for page in whole)
+        needed = ceil_div(len(seq.tokens), PAGE) - sum(page.holders > 0 for page in whole)
         if needed + len(self.running) > cache.spare_pages:  # those running will soon want a page each
             return False
 

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from candelabra.arithmetic import ceil_div
 from candelabra.errors import CandelabraError
 from candelabra.models.weights.formats.gptq import settings_for
 from candelabra.models.weights.formats.module import Module
@@ -36,7 +37,7 @@ def read(module: Module, config: dict[str, Any]) -> Stored:
         """Repack only the words under this view of `codes`."""
         word, row = divmod(int(view.storage_offset()), rows)
         height, width = view.shape[-2:]
-        own = words[..., 8 * word : 8 * (word + width), row // 8 : -(-(row + height) // 8)]
+        own = words[..., 8 * word : 8 * (word + width), row // 8 : ceil_div(row + height, 8)]
         return _repack(module.fetch(own)).mT[..., row % 8 : row % 8 + height, :]
 
     codes = torch.empty(*module.stack, columns // 8, rows, dtype=torch.int32, device="meta").mT

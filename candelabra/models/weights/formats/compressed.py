@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from candelabra.arithmetic import ceil_div
 from candelabra.errors import CandelabraError
 from candelabra.models.weights.formats.groups import act_order
 from candelabra.models.weights.formats.module import Module
@@ -38,5 +39,5 @@ def _zero_points(module: Module, bits: int, scales: Tensor) -> Tensor:
     if module.dtype(name) == torch.int8:
         signed = grid(module, name, [torch.int8])
         return (signed.int() + (1 << bits - 1)).to(torch.uint8).expand_as(scales)
-    words = module.tensor(name, -(-module.rows * bits // 32), scales.shape[-1], dtypes=[torch.int32])
+    words = module.tensor(name, ceil_div(module.rows * bits, 32), scales.shape[-1], dtypes=[torch.int32])
     return unpack_fields(words.mT, bits)[..., : module.rows].mT

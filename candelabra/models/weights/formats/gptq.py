@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from candelabra.arithmetic import ceil_div
 from candelabra.errors import CandelabraError
 from candelabra.models.weights.formats import auto_round
 from candelabra.models.weights.formats.groups import act_order
@@ -50,7 +51,7 @@ def read(module: Module, config: dict[str, Any]) -> Stored:
         )
     scales, gain = narrowed(module.tensor("scales", None, rows).mT)
     count = scales.shape[-1]
-    zeros = module.tensor("qzeros", count, -(-rows * bits // 32), dtypes=[torch.int32])
+    zeros = module.tensor("qzeros", count, ceil_div(rows * bits, 32), dtypes=[torch.int32])
     points = _zero_points(zeros, bits, settings, name)
     points = None if points is None else points[..., :rows].mT
     weight = Weight("int4" if bits == 4 else "int8", words.mT, scales, points, gain=gain)

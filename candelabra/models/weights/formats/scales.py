@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from candelabra.arithmetic import ceil_div
 from candelabra.errors import CandelabraError
 from candelabra.models.weights.formats.module import FLOATS, Module
 
@@ -30,7 +31,7 @@ def narrowed(scales: Tensor) -> tuple[Tensor, Tensor | None]:
 
 def group_size(name: str, length: int, count: int, declared: object = 0) -> int:
     """The size of `count` groups that cover `length`. Only a declared size may leave the last one short."""
-    if isinstance(declared, int) and declared > 0 and -(-length // declared) == count:
+    if isinstance(declared, int) and declared > 0 and ceil_div(length, declared) == count:
         return min(declared, length)
     if length % count:
         raise CandelabraError(f"{name} has {count} scales for {length} weights, which fits no group size")
