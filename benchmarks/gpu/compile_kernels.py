@@ -45,10 +45,10 @@ class Survey(Launcher):
         super().__init__(device)
         self.shared: dict[Kernel, int] = defaultdict(int)
 
-    def __call__(self, *arguments: Any, shared: int = 0) -> None:
+    def __call__(self, *launch: Any, shared_bytes: int = 0, **arguments: Any) -> None:
         with self.dry() as kernels:
-            super().__call__(*arguments, shared=shared)
-        self.shared[kernels[0]] = max(self.shared[kernels[0]], shared)
+            super().__call__(*launch, shared_bytes=shared_bytes, **arguments)
+        self.shared[kernels[0]] = max(self.shared[kernels[0]], shared_bytes)
 
     @property
     def is_dry(self) -> bool:

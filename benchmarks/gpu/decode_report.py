@@ -69,9 +69,11 @@ class GridNotes(Launcher):
         super().__init__(device)
         self.grids: list[tuple[int, ...]] = []
 
-    def __call__(self, file: str, name: str, defines: Any, grid: Any, *rest: Any, shared: int = 0) -> None:
+    def __call__(
+        self, file: str, name: str, defines: Any, grid: Any, block: Any, /, **arguments: Any
+    ) -> None:
         self.grids.append((grid,) if isinstance(grid, int) else grid)
-        super().__call__(file, name, defines, grid, *rest, shared=shared)
+        super().__call__(file, name, defines, grid, block, **arguments)
 
 
 class FirstRank(Alone):

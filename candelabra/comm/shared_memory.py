@@ -3,6 +3,7 @@
 import mmap
 import os
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,6 +14,18 @@ from candelabra.ops.cpu.backend import CpuOps
 ROOM = 1 << 17  # floats in one rank's mailbox
 HEADER = 64  # bytes of the barrier's counter
 SPIN = 100  # microseconds to wait for the others before sleeping
+
+
+class _Group(NamedTuple):
+    """The kernels' `Group`."""
+
+    arrivals: Tensor
+    mailboxes: Tensor
+    rounds: Tensor
+    rank: int
+    size: int
+    room: int
+    spin: int
 
 
 class SharedMemory:
@@ -30,18 +43,11 @@ class SharedMemory:
                     f"no {length >> 20} MiB of shared memory in {directory}: {error}"
                 ) from None
             shared = torch.frombuffer(mmap.mmap(file.fileno(), length), dtype=torch.uint8)
-        self._group = (
-            shared,
-            shared[HEADER:],
-            torch.zeros(1, dtype=torch.int32),
-            rank,
-            size,
-            ROOM,
-            0 if crowded else SPIN,
-        )
+        rounds = torch.zeros(1, dtype=torch.int32)
+        self._group = _Group(shared, shared[HEADER:], rounds, rank, size, ROOM, 0 if crowded else SPIN)
 
     def all_reduce(self, x: Tensor) -> None:
-        self._ops.call("all_reduce", self._group, x, x.numel())
+        self._ops.call("all_reduce", group=self._group, x=x, count=x.numel())
 
     def all_gather(self, x: Tensor) -> None:
-        self._ops.call("all_gather", self._group, x, x[self.rank], x[0].numel())
+        self._ops.call("all_gather", group=self._group, out=x, x=x[self.rank], count=x[0].numel())

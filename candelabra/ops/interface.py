@@ -13,7 +13,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from candelabra.ops.operands import Attention, Batch, DeltaNet, Matrix, Mlp, Moe, Picks, SamplingTables
+from candelabra.ops.operands import (
+    Attention,
+    Batch,
+    DeltaNet,
+    Matrix,
+    Mlp,
+    Moe,
+    Picks,
+    Routing,
+    SamplingTables,
+)
 from candelabra.ops.weight import Weight
 
 Program = Callable[[], None]
@@ -23,7 +33,7 @@ class AddNorm(NamedTuple):
     """What `add_norm` takes after `out`."""
 
     residual: Tensor
-    update: Tensor
+    update: Tensor | None
     scale: float
     weight: Tensor
     eps: float
@@ -51,6 +61,8 @@ class Reading:
 
 
 class Ops(ABC):
+    """One backend: the memory of a device, and the kernels that run on it."""
+
     description: str
     device = torch.device("cpu")
     dtype = torch.float32  # of activations and of the convolution window
@@ -89,6 +101,10 @@ class Ops(ABC):
         if key not in self._buffers or self._buffers[key].numel() < size:
             self._buffers[key] = self.empty([size], key[1])
         return self._buffers[key][:size].view(shape)
+
+    def routing_buffers(self, tokens: int, top_k: int) -> Routing:
+        chosen = self.buffer("moe.chosen", tokens, top_k, dtype=torch.int32)
+        return Routing(chosen, self.buffer("moe.weights", tokens, top_k + 1, dtype=torch.float32))
 
     @abstractmethod
     def pack(self, parts: Sequence[Weight]) -> Matrix:
@@ -129,11 +145,21 @@ class Ops(ABC):
         """out [T, H] = mlp(x [T, H])."""
 
     @abstractmethod
-    def moe(self, out: Tensor, x: Tensor, moe: Moe) -> None:
+    def route(self, routing: Routing, x: Tensor, moe: Moe) -> None:
+        """Choose and weigh the experts of each token of x [T, H]."""
+
+    @abstractmethod
+    def experts(self, out: Tensor, x: Tensor, routing: Routing, moe: Moe) -> None:
         """out [T, H] = the weighted sum of each token's experts on x [T, H]."""
 
+    def moe(self, out: Tensor, x: Tensor, moe: Moe) -> None:
+        """`route`, then `experts`. A backend may fuse them."""
+        routing = self.routing_buffers(len(x), moe.top_k)
+        self.route(routing, x, moe)
+        self.experts(out, x, routing, moe)
+
     def add_norm_moe(self, out: Tensor, x: Tensor, norm: AddNorm, moe: Moe) -> None:
-        """These two ops, which a backend may join if no bit changes. `out` may be the norm's update."""
+        """`add_norm` into x, then `moe`, fused if that changes no bit. `out` may be the norm's update."""
         self.add_norm(x, *norm)
         self.moe(out, x, moe)
 

@@ -2,9 +2,13 @@
 
 Every tensor lives on the backend's device, and integers are int32 unless marked. A recorded step freezes
 the Python numbers here and the tensors' addresses; whatever changes between steps is inside a tensor.
+
+The kernels declare structs of the same names, in `cpu/csrc/operands.h` and `cuda/kernels/operands.cuh`.
+`structs.py` fills those by name, from the fields and properties here, and refuses one that lacks a field.
 """
 
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import Any
 
 from torch import Tensor
@@ -36,6 +40,22 @@ class Batch:
     # Images move the rotation away from the position: frequency i turns by position + shifts[i % 3].
     shifts: Tensor | None = None  # [3, T]
 
+    @property
+    def token_count(self) -> int:
+        return self.tokens.shape[0]
+
+    @property
+    def sequence_count(self) -> int:
+        return self.starts.shape[0] - 1
+
+    @property
+    def row_count(self) -> int:
+        return self.slots.shape[0]
+
+    @property
+    def table_width(self) -> int:
+        return self.page_table.shape[1]
+
 
 @dataclass(frozen=True)
 class Attention:
@@ -57,6 +77,11 @@ class Attention:
     v_scale: float = 1.0
     first: int = 0  # no query sees an earlier position than this, but for its own
 
+    @property
+    def frequency_count(self) -> int:
+        """It is 0 for a layer without rope."""
+        return self.frequencies.shape[0]
+
 
 @dataclass(frozen=True)
 class DeltaNet:
@@ -72,23 +97,48 @@ class DeltaNet:
     eps: float = 1e-6
 
 
+class Activation(IntEnum):
+    SILU = 0
+    GELU_TANH = 1  # GELU in its tanh approximation
+
+
 @dataclass(frozen=True)
 class Mlp:
-    """down(silu(gate x) * up x), or a stack of such experts."""
+    """down(activation(gate x) * up x), or a stack of such experts."""
 
     gate_up: Matrix  # pack([gate, up])
     down: Matrix
     width: int  # the outputs of gate
+    activation: Activation = Activation.SILU
+
+
+class Score(IntEnum):
+    """How a router's logits become the experts' weights."""
+
+    SOFTMAX = 0
+    SIGMOID = 1
 
 
 @dataclass(frozen=True)
 class Moe:
-    router: Matrix  # plain weights: a row for each expert, then one for the shared expert if there is one
+    """A mixture of experts: each token goes through its `top_k` best, and through the shared one."""
+
+    router: Matrix  # plain weights: a row for each expert, then one for the shared expert if that is gated
     experts: Mlp
     count: int
     top_k: int  # of equal logits, the lower expert wins
-    renormalize: bool  # the softmax is over the chosen experts, not over all
-    shared: Mlp | None = None  # weighted by the sigmoid of its router row
+    renormalize: bool  # the chosen experts' weights are scaled to add up to 1
+    shared: Mlp | None = None
+    score: Score = Score.SOFTMAX
+    shared_gated: bool = True  # the shared expert's weight is the sigmoid of its router row, and otherwise 1
+
+
+@dataclass(frozen=True)
+class Routing:
+    """What `route` decides, and `experts` carries out."""
+
+    chosen: Tensor  # [T, top_k]: each token's experts, the best first
+    weights: Tensor  # [T, top_k + 1] fp32: theirs, then the shared expert's
 
 
 @dataclass(frozen=True)
@@ -102,6 +152,14 @@ class SamplingTables:
     seen: Tensor  # [rows, vocab]: 2 * (count in the reply) + (is in the prompt); kept only under a penalty
     last_tokens: Tensor  # [..., rows]: `sample` writes the first line
     accepted: Tensor | None = None  # [rows]: the depth of the last token sampled
+
+    @property
+    def row_count(self) -> int:
+        return self.floats.shape[0]
+
+    @property
+    def vocab(self) -> int:
+        return self.seen.shape[1]
 
 
 @dataclass(frozen=True)

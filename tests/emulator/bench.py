@@ -1,5 +1,6 @@
 """Run a kernel that is written inside a test."""
 
+import re
 import tempfile
 from pathlib import Path
 
@@ -16,7 +17,10 @@ class Bench:
         self.launcher = Launcher(self.device)
 
     def launch(self, name, grid, block, *args, shared=0):
-        self.launcher(str(self.path), name, {}, grid, block, *args, shared=shared)
+        """These kernels are a line or two, so their arguments go by position."""
+        parameters = re.search(rf"\b{name}\((.*?)\)", self.path.read_text())[1]
+        arguments = dict(zip(re.findall(r"(\w+)(?:,|$)", parameters), args, strict=True))
+        self.launcher(str(self.path), name, {}, grid, block, shared_bytes=shared, **arguments)
 
     def run(self, name, grid, block, *args, shared=0):
         """Upload the tensors among `args`, launch, and return the first as the kernel left it."""

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from candelabra.ops.cuda.compiler import Binary
-from candelabra.ops.cuda.signature import Signature
+from candelabra.ops.cuda.signature import read_signature
 from testkit.emulator import Counts, Emulator, EmulatorError
 from tests.emulator.bench import Bench
 
@@ -199,7 +199,7 @@ def test_launches_that_a_driver_would_refuse(bench, name, grid, block, shared, m
 def test_what_is_unknown_is_refused(statement, message):
     ptx = f".visible .entry k() {{ .reg .b32 %r<1>; {statement} }}"
     with pytest.raises(EmulatorError, match=message):
-        Emulator(90).load(Binary(b"", ptx, ""), Signature(ptx, "k"))
+        Emulator(90).load(Binary(b"", ptx, ""), read_signature("k", "k() {}", ptx))
 
 
 def test_global_counters(bench):

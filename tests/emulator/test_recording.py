@@ -72,7 +72,7 @@ def test_recording_refuses_a_step_that(bench, x, sin):
 
 def test_recording_refuses_a_host_tensor(bench, x):
     host = x.clone()
-    with pytest.raises(CandelabraError, match="argument 0 is not in the memory of emulated sm_86"):
+    with pytest.raises(CandelabraError, match="is not in the memory of emulated sm_86"):
         bench.device.record(lambda: bench.launch("add", 1, 1, host, 1.0))
 
 

@@ -3,6 +3,8 @@
 If the emulator and our kernels shared a wrong idea of a fragment's layout, only these tests would notice.
 """
 
+from itertools import zip_longest
+
 import pytest
 import torch
 import triton
@@ -11,7 +13,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from candelabra.ops.cuda.compiler import Binary
-from candelabra.ops.cuda.signature import Signature
+from candelabra.ops.cuda.signature import read_signature
 from testkit.emulator import Emulator
 
 NAMES = {torch.float16: "*fp16", torch.bfloat16: "*bf16", torch.float32: "*fp32"}
@@ -56,9 +58,12 @@ def run(kernel, grid, tensors, **constants):
     options = {"num_warps": 4, "num_stages": 3, "enable_fp_fusion": True}
     compiled = triton.compile(source, GPUTarget("cuda", 80, 32), options)
     ptx, device = compiled.asm["ptx"], Emulator(80)
-    signature = Signature(ptx, compiled.name)
-    scratch = [None] * (len(signature.parameters) - len(tensors))  # Triton appends pointers of its own
-    packed, tensors = signature.pack([*map(device.upload, tensors), *scratch])
+    names = [
+        f"pointer_{index}" for index in range(ptx.count(".param .u64"))
+    ]  # Triton appends some of its own
+    source = f"{compiled.name}({', '.join(f'void* {name}' for name in names)}) {{}}"
+    signature, given, tensors = read_signature(compiled.name, source, ptx), map(device.upload, tensors), []
+    packed = signature.pack(dict(zip_longest(names, given)), tensors)
     device.load(Binary(b"", ptx, ""), signature)(grid, (128, 1, 1), compiled.metadata.shared, packed, tensors)
     return tensors[0], ptx
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from candelabra.ops.operands import Mlp, Moe
+from candelabra.ops.operands import Activation, Mlp, Moe, Routing, Score
 from candelabra.ops.reference.random_inputs import activations, poison, randn, weight, without_nans
 from candelabra.ops.weight import BITS, Weight, pack_fields
 from tests.ops.cases import assert_agrees, integer_floor
@@ -169,17 +169,17 @@ def mlp_weights(hidden, width, gate, up=None, down=None, **common):
     ]
 
 
-def packed(ops, weights):
+def packed(ops, weights, activation=Activation.SILU):
     gate, up, down = weights
-    return Mlp(ops.pack([gate, up]), ops.pack([down]), gate.rows)
+    return Mlp(ops.pack([gate, up]), ops.pack([down]), gate.rows, activation)
 
 
-def check_mlp(ops, tokens, hidden, weights):
+def check_mlp(ops, tokens, hidden, weights, activation=Activation.SILU):
     x = randn(tokens, hidden)
 
     def compute(ops):
         out = poison(ops, tokens, hidden)
-        ops.mlp(out, activations(ops, x), packed(ops, weights))
+        ops.mlp(out, activations(ops, x), packed(ops, weights, activation))
         return out
 
     assert_agrees(ops, compute, integer_floor(ops, *weights), stages=3)
@@ -203,6 +203,11 @@ def test_narrow_mlp_of_many_inputs(ops, form, tokens):
     check_mlp(ops, tokens, 1088, mlp_weights(1088, 48, FORMS[form], down=BF16))
 
 
+@pytest.mark.parametrize(("tokens", "width"), [(2, 64), (21, 64), (2, 72), (2, 68)])
+def test_mlp_with_gelu(ops, tokens, width):
+    check_mlp(ops, tokens, 128, mlp_weights(128, width, BF16), Activation.GELU_TANH)
+
+
 def test_mlp_at_the_27b_shape_on_8_ranks(ops):
     check_mlp(ops, 1, 5120, mlp_weights(5120, 2176, INT4))
 
@@ -216,20 +221,25 @@ def test_mlp_in_a_long_prefill(ops):
     check_mlp(ops, 1030, 128, mlp_weights(128, 48, FP8, down=FP4))
 
 
-def check_moe(ops, tokens, hidden, experts, top_k, renormalize=True, shared=None, router=None):
+def check_moe(
+    ops,
+    tokens,
+    hidden,
+    experts,
+    top_k,
+    renormalize=True,
+    shared=None,
+    router=None,
+    activation=Activation.SILU,
+    **fields,
+):
     count = len(experts[0].codes)
-    router = router or weight("bf16", count + bool(shared), hidden)
+    router = router or weight("bf16", count + (bool(shared) and fields.get("shared_gated", True)), hidden)
     x = randn(tokens, hidden)
 
     def compute(ops):
-        moe = Moe(
-            ops.pack([router]),
-            packed(ops, experts),
-            count,
-            top_k,
-            renormalize,
-            shared and packed(ops, shared),
-        )
+        routed, everyones = packed(ops, experts, activation), shared and packed(ops, shared, activation)
+        moe = Moe(ops.pack([router]), routed, count, top_k, renormalize, everyones, **fields)
         out = poison(ops, tokens, hidden)
         ops.moe(out, activations(ops, x), moe)
         return out
@@ -278,6 +288,37 @@ def test_moe_with_crowded_and_with_many_experts(ops, tokens, count, top_k):
 def test_moe_of_odd_sizes(ops, tokens):
     shared = mlp_weights(76, 20, FORMS["fp16 with bias"])
     check_moe(ops, tokens, 76, mlp_weights(76, 28, BF16, experts=5), top_k=2, shared=shared)
+
+
+@pytest.mark.parametrize("tokens", [3, 19])
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"score": Score.SIGMOID},
+        {"score": Score.SIGMOID, "renormalize": False},
+        {"shared_gated": False},
+        {"activation": Activation.GELU_TANH},
+    ],
+    ids=["sigmoid", "sigmoid as it is", "no gate", "gelu"],
+)
+def test_the_fields_of_moe(ops, tokens, fields):
+    experts, shared = mlp_weights(64, 64, BF16, experts=16), mlp_weights(64, 64, BF16)
+    check_moe(ops, tokens, 64, experts, top_k=3, shared=shared, **fields)
+
+
+@pytest.mark.parametrize("tokens", [3, 19])
+def test_route_shows_its_choice_and_experts_takes_any(ops, tokens):
+    router, experts, x = weight("bf16", 6, 64), mlp_weights(64, 64, BF16, experts=6), randn(tokens, 64)
+
+    def compute(ops):
+        moe, inputs = Moe(ops.pack([router]), packed(ops, experts), 6, 2, True), activations(ops, x)
+        routing, out = ops.routing_buffers(tokens, 2), poison(ops, tokens, 64)
+        ops.route(routing, inputs, moe)
+        assert routing.chosen.tolist() == (x @ router.dequantize().T).topk(2).indices.tolist()
+        ops.experts(out, inputs, Routing(ops.upload(5 - routing.chosen), routing.weights), moe)
+        return out
+
+    assert_agrees(ops, compute, stages=3)
 
 
 def test_moe_gives_a_tie_to_the_lower_expert(ops):

@@ -35,7 +35,7 @@ def step_inputs(steps, width):
 
 
 def attention_layer(heads, kv_heads, dim, turned=None, norms=False, **options):
-    half = (turned or dim) // 2
+    half = (dim if turned is None else turned) // 2
     if norms:
         options |= {"q_norm": 1 + randn(dim) / 4, "k_norm": 1 + randn(dim) / 4}
     return Attention(heads, kv_heads, dim, 1.5 * dim**-0.5, 1e4 ** (-torch.arange(half) / half), **options)
@@ -67,8 +67,9 @@ def check_attention(ops, layer, steps, kv_dtype=None):
         {"heads": 7, "kv_heads": 1, "dim": 64, "window": 20},
         {"heads": 20, "kv_heads": 1, "dim": 64},
         {"heads": 2, "kv_heads": 1, "dim": 256, "turned": 64, "norms": True, "gated": True},
+        {"heads": 4, "kv_heads": 1, "dim": 64, "turned": 0},
     ],
-    ids=["grouped", "normed", "windowed", "many heads on one", "gated"],
+    ids=["grouped", "normed", "windowed", "many heads on one", "gated", "without rope"],
 )
 @pytest.mark.parametrize("kv_dtype", [None, FP8], ids=["16-bit", "fp8"])
 def test_attention(ops, layer, kv_dtype):

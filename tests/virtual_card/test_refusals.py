@@ -9,12 +9,13 @@ from testkit.virtual_card import PYTHON, Cards
 from tests.virtual_card.harness import run, run_python
 
 KERNELS = """
+using i64 = long long;
 extern "C" __global__ void __launch_bounds__(64) scale(bool negate, float* x, int count, float factor) {
     __shared__ volatile float kept[64];
     kept[threadIdx.x] = negate ? -factor : factor;
     if (threadIdx.x < count) x[threadIdx.x] *= kept[threadIdx.x];
 }
-extern "C" __global__ void poke(float* x, long long at) { x[at] = 1; }
+extern "C" __global__ void poke(float* x, i64 at) { x[at] = 1; }
 """
 PRELUDE = """
 import sys, torch
@@ -27,7 +28,7 @@ gpu = open_gpu(0)
 launch, file, x = Launcher(gpu), sys.argv[1], torch.ones(4, 4, device="cuda")
 
 def scale(grid=1, block=32, shared=0, x=x):
-    launch(file, "scale", {}, grid, block, True, x, 3, 1.5, shared=shared)
+    launch(file, "scale", {}, grid, block, shared_bytes=shared, negate=True, x=x, count=3, factor=1.5)
 
 scale()
 """
@@ -113,7 +114,7 @@ def test_a_result_is_not_there_until_the_host_has_waited(kernels):
 
 def test_an_illegal_address_surfaces_late_and_stays(kernels):
     source = """
-        launch(file, "poke", {}, 1, 1, x, 1 << 30)
+        launch(file, "poke", {}, 1, 1, x=x, at=1 << 30)
         print("launched")
         for _ in range(2):
             try:

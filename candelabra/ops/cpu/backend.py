@@ -1,3 +1,5 @@
+"""The kernel interface on the CPU. The kernels are the C++ in `csrc/`."""
+
 from collections.abc import Sequence
 from math import prod
 
@@ -8,16 +10,14 @@ from candelabra.errors import CandelabraError
 from candelabra.ops.cpu.library import load
 from candelabra.ops.cpu.memory import Arena
 from candelabra.ops.cpu.packing import PackedMatrix
-from candelabra.ops.cpu.program import NativeProgram
+from candelabra.ops.cpu.program import NativeProgram, struct_layout
 from candelabra.ops.interface import Ops, Program
-from candelabra.ops.operands import Attention, Batch, DeltaNet, Mlp, Moe, Picks, SamplingTables
+from candelabra.ops.operands import Attention, Batch, DeltaNet, Mlp, Moe, Picks, Routing, SamplingTables
 from candelabra.ops.weight import Weight
-
-NO_MLP = Mlp((None, 0), (None, 0), 0)
 
 
 class CpuOps(Ops):
-    """Each op gives its arguments in the order of its kernel's struct in `csrc/`."""
+    """Each op calls one kernel, with the fields of that kernel's struct as keywords."""
 
     def __init__(self, threads: int, isa: str) -> None:
         super().__init__()
@@ -35,7 +35,7 @@ class CpuOps(Ops):
         return self._arena.take(prod(shape) * dtype.itemsize).view(dtype).view(*shape)
 
     def pack(self, parts: Sequence[Weight]) -> PackedMatrix:
-        return PackedMatrix(self, parts)
+        return PackedMatrix(self, self.call, struct_layout(self._library, "Part"), parts)
 
     def record(self, step: Program) -> Program:
         self._recording = program = NativeProgram(self._library, self._threads)
@@ -48,11 +48,11 @@ class CpuOps(Ops):
     def run(self, step: Program) -> None:
         self.record(step)()  # the pool stays awake, as it never waits for Python between kernels
 
-    def call(self, kernel: str, *arguments: object) -> None:
+    def call(self, kernel: str, **arguments: object) -> None:
         if self._recording is None:
-            self.run(lambda: self.call(kernel, *arguments))
+            self.run(lambda: self.call(kernel, **arguments))
         else:
-            self._recording.append(kernel, *arguments)
+            self._recording.append(kernel, arguments)
 
     def call_python(self, job: Program) -> None:
         """In its place among the kernels, in a replay too."""
@@ -62,22 +62,37 @@ class CpuOps(Ops):
             self._recording.pause_for(job)
 
     def embed(self, out: Tensor, table: PackedMatrix, first: int, scale: float, batch: Batch) -> None:
-        self.call("embed", out, table, first, float(scale), len(batch.slots), _sized(batch))
+        self.call("embed", out=out, table=table, first=first, scale=scale, batch=batch)
 
     def add_norm(
         self, out: Tensor, residual: Tensor, x: Tensor | None, scale: float, weight: Tensor, eps: float
     ) -> None:
-        self.call("add_norm", out, residual, x, float(scale), weight, float(eps), out.shape)
+        tokens, width = out.shape
+        self.call(
+            "add_norm",
+            out=out,
+            residual=residual,
+            x=x,
+            scale=scale,
+            weight=weight,
+            eps=eps,
+            tokens=tokens,
+            width=width,
+        )
 
     def linear(self, out: Tensor, x: Tensor, matrix: PackedMatrix) -> None:
-        self.call("linear", out, out.shape[1], x, x.shape, matrix)
+        self.call(
+            "linear", out=out, out_width=out.shape[1], x=x, tokens=len(x), width=x.shape[1], matrix=matrix
+        )
 
     def mlp(self, out: Tensor, x: Tensor, mlp: Mlp) -> None:
-        self.call("mlp", out, x, x.shape, mlp)
+        self.call("mlp", out=out, x=x, tokens=len(x), hidden=x.shape[1], mlp=mlp)
 
-    def moe(self, out: Tensor, x: Tensor, moe: Moe) -> None:
-        routed = moe.router, moe.experts, moe.count, moe.top_k, moe.renormalize
-        self.call("moe", out, x, x.shape, routed, moe.shared or NO_MLP)
+    def route(self, routing: Routing, x: Tensor, moe: Moe) -> None:
+        self.call("route", routing=routing, x=x, tokens=len(x), hidden=x.shape[1], moe=moe)
+
+    def experts(self, out: Tensor, x: Tensor, routing: Routing, moe: Moe) -> None:
+        self.call("experts", out=out, x=x, tokens=len(x), hidden=x.shape[1], routing=routing, moe=moe)
 
     def attention(self, out: Tensor, qkv: Tensor, layer: Attention, cache: Tensor, batch: Batch) -> None:
         if layer.dim % 16 or layer.dim > 512:
@@ -85,7 +100,7 @@ class CpuOps(Ops):
                 f"attention heads must be a multiple of 16 wide, up to 512, not {layer.dim}"
             )
         self.call(
-            "attention", out, qkv, layer, len(layer.frequencies), cache, cache.element_size(), _sized(batch)
+            "attention", out=out, qkv=qkv, layer=layer, cache=cache, entry_bytes=cache.itemsize, batch=batch
         )
 
     def delta_net(
@@ -100,21 +115,35 @@ class CpuOps(Ops):
     ) -> None:
         if layer.dim % 32 or layer.dim > 512:
             raise CandelabraError(f"DeltaNet heads must be a multiple of 32 wide, up to 512, not {layer.dim}")
-        self.call("delta_net", out, x, layer, window, state, pending, _sized(batch))
+        self.call(
+            "delta_net", out=out, x=x, layer=layer, window=window, state=state, pending=pending, batch=batch
+        )
 
     def gather(self, out: Tensor, x: Tensor, index: Tensor) -> None:
-        self.call("move_rows", out, None, x, index, out.shape)
+        self.call("move_rows", out=out, x=x, targets=None, sources=index, count=len(index), width=x.shape[1])
 
     def scatter(self, out: Tensor, x: Tensor, index: Tensor) -> None:
-        self.call("move_rows", out, index, x, None, x.shape)
+        self.call("move_rows", out=out, x=x, targets=index, sources=None, count=len(index), width=x.shape[1])
 
     def add_accepted(self, values: Tensor, rows: Tensor, tables: SamplingTables) -> None:
-        self.call("add_accepted", values, values.shape, rows, tables.accepted)
+        self.call(
+            "add_accepted",
+            values=values,
+            lines=len(values),
+            count=len(rows),
+            rows=rows,
+            accepted=tables.accepted,
+        )
 
     def sample(self, logits: Tensor, tables: SamplingTables, picks: Picks) -> None:
-        widths = tables.seen.shape, tables.bias_tokens.shape[1], picks.tokens.shape[1]
-        self.call("sample", logits, logits.shape[1:], widths, tables, picks)
-
-
-def _sized(batch: Batch) -> tuple[object, ...]:
-    return batch, len(batch.tokens), len(batch.starts) - 1, batch.page_table.shape[1]
+        _, count, shard = logits.shape
+        self.call(
+            "sample",
+            logits=logits,
+            count=count,
+            shard=shard,
+            tables=tables,
+            picks=picks,
+            bias_width=tables.bias_tokens.shape[1],
+            answer_width=picks.tokens.shape[1],
+        )

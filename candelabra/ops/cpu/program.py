@@ -2,70 +2,64 @@
 
 import ctypes
 import struct
-from collections.abc import Callable
-from dataclasses import fields, is_dataclass
+from collections.abc import Callable, Mapping
+from functools import cache
 
 from torch import Tensor
 
+from candelabra.ops.structs import Layout, declared_fields
 
-class Words:
-    """Values laid out as a C struct whose every field has eight bytes."""
 
-    def __init__(self, *values: object) -> None:
-        self.data = bytearray()
-        self._held: list[object] = []  # keeps alive what `data` points to
-        self.add(*values)
+class _Op(ctypes.Structure):
+    """As in `csrc/program.h`."""
 
-    def add(self, *values: object) -> None:
-        """Tuples and dataclasses are flattened in order. None is a null pointer."""
-        for value in values:
-            if isinstance(value, Tensor):
-                if not value.is_contiguous():
-                    raise ValueError("the CPU kernels take contiguous tensors")
-                self._held.append(value)
-                self.data += struct.pack("q", value.data_ptr())
-            elif isinstance(value, int | None):
-                self.data += struct.pack("q", value or 0)
-            elif isinstance(value, float):
-                self.data += struct.pack("d", value)
-            elif isinstance(value, Words):
-                self.data += value.data
-                self._held.append(value)
-            elif isinstance(value, tuple):
-                self.add(*value)
-            elif is_dataclass(value):
-                for field in fields(value):
-                    item = getattr(value, field.name)
-                    self.add(float(item) if field.type is float else item)
-            else:
-                raise TypeError(f"the CPU kernels take no {type(value).__name__}")
+    _fields_ = (("size", ctypes.c_long), ("struct_name", ctypes.c_char_p))
 
-    def __len__(self) -> int:
-        return len(self.data) // 8
+
+@cache
+def struct_layout(library: ctypes.CDLL, name: str) -> Layout:
+    """From the declaration that the library itself was built with, so a stale build cannot be misread."""
+    declaration = ctypes.c_char_p.in_dll(library, f"fields_of_{name}").value or b""
+    fields = declared_fields(declaration.decode().removeprefix("{"))
+    return Layout(name, fields, lambda inner: struct_layout(library, inner))
+
+
+@cache
+def _find_op(library: ctypes.CDLL, name: str) -> tuple[bytes, Layout]:
+    """Its address, and the layout of its arguments."""
+    op = _Op.in_dll(library, f"op_{name}")
+    layout = struct_layout(library, op.struct_name.decode())
+    if layout.size != op.size:
+        raise TypeError(f"{layout.name} has {op.size} bytes, but its declaration reads as {layout.size}")
+    return struct.pack("P", ctypes.addressof(op)), layout
 
 
 class NativeProgram:
+    """Kernels that were recorded with their arguments, and any Python that must run between them."""
+
     def __init__(self, library: ctypes.CDLL, threads: int) -> None:
         self._library, self._threads = library, threads
-        self._words = Words()
-        self._pauses: list[tuple[Words, Callable[[], None]]] = []  # each after its kernels
+        self._calls = bytearray()  # since the last pause
+        self._pauses: list[tuple[bytes, Callable[[], None]]] = []  # each after its calls
+        self._tensors: list[Tensor] = []  # keeps alive what the calls point to
 
-    def append(self, name: str, *arguments: object) -> None:
-        op = ctypes.c_long.in_dll(self._library, f"op_{name}")
-        words = Words(*arguments)
-        if len(words) != op.value:
-            raise TypeError(f"the CPU kernel {name} takes {op.value} words, not {len(words)}: rebuild it")
-        self._words.add(ctypes.addressof(op), words)
+    def append(self, name: str, arguments: Mapping[str, object]) -> None:
+        address, layout = _find_op(self._library, name)
+        tensors: list[Tensor] = []
+        self._calls += address + layout.pack(arguments, tensors)
+        if not all(tensor.is_contiguous() for tensor in tensors):
+            raise ValueError(f"the CPU kernel {name} takes contiguous tensors")
+        self._tensors += tensors
 
     def pause_for(self, job: Callable[[], None]) -> None:
-        self._pauses.append((self._words, job))
-        self._words = Words()
+        self._pauses.append((bytes(self._calls), job))
+        self._calls = bytearray()
 
     def __call__(self) -> None:
-        for words, job in self._pauses:
-            self._run(words)
+        for calls, job in self._pauses:
+            self._run(calls)
             job()
-        self._run(self._words)
+        self._run(bytes(self._calls))
 
-    def _run(self, words: Words) -> None:
-        self._library.run_program(bytes(words.data), len(words), self._threads)
+    def _run(self, calls: bytes) -> None:
+        self._library.run_program(calls, len(calls) // 8, self._threads)

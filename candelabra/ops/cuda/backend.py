@@ -5,21 +5,27 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from candelabra.arithmetic import ceil_div
+from candelabra.arithmetic import round_up
 from candelabra.errors import CandelabraError
-from candelabra.ops.cuda import attention, delta, experts, matmul, packing, rows, sampling
+from candelabra.ops.cuda import attention, delta, experts, fused_experts, matmul, packing, rows, sampling
+from candelabra.ops.cuda.context import CudaContext
 from candelabra.ops.cuda.driver import Device
-from candelabra.ops.cuda.launcher import Launcher
-from candelabra.ops.cuda.paths import Path
-from candelabra.ops.cuda.tuning import Tuning
-from candelabra.ops.interface import AddNorm, Ops, Program
-from candelabra.ops.operands import Attention, Batch, DeltaNet, Matrix, Mlp, Moe, Picks, SamplingTables
+from candelabra.ops.interface import AddNorm, Program
+from candelabra.ops.operands import (
+    Attention,
+    Batch,
+    DeltaNet,
+    Matrix,
+    Mlp,
+    Moe,
+    Picks,
+    Routing,
+    SamplingTables,
+)
 from candelabra.ops.weight import Weight
 
-COUNTERS = 1 << 16
 
-
-class CudaOps(Ops):
+class CudaOps(CudaContext):
     """No op reads a tensor on the host, so all of them also run in the launcher's dry mode on `meta`."""
 
     asynchronous = True
@@ -28,37 +34,20 @@ class CudaOps(Ops):
     warm_up_tokens = (1, matmul.DECODE_TOKENS, matmul.DECODE_TOKENS + 1)
 
     def __init__(self, device: Device, dtype: torch.dtype | None = None, graphs: bool = True) -> None:
-        super().__init__()
         usable = [torch.bfloat16, torch.float16] if device.arch >= 80 else [torch.float16]
         if dtype and dtype not in usable:
             names = " or ".join(map(_name, usable))
             raise CandelabraError(
                 f"{device.name} (sm_{device.arch}) computes in {names}, not in {_name(dtype)}"
             )
-        self.gpu = device
-        self.launch = Launcher(device)
-        self.device = device.torch_device
-        self.dtype = self.kv_dtype = dtype or usable[0]
+        super().__init__(device, dtype or usable[0])
         self.description = f"{device.name} (sm_{device.arch}), {_name(self.dtype)}"
         self.graphs = graphs
-        self.tuning = Tuning()
-        self.avoided: frozenset[Path] = frozenset()  # those that the self-check found wrong
-        self.is_recording = False
-        self._counters = device.empty([COUNTERS], torch.int32).zero_()
         # cuBLAS, like our kernels, is to keep its partial sums in fp32.
         torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
         torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
         # The vision tower's `grid_sample` would load cuDNN, which is large and which nothing else needs.
         torch.backends.cudnn.enabled = False
-
-    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        return self.gpu.empty(shape, dtype)
-
-    def counters(self, count: int) -> Tensor:
-        """Where blocks count their arrivals. They are zero, and a kernel must leave them so."""
-        if count > COUNTERS:
-            raise CandelabraError("too many sequences in one step for the GPU kernels: allow fewer at a time")
-        return self._counters
 
     def pack(self, parts: Sequence[Weight]) -> list[packing.Packed]:
         """One `Packed` for each run of parts that one kernel can multiply.
@@ -78,7 +67,8 @@ class CudaOps(Ops):
             self.is_recording = False
 
     def bucket(self, count: int) -> int:
-        return 1 << (count - 1).bit_length() if 0 < count <= 16 else ceil_div(count, 16) * 16
+        """A power of two up to 16, and a multiple of 16 from there."""
+        return 1 << (count - 1).bit_length() if 0 < count <= 16 else round_up(count, 16)
 
     def embed(self, out: Tensor, table: Matrix, first: int, scale: float, batch: Batch) -> None:
         rows.embed(self, out, table, first, scale, batch)
@@ -94,11 +84,23 @@ class CudaOps(Ops):
     def mlp(self, out: Tensor, x: Tensor, mlp: Mlp) -> None:
         matmul.mlp(self, out, x, mlp)
 
+    def route(self, routing: Routing, x: Tensor, moe: Moe) -> None:
+        experts.route(self, routing, x, moe)
+
+    def experts(self, out: Tensor, x: Tensor, routing: Routing, moe: Moe) -> None:
+        experts.experts(self, out, x, routing, moe)
+
     def moe(self, out: Tensor, x: Tensor, moe: Moe) -> None:
-        experts.moe(self, out, x, moe)
+        if fused_experts.suits(self, x, moe):
+            fused_experts.moe(self, out, x, moe)
+        else:
+            super().moe(out, x, moe)
 
     def add_norm_moe(self, out: Tensor, x: Tensor, norm: AddNorm, moe: Moe) -> None:
-        experts.add_norm_moe(self, out, x, norm, moe)
+        if fused_experts.suits(self, x, moe) and fused_experts.can_fold_norm(self, x, moe):
+            fused_experts.moe(self, out, x, moe, norm)
+        else:
+            super().add_norm_moe(out, x, norm, moe)
 
     def attention(self, out: Tensor, qkv: Tensor, layer: Attention, cache: Tensor, batch: Batch) -> None:
         attention.attention(self, out, qkv, layer, cache, batch)

@@ -87,6 +87,13 @@ def compile_variant(variant: Variant, arch: int, cuda: int | None = None) -> Bin
     return binary
 
 
+def read_source(variant: Variant) -> str:
+    """The variant's file, and every header that it includes."""
+    path = KERNELS / variant.file
+    source = read_text(path)
+    return "\n".join([source, *_headers(source, path.parent).values()])
+
+
 def compile_variants(
     variants: Iterable[Variant], arch: int, cuda: int | None = None
 ) -> dict[Variant, Binary]:

@@ -1,6 +1,6 @@
 """The gated delta rule: one launch for the sequences with one new token, three for the others."""
 
-from typing import TYPE_CHECKING
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,10 +8,8 @@ from torch import Tensor
 from candelabra.arithmetic import ceil_div
 from candelabra.errors import CandelabraError
 from candelabra.limits import MAX_DRAFTS, NULL
+from candelabra.ops.cuda.context import CudaContext
 from candelabra.ops.operands import Batch, DeltaNet
-
-if TYPE_CHECKING:
-    from candelabra.ops.cuda.backend import CudaOps
 
 HEAD_SIZES = 64, 128
 THREADS = 128
@@ -21,7 +19,7 @@ RECIPE_BYTES = 80
 
 
 def delta_net(
-    ops: "CudaOps",
+    ops: CudaContext,
     out: Tensor,
     x: Tensor,
     layer: DeltaNet,
@@ -32,34 +30,45 @@ def delta_net(
 ) -> None:
     if layer.dim not in HEAD_SIZES:
         raise CandelabraError(f"the GPU kernels take DeltaNet heads of size {HEAD_SIZES}, not {layer.dim}")
-    defines = {"BF16": ops.dtype == torch.bfloat16, "DIM": layer.dim, "NULL_SLOT": NULL}
+    defines = ops.defines(DIM=layer.dim, NULL_SLOT=NULL)
     heads, singles = layer.value_heads, batch.singles
-    inputs = x, x.stride(0), layer.key_heads, heads
-    weights, norm = (layer.conv, layer.decay, layer.dt_bias), (layer.norm, layer.eps)
-    tables = batch.positions, batch.rows, batch.slots
+    inputs: dict[str, Any] = {"x": x, "stride": x.stride(0), "layer": layer}  # what each kernel takes
 
     if singles:
-        most = 0 if batch.depths is None else MAX_DRAFTS
-        fewest = ceil_div(singles, 1 + most)  # of the tokens that are real: the blocks of drafts are idle
-        slices = _slices(layer.dim, heads * fewest, ops.gpu.multiprocessors)
-        grid, shared = (slices, heads, singles), 4 * (1 + 2 * most) * (2 * layer.dim + layer.dim // slices)
-        unnormed = ops.buffer("delta unnormed", singles, heads, layer.dim, dtype=torch.float32)
-        scratch = unnormed, ops.counters(singles * layer.key_heads)
-        drafts = batch.depths, batch.folds, pending, MAX_DRAFTS
-        arguments = out, *inputs, *weights, *norm, window, state, *tables, *drafts, *scratch
-        ops.launch("delta_decode.cu", "delta_decode", defines, grid, THREADS, *arguments, shared=shared)
+        drafts = 0 if batch.depths is None else MAX_DRAFTS
+        fewest_real = ceil_div(singles, 1 + drafts)  # the blocks of drafts are idle
+        slices = _slices(layer.dim, heads * fewest_real, ops.gpu.multiprocessors)
+        # A query, a key and a slice's values, in fp32, for the token and its accepted and new drafts.
+        size = 4 * (2 * layer.dim + layer.dim // slices) * (1 + 2 * drafts)
+        ops.launch(
+            "delta_decode.cu",
+            "delta_decode",
+            defines,
+            (slices, heads, singles),
+            THREADS,
+            shared_bytes=size,
+            out=out,
+            **inputs,
+            window=window,
+            state=state,
+            batch=batch,
+            pending=pending,
+            most_drafts=MAX_DRAFTS,
+            unnormed=ops.buffer("delta unnormed", singles, heads, layer.dim, dtype=torch.float32),
+            counters=ops.counters(singles * layer.key_heads),
+        )
 
-    if sequences := len(batch.starts) - 1 - singles:
+    if sequences := batch.sequence_count - singles:
         file = "delta_prefill.cu"
         mixed = ops.buffer("delta mixed", len(x), layer.conv.shape[1])
         recipes = ops.buffer("delta recipes", len(x), heads, RECIPE_BYTES, dtype=torch.uint8)
-        chunks = mixed, recipes, batch.starts[singles:], *inputs
+        chunks: dict[str, Any] = {"mixed": mixed, "recipes": recipes, "window": window, "batch": batch}
         grid = ceil_div(batch.longest, CHUNK), layer.key_heads, sequences
-        ops.launch(file, "delta_prepare", defines, grid, THREADS, *chunks, *weights, window, *tables)
+        ops.launch(file, "delta_prepare", defines, grid, THREADS, **inputs, **chunks)
         grid = layer.dim // SCAN_ROWS, heads, sequences
-        ops.launch(file, "delta_scan", defines, grid, THREADS, out, *chunks, window, state, *tables)
+        ops.launch(file, "delta_scan", defines, grid, THREADS, out=out, state=state, **inputs, **chunks)
         grid = len(x) - singles, ceil_div(32 * heads, THREADS), 1
-        ops.launch(file, "delta_finish", defines, grid, THREADS, out, singles, *inputs, *norm)
+        ops.launch(file, "delta_finish", defines, grid, THREADS, out=out, first_token=singles, **inputs)
 
 
 def _slices(dim: int, states: int, multiprocessors: int) -> int:

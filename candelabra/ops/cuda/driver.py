@@ -11,7 +11,7 @@ from torch import Tensor
 from candelabra.cards import find_card
 from candelabra.errors import CandelabraError
 from candelabra.ops.cuda.compiler import Binary
-from candelabra.ops.cuda.signature import Signature
+from candelabra.ops.structs import Layout
 
 Dim3 = tuple[int, int, int]
 # Queues a kernel: grid, block, dynamic shared bytes, parameter block, the tensors that it points to.
@@ -43,7 +43,7 @@ class Device(Protocol):
     def memory(self) -> tuple[int, int]:
         """The card's free bytes once all its work is done, and its total."""
 
-    def load(self, binary: Binary, signature: Signature) -> Function: ...
+    def load(self, binary: Binary, signature: Layout) -> Function: ...
 
     def record(self, step: Callable[[], None]) -> Callable[[], None]:
         """Return a replay of `step`'s launches, with their pointers, scalars and grids frozen.
@@ -69,7 +69,7 @@ class AbsentGpu(Device):
     def memory(self) -> tuple[int, int]:
         return self._size, self._size
 
-    def load(self, binary: Binary, signature: Signature) -> Function:
+    def load(self, binary: Binary, signature: Layout) -> Function:
         raise CandelabraError(f"an {self.name} cannot run {signature.name}")
 
     def record(self, step: Callable[[], None]) -> Callable[[], None]:
@@ -96,7 +96,7 @@ class Gpu(Device):
         torch.cuda.empty_cache()  # what torch merely keeps for later counts as free
         return torch.cuda.mem_get_info(self.torch_device)
 
-    def load(self, binary: Binary, signature: Signature) -> Function:
+    def load(self, binary: Binary, signature: Layout) -> Function:
         from cupy.cuda import driver
 
         index = self.torch_device.index
@@ -115,8 +115,8 @@ class Gpu(Device):
             ) from None
 
         # The driver takes an array of pointers to the values, and copies the values before it returns.
-        values = ctypes.create_string_buffer(signature.size)
-        addresses = [ctypes.addressof(values) + parameter.offset for parameter in signature.parameters]
+        values = ctypes.create_string_buffer(signature.end)
+        addresses = [ctypes.addressof(values) + parameter.offset for parameter in signature.fields]
         pointers = (ctypes.c_void_p * len(addresses))(*addresses)
 
         def launch(grid: Dim3, block: Dim3, shared: int, packed: bytes, tensors: Sequence[Tensor]) -> None:

@@ -4,10 +4,13 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
 from candelabra.errors import CandelabraError
-from candelabra.ops.cuda.compiler import Binary, Define, Variant, compile_variants
+from candelabra.ops.cuda.compiler import Binary, Define, Variant, compile_variants, read_source
 from candelabra.ops.cuda.driver import Device, Dim3, Function
-from candelabra.ops.cuda.signature import Argument, Signature
+from candelabra.ops.cuda.signature import read_signature
+from candelabra.ops.structs import Layout
 
 Shape = int | tuple[int, ...]  # x, or up to (x, y, z)
 
@@ -21,15 +24,15 @@ class Kernel(NamedTuple):
 
 
 class Launcher:
-    """`launch("norm.cu", "add_norm", {"WIDTH": 2048}, grid, block, out, x, eps)`
+    """`launch("rows.cu", "add_norm", {"ROUNDS": 2}, grid, block, out=out, width=2048, norm=norm)`
 
-    A tensor is passed as its address and None as a null pointer. An empty grid launches nothing.
+    The keywords are the kernel's parameters: see `ops/structs.py`. An empty grid launches nothing.
     """
 
     def __init__(self, device: Device) -> None:
         self.device = device
         self._binaries: dict[Variant, Binary] = {}
-        self._loaded: dict[Kernel, tuple[Signature, Function]] = {}
+        self._loaded: dict[Kernel, tuple[Layout, Function]] = {}
         self._collected: list[Kernel] | None = None
         self._watched: list[Kernel] | None = None
         self._frozen = False
@@ -41,13 +44,15 @@ class Launcher:
         defines: Mapping[str, Define],
         grid: Shape,
         block: Shape,
-        *args: Argument,
-        shared: int = 0,
+        /,
+        shared_bytes: int = 0,
+        **arguments: object,
     ) -> None:
         device, items = self.device, tuple(defines.items())
-        if shared > device.shared_limit:
+        if shared_bytes > device.shared_limit:
             raise CandelabraError(
-                f"{name} needs {shared} bytes of shared memory, but {device.name} has {device.shared_limit}"
+                f"{name} needs {shared_bytes} bytes of shared memory, "
+                f"but {device.name} has {device.shared_limit}"
             )
         if self._watched is not None:
             self._watched.append(Kernel(Variant(file, items), name))
@@ -58,17 +63,17 @@ class Launcher:
         if key not in self._loaded:
             self.load([Kernel(Variant(file, items), name)])
         signature, function = self._loaded[key]
-        packed, tensors = signature.pack(args)
+        tensors: list[Tensor] = []
+        packed = signature.pack(arguments, tensors)
         for tensor in tensors:
             if not device.holds(tensor):
-                index = [arg is tensor for arg in args].index(True)
                 raise CandelabraError(
-                    f"{name}: argument {index} is not in the memory of {device.name}: "
+                    f"{name}: a tensor of shape {list(tensor.shape)} is not in the memory of {device.name}: "
                     "make it with the device's `empty` or `upload`"
                 )
         blocks = _dim3(grid)
         if 0 not in blocks:
-            function(blocks, _dim3(block), shared, packed, tensors)
+            function(blocks, _dim3(block), shared_bytes, packed, tensors)
 
     @property
     def is_dry(self) -> bool:
@@ -115,7 +120,7 @@ class Launcher:
         self._binaries |= compile_variants(variants, self.device.arch)
         for kernel in missing:
             binary = self._binaries[kernel.variant]
-            signature = Signature(binary.ptx, kernel.name)
+            signature = read_signature(kernel.name, read_source(kernel.variant), binary.ptx)
             self._loaded[kernel] = signature, self.device.load(binary, signature)
 
     def freeze(self) -> None:

@@ -4,25 +4,20 @@ A few tokens go to the decode kernel and more to the batch kernel. A long prefil
 to cuBLAS. Grids depend only on shapes, so every launch can be recorded.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from math import ceil
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from candelabra.arithmetic import ceil_div
-from candelabra.ops.cuda.compiler import Define, Variant
+from candelabra.ops.cuda.compiler import Variant
+from candelabra.ops.cuda.context import CudaContext
 from candelabra.ops.cuda.launcher import Kernel
 from candelabra.ops.cuda.packing import CHUNK, TILE, Packed
 from candelabra.ops.cuda.paths import Path
-from candelabra.ops.cuda.signature import Argument
-from candelabra.ops.operands import Mlp
-
-if TYPE_CHECKING:
-    from candelabra.ops.cuda.backend import CudaOps
+from candelabra.ops.operands import Activation, Mlp
 
 DECODE_TOKENS = 16  # the most that the decode kernels take
 CUBLAS_TOKENS = 128  # the most that stay with our kernels when cuBLAS could take them
@@ -42,7 +37,23 @@ class Routes(NamedTuple):
     groups: Tensor  # [G, 2 + capacity(T)]: see Group in kernels/product.cuh
 
 
+class OutputStruct(NamedTuple):
+    """`Output` in kernels/product.cuh, which explains the fields."""
+
+    data: Tensor
+    stride: int
+    columns: int
+    fp32: bool
+    gated: bool
+    activation: Activation
+    bias: Tensor | None
+    partials: Tensor
+    counters: Tensor
+
+
 class DecodeGrid(NamedTuple):
+    """How the blocks of a decode kernel divide one product."""
+
     strips: int
     splits: int  # blocks that share a strip's K
     tiles: int  # in a strip
@@ -52,12 +63,14 @@ class DecodeGrid(NamedTuple):
         return self.strips * self.splits
 
 
-def linear(ops: CudaOps, out: Tensor, x: Tensor, matrix: list[Packed], routes: Routes | None = None) -> None:
+def linear(
+    ops: CudaContext, out: Tensor, x: Tensor, matrix: list[Packed], routes: Routes | None = None
+) -> None:
     first = 0
     for part in matrix:
         columns, inputs = out[:, first : first + part.rows], arrange(ops, x, part, routes)
         if not _takes_cublas(ops, out, x, part, routes):
-            _multiply(ops, columns, inputs, part, routes, gated=False)
+            _multiply(ops, columns, inputs, part, routes)
         elif routes:
             _cublas_by_expert(ops, columns, inputs, part, routes)
         else:
@@ -65,26 +78,36 @@ def linear(ops: CudaOps, out: Tensor, x: Tensor, matrix: list[Packed], routes: R
         first += part.rows
 
 
-def mlp(ops: CudaOps, out: Tensor, x: Tensor, mlp: Mlp, routes: Routes | None = None) -> None:
+def mlp(ops: CudaContext, out: Tensor, x: Tensor, mlp: Mlp, routes: Routes | None = None) -> None:
     hidden = hidden_buffer(ops, len(out), mlp, routes)
     gate_up(ops, hidden, x, mlp, routes)
     linear(ops, out, hidden, mlp.down, routes)
 
 
-def hidden_buffer(ops: CudaOps, rows: int, mlp: Mlp, routes: Routes | None = None) -> Tensor:
+def hidden_buffer(ops: CudaContext, rows: int, mlp: Mlp, routes: Routes | None = None) -> Tensor:
     return ops.buffer("matmul.experts_hidden" if routes else "matmul.hidden", rows, mlp.width)
 
 
-def gate_up(ops: CudaOps, hidden: Tensor, x: Tensor, mlp: Mlp, routes: Routes | None = None) -> None:
-    """hidden = silu(gate x) * up x."""
+def gate_up(ops: CudaContext, hidden: Tensor, x: Tensor, mlp: Mlp, routes: Routes | None = None) -> None:
+    """hidden = activation(gate x) * up x."""
     part = mlp.gate_up[0]
     if can_fuse_gate(mlp) and not _takes_cublas(ops, hidden, x, part, routes):
-        _multiply(ops, hidden, arrange(ops, x, part, routes), part, routes, gated=True)
+        _multiply(ops, hidden, arrange(ops, x, part, routes), part, routes, mlp.activation)
         return
     both = ops.buffer("matmul.gate_up", len(hidden), 2 * mlp.width)
     linear(ops, both, x, mlp.gate_up, routes)
     grid = elementwise_grid(*hidden.shape)
-    ops.launch("matmul_extras.cu", "silu_times_up", defines(ops), grid, 128, hidden, both, mlp.width)
+    ops.launch(
+        "matmul_extras.cu",
+        "gate_times_up",
+        ops.defines(),
+        grid,
+        128,
+        out=hidden,
+        gate_up=both,
+        width=mlp.width,
+        activation=mlp.activation,
+    )
 
 
 def can_fuse_gate(mlp: Mlp) -> bool:
@@ -96,7 +119,7 @@ def reads_directly(x: Tensor, part: Packed) -> bool:
 
 
 def arrange(
-    ops: CudaOps, x: Tensor, part: Packed, routes: Routes | None = None, into: Tensor | None = None
+    ops: CudaContext, x: Tensor, part: Packed, routes: Routes | None = None, into: Tensor | None = None
 ) -> Tensor:
     """x with the columns that `part` stores. Only act order and a ragged K cost a launch."""
     if reads_directly(x, part):
@@ -104,9 +127,19 @@ def arrange(
     chosen = routes.chosen if routes else None
     rows, width = len(x) if chosen is None else chosen.numel(), part.chunks * CHUNK
     out = ops.buffer("matmul.arranged", rows, width) if into is None else into
-    arguments = out, width, x, x.shape[1], rows // len(x), part.perm, chosen
     ops.launch(
-        "matmul_extras.cu", "arrange_columns", defines(ops), elementwise_grid(rows, width), 128, *arguments
+        "matmul_extras.cu",
+        "arrange_columns",
+        ops.defines(),
+        elementwise_grid(rows, width),
+        128,
+        out=out,
+        width=width,
+        x=x,
+        columns=x.shape[1],
+        share=rows // len(x),
+        perm=part.perm,
+        chosen=chosen,
     )
     return out
 
@@ -116,15 +149,15 @@ def capacity(tokens: int) -> int:
     return 8 if tokens <= 8 else DECODE_TOKENS if tokens <= DECODE_TOKENS else BATCH_TOKENS
 
 
-def avoids_own_kernel(ops: CudaOps, tokens: int) -> bool:
+def avoids_own_kernel(ops: CudaContext, tokens: int) -> bool:
     return (Path.DECODE_MATMUL if tokens <= DECODE_TOKENS else Path.BATCH_MATMUL) in ops.avoided
 
 
-def wanted_blocks(ops: CudaOps) -> int:
+def wanted_blocks(ops: CudaContext) -> int:
     return ceil(ops.tuning.fill * ops.gpu.multiprocessors)
 
 
-def decode_grid(ops: CudaOps, part: Packed, gated: bool, experts: int = 1, beside: int = 0) -> DecodeGrid:
+def decode_grid(ops: CudaContext, part: Packed, gated: bool, experts: int = 1, beside: int = 0) -> DecodeGrid:
     """The grid for one token that visits `experts` matrices, in a launch with `beside` other blocks.
 
     Larger batches use it too, which keeps the order of every sum.
@@ -142,21 +175,23 @@ def decode_grid(ops: CudaOps, part: Packed, gated: bool, experts: int = 1, besid
     return DecodeGrid(strips, splits, tiles)
 
 
-def output_arguments(ops: CudaOps, out: Tensor, part: Packed, gated: bool) -> tuple[Argument, ...]:
-    """What a kernel declares as OUTPUT_PARAMETERS."""
-    layout = out.stride(0), out.shape[1], out.dtype == torch.float32
-    return out, *layout, gated, part.bias, *meeting_place(ops)
-
-
-def meeting_place(ops: CudaOps) -> tuple[Tensor, Tensor]:
-    """Partial sums and counters for blocks that split K. Only a small grid does, so the card bounds them."""
+def output_struct(
+    ops: CudaContext, out: Tensor, part: Packed, gate: Activation | None = None
+) -> OutputStruct:
+    """With a `gate`, the part is an MLP's gate and up, and `out` gets their product."""
+    # Only a small grid splits K, so the size of the card bounds the partial sums.
     blocks = 2 * max(ops.gpu.multiprocessors, wanted_blocks(ops))
-    partials = ops.buffer("matmul.partials", blocks * BATCH_SUMS, dtype=torch.float32)
-    return partials, ops.counters(blocks * DECODE_TOKENS)
-
-
-def defines(ops: CudaOps, **others: Define) -> dict[str, Define]:
-    return {"BF16": ops.dtype == torch.bfloat16, **others}
+    return OutputStruct(
+        data=out,
+        stride=out.stride(0),
+        columns=out.shape[1],
+        fp32=out.dtype == torch.float32,
+        gated=gate is not None,
+        activation=Activation.SILU if gate is None else gate,
+        bias=part.bias,
+        partials=ops.buffer("matmul.partials", blocks * BATCH_SUMS, dtype=torch.float32),
+        counters=ops.counters(blocks * DECODE_TOKENS),
+    )
 
 
 def elementwise_grid(rows: int, width: int) -> tuple[int, int]:
@@ -164,15 +199,30 @@ def elementwise_grid(rows: int, width: int) -> tuple[int, int]:
     return rows, ceil_div(width, 1024)
 
 
-def _multiply(ops: CudaOps, out: Tensor, x: Tensor, part: Packed, routes: Routes | None, gated: bool) -> None:
+def _multiply(
+    ops: CudaContext,
+    out: Tensor,
+    x: Tensor,
+    part: Packed,
+    routes: Routes | None,
+    gate: Activation | None = None,
+) -> None:
     tokens, experts = routes.chosen.shape if routes else (len(x), 1)
     groups = len(routes.groups) if routes else ceil_div(tokens, capacity(tokens))
-    inputs = x, tokens, routes.groups if routes else None, len(out) // len(x)
-    arguments = *output_arguments(ops, out, part, gated), *part.arguments, *inputs
+    arguments: dict[str, Any] = {
+        "out": output_struct(ops, out, part, gate),
+        "matrix": part.struct,
+        "x": x,
+        "tokens": tokens,
+        "groups": routes.groups if routes else None,
+        "share": len(out) // len(x),  # the outputs that share one input
+    }
     if tokens <= DECODE_TOKENS:
-        strips, splits, tiles = decode_grid(ops, part, gated, experts)
-        variant, grid = defines(ops, FORM=part.form, TOKENS=capacity(tokens)), (strips, splits, groups)
-        ops.launch("decode_matmul.cu", "decode_matmul", variant, grid, 32 * DECODE_WARPS, *arguments, tiles)
+        strips, splits, tiles = decode_grid(ops, part, gate is not None, experts)
+        variant, grid = ops.defines(FORM=part.form, TOKENS=capacity(tokens)), (strips, splits, groups)
+        ops.launch(
+            "decode_matmul.cu", "decode_matmul", variant, grid, 32 * DECODE_WARPS, tiles=tiles, **arguments
+        )
         return
     strips = ceil_div(part.tiles, BATCH_TILES)
     # Split K up to two blocks a multiprocessor, while each has enough chunks to repay its partial sums.
@@ -180,9 +230,9 @@ def _multiply(ops: CudaOps, out: Tensor, x: Tensor, part: Packed, routes: Routes
     # Leave shared memory for a second block. Before sm_80 copies are not asynchronous, so depth buys nothing.
     fitting = (ops.gpu.shared_limit // 2 - 1024) // _stage_bytes(part)
     stages = max(2, min(fitting, 4)) if ops.gpu.arch >= 80 else 2
-    variant, grid = defines(ops, FORM=part.form, STAGES=stages), (strips, splits, groups)
+    variant, grid = ops.defines(FORM=part.form, STAGES=stages), (strips, splits, groups)
     shared = max(stages * _stage_bytes(part), 4 * BATCH_SUMS)
-    ops.launch("batch_matmul.cu", "batch_matmul", variant, grid, 128, *arguments, shared=shared)
+    ops.launch("batch_matmul.cu", "batch_matmul", variant, grid, 128, shared_bytes=shared, **arguments)
 
 
 def _stage_bytes(part: Packed) -> int:
@@ -190,7 +240,7 @@ def _stage_bytes(part: Packed) -> int:
     return 2 * BATCH_TOKENS * CHUNK + BATCH_TILES * (codes + scaling)
 
 
-def _takes_cublas(ops: CudaOps, out: Tensor, x: Tensor, part: Packed, routes: Routes | None) -> bool:
+def _takes_cublas(ops: CudaContext, out: Tensor, x: Tensor, part: Packed, routes: Routes | None) -> bool:
     tokens = len(routes.chosen if routes else x)
     if avoids_own_kernel(ops, tokens):
         return True
@@ -201,7 +251,7 @@ def _takes_cublas(ops: CudaOps, out: Tensor, x: Tensor, part: Packed, routes: Ro
     return tokens > (CUBLAS_TOKENS if part.kind == "plain" or ops.gpu.arch < 75 else UNPACK_TOKENS)
 
 
-def _cublas(ops: CudaOps, out: Tensor, x: Tensor, part: Packed, expert: int = 0) -> None:
+def _cublas(ops: CudaContext, out: Tensor, x: Tensor, part: Packed, expert: int = 0) -> None:
     for first, weights in _plain_slabs(ops, part, expert):
         ops.launch.note(CUBLAS)
         if ops.launch.is_dry:
@@ -219,7 +269,7 @@ def _cublas(ops: CudaOps, out: Tensor, x: Tensor, part: Packed, expert: int = 0)
         out += part.bias[: part.rows]
 
 
-def _cublas_by_expert(ops: CudaOps, out: Tensor, x: Tensor, part: Packed, routes: Routes) -> None:
+def _cublas_by_expert(ops: CudaContext, out: Tensor, x: Tensor, part: Packed, routes: Routes) -> None:
     """Only in place of a kernel that is wrong: this waits for the device, and allocates."""
     chosen, pairs_per_row = routes.chosen.flatten().cpu(), len(out) // len(x)
     for expert in chosen.unique().tolist():
@@ -229,17 +279,25 @@ def _cublas_by_expert(ops: CudaOps, out: Tensor, x: Tensor, part: Packed, routes
         out[pairs] = results
 
 
-def _plain_slabs(ops: CudaOps, part: Packed, expert: int) -> Iterator[tuple[int, Tensor]]:
+def _plain_slabs(ops: CudaContext, part: Packed, expert: int) -> Iterator[tuple[int, Tensor]]:
     """Runs of rows in the activation type, each with its first row. The next may overwrite the last."""
     if part.kind == "plain":
         yield 0, part.codes if part.codes.dim() == 2 else part.codes[expert]
         return
-    columns, variant = part.chunks * CHUNK, defines(ops, FORM=part.form)
+    columns, variant = part.chunks * CHUNK, ops.defines(FORM=part.form)
     slabs = ceil_div(part.tiles * TILE * columns, UNPACKED)
     size = ceil_div(part.tiles, slabs)  # all alike: a thin last one would leave most of the card idle
     for first in range(0, part.tiles, size):
         grid = min(size, part.tiles - first), ceil_div(part.chunks, 4)
         slab = ops.buffer("matmul.unpacked", grid[0] * TILE, columns)
-        arguments = slab, *part.arguments, expert * part.tiles + first
-        ops.launch("unpack_weights.cu", "unpack_weights", variant, grid, 128, *arguments)
+        ops.launch(
+            "unpack_weights.cu",
+            "unpack_weights",
+            variant,
+            grid,
+            128,
+            out=slab,
+            matrix=part.struct,
+            first_tile=expert * part.tiles + first,
+        )
         yield first * TILE, slab

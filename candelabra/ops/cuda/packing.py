@@ -4,13 +4,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from candelabra.arithmetic import ceil_div
+from candelabra.arithmetic import ceil_div, round_up
 from candelabra.ops.cuda.driver import Device
-from candelabra.ops.cuda.signature import Argument
 from candelabra.ops.fp16_range import check_range
 from candelabra.ops.weight import BITS, Kind, Weight, pack_fields, unpack_fields
 
@@ -31,6 +31,21 @@ FORMS = {
 # A row of a tile is (r, g) and a column of a chunk is (h, t, s, p, e). Lane (g, t) of a warp holds the field
 # in element e of register (p, r) of mma (h, s). All axes have 2 entries, but g has 8 and t has 4.
 FIELD_ORDER = {4: "gthsepr", 8: "hgtsper"}
+
+
+class MatrixStruct(NamedTuple):
+    """`Matrix` in kernels/weights.cuh, which explains the fields."""
+
+    form: int
+    codes: Tensor
+    scales: Tensor | None
+    bytes: Tensor | None
+    bytes_mask: int
+    gain: Tensor | None
+    tiles: int
+    chunks: int
+    groups: int
+    reciprocal: int
 
 
 @dataclass(frozen=True)
@@ -77,12 +92,20 @@ class Packed:
         return 4 if self.form in ("Int4<64>", "Fp4") else 2
 
     @cached_property
-    def arguments(self) -> tuple[Argument, ...]:
-        """What a kernel declares as MATRIX_PARAMETERS."""
-        groups, reciprocal = ceil_div(self.chunks * CHUNK, self.group), ceil_div(1 << 32, self.group)
-        mask = -1 if self.bytes is not None and self.bytes.dim() > 1 else 0
-        tensors = self.codes, self.scales, self.bytes, mask, self.gain
-        return list(FORMS.values()).index(self.form), *tensors, self.tiles, self.chunks, groups, reciprocal
+    def struct(self) -> MatrixStruct:
+        has_bytes_by_group = self.bytes is not None and self.bytes.dim() > 1
+        return MatrixStruct(
+            form=list(FORMS.values()).index(self.form),
+            codes=self.codes,
+            scales=self.scales,
+            bytes=self.bytes,
+            bytes_mask=0xFFFFFFFF if has_bytes_by_group else 0,
+            gain=self.gain,
+            tiles=self.tiles,
+            chunks=self.chunks,
+            groups=ceil_div(self.chunks * CHUNK, self.group),
+            reciprocal=ceil_div(1 << 32, self.group),
+        )
 
 
 def pack(device: Device, dtype: torch.dtype, parts: Sequence[Weight]) -> list[Packed]:
@@ -98,12 +121,12 @@ def pack(device: Device, dtype: torch.dtype, parts: Sequence[Weight]) -> list[Pa
 
 def _pack_run(device: Device, dtype: torch.dtype, run: list[Weight]) -> Packed:
     first, rows = run[0], sum(part.rows for part in run)
-    stack, columns = first.codes.shape[:-2], _round_up(first.columns, CHUNK)
+    stack, columns = first.codes.shape[:-2], round_up(first.columns, CHUNK)
     present = first.tensors()
 
     def join(name: str, dtype: torch.dtype, *width: int) -> Tensor:
         """One copy for each part, straight to its place."""
-        joined, row = device.empty([*stack, _round_up(rows, TILE), *width], dtype).zero_(), 0
+        joined, row = device.empty([*stack, round_up(rows, TILE), *width], dtype).zero_(), 0
         for part in run:
             tensor = part.tensors()[name]
             if not tensor.is_contiguous():  # the device transposes far faster than the host would
@@ -151,7 +174,3 @@ def _by_lane(words: Tensor, bits: int) -> Tensor:
 
 def _by_group(values: Tensor) -> Tensor:  # -> [tiles, groups, g, r]
     return values.view(len(values), 2, 8, -1).permute(0, 3, 2, 1).contiguous()
-
-
-def _round_up(count: int, unit: int) -> int:
-    return ceil_div(count, unit) * unit

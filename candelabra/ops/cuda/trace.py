@@ -9,7 +9,7 @@ from candelabra.ops.cuda.backend import CudaOps
 from candelabra.ops.cuda.launcher import Kernel
 
 OPS = (
-    *("embed", "add_norm", "gather", "scatter", "linear", "mlp", "moe", "add_norm_moe"),
+    *("embed", "add_norm", "gather", "scatter", "linear", "mlp", "route", "experts", "moe", "add_norm_moe"),
     *("attention", "delta_net", "sample", "add_accepted"),
 )
 

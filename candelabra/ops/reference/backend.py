@@ -1,3 +1,5 @@
+"""The specification of every op, in plain torch. The other backends are tested against it."""
+
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
@@ -7,7 +9,19 @@ from torch import Tensor
 
 from candelabra.limits import PAGE
 from candelabra.ops.interface import Ops
-from candelabra.ops.operands import Attention, Batch, DeltaNet, Matrix, Mlp, Moe, Picks, SamplingTables
+from candelabra.ops.operands import (
+    Activation,
+    Attention,
+    Batch,
+    DeltaNet,
+    Matrix,
+    Mlp,
+    Moe,
+    Picks,
+    Routing,
+    SamplingTables,
+    Score,
+)
 from candelabra.ops.reference.sampling import sample
 from candelabra.ops.weight import Weight
 
@@ -40,19 +54,26 @@ class ReferenceOps(Ops):
     def mlp(self, out: Tensor, x: Tensor, mlp: Mlp) -> None:
         out.copy_(self.feed_forward(x, mlp))
 
-    def moe(self, out: Tensor, x: Tensor, moe: Moe) -> None:
+    def route(self, routing: Routing, x: Tensor, moe: Moe) -> None:
         logits = self.multiply(x, moe.router)
-        scores = logits[:, : moe.count]
-        chosen = scores.argsort(dim=-1, descending=True, stable=True)[:, : moe.top_k]
-        weights = scores.softmax(-1).gather(1, chosen)
+        routed = logits[:, : moe.count]
+        chosen = routed.argsort(dim=-1, descending=True, stable=True)[:, : moe.top_k]
+        scores = routed.softmax(-1) if moe.score == Score.SOFTMAX else routed.sigmoid()
+        weights = scores.gather(1, chosen)
         if moe.renormalize:
             weights /= weights.sum(-1, keepdim=True)
+        routing.chosen.copy_(chosen)
+        routing.weights[:, :-1] = weights
+        routing.weights[:, -1] = logits[:, -1].sigmoid() if moe.shared and moe.shared_gated else 1
+
+    def experts(self, out: Tensor, x: Tensor, routing: Routing, moe: Moe) -> None:
         out.zero_()
-        for expert in chosen.unique().tolist():
-            token, choice = torch.where(chosen == expert)
-            out[token] += weights[token, choice, None] * self.feed_forward(x[token], moe.experts, expert)
+        for expert in routing.chosen.unique().tolist():
+            token, choice = torch.where(routing.chosen == expert)
+            y = self.feed_forward(x[token], moe.experts, expert)
+            out[token] += routing.weights[token, choice, None] * y
         if moe.shared:
-            out += logits[:, -1:].sigmoid() * self.feed_forward(x, moe.shared)
+            out += routing.weights[:, -1:] * self.feed_forward(x, moe.shared)
 
     def attention(self, out: Tensor, qkv: Tensor, layer: Attention, cache: Tensor, batch: Batch) -> None:
         heads = [layer.heads, layer.kv_heads, layer.kv_heads, layer.heads * layer.gated]
@@ -132,7 +153,8 @@ class ReferenceOps(Ops):
 
     def feed_forward(self, x: Tensor, mlp: Mlp, expert: int | None = None) -> Tensor:
         gate, up = self.multiply(x, mlp.gate_up, expert).chunk(2, 1)
-        return self.multiply(F.silu(gate) * up, mlp.down, expert)
+        activated = F.silu(gate) if mlp.activation == Activation.SILU else F.gelu(gate, approximate="tanh")
+        return self.multiply(activated * up, mlp.down, expert)
 
 
 def sequences(batch: Batch) -> Iterator[tuple[slice, int]]:

@@ -68,11 +68,13 @@ cudaError_t launch_function(CUfunction function, Configuration launch, void** va
         void* value = *values++;
         packed.resize(offset);
         packed.append(static_cast<char*>(value), size);
-        auto memory = size == sizeof(void*) ? find_allocation(*static_cast<void**>(value)) : std::nullopt;
-        if (!memory) continue;
-        if (memory->device != current_device() && memory->device != PINNED)
-            return refuse(cudaErrorIllegalAddress, name + " was given the memory of another card");
-        operands.push_back(memory->start);
+        for (size_t word = 0; word < size / sizeof(void*); word++) {  // a struct may hold many pointers
+            auto memory = find_allocation(static_cast<void**>(value)[word]);
+            if (!memory) continue;
+            if (memory->device != current_device() && memory->device != PINNED)
+                return refuse(cudaErrorIllegalAddress, name + " was given the memory of another card");
+            operands.push_back(memory->start);
+        }
     }
     auto run = [=] { emulate(function->name, function->info.code, launch.grid, launch.block, launch.shared, packed); };
     return submit(launch.stream, name, run, operands);

@@ -21,7 +21,8 @@ OPS = (
     "add_norm",
     "linear",
     "mlp",
-    "moe",
+    "route",
+    "experts",
     "attention",
     "delta_net",
     "move_rows",
@@ -59,7 +60,9 @@ class Guest:
         host = load("portable")
         self._handle = host._handle
         ops = {name: ctypes.c_long.in_dll(host, f"op_{name}") for name in OPS}
-        self._ops = {ctypes.addressof(op): (self._ask(f"op_{name}"), op.value) for name, op in ops.items()}
+        self._ops = {
+            ctypes.addressof(op): (self._ask(f"op_{name}"), op.value // 8) for name, op in ops.items()
+        }
 
     def backend(self):
         ops, self._used = CpuOps(1, "portable"), PROGRAM

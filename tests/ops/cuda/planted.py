@@ -11,18 +11,18 @@ class Fault(NamedTuple):
 
 FAULTS = {
     "embed": Fault("rows.cu", "index < count", "index < count - 1"),
-    "add_norm": Fault("rows.cu", "if (norm_update) norm_residual", "if (norm_update && i) norm_residual"),
+    "add_norm": Fault("rows.cu", "if (norm.update) norm.residual", "if (norm.update && i) norm.residual"),
     "gather": Fault("rows.cu", "if (from < 0)", "if (from <= 0)"),
     "scatter": Fault("rows.cu", "if (to < 0)", "if (to <= 0)"),
     "decode_matmul": Fault("decode_matmul.cu", "if (!group.count)", "if (group.count < 2)"),
     "batch_matmul": Fault("batch_matmul.cu", "if (step < 0) continue", "if (step < 1) continue"),
     "unpack_weights": Fault("unpack_weights.cu", "r ? scales.y : scales.x", "scales.x"),
     "arrange_columns": Fault("matmul_extras.cu", "if (column < columns)", "if (column < columns - 1)"),
-    "silu_times_up": Fault("matmul_extras.cu", "up[i] *= silu(gate[i])", "up[i] *= max(gate[i], 0.f)"),
+    "gate_times_up": Fault("matmul_extras.cu", "activate(gate[i], activation)", "max(gate[i], 0.f)"),
     "decode_route": Fault("decode_route.cu", "lane_id()] = expert", "lane_id()] = expert ^ (token == 1)"),
     "decode_down": Fault("decode_down.cu", "weights[token * (top_k + 1) + choice]", "weights[choice]"),
     "choose_experts": Fault(
-        "batch_route.cu", "if (token < tokens)", "if (token < tokens) routing_renormalize ^= 1,"
+        "batch_route.cu", "if (token < tokens)", "if (token < tokens) router.renormalize ^= 1,"
     ),
     "group_pairs": Fault("batch_route.cu", "* width] = expert;", "* width] = expert & ~1;"),
     "add_experts": Fault("batch_route.cu", "top_k + (shared != nullptr)", "top_k"),
@@ -37,7 +37,7 @@ FAULTS = {
     ),
     "delta_scan": Fault("delta_prefill.cu", "stored = {held[0], held[1]}", "stored = {held[1], held[0]}"),
     "delta_finish": Fault(
-        "delta_prefill.cu", "gated_norm(out, z, norm, eps,", "gated_norm(out, z, norm, 1.f,"
+        "delta_prefill.cu", "gated_norm(out, z, layer,", "layer.eps = 1, gated_norm(out, z, layer,"
     ),
     "sample_survey": Fault("sample_survey.cu", "if (is_masked)", "if (is_masked && segment > 9999)"),
     "sample_filter": Fault("sample_filter.cu", "own.raw_best = next;", ""),

@@ -1,3 +1,6 @@
+from dataclasses import dataclass
+from typing import NamedTuple
+
 import numpy
 import pytest
 import torch
@@ -9,16 +12,58 @@ from candelabra.ops.cuda.launcher import Kernel, Launcher
 from testkit.emulator import Emulator
 
 SOURCE = """
-extern "C" __global__ void echo(double* out, bool flag, long long big, short small, float single,
-                                const int* maybe, int negative, double precise, unsigned high) {
-    double values[] = {(double)flag, (double)big, (double)small, single, maybe ? *maybe : -1.0,
-                       (double)negative, precise, (double)high, EXTRA};
+using u32 = unsigned;
+struct Inner { bool flag; long big; };
+struct Outer {
+    float single;  // a comment, with (brackets); and more
+    Inner inner;
+    const int *maybe, *never;
+    int negative;
+    __device__ double read() const { return maybe ? *maybe : -1.0; }
+};
+extern "C" __global__ void echo(double* out, bool flag, Outer outer, double precise, u32 high) {
+    double values[] = {(double)flag, (double)outer.inner.big, (double)outer.inner.flag, outer.single,
+                       outer.read(), (double)outer.negative, precise, (double)high, EXTRA};
     for (int i = 0; i < 9; i++) out[i] = values[i];
 }
-extern "C" __global__ void by_value(float2 pair) {}
+struct __align__(16) Padded { int x; };
+extern "C" __global__ void misread(Padded padded) {}
+struct Hidden {
+    int x;
+    __device__ int get() const { return x; }
+    int y;
+};
+extern "C" __global__ void late_field(Hidden hidden) {}
 """
-ARGS = [True, -(2**40), -3, 1.5, None, -(2**31), 0.1, 2**32 - 1]
-ECHO = [1, -(2**40), -3, 1.5, -1, -(2**31), 0.1, 2**32 - 1]
+
+
+class Inner(NamedTuple):  # in another order than the kernel's
+    big: int
+    flag: bool
+
+
+INNER = Inner(-(2**40), True)
+
+
+@dataclass
+class Outer:
+    negative: int = -(2**31)
+    maybe: torch.Tensor | None = None
+    inner: Inner | None = INNER
+    single: float = 1.5
+
+    @property
+    def never(self):
+        return None
+
+
+@dataclass
+class Grown(Outer):
+    sinks: int = 0
+
+
+ARGUMENTS = {"high": 2**32 - 1, "precise": 0.1, "outer": Outer(), "flag": True}
+ECHO = [1, -(2**40), 1, 1.5, -1, -(2**31), 0.1, 2**32 - 1]
 
 
 @pytest.fixture(scope="module")
@@ -35,50 +80,59 @@ def launch(request):
 
 @pytest.fixture
 def echo(launch, file):
-    def echo(args=ARGS, extra=0, grid=1, shared=0):
+    def echo(extra=0, grid=1, **changes):
         out = launch.device.upload(torch.zeros(9, dtype=torch.float64))
-        launch(file, "echo", {"EXTRA": extra}, grid, (1, 1), out, *args, shared=shared)
+        launch(file, "echo", {"EXTRA": extra}, grid, (1, 1), out=out, **ARGUMENTS | changes)
         return out.tolist()
 
     return echo
 
 
-def replaced(index, value):
-    return [*ARGS[:index], value, *ARGS[index + 1 :]]
-
-
-def test_arguments_arrive_as_their_parameters_declare(launch, echo):
+def test_arguments_arrive_by_name(launch, echo):
     assert echo() == [*ECHO, 0]
     assert echo(extra=4)[8] == 4
-    assert echo(replaced(3, 2))[3] == 2.0
-    assert echo(replaced(5, numpy.int32(-7)))[5] == -7
-    assert echo(replaced(4, launch.device.upload(torch.arange(9, dtype=torch.int32))[6:]))[4] == 6
+    assert echo(outer=Outer(single=2))[3] == 2.0
+    assert echo(outer=Outer(negative=numpy.int32(-7)))[5] == -7
+    assert echo(outer=Outer(maybe=launch.device.upload(torch.arange(9, dtype=torch.int32))[6:]))[4] == 6
+    assert echo(outer=Outer(inner=None))[1:3] == [0, 0]
 
 
 @pytest.mark.parametrize(
-    ("args", "message"),
+    ("changes", "message"),
     [
-        (ARGS[:-1], "takes 9 arguments, not 8"),
-        (replaced(5, 1.0), "argument 6 has type float, but its parameter is u32"),
-        (replaced(5, None), "argument 6 has type NoneType"),
-        (replaced(6, torch.zeros(1)), "argument 7 has type Tensor, but its parameter is f64"),
-        (replaced(5, 2**32), "too large"),
-        (replaced(5, -(2**31) - 1), "too large"),
-        (replaced(3, 1e39), "too large"),
-        (replaced(4, torch.zeros(1)), "argument 5 is not in the memory of emulated"),
-        (replaced(4, torch.zeros(1, device="meta")), "argument 5 is not in the memory of emulated"),
+        ({"hihg": 1}, "echo has no field `hihg`"),
+        ({"outer": Grown()}, "Outer has no field `sinks`"),
+        ({"outer": Inner(1, True)}, "Outer lacks a value for `inner`"),
+        ({"outer": Outer(negative=1.0)}, "Outer cannot hold .*not an integer"),
+        ({"outer": Outer(negative=None)}, "Outer cannot hold .*not an integer"),
+        ({"outer": Outer(negative=2**31)}, "Outer cannot hold"),
+        ({"outer": Outer(single=1e39)}, "Outer cannot hold"),
+        ({"outer": Outer(maybe=64)}, "Outer.maybe takes a tensor, not 64"),
+        ({"high": -1}, "echo cannot hold"),
     ],
 )
-def test_wrong_arguments(echo, args, message):
-    with pytest.raises(CandelabraError, match=message):
-        echo(args)
+def test_wrong_arguments(echo, changes, message):
+    with pytest.raises(TypeError, match=message):
+        echo(**changes)
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_a_tensor_that_is_not_on_the_card(echo, device):
+    with pytest.raises(CandelabraError, match=r"shape \[3\] is not in the memory of emulated"):
+        echo(outer=Outer(maybe=torch.zeros(3, device=device)))
 
 
 @pytest.mark.parametrize(
-    ("name", "message"), [("ecko", "found: echo, by_value"), ("by_value", "struct by value")]
+    ("name", "message"),
+    [
+        ("ecko", "found: echo, misread, late_field"),
+        ("misread", "neither a known number nor a struct"),
+        ("late_field", r"read as \[4\] bytes, but compile to \[8\]"),
+        ("echo", "lacks a value for `flag`"),
+    ],
 )
 def test_kernels_that_cannot_be_launched(launch, file, name, message):
-    with pytest.raises(CandelabraError, match=message):
+    with pytest.raises((CandelabraError, TypeError), match=message):
         launch(file, name, {"EXTRA": 0}, 1, 1)
 
 
@@ -102,11 +156,11 @@ def test_an_absent_card_collects_kernels_and_knows_its_shared_memory(file):
     launch = Launcher(AbsentGpu(75))
     huge = launch.device.empty([2**40], torch.float64)
     with launch.dry() as kernels:
-        launch(file, "echo", {"EXTRA": 0}, 1, 1, huge, *ARGS, shared=64 * 1024)
+        launch(file, "echo", {"EXTRA": 0}, 1, 1, out=huge, **ARGUMENTS, shared_bytes=64 * 1024)
         with pytest.raises(CandelabraError, match="assumed GPU has 65536"):
-            launch(file, "echo", {"EXTRA": 1}, 1, 1, huge, *ARGS, shared=64 * 1024 + 1)
+            launch(file, "echo", {"EXTRA": 1}, 1, 1, out=huge, **ARGUMENTS, shared_bytes=64 * 1024 + 1)
     assert len(kernels) == 1
     with pytest.raises(CandelabraError, match="cannot run echo"):
-        launch(file, "echo", {"EXTRA": 0}, 1, 1, huge, *ARGS)
+        launch(file, "echo", {"EXTRA": 0}, 1, 1, out=huge, **ARGUMENTS)
     with pytest.raises(CandelabraError, match="sm_61 is not a known architecture"):
         AbsentGpu(61)

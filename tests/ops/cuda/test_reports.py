@@ -28,7 +28,7 @@ def test_the_survey_reaches_every_form_and_cache_type():
 def test_a_spill_too_much_shared_memory_and_a_missed_kernel_are_faults(tmp_path, monkeypatch):
     ops, kernels, decode = compile_kernels.survey("86")
     kernel = next(k for k in kernels if k.name == "add_norm" and ("ROUNDS", 16) in k.variant.defines)
-    for name in "rows.cu", "norm.cuh", "drafts.cuh", "common.cuh":
+    for name in "rows.cu", "norm.cuh", "drafts.cuh", "operands.cuh", "common.cuh":
         shutil.copy(compiler.KERNELS / name, tmp_path)
     source = tmp_path / "rows.cu"
     source.write_text(source.read_text().replace("KERNEL(THREADS) add_norm", "KERNEL(THREADS, 6) add_norm"))

@@ -38,7 +38,7 @@ DETOURS = {
     "batch_matmul": Path.BATCH_MATMUL,
     "group_pairs": Path.BATCH_MATMUL,
     "unpack_weights": Path.CUBLAS,
-    "silu_times_up": Path.CUBLAS,
+    "gate_times_up": Path.CUBLAS,
     "decode_route": Path.FUSED_EXPERTS,
     "decode_down": Path.FUSED_EXPERTS,
 }

@@ -5,9 +5,30 @@
 // masked position adds exactly zero, so a query's result does not depend on the queries beside it.
 #include <cmath>
 
+#include "operands.h"
 #include "pool.h"
-#include "program.h"
 #include "simd.h"
+
+ARGUMENTS(Attend, {
+  float *out, *qkv;
+  Attention layer;
+  void* cache;
+  long entry_bytes;
+  Batch batch;
+
+  float* head(long token, long index) const {  // queries, then keys, values and gates
+    return qkv + (token * ((1 + layer.gated) * layer.heads + 2 * layer.kv_heads) + index) * layer.dim;
+  }
+  template <class Entry>
+  Entry* keys(long row, long position, long kv_head) const {
+    long page = batch.page_table[row * batch.table_width + position / PAGE];
+    return (Entry*)cache + (page * 2 * layer.kv_heads + kv_head) * PAGE * layer.dim;
+  }
+  template <class Entry>
+  Entry* values(long row, long position, long kv_head) const {
+    return keys<Entry>(row, position, layer.kv_heads + kv_head);
+  }
+});
 
 namespace {
 
@@ -16,35 +37,6 @@ constexpr long CHUNK = 256;   // positions between two rescalings of the running
 constexpr long QUERIES = 48;  // in one task
 constexpr long MAX_DIM = 512;
 
-struct Attention {
-  float *out, *qkv;
-  long heads, kv_heads, dim;
-  double scale;
-  const float* frequencies;
-  double magnitude;
-  const float *q_norm, *k_norm;
-  double eps;
-  long gated, window;
-  double k_scale, v_scale;
-  long first, frequency_count;
-  void* cache;
-  long entry_bytes;
-  Batch batch;
-
-  float* head(long token, long index) const {  // queries, then keys, values and gates
-    return qkv + (token * ((1 + gated) * heads + 2 * kv_heads) + index) * dim;
-  }
-  template <class Entry>
-  Entry* keys(long row, long position, long kv_head) const {
-    long page = batch.page_table[row * batch.table_width + position / PAGE];
-    return (Entry*)cache + (page * 2 * kv_heads + kv_head) * PAGE * dim;
-  }
-  template <class Entry>
-  Entry* values(long row, long position, long kv_head) const {
-    return keys<Entry>(row, position, kv_heads + kv_head);
-  }
-};
-
 template <class Entry>
 void store_clamped(Entry* to, Vec x) {
   constexpr float most = sizeof(Entry) == 1 ? 448 : 65504;
@@ -52,31 +44,32 @@ void store_clamped(Entry* to, Vec x) {
 }
 
 template <class Entry>
-void rotate_and_store(const Attention& a, long token) {
-  const long position = a.batch.positions[token], row = a.batch.rows[token], half = a.frequency_count;
+void rotate_and_store(const Attend& a, long token) {
+  const Attention& layer = a.layer;
+  const long position = a.batch.positions[token], row = a.batch.rows[token], half = layer.frequency_count;
   float cos[MAX_DIM / 2], sin[MAX_DIM / 2];
   for (long i = 0; i < half; i++) {
     long shift = a.batch.shifts ? a.batch.shifts[i % 3 * a.batch.token_count + token] : 0;
-    float angle = (position + shift) * a.frequencies[i];
-    cos[i] = std::cos(angle) * float(a.magnitude);
-    sin[i] = std::sin(angle) * float(a.magnitude);
+    float angle = (position + shift) * layer.frequencies[i];
+    cos[i] = std::cos(angle) * float(layer.magnitude);
+    sin[i] = std::sin(angle) * float(layer.magnitude);
   }
-  for (long h = 0; h < a.heads + a.kv_heads; h++) {
+  for (long h = 0; h < layer.heads + layer.kv_heads; h++) {
     float* x = a.head(token, h);
-    if (a.q_norm) rms_norm(x, x, h < a.heads ? a.q_norm : a.k_norm, a.dim, a.eps);
+    if (layer.q_norm) rms_norm(x, x, h < layer.heads ? layer.q_norm : layer.k_norm, layer.dim, layer.eps);
     for (long i = 0; i < half; i++) {
       float first = x[i], second = x[i + half];
       x[i] = first * cos[i] - second * sin[i];
       x[i + half] = second * cos[i] + first * sin[i];
     }
   }
-  for (long h = 0, entry = position % PAGE; h < a.kv_heads; h++) {
-    const float *k = a.head(token, a.heads + h), *v = a.head(token, a.heads + a.kv_heads + h);
+  for (long h = 0, entry = position % PAGE; h < layer.kv_heads; h++) {
+    const float *k = a.head(token, layer.heads + h), *v = a.head(token, layer.heads + layer.kv_heads + h);
     Entry *keys = a.keys<Entry>(row, position, h), *values = a.values<Entry>(row, position, h), rounded[LANES];
-    for (long d = 0; d < a.dim; d += LANES) {
-      store_clamped(rounded, load(k + d) / float(a.k_scale));
+    for (long d = 0; d < layer.dim; d += LANES) {
+      store_clamped(rounded, load(k + d) / float(layer.k_scale));
       for (long i = 0; i < LANES; i++) keys[(d + i) * PAGE + entry] = rounded[i];
-      store_clamped(values + (d / TILE * PAGE + entry) * TILE + d % TILE, load(v + d) / float(a.v_scale));
+      store_clamped(values + (d / TILE * PAGE + entry) * TILE + d % TILE, load(v + d) / float(layer.v_scale));
     }
   }
 }
@@ -106,9 +99,10 @@ struct Softmax {
 };
 
 template <class Entry>
-void attend(const Attention& a, const Task& task) {
+void attend(const Attend& a, const Task& task) {
+  const Attention& layer = a.layer;
   constexpr float unit = sizeof(Entry) == 1 ? E4M3_UNIT : 1;
-  const long group = a.heads / a.kv_heads, row = a.batch.rows[task.first_token], count = task.count, dim = a.dim;
+  const long group = layer.heads / layer.kv_heads, row = a.batch.rows[task.first_token], count = task.count, dim = layer.dim;
   alignas(64) float scores[QUERIES][CHUNK + LANES];
   const float *queries[QUERIES], *weights[QUERIES], *gates[QUERIES];
   float *outs[QUERIES], fades[QUERIES];
@@ -117,14 +111,14 @@ void attend(const Attention& a, const Task& task) {
   for (long i = 0; i < count; i++) {
     long token = task.first_token + (task.first + i) / group, head = task.kv_head * group + (task.first + i) % group;
     queries[i] = a.head(token, head);
-    gates[i] = a.head(token, a.heads + 2 * a.kv_heads + head);
+    gates[i] = a.head(token, layer.heads + 2 * layer.kv_heads + head);
     weights[i] = scores[i];
-    outs[i] = a.out + (token * a.heads + head) * dim;
+    outs[i] = a.out + (token * layer.heads + head) * dim;
     ends[i] = a.batch.positions[token] + 1;
     std::fill_n(outs[i], dim, 0.0f);
   }
 
-  const long end = ends[count - 1], window = a.window ? a.window : end;
+  const long end = ends[count - 1], window = layer.window ? layer.window : end;
   for (long base = std::max(0L, ends[0] - window) / CHUNK * CHUNK; base < end; base += CHUNK) {
     const long length = std::min(CHUNK, end - base);
     // Pages lie apart, so the processor cannot foresee them: reading keys fetches their values, and reading
@@ -143,8 +137,8 @@ void attend(const Attention& a, const Task& task) {
       });
     }
     for (long i = 0; i < count; i++) {
-      long from = std::max(ends[i] - window, std::min(a.first, ends[i] - 1)), padded = ceil_div(length, PAGE) * PAGE;
-      fades[i] = softmax[i].update(scores[i], padded, from - base, ends[i] - base, a.scale * a.k_scale * unit);
+      long from = std::max(ends[i] - window, std::min(layer.first, ends[i] - 1)), padded = ceil_div(length, PAGE) * PAGE;
+      fades[i] = softmax[i].update(scores[i], padded, from - base, ends[i] - base, layer.scale * layer.k_scale * unit);
     }
     for (long d = 0; d < dim; d += TILE) {
       in_runs<FLOAT_ROWS>(count, [&](long first, auto n) {
@@ -165,23 +159,24 @@ void attend(const Attention& a, const Task& task) {
 
   for (long i = 0; i < count; i++) {
     for (long d = 0; d < dim; d += LANES) {
-      Vec y = load(outs[i] + d) * float(a.v_scale * unit / softmax[i].total);
-      store(outs[i] + d, a.gated ? y * sigmoid(load(gates[i] + d)) : y);
+      Vec y = load(outs[i] + d) * float(layer.v_scale * unit / softmax[i].total);
+      store(outs[i] + d, layer.gated ? y * sigmoid(load(gates[i] + d)) : y);
     }
   }
 }
 
-void attention(const Attention& a) {
+void attention(const Attend& a) {
+  const Attention& layer = a.layer;
   static std::vector<Task> tasks;
   const Batch& batch = a.batch;
   const bool fp8 = a.entry_bytes == 1;
   parallel_for(batch.token_count, [&](long t) { (fp8 ? rotate_and_store<E4M3> : rotate_and_store<Half>)(a, t); });
   // A task reads its KV head once for all its queries, so they are split further only to give each thread some.
-  const long size = std::min(QUERIES, ceil_div(batch.token_count * a.heads, thread_count()));
+  const long size = std::min(QUERIES, ceil_div(batch.token_count * layer.heads, thread_count()));
   tasks.clear();
   for (long s = 0; s < batch.sequence_count; s = batch.next(s)) {
-    long queries = (batch.starts[batch.next(s)] - batch.starts[s]) * (a.heads / a.kv_heads);
-    for (long h = 0; h < a.kv_heads; h++) {
+    long queries = (batch.starts[batch.next(s)] - batch.starts[s]) * (layer.heads / layer.kv_heads);
+    for (long h = 0; h < layer.kv_heads; h++) {
       for (long i = 0; i < queries; i += size) tasks.push_back({batch.starts[s], h, i, std::min(size, queries - i)});
     }
   }
@@ -190,4 +185,4 @@ void attention(const Attention& a) {
 
 }  // namespace
 
-EXPORT(attention, Attention);
+EXPORT(attention, Attend);

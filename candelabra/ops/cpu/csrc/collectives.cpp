@@ -6,9 +6,7 @@
 #include "pool.h"
 #include "program.h"
 
-namespace {
-
-struct Group {
+ARGUMENTS(Group, {
   Counter* arrivals;  // shared
   float* mailboxes;   // shared: [2][size][room]
   uint32_t* rounds;   // this rank's own count
@@ -28,13 +26,22 @@ struct Group {
       read(offset, length, posted);
     }
   }
-};
+});
 
-struct AllReduce {
+ARGUMENTS(AllReduce, {
   Group group;
   float* x;
   long count;
-};
+});
+
+ARGUMENTS(AllGather, {
+  Group group;
+  float* out;
+  const float* x;
+  long count;
+});
+
+namespace {
 
 // Every rank adds in the same order, and so gets the same bits.
 void all_reduce(const AllReduce& a) {
@@ -50,13 +57,6 @@ void all_reduce(const AllReduce& a) {
     });
   });
 }
-
-struct AllGather {
-  Group group;
-  float* out;
-  const float* x;
-  long count;
-};
 
 void all_gather(const AllGather& a) {
   a.group.exchange(a.x, a.count, [&](long offset, long length, const float* posted) {

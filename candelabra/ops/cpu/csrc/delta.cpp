@@ -2,9 +2,24 @@
 // not interact, so a strip stays in the first-level cache while all of a sequence's tokens pass over it.
 #include <cmath>
 
+#include "operands.h"
 #include "pool.h"
-#include "program.h"
 #include "simd.h"
+
+ARGUMENTS(DeltaRule, {
+  float* out;
+  const float* x;
+  DeltaNet layer;
+  float *window, *state, *pending;
+  Batch batch;
+
+  long channels() const { return (2 * layer.key_heads + layer.value_heads) * layer.dim; }
+  const float* inputs(long token) const { return x + token * (channels() + layer.value_heads * (layer.dim + 2)); }
+  const float* gates(long token) const { return inputs(token) + channels() + layer.value_heads * layer.dim; }
+  float* waiting(long slot, long i) const {
+    return pending + (slot * MAX_DRAFTS + i) * (channels() + 2 * layer.value_heads);
+  }
+});
 
 namespace {
 
@@ -13,21 +28,6 @@ constexpr int VECS = STRIP / LANES;
 constexpr int WAYS = 8 / VECS;  // sums kept apart, as each addition waits for the one before
 constexpr long MAX_DIM = 512;
 
-struct DeltaNet {
-  float* out;
-  const float* x;
-  long key_heads, value_heads, dim;
-  const float *conv, *decay, *dt_bias, *norm;
-  double eps;
-  float *window, *state, *pending;
-  Batch batch;
-
-  long channels() const { return (2 * key_heads + value_heads) * dim; }
-  const float* inputs(long token) const { return x + token * (channels() + value_heads * (dim + 2)); }
-  const float* gates(long token) const { return inputs(token) + channels() + value_heads * dim; }
-  float* waiting(long slot, long i) const { return pending + (slot * MAX_DRAFTS + i) * (channels() + 2 * value_heads); }
-};
-
 // Tokens `first` to `end` of the step, of which those from `drafts` on must not change the slot. Before them
 // come the accepted drafts of the step before, which are numbered from `start`.
 struct Sequence {
@@ -35,16 +35,17 @@ struct Sequence {
   bool fresh;
   float* mixed;  // [heads of q, k and v][end - start][dim]
 
-  float* head(const DeltaNet& a, long index, long t) const {
-    return mixed + (index * (end - start) + t - start) * a.dim;
+  float* head(const DeltaRule& a, long index, long t) const {
+    return mixed + (index * (end - start) + t - start) * a.layer.dim;
   }
 };
 
 // The convolution of one head of q, k or v. Queries and keys get their length.
-void convolve(const DeltaNet& a, const Sequence& seq, long head) {
-  const long channels = a.channels(), dim = a.dim;
+void convolve(const DeltaRule& a, const Sequence& seq, long head) {
+  const DeltaNet& layer = a.layer;
+  const long channels = a.channels(), dim = layer.dim;
   float* window = a.window + seq.slot * 3 * channels + head * dim;
-  const float* taps = a.conv + head * dim;
+  const float* taps = layer.conv + head * dim;
   for (long i = 0; seq.fresh && i < 3; i++) std::fill_n(window + i * channels, dim, 0.0f);
   auto input = [&](long t) {
     if (t >= seq.first) return a.inputs(t) + head * dim;
@@ -60,8 +61,8 @@ void convolve(const DeltaNet& a, const Sequence& seq, long head) {
       UNROLL for (int i = 0; i < 4; i++) total = fma(load(u[i] + d), load(taps + i * channels + d), total);
       store(y + d, silu(total));
     }
-    if (head >= 2 * a.key_heads) continue;
-    float scale = 1 / std::sqrt((sum_of_squares(y, dim) + 1e-6f) * (head < a.key_heads ? dim : 1));
+    if (head >= 2 * layer.key_heads) continue;
+    float scale = 1 / std::sqrt((sum_of_squares(y, dim) + 1e-6f) * (head < layer.key_heads ? dim : 1));
     for (long d = 0; d < dim; d += LANES) store(y + d, load(y + d) * scale);
   }
   for (long i = 0; i < 3; i++) std::copy_n(input(seq.drafts - 3 + i), dim, window + i * channels);
@@ -95,20 +96,21 @@ INLINE void update(const float* strip, float* next, long dim, const float* q, co
   UNROLL for (int j = 0; j < VECS; j++) store(v + j * LANES, total(out, j));
 }
 
-void run_head(const DeltaNet& a, const Sequence& seq, long head) {
+void run_head(const DeltaRule& a, const Sequence& seq, long head) {
+  const DeltaNet& layer = a.layer;
   static thread_local Scratch<float> scratch;
-  const long dim = a.dim, key_head = head / (a.value_heads / a.key_heads), count = seq.end - seq.start;
-  const float *q = seq.head(a, key_head, seq.start), *k = seq.head(a, a.key_heads + key_head, seq.start);
-  float* v = seq.head(a, 2 * a.key_heads + head, seq.start);
+  const long dim = layer.dim, key_head = head / (layer.value_heads / layer.key_heads), count = seq.end - seq.start;
+  const float *q = seq.head(a, key_head, seq.start), *k = seq.head(a, layer.key_heads + key_head, seq.start);
+  float* v = seq.head(a, 2 * layer.key_heads + head, seq.start);
   float *alpha = scratch(2 * count), *beta = alpha + count;
   for (long i = 0, t = seq.start; i < count; i++, t++) {
     const float* b = (t < seq.first ? a.waiting(seq.slot, i) + a.channels() : a.gates(t)) + head;
-    float rate = b[a.value_heads] + a.dt_bias[head];
-    alpha[i] = std::exp(a.decay[head] * (rate > 20 ? rate : std::log1p(std::exp(rate))));
+    float rate = b[layer.value_heads] + layer.dt_bias[head];
+    alpha[i] = std::exp(layer.decay[head] * (rate > 20 ? rate : std::log1p(std::exp(rate))));
     beta[i] = 1 / (1 + std::exp(-*b));
   }
 
-  float* state = a.state + (seq.slot * a.value_heads + head) * dim * dim;
+  float* state = a.state + (seq.slot * layer.value_heads + head) * dim * dim;
   alignas(64) float tentative[MAX_DIM * STRIP];
   if (seq.fresh) std::fill_n(state, dim * dim, 0.0f);
   for (long d = 0; d < dim; d += STRIP) {
@@ -121,14 +123,15 @@ void run_head(const DeltaNet& a, const Sequence& seq, long head) {
   }
 
   for (long t = seq.first; t < seq.end; t++) {
-    float* out = a.out + (t * a.value_heads + head) * dim;
+    float* out = a.out + (t * layer.value_heads + head) * dim;
     const float* z = a.inputs(t) + a.channels() + head * dim;
-    rms_norm(out, v + (t - seq.start) * dim, a.norm, dim, a.eps);
+    rms_norm(out, v + (t - seq.start) * dim, layer.norm, dim, layer.eps);
     for (long d = 0; d < dim; d += LANES) store(out + d, load(out + d) * silu(load(z + d)));
   }
 }
 
-void delta_net(const DeltaNet& a) {
+void delta_net(const DeltaRule& a) {
+  const DeltaNet& layer = a.layer;
   static Scratch<float> scratch;
   static std::vector<Sequence> sequences;
   const Batch& batch = a.batch;
@@ -141,16 +144,16 @@ void delta_net(const DeltaNet& a) {
     mixed += (end - start) * a.channels();
   }
   const long count = sequences.size();
-  parallel_for(count * a.channels() / a.dim, [&](long i) { convolve(a, sequences[i % count], i / count); });
-  parallel_for(count * a.value_heads, [&](long i) { run_head(a, sequences[i % count], i / count); });
+  parallel_for(count * a.channels() / layer.dim, [&](long i) { convolve(a, sequences[i % count], i / count); });
+  parallel_for(count * layer.value_heads, [&](long i) { run_head(a, sequences[i % count], i / count); });
   for (const Sequence& seq : sequences) {
     for (long t = seq.drafts; t < seq.end; t++) {
       float* gates = std::copy_n(a.inputs(t), a.channels(), a.waiting(seq.slot, t - seq.drafts));
-      std::copy_n(a.gates(t), 2 * a.value_heads, gates);
+      std::copy_n(a.gates(t), 2 * layer.value_heads, gates);
     }
   }
 }
 
 }  // namespace
 
-EXPORT(delta_net, DeltaNet);
+EXPORT(delta_net, DeltaRule);

@@ -1,13 +1,42 @@
-// linear, mlp and moe. All three multiply runs of inputs by tiles; a dense matrix is a stack of one expert.
+// linear, mlp, route and experts. All multiply runs of inputs by tiles; a dense matrix is a stack of one expert.
 #include <cmath>
 
-#include "program.h"
 #include "tile.h"
+
+ARGUMENTS(Linear, {
+  float* out;
+  long out_width;
+  const float* x;
+  long tokens, width;
+  Matrix matrix;
+});
+
+ARGUMENTS(DenseMlp, {
+  float* out;
+  const float* x;
+  long tokens, hidden;
+  Mlp mlp;
+});
+
+ARGUMENTS(Route, {
+  Routing routing;
+  const float* x;
+  long tokens, hidden;
+  Moe moe;
+});
+
+ARGUMENTS(Experts, {
+  float* out;
+  const float* x;
+  long tokens, hidden;
+  Routing routing;
+  Moe moe;
+});
 
 namespace {
 
 // Which token goes to which expert: pairs sorted by expert, and cut into runs that one kernel call can take.
-struct Routing {
+struct Assignment {
   struct Pair { int32_t expert, token; float weight; };
   struct Run { long expert, first, count; };
   std::vector<Pair> pairs;
@@ -25,13 +54,13 @@ struct Routing {
   }
 };
 
-Routing& everyone(long tokens) {
-  static Routing routing;
-  routing.tokens = tokens;
-  routing.pairs.resize(tokens);
-  for (int32_t t = 0; t < tokens; t++) routing.pairs[t] = {0, t, 1};
-  routing.cut();
-  return routing;
+Assignment& everyone(long tokens) {
+  static Assignment assigned;
+  assigned.tokens = tokens;
+  assigned.pairs.resize(tokens);
+  for (int32_t t = 0; t < tokens; t++) assigned.pairs[t] = {0, t, 1};
+  assigned.cut();
+  return assigned;
 }
 
 // Each pair's input to one part of a matrix.
@@ -39,10 +68,10 @@ class Inputs {
  public:
   enum Rows { BY_TOKEN, BY_PAIR };  // what the rows of x are
 
-  const Input* prepare(const Part& part, const Routing& routing, const float* x, long width, Rows rows) {
-    auto& pairs = routing.pairs;
+  const Input* prepare(const Part& part, const Assignment& assigned, const float* x, long width, Rows rows) {
+    auto& pairs = assigned.pairs;
     bool shared = rows == BY_TOKEN && !part.perm;  // then all of a token's experts read the same input
-    long count = shared ? routing.tokens : pairs.size(), bytes = input_bytes(part);
+    long count = shared ? assigned.tokens : pairs.size(), bytes = input_bytes(part);
     char* room = rooms(count * bytes);
     Input *made = lists(count + pairs.size()), *by_pair = made + count;
     parallel_for(count, bytes ? ceil_div(8192, width) : count, [&](long i) {
@@ -60,24 +89,16 @@ class Inputs {
 
 // Calls body(run, tile) for every run and tile. A task is some 16 KB of one expert's tiles.
 template <class Body>
-void for_each_tile(const Routing& routing, long tiles, long tile_bytes, const Body& body) {
-  parallel_for(routing.runs.size() * tiles, ceil_div(16384, tile_bytes),
-               [&](long i) { body(routing.runs[i / tiles], i % tiles); });
+void for_each_tile(const Assignment& assigned, long tiles, long tile_bytes, const Body& body) {
+  parallel_for(assigned.runs.size() * tiles, ceil_div(16384, tile_bytes),
+               [&](long i) { body(assigned.runs[i / tiles], i % tiles); });
 }
-
-struct Linear {
-  float* out;
-  long out_width;
-  const float* x;
-  long tokens, width;
-  Matrix matrix;
-};
 
 void linear(const Linear& a) {
   static std::vector<Inputs> prepared;
   struct Span { const Part* part; const Input* inputs; long first_tile, first_output; };
   static std::vector<Span> spans;
-  const Routing& routing = everyone(a.tokens);
+  const Assignment& assigned = everyone(a.tokens);
   prepared.resize(std::max<size_t>(prepared.size(), a.matrix.count));
   spans.clear();
   long tiles = 0, outputs = 0;
@@ -85,12 +106,12 @@ void linear(const Linear& a) {
     const Part& part = a.matrix.parts[p];
     const Input* inputs = p && same_input(part, *spans.back().part)
                               ? spans.back().inputs
-                              : prepared[p].prepare(part, routing, a.x, a.width, Inputs::BY_TOKEN);
+                              : prepared[p].prepare(part, assigned, a.x, a.width, Inputs::BY_TOKEN);
     spans.push_back({&part, inputs, tiles, outputs});
     tiles += part.tiles();
     outputs += part.rows;
   }
-  for_each_tile(routing, tiles, a.matrix.parts->tile_bytes(), [&](const Routing::Run& run, long tile) {
+  for_each_tile(assigned, tiles, a.matrix.parts->tile_bytes(), [&](const Assignment::Run& run, long tile) {
     const Span* span = &spans.back();
     while (tile < span->first_tile) span--;
     tile -= span->first_tile;
@@ -103,48 +124,39 @@ void linear(const Linear& a) {
   });
 }
 
-struct Mlp {
-  Matrix gate_up, down;
-  long width;
-};
-
-struct Tokens {
-  float* out;
-  const float* x;
-  long count, hidden;
-};
-
 // out[token] += weight * expert(x[token]) for each pair.
-void add_experts(const Tokens& tokens, const Mlp& mlp, const Routing& routing) {
+void add_experts(float* outputs, const float* inputs, long hidden, const Mlp& mlp, const Assignment& assigned) {
   static Inputs gate_inputs, up_inputs, down_inputs;
   static Scratch<float> scratch;
   const Part &gate = mlp.gate_up.parts[0], &up = mlp.gate_up.parts[1], &down = *mlp.down.parts;
-  const long width = gate.tiles() * TILE, hidden = tokens.hidden;
-  float* inner = scratch(routing.pairs.size() * width);
+  const long width = gate.tiles() * TILE;
+  float* inner = scratch(assigned.pairs.size() * width);
 
-  const Input* x = gate_inputs.prepare(gate, routing, tokens.x, hidden, Inputs::BY_TOKEN);
-  const Input* x_up = same_input(gate, up) ? x : up_inputs.prepare(up, routing, tokens.x, hidden, Inputs::BY_TOKEN);
-  for_each_tile(routing, gate.tiles(), 2 * gate.tile_bytes(), [&](const Routing::Run& run, long tile) {
+  const Input* x = gate_inputs.prepare(gate, assigned, inputs, hidden, Inputs::BY_TOKEN);
+  const Input* x_up = same_input(gate, up) ? x : up_inputs.prepare(up, assigned, inputs, hidden, Inputs::BY_TOKEN);
+  for_each_tile(assigned, gate.tiles(), 2 * gate.tile_bytes(), [&](const Assignment::Run& run, long tile) {
     TileResult g, u;
     multiply_tile(gate, run.expert, tile, x + run.first, run.count, g);
     multiply_tile(up, run.expert, tile, x_up + run.first, run.count, u);
     for (long m = 0; m < run.count; m++) {
       float* out = inner + (run.first + m) * width + tile * TILE;
-      for (int h = 0; h < SIDES; h++) store(out + h * LANES, silu(g[m][h]) * u[m][h]);
+      for (int h = 0; h < SIDES; h++) {
+        store(out + h * LANES, (mlp.activation == SILU ? silu(g[m][h]) : gelu_tanh(g[m][h])) * u[m][h]);
+      }
     }
   });
 
   // A task owns some columns of `out` and adds the experts in order, so nothing is left to combine.
-  const Input* y = down_inputs.prepare(down, routing, inner, width, Inputs::BY_PAIR);
+  const Input* y = down_inputs.prepare(down, assigned, inner, width, Inputs::BY_PAIR);
   const long span = ceil_div(down.tiles(), 4 * thread_count());
   parallel_for(ceil_div(down.tiles(), span), [&](long task) {
     TileResult d;
-    for (const Routing::Run& run : routing.runs) {
+    for (const Assignment::Run& run : assigned.runs) {
       for (long tile = task * span; tile < std::min(down.tiles(), (task + 1) * span); tile++) {
         multiply_tile(down, run.expert, tile, y + run.first, run.count, d);
         for (long m = 0; m < run.count; m++) {
-          const Routing::Pair& pair = routing.pairs[run.first + m];
-          float* out = tokens.out + pair.token * hidden;
+          const Assignment::Pair& pair = assigned.pairs[run.first + m];
+          float* out = outputs + pair.token * hidden;
           for (long h = 0, n = tile * TILE; h < SIDES; h++, n += LANES) {
             store(out + n, fma(d[m][h], splat(pair.weight), load(out + n, hidden - n)), hidden - n);
           }
@@ -154,61 +166,63 @@ void add_experts(const Tokens& tokens, const Mlp& mlp, const Routing& routing) {
   });
 }
 
-struct DenseMlp {
-  Tokens tokens;
-  Mlp mlp;
-};
-
 void mlp(const DenseMlp& a) {
-  std::fill_n(a.tokens.out, a.tokens.count * a.tokens.hidden, 0.0f);
-  add_experts(a.tokens, a.mlp, everyone(a.tokens.count));
+  std::fill_n(a.out, a.tokens * a.hidden, 0.0f);
+  add_experts(a.out, a.x, a.hidden, a.mlp, everyone(a.tokens));
 }
 
-struct Moe {
-  Tokens tokens;
-  Matrix router;
-  Mlp experts;
-  long count, top_k, renormalize;
-  Mlp shared;  // of width 0 if there is none
-};
+float sigmoid_of(float x) { return 1 / (1 + std::exp(-x)); }
 
-void route(const Moe& a, int32_t token, const float* logits, Routing::Pair* chosen) {
+// One token's row of a Routing.
+void choose(const Moe& moe, const float* logits, int32_t* chosen, float* weights) {
   long held = 0;
-  for (int32_t e = 0; e < a.count; e++) {  // an insertion sort that keeps the first top_k
-    if (held == a.top_k && !(logits[e] > chosen[held - 1].weight)) continue;
-    long i = held < a.top_k ? held++ : held - 1;
-    for (; i && logits[e] > chosen[i - 1].weight; i--) chosen[i] = chosen[i - 1];
-    chosen[i] = {e, token, logits[e]};
+  for (int32_t e = 0; e < moe.count; e++) {  // an insertion sort that keeps the first top_k
+    if (held == moe.top_k && !(logits[e] > logits[chosen[held - 1]])) continue;
+    long i = held < moe.top_k ? held++ : held - 1;
+    for (; i && logits[e] > logits[chosen[i - 1]]; i--) chosen[i] = chosen[i - 1];
+    chosen[i] = e;
   }
-  float most = chosen[0].weight, total = 0;
-  for (long i = 0; i < a.top_k; i++) total += chosen[i].weight = std::exp(chosen[i].weight - most);
-  if (!a.renormalize) {
-    total = 0;
-    for (long e = 0; e < a.count; e++) total += std::exp(logits[e] - most);
+  const float most = logits[chosen[0]];
+  auto score = [&](long e) { return moe.score == SOFTMAX ? std::exp(logits[e] - most) : sigmoid_of(logits[e]); };
+  float total = 0;
+  for (long i = 0; i < moe.top_k; i++) total += weights[i] = score(chosen[i]);
+  if (!moe.renormalize) {
+    total = moe.score == SOFTMAX ? 0 : 1;
+    for (long e = 0; moe.score == SOFTMAX && e < moe.count; e++) total += score(e);
   }
-  for (long i = 0; i < a.top_k; i++) chosen[i].weight /= total;
+  for (long i = 0; i < moe.top_k; i++) weights[i] /= total;
+  weights[moe.top_k] = moe.shared.width && moe.shared_gated ? sigmoid_of(logits[moe.count]) : 1;
 }
 
-void moe(const Moe& a) {
+void route(const Route& a) {
   static Scratch<float> scratch;
-  static Routing routing;
-  const long tokens = a.tokens.count, width = a.count + 1;
-  float* logits = scratch(tokens * width);
-  linear({logits, width, a.tokens.x, tokens, a.tokens.hidden, a.router});
+  const long width = a.moe.count + 1, top_k = a.moe.top_k;
+  float* logits = scratch(a.tokens * width);
+  linear({logits, width, a.x, a.tokens, a.hidden, a.moe.router});
+  parallel_for(a.tokens, 16, [&](long t) {
+    choose(a.moe, logits + t * width, a.routing.chosen + t * top_k, a.routing.weights + t * (top_k + 1));
+  });
+}
 
-  routing.tokens = tokens;
-  routing.pairs.resize(tokens * a.top_k);
-  parallel_for(tokens, 16, [&](long t) { route(a, t, logits + t * width, &routing.pairs[t * a.top_k]); });
-  std::sort(routing.pairs.begin(), routing.pairs.end(),
+void experts(const Experts& a) {
+  static Assignment assigned;
+  const long top_k = a.moe.top_k;
+  auto weight = [&](long token, long choice) { return a.routing.weights[token * (top_k + 1) + choice]; };
+  assigned.tokens = a.tokens;
+  assigned.pairs.clear();
+  for (int32_t t = 0; t < a.tokens; t++) {
+    for (long i = 0; i < top_k; i++) assigned.pairs.push_back({a.routing.chosen[t * top_k + i], t, weight(t, i)});
+  }
+  std::sort(assigned.pairs.begin(), assigned.pairs.end(),
             [](auto& p, auto& q) { return p.expert != q.expert ? p.expert < q.expert : p.token < q.token; });
-  routing.cut();
+  assigned.cut();
 
-  std::fill_n(a.tokens.out, tokens * a.tokens.hidden, 0.0f);
-  add_experts(a.tokens, a.experts, routing);
-  if (a.shared.width) {
-    Routing& all = everyone(tokens);
-    for (auto& pair : all.pairs) pair.weight = 1 / (1 + std::exp(-logits[pair.token * width + a.count]));
-    add_experts(a.tokens, a.shared, all);
+  std::fill_n(a.out, a.tokens * a.hidden, 0.0f);
+  add_experts(a.out, a.x, a.hidden, a.moe.experts, assigned);
+  if (a.moe.shared.width) {
+    Assignment& all = everyone(a.tokens);
+    for (auto& pair : all.pairs) pair.weight = weight(pair.token, top_k);
+    add_experts(a.out, a.x, a.hidden, a.moe.shared, all);
   }
 }
 
@@ -216,4 +230,5 @@ void moe(const Moe& a) {
 
 EXPORT(linear, Linear);
 EXPORT(mlp, DenseMlp);
-EXPORT(moe, Moe);
+EXPORT(route, Route);
+EXPORT(experts, Experts);

@@ -4,17 +4,17 @@
 #include "program.h"
 #include "simd.h"
 
-namespace {
-
-constexpr long BAND = 8;  // tiles in one task
-
-struct Pack {
+ARGUMENTS(Pack, {
   void* out;  // [stack][tiles][columns][TILE]
   const void* x;
   long bytes, flip;  // of an element, and the bits to flip in each
   long stack, rows, columns;
   long stack_stride, row_stride, column_stride;
-};
+});
+
+namespace {
+
+constexpr long BAND = 8;  // tiles in one task
 
 // One cache line of each row, if the rows are contiguous.
 template <class T>

@@ -1,10 +1,12 @@
-#include "program.h"
-
+#include "operands.h"
 #include "pool.h"
 
 #ifdef __linux__
 #include <sys/auxv.h>
 #endif
+
+VISIBLE const long page_tokens = PAGE;
+VISIBLE const long max_drafts = MAX_DRAFTS;
 
 VISIBLE void run_program(const int64_t* words, long count, long threads) {
   [[maybe_unused]] FlushSubnormals flush;
@@ -12,7 +14,7 @@ VISIBLE void run_program(const int64_t* words, long count, long threads) {
   for (const int64_t* end = words + count; words < end;) {
     auto op = (const Op*)*words++;
     op->call(words);
-    words += op->words;
+    words += op->size / 8;
   }
 }
 

@@ -1,17 +1,38 @@
 // The ops that treat each token alone.
-#include "program.h"
 #include "tile.h"
 
-namespace {
-
-struct Embed {
+ARGUMENTS(Embed, {
   float* out;
   Matrix table;
   long first;
   double scale;
-  long table_rows;
   Batch batch;
-};
+});
+
+ARGUMENTS(AddNorm, {
+  float *out, *residual;
+  const float* x;
+  double scale;
+  const float* weight;
+  double eps;
+  long tokens, width;
+});
+
+// An index that is null counts up.
+ARGUMENTS(MoveRows, {
+  float* out;
+  const float* x;
+  const int32_t *targets, *sources;
+  long count, width;
+});
+
+ARGUMENTS(AddAccepted, {
+  int32_t* values;
+  long lines, count;
+  const int32_t *rows, *accepted;
+});
+
+namespace {
 
 // The table is in tiles, since it may be the LM head too.
 template <class W>
@@ -25,21 +46,12 @@ void embed(const Embed& a) {
   auto read = table.kind == BF16 ? read_row<BFloat> : table.kind == FP16 ? read_row<Half> : read_row<float>;
   parallel_for(a.batch.token_count, [&](long t) {
     long token = a.batch.tokens[t];
-    long row = (token < 0 ? a.batch.last_tokens[~token * a.table_rows + a.batch.rows[t]] : token) - a.first;
+    long row = (token < 0 ? a.batch.last_tokens[~token * a.batch.row_count + a.batch.rows[t]] : token) - a.first;
     float* out = a.out + t * table.columns;
     if (row >= 0 && row < table.rows) return read(out, table, row, a.scale);
     std::fill_n(out, table.columns, 0.0f);
   });
 }
-
-struct AddNorm {
-  float *out, *residual;
-  const float* x;
-  double scale;
-  const float* weight;
-  double eps;
-  long tokens, width;
-};
 
 void add_norm(const AddNorm& a) {
   parallel_for(a.tokens, 8, [&](long t) {
@@ -49,26 +61,12 @@ void add_norm(const AddNorm& a) {
   });
 }
 
-struct MoveRows {  // an index that is null counts up
-  float* out;
-  const int32_t* to;
-  const float* x;
-  const int32_t* from;
-  long count, width;
-};
-
 void move_rows(const MoveRows& a) {
   for (long r = 0; r < a.count; r++) {
-    long from = a.from ? a.from[r] : r, to = a.to ? a.to[r] : r;
+    long from = a.sources ? a.sources[r] : r, to = a.targets ? a.targets[r] : r;
     if (from >= 0 && to >= 0) std::copy_n(a.x + from * a.width, a.width, a.out + to * a.width);
   }
 }
-
-struct AddAccepted {
-  int32_t* values;
-  long lines, count;
-  const int32_t *rows, *accepted;
-};
 
 void add_accepted(const AddAccepted& a) {
   for (long i = 0; i < a.lines * a.count; i++) a.values[i] += a.accepted[a.rows[i % a.count]];

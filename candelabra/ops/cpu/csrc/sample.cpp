@@ -2,29 +2,19 @@
 #include <cfloat>
 #include <cmath>
 
+#include "operands.h"
 #include "pool.h"
-#include "program.h"
 #include "simd.h"
 
+ARGUMENTS(Sample, {
+  float* logits;  // [ranks][count][shard]
+  long count, shard;
+  SamplingTables tables;
+  Picks picks;
+  long bias_width, answer_width;
+});
+
 namespace {
-
-struct Floats { float temperature, top_p, min_p, presence, frequency, repetition; };
-struct Longs { int64_t seed, top_k, alternatives, biases; };
-
-struct Sample {
-  float* logits;
-  long count, shard, table_rows, vocab, bias_width, answer_width;
-  const Floats* floats;
-  const Longs* longs;
-  const int32_t* bias_tokens;
-  const float* bias_values;
-  int32_t *seen, *last_tokens, *accepted;
-  const int32_t *rows, *positions, *targets;
-  int32_t* tokens;
-  float* logprobs;
-  const int32_t *depths, *drafts, *masked;
-  const uint32_t* masks;
-};
 
 constexpr int32_t NOT_FINITE = -1, REJECTED = -2;
 
@@ -137,22 +127,24 @@ long gumbel_max(const Row& row, float floor, uint64_t seed, long position) {
 }
 
 long choose(const Sample& a, const Row& row, long r) {
-  const long index = a.rows[r];
-  const Floats& f = a.floats[index];
-  const Longs& n = a.longs[index];
+  const SamplingTables& tables = a.tables;
+  const Picks& picks = a.picks;
+  const long index = picks.rows[r];
+  const Floats& f = tables.floats[index];
+  const Longs& n = tables.ints[index];
   float* x = row.x;
-  for (long i = index * a.bias_width, end = i + n.biases; i < end; i++) x[a.bias_tokens[i]] += a.bias_values[i];
+  for (long i = index * a.bias_width, end = i + n.biases; i < end; i++) x[tables.bias_tokens[i]] += tables.bias_values[i];
   const bool penalised = f.presence != 0 || f.frequency != 0 || f.repetition != 1;
-  int32_t* seen = a.seen + index * a.vocab;
-  for (long t = 0; penalised && t < a.vocab; t++) {
+  int32_t* seen = tables.seen + index * tables.vocab;
+  for (long t = 0; penalised && t < tables.vocab; t++) {
     if (!seen[t]) continue;
     x[t] = std::clamp(x[t] > 0 ? x[t] / f.repetition : x[t] * f.repetition, -1e37f, 1e37f);
     x[t] -= f.frequency * (seen[t] / 2) + f.presence * (seen[t] >= 2);
   }
 
-  if (a.masked && a.masked[r]) {
-    const uint32_t* mask = a.masks + r * ceil_div(a.vocab, 32);
-    for (long t = 0; t < a.vocab; t++) x[t] = mask[t / 32] >> t % 32 & 1 ? x[t] : -INFINITY;
+  if (picks.masked && picks.masked[r]) {
+    const uint32_t* mask = picks.masks + r * ceil_div(tables.vocab, 32);
+    for (long t = 0; t < tables.vocab; t++) x[t] = mask[t / 32] >> t % 32 & 1 ? x[t] : -INFINITY;
   }
 
   long token;
@@ -160,45 +152,49 @@ long choose(const Sample& a, const Row& row, long r) {
     token = *row.likeliest(1);
   } else {
     float top = row.most(), floor = std::max<float>(HOPELESS, std::log(double(f.min_p)));
-    for (long i = 0; i < a.vocab; i += LANES) store(x + i, (load(x + i) - top) / f.temperature);
-    if (n.top_k > 0 && n.top_k < a.vocab) floor = std::max(floor, x[row.likeliest(n.top_k)[n.top_k - 1]]);
+    for (long i = 0; i < tables.vocab; i += LANES) store(x + i, (load(x + i) - top) / f.temperature);
+    if (n.top_k > 0 && n.top_k < tables.vocab) floor = std::max(floor, x[row.likeliest(n.top_k)[n.top_k - 1]]);
     if (f.top_p < 1) floor = nucleus_floor(row, floor, f.top_p);
-    token = gumbel_max(row, floor, n.seed, a.positions[r]);
+    token = gumbel_max(row, floor, n.seed, picks.positions[r]);
   }
-  a.last_tokens[index] = token;
-  if (a.accepted) a.accepted[index] = a.depths ? a.depths[r] : 0;
+  tables.last_tokens[index] = token;
+  if (tables.accepted) tables.accepted[index] = picks.depths ? picks.depths[r] : 0;
   if (penalised) seen[token] += 2;
   return token;
 }
 
 void sample_row(const Sample& a, long r) {
+  const SamplingTables& tables = a.tables;
+  const Picks& picks = a.picks;
   static thread_local Scratch<float> scratch;
   auto logit = [&](long token) { return a.logits + (token / a.shard * a.count + r) * a.shard + token % a.shard; };
-  Row row = {scratch(a.vocab + LANES), a.vocab};
-  for (long t = 0; t < a.vocab; t += a.shard) std::copy_n(logit(t), std::min(a.shard, a.vocab - t), row.x + t);
-  std::fill_n(row.x + a.vocab, LANES, -INFINITY);
+  Row row = {scratch(tables.vocab + LANES), tables.vocab};
+  for (long t = 0; t < tables.vocab; t += a.shard) std::copy_n(logit(t), std::min(a.shard, tables.vocab - t), row.x + t);
+  std::fill_n(row.x + tables.vocab, LANES, -INFINITY);
 
-  int32_t* tokens = a.tokens + r * a.answer_width;
+  int32_t* tokens = picks.tokens + r * a.answer_width;
   if (!row.finite()) {
     tokens[0] = NOT_FINITE;
     return;
   }
-  const long index = a.rows[r], alternatives = std::min<long>(a.longs[index].alternatives, a.vocab);
+  const long index = picks.rows[r], alternatives = std::min<long>(tables.ints[index].alternatives, tables.vocab);
   const float norm = alternatives >= 0 ? row.log_sum_exp() : 0;
   if (alternatives > 0) std::copy_n(row.likeliest(alternatives), alternatives, tokens + 1);
-  tokens[0] = a.targets[r] >= 0 ? a.targets[r] : choose(a, row, r);
-  for (long i = 0; i <= alternatives; i++) a.logprobs[r * a.answer_width + i] = *logit(tokens[i]) - norm;
+  tokens[0] = picks.targets[r] >= 0 ? picks.targets[r] : choose(a, row, r);
+  for (long i = 0; i <= alternatives; i++) picks.logprobs[r * a.answer_width + i] = *logit(tokens[i]) - norm;
 }
 
 void sample(const Sample& a) {
-  auto is_draft = [&](long r) { return r < a.count && a.depths && a.depths[r]; };
+  const SamplingTables& tables = a.tables;
+  const Picks& picks = a.picks;
+  auto is_draft = [&](long r) { return r < a.count && picks.depths && picks.depths[r]; };
   parallel_for(a.count, [&](long r) {
     if (is_draft(r)) return;
     sample_row(a, r);
     while (is_draft(++r)) {
-      long draft = a.drafts[r] < 0 ? a.last_tokens[~a.drafts[r] * a.table_rows + a.rows[r]] : a.drafts[r];
-      a.tokens[r * a.answer_width] = REJECTED;
-      if (a.tokens[(r - 1) * a.answer_width] == draft) sample_row(a, r);
+      long draft = picks.drafts[r] < 0 ? tables.last_tokens[~picks.drafts[r] * tables.row_count + picks.rows[r]] : picks.drafts[r];
+      picks.tokens[r * a.answer_width] = REJECTED;
+      if (picks.tokens[(r - 1) * a.answer_width] == draft) sample_row(a, r);
     }
   });
 }

@@ -83,6 +83,8 @@ INLINE Vec exp(Vec x) {
 
 INLINE Vec sigmoid(Vec x) { return 1.0f / (1.0f + exp(-x)); }
 INLINE Vec silu(Vec x) { return x * sigmoid(x); }
+// (1 + tanh(y)) / 2 is sigmoid(2y).
+INLINE Vec gelu_tanh(Vec x) { return x * sigmoid(x * (1.59576912f + 0.0713548163f * x * x)); }
 
 // The first n lanes, for the ragged end of a row.
 INLINE Vec load(const float* from, long n, float fill = 0) {

@@ -5,11 +5,13 @@
 // An output's sum runs over the columns in order, so it does not depend on the batch or the threads.
 #pragma once
 
+#include "operands.h"
 #include "pool.h"
 #include "simd.h"
 
-struct Part {  // a Weight of ops/weight.py
-  Kind kind;
+// A Weight of ops/weight.py.
+ARGUMENTS(Part, {
+  long kind;  // a Kind
   long rows, columns, group;
   const char* codes;      // int8 codes are signed: the field less 128
   const void* scales;     // [tiles][groups][TILE]: Half, or for fp4 E4M3
@@ -20,14 +22,9 @@ struct Part {  // a Weight of ops/weight.py
 
   bool integer() const { return kind >= INT4; }
   long tiles() const { return ceil_div(rows, TILE); }
-  long tile_bytes() const { return columns * TILE * bits_of(kind) / 8; }
+  long tile_bytes() const { return columns * TILE * bits_of(Kind(kind)) / 8; }
   long block() const { return group % 32 || kind == FP4 ? 16 : 32; }  // inputs that share one int8 scale
-};
-
-struct Matrix {
-  const Part* parts;
-  long count;
-};
+});
 
 // An input in the form that a part wants: permuted, and for integer weights rounded to int8. Then its bytes
 // are followed by each block's scale, and by each group's sum, which the zero point multiplies.

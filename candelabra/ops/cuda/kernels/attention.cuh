@@ -2,6 +2,7 @@
 // One more define than the cache's: NULL_PAGE.
 #pragma once
 #include "kv_cache.cuh"
+#include "operands.cuh"
 
 constexpr int LANES = DIM / 8;  // outside the products, this many lanes hold a head, 8 dims each
 constexpr float NO_SCORE = -1e30f;  // a running maximum starts here; being finite, it never makes a NaN
@@ -12,9 +13,15 @@ DEVICE float power_of_2(float x) {
     return x;
 }
 
+// What the host makes of a layer's scales, once: `attention.Factors`.
+struct Factors {
+    float score;  // of a query's product with a cached key, in base 2
+    float k_inverse, v_inverse;
+};
+
 // The oldest position that a query sees.
-DEVICE int first_seen(int position, int window, int earliest) {
-    return min(max(window ? position - window + 1 : 0, earliest), position);
+DEVICE int first_seen(int position, const Attention& layer) {
+    return min(max(layer.window ? position - layer.window + 1 : 0, layer.first), position);
 }
 
 // `load8` for a whole warp whose lanes read neighbouring pieces. Two lanes share each 32-byte sector and then
@@ -40,19 +47,22 @@ struct HeadTransform {
     bool is_normed;
     int partner;
 
-    DEVICE HeadTransform(int token, int position, int dim, const float* q_norm, const float* k_norm,
-                         float eps, const float* frequencies, int count, float magnitude, const int* shifts,
-                         int shifts_stride, float k_inverse, float v_inverse)
-        : eps(eps), k_inverse(k_inverse), v_inverse(v_inverse), is_normed(q_norm) {
-        if (is_normed) load8_by_pairs(q_gain, q_norm + dim), load8_by_pairs(k_gain, k_norm + dim);
+    DEVICE HeadTransform(const Attention& layer, Factors factors, const Batch& batch, int token, int position,
+                         int dim)
+        : eps(layer.eps), k_inverse(factors.k_inverse), v_inverse(factors.v_inverse),
+          is_normed(layer.q_norm) {
+        if (is_normed) load8_by_pairs(q_gain, layer.q_norm + dim), load8_by_pairs(k_gain, layer.k_norm + dim);
+        const int count = layer.frequency_count;
+        const float magnitude = layer.magnitude;
         const bool turns = dim < 2 * count, first = dim < count;
         partner = lane_id() + (first ? count / 8 : turns ? -count / 8 : 0);
         const int lowest = first ? dim : dim - count;
         float frequency[8] = {};
-        if (turns) load8(frequency, frequencies + lowest);
+        if (turns) load8(frequency, layer.frequencies + lowest);
         int place[3];  // frequencies take the three axes of an image in turn
+        const int* shifts = batch.shifts;
         UNROLL for (int i = 0; i < 3; i++)
-            place[i] = position + (shifts ? shifts[(lowest + i) % 3 * shifts_stride + token] : 0);
+            place[i] = position + (shifts ? shifts[(lowest + i) % 3 * batch.token_count + token] : 0);
         UNROLL for (int i = 0; i < 8; i++) {
             // The hardware's sine is accurate only within one turn. Take whole turns off with 2 pi in two
             // parts: fused multiply-adds keep the error below 1e-6 up to millions of radians.
@@ -78,14 +88,6 @@ struct HeadTransform {
         return pack8(x);
     }
 };
-
-// Kernels take no structs. These match `transform` in attention.py.
-#define TRANSFORM_PARAMETERS                                                                   \
-    const float *q_norm, const float *k_norm, float eps, const float *frequencies, int turned, \
-        float magnitude, const int *shifts, int shifts_stride, float k_inverse, float v_inverse
-#define TRANSFORM(token, position, dim)                                                              \
-    HeadTransform(token, position, dim, q_norm, k_norm, eps, frequencies, turned, magnitude, shifts, \
-                  shifts_stride, k_inverse, v_inverse)
 
 DEVICE void apply_gate(float (&y)[8], const act* gates) {
     float gate[8];

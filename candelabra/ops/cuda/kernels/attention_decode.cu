@@ -146,15 +146,15 @@ DEVICE void merge(float (&y)[8], const NewHeads& fresh, int head, int dim, const
 }
 
 KERNEL(THREADS, 2) attention_decode(
-    act* out, const act* qkv, int stride, cached* cache, const int* positions, const int* rows,
-    const int* page_table, int pages_per_row, int heads, int kv_heads,
-    TRANSFORM_PARAMETERS, float scale, float v_scale, int window, int earliest, int gated,
+    act* out, const act* qkv, int stride, cached* cache, Attention layer, Factors factors, Batch batch,
     act* means,  // [sequences, gridDim.y, max_splits, HEADS, DIM]
     float* log_weights,  // the same without DIM
-    int max_splits, int split_pages, u32* counters, int only_stores) {
+    int max_splits, int split_pages, u32* counters, bool only_stores) {
     __shared__ __align__(16) NewHeads fresh;
-    const int token = blockIdx.z, position = positions[token], row = rows[token];
-    const int oldest = first_seen(position, window, earliest), first_page = oldest / PAGE;
+    const int token = blockIdx.z, position = batch.positions[token];
+    const int heads = layer.heads, kv_heads = layer.kv_heads;
+    const int* page_table = batch.pages_of(token);
+    const int oldest = first_seen(position, layer), first_page = oldest / PAGE;
     const int pages = oldest < position && !only_stores ? ceil_div(position, PAGE) - first_page : 0;
     const int splits = min(ceil_div(pages, split_pages), max_splits), blocks = min(max(splits, 1), gridDim.x);
     if (blockIdx.x >= blocks) return;
@@ -166,7 +166,6 @@ KERNEL(THREADS, 2) attention_decode(
     const int slot = threadIdx.x / LANES, dim = threadIdx.x % LANES * 8;
     const int task = token * gridDim.y + blockIdx.y;
     qkv += (i64)token * stride + dim;
-    page_table += (i64)row * pages_per_row;
     means += (i64)task * max_splits * HEADS * DIM;
     log_weights += (i64)task * max_splits * HEADS;
 
@@ -181,7 +180,7 @@ KERNEL(THREADS, 2) attention_decode(
         const int query = first_head + min(i, tile_heads - 1), key = heads + kv_head;
         raw[round] = load16(qkv + (i < NEW_KEY ? query : i == NEW_KEY ? key : key + kv_heads) * DIM);
     }
-    const HeadTransform transform = TRANSFORM(token, position, dim);
+    const HeadTransform transform(layer, factors, batch, token, position, dim);
     UNROLL for (int round = 0; round < ROUNDS; round++) {
         const int i = round * SLOTS + slot;
         const uint4 prepared = transform(raw[round], i < NEW_KEY ? QUERY : i == NEW_KEY ? KEY : VALUE);
@@ -196,7 +195,7 @@ KERNEL(THREADS, 2) attention_decode(
             const cached* keys = cache + key_offset(next, kv_head, kv_heads);
             next = look_up(page + WARPS);
             add_page(softmax, fresh, keys, keys + value_offset(kv_heads), oldest - page * PAGE,
-                     position - 1 - page * PAGE, scale);
+                     position - 1 - page * PAGE, factors.score);
         }
         next = look_up(start_of(split + gridDim.x) + warp_id());
         store_split(softmax, means + split * HEADS * DIM, log_weights + split * HEADS);
@@ -212,8 +211,8 @@ KERNEL(THREADS, 2) attention_decode(
     ROLLED for (int first = 0; first < tile_heads; first += SLOTS) {
         const int i = min(first + slot, tile_heads - 1), head = first_head + i;
         float y[8];
-        merge(y, fresh, i, dim, means, log_weights, splits, scale, v_scale);
-        if (gated) apply_gate(y, qkv + (heads + 2 * kv_heads + head) * DIM);
+        merge(y, fresh, i, dim, means, log_weights, splits, factors.score, layer.v_scale);
+        if (layer.gated) apply_gate(y, qkv + (heads + 2 * kv_heads + head) * DIM);
         if (first + slot < tile_heads) store8(out + ((i64)token * heads + head) * DIM + dim, y);
     }
 }

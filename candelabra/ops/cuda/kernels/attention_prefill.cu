@@ -6,12 +6,12 @@
 constexpr int STORE_THREADS = 256;
 
 // One block a token: queries are normalised and rotated in place, keys and values go to the cache.
-KERNEL(STORE_THREADS) attention_store(
-    int first_token, act* qkv, int stride, cached* cache, const int* positions, const int* rows,
-    const int* page_table, int pages_per_row, int heads, int kv_heads, TRANSFORM_PARAMETERS) {
-    const int token = first_token + blockIdx.x, position = positions[token], dim = threadIdx.x % LANES * 8;
-    const int page = page_table[(i64)rows[token] * pages_per_row + position / PAGE];
-    const HeadTransform transform = TRANSFORM(token, position, dim);
+KERNEL(STORE_THREADS)
+attention_store(act* qkv, int stride, cached* cache, Attention layer, Factors factors, Batch batch) {
+    const int token = batch.singles + blockIdx.x, position = batch.positions[token];
+    const int heads = layer.heads, kv_heads = layer.kv_heads, dim = threadIdx.x % LANES * 8;
+    const int page = batch.pages_of(token)[position / PAGE];
+    const HeadTransform transform(layer, factors, batch, token, position, dim);
     ROLLED for (int first = 0; first < heads + 2 * kv_heads; first += STORE_THREADS / LANES) {
         const int head = first + threadIdx.x / LANES, key = head - heads, value = key - kv_heads;
         act* x = qkv + (i64)token * stride + head * DIM + dim;
@@ -103,10 +103,11 @@ struct Softmax {
 // the values are summed, so one buffer for each is enough.
 // Shared memory holds (ROWS + 2 * KEYS) * DIM activations.
 KERNEL(THREADS, 1) attention_prefill(
-    act* out, const int* starts, const act* qkv, int stride, const cached* cache, const int* positions,
-    const int* rows, const int* page_table, int pages_per_row, int heads, int kv_heads,
-    float scale, float v_scale, int window, int earliest, int gated) {
+    act* out, const act* qkv, int stride, const cached* cache, Attention layer, Factors factors,
+    Batch batch) {
     extern __shared__ __align__(128) act shared[];
+    const int heads = layer.heads, kv_heads = layer.kv_heads;
+    const int* starts = batch.starts + batch.singles;
     const int start = starts[blockIdx.z], group = heads / kv_heads, kv_head = blockIdx.y;
     const int row_count = (starts[blockIdx.z + 1] - start) * group;
     const int block_row = (gridDim.x - 1 - blockIdx.x) * ROWS;  // the longest contexts start first
@@ -114,15 +115,15 @@ KERNEL(THREADS, 1) attention_prefill(
 
     const Rows queries{shared + warp_id() * 16 * DIM};
     const Rows keys{shared + ROWS * DIM}, values{keys.data + KEYS * DIM};
-    const int first_row = block_row + 16 * warp_id(), first_position = positions[start];
+    const int first_row = block_row + 16 * warp_id(), first_position = batch.positions[start];
     const auto token_of = [&](int row) { return min(row, row_count - 1) / group; };
     const auto head_of = [&](int row) { return kv_head * group + row % group; };
     const auto position_of = [&](int row) { return first_position + token_of(row); };
-    const auto oldest_for = [&](int position) { return first_seen(position, window, earliest); };
+    const auto oldest_for = [&](int position) { return first_seen(position, layer); };
     const int oldest = oldest_for(position_of(block_row)), newest = position_of(block_row + ROWS - 1);
     const int warp_first = position_of(first_row), warp_last = position_of(first_row + 15);
     const int own[] = {position_of(first_row + Tile::row(0)), position_of(first_row + Tile::row(2))};
-    page_table += (i64)rows[start] * pages_per_row;
+    const int* page_table = batch.pages_of(start);
 
     Copier copier;
     const auto find = [&](int first_key) {  // unseen entries may hold NaN, so the nearest stands in
@@ -161,7 +162,7 @@ KERNEL(THREADS, 1) attention_prefill(
         if (first_key + KEYS <= newest) copier.start(keys, source);
         if (!sees) continue;
 
-        UNROLL for (Tile& tile : scores) FOR_TILE(n, i) tile.at[n][i] *= scale;
+        UNROLL for (Tile& tile : scores) FOR_TILE(n, i) tile.at[n][i] *= factors.score;
         if (first_key + KEYS - 1 > warp_first || first_key < oldest_for(warp_last)) {
             UNROLL for (int k = 0; k < KEYS / 16; k++) FOR_TILE(n, i) {
                 // Unsigned, a key from the future is very old.
@@ -180,7 +181,7 @@ KERNEL(THREADS, 1) attention_prefill(
 
     // The results pass through the place of the warp's queries, to leave in 16-byte pieces.
     UNROLL for (int r = 0; r < 2; r++) {
-        const float inverse = __fdividef(v_scale, warp_sum<4>(softmax.total[r]));
+        const float inverse = __fdividef(layer.v_scale, warp_sum<4>(softmax.total[r]));
         UNROLL for (int n = 0; n < DIM / 8; n++) {
             const float* y = softmax.sum[n / 2].at[n % 2] + 2 * r;
             act* to = queries.at(Tile::row(2 * r), 8 * n) + Tile::column(0, 0);
@@ -193,7 +194,7 @@ KERNEL(THREADS, 1) attention_prefill(
         const i64 token = start + token_of(row);
         float y[8];
         load8(y, queries.at(i / LANES, dim));
-        if (gated) apply_gate(y, qkv + token * stride + (heads + 2 * kv_heads + head) * DIM + dim);
+        if (layer.gated) apply_gate(y, qkv + token * stride + (heads + 2 * kv_heads + head) * DIM + dim);
         store8(out + (token * heads + head) * DIM + dim, y);
     }
 }

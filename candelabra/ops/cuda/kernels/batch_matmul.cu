@@ -71,13 +71,10 @@ DEVICE uint4 read_tokens(const Stage& stage, int octet, int h) {
 }
 
 KERNEL(THREADS, 2)
-batch_matmul(OUTPUT_PARAMETERS(out), MATRIX_PARAMETERS(w), const uint4* x, int tokens, const int* groups,
-             u32 share) {
+batch_matmul(Output out, Matrix matrix, const uint4* x, int tokens, const int* groups, u32 share) {
     extern __shared__ __align__(128) Stage stages[];
     const Group<TOKENS> group(groups, blockIdx.z, tokens);
     if (!group.count) return;
-    const Output out = OUTPUT(out);
-    const Matrix matrix = MATRIX(w);
     const Place place = place_in_grid();
 
     // A thread copies one unit of one token in each run of 16. Slots past the group repeat its last token.

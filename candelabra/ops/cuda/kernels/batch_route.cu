@@ -2,9 +2,9 @@
 #include "routing.cuh"
 
 // A warp for each token.
-KERNEL(128) choose_experts(ROUTING_PARAMETERS(routing), int tokens) {
+KERNEL(128) choose_experts(Router router, int tokens) {
     const int token = blockIdx.x * 4 + warp_id();
-    if (token < tokens) ROUTING(routing).choose(token);
+    if (token < tokens) router.choose(token);
 }
 
 // One block: a counting sort of the pairs by expert, into the table that `Group` reads. The atomics decide

@@ -33,13 +33,13 @@ struct Term {
 };
 
 KERNEL(32 * MAX_WARPS, 1)
-decode_down(act* out, int columns, float4* partials, u32* counters, NORM_PARAMETERS(norm), int tokens,
-            int top_k, const int* groups, const float* weights, MATRIX_PARAMETERS(down), const act* hidden,
-            int slices, MATRIX_PARAMETERS(shared), const act* shared_hidden, int shared_slices) {
+decode_down(Output out, AddNorm norm, int tokens, int top_k, const int* groups, const float* weights,
+            Matrix down, const act* hidden, int slices,
+            Matrix shared, const act* shared_hidden, int shared_slices) {
     extern __shared__ __align__(16) float terms[];
-    if (const Share mine(DECODE_THREADS, TILE); norm_update && blockIdx.y == 0 && mine.first < tokens) {
-        const int at = (mine.first * columns + blockIdx.x * TILE + mine.column) / 4;
-        norm_residual[at] = NORM(norm).add(norm_residual[at], norm_update[at]);
+    if (const Share mine(DECODE_THREADS, TILE); norm.update && blockIdx.y == 0 && mine.first < tokens) {
+        const int at = (mine.first * out.columns + blockIdx.x * TILE + mine.column) / 4;
+        norm.residual[at] = norm.add(norm.residual[at], norm.update[at]);
     }
     const int count = top_k * slices + shared_slices;
     const Sums sums{terms, ceil_div(count, 2) * 2 * TILE, count, TILE};
@@ -54,7 +54,7 @@ decode_down(act* out, int columns, float4* partials, u32* counters, NORM_PARAMET
         const u32 row = group.row(min(lane_id(), group.count - 1));
         const int token = is_shared ? row : row / top_k, choice = is_shared ? top_k : row - token * top_k;
         const Term term{token, choice * slices + slice, weights[token * (top_k + 1) + choice]};
-        const Matrix matrix = is_shared ? MATRIX(shared) : MATRIX(down);
+        const Matrix matrix = is_shared ? Matrix(shared) : Matrix(down);
         float c[OCTETS][4] = {};
         const int own = is_shared ? shared_slices : slices;
         multiply_slice<REGISTERS>(AnyForm{}, c, matrix, blockIdx.x, blockIdx.y * own + slice, gridDim.y * own,
@@ -62,6 +62,5 @@ decode_down(act* out, int columns, float4* partials, u32* counters, NORM_PARAMET
         term.keep(sums, c, group.count);
     }
     const Group<TOKENS> all(nullptr, 0, tokens);
-    const Output output{out, columns, columns, false, false, nullptr, partials, counters};
-    output.write<DECODE_THREADS>(sums, all, place_in_grid());  // any further threads get no token
+    out.write<DECODE_THREADS>(sums, all, place_in_grid());  // any further threads get no token
 }

@@ -10,7 +10,7 @@
 #include "norm.cuh"
 #include "routing.cuh"
 
-constexpr int ROUNDS = 4;  // of the norm, for `experts.MAX_FOLDED_WIDTH`
+constexpr int ROUNDS = 4;  // of the norm, for `fused_experts.MAX_FOLDED_WIDTH`
 constexpr int PADDING = 4;  // puts the 64 bytes that two neighbouring tokens read at once in different banks
 static_assert(ROW_THREADS == DECODE_THREADS);
 
@@ -26,9 +26,15 @@ DEVICE Inputs normalise(const AddNorm& norm, act* x, int tokens, int width) {
     return {reinterpret_cast<const act*>(rows), 1, PADDING};
 }
 
-DEVICE Place place_of(int block, int splits) {
-    return {block / splits, block % splits, splits, block / splits};
-}
+// The blocks of one of the launch's two products: `matmul.DecodeGrid`.
+struct DecodeGrid {
+    int strips, splits, tiles;
+
+    DEVICE int blocks() const { return strips * splits; }
+    DEVICE Place place_of(int block) const {
+        return {block / splits, block % splits, splits, block / splits};
+    }
+};
 
 // Group p belongs to pair p if no earlier pair has its expert, and is empty otherwise.
 DEVICE void group_pairs(int* groups, const int* experts, int pairs) {
@@ -47,29 +53,27 @@ DEVICE void group_pairs(int* groups, const int* experts, int pairs) {
 }
 
 KERNEL(DECODE_THREADS, 2)
-decode_route(ROUTING_PARAMETERS(routing), int* groups, NORM_PARAMETERS(norm), act* x, int tokens,
-             u32* counters,  // one for all of the router's blocks, then one for each of its strips
-             float4* partials, MATRIX_PARAMETERS(router), int strips, int splits, int tiles,
-             OUTPUT_PARAMETERS(hidden), MATRIX_PARAMETERS(gate_up), int hidden_splits, int hidden_tiles) {
+decode_route(Router router, int* groups, AddNorm norm, act* x, int tokens,
+             u32* arrivals,  // a counter for all of the router's blocks
+             Output logits, Matrix router_matrix, DecodeGrid router_grid,
+             Output hidden, Matrix gate_up, DecodeGrid gate_up_grid) {
     __shared__ __align__(16) float sums[TOKENS * DECODE_WARPS * TILE];
     __shared__ int experts[TOKENS * 32];
     const Group<TOKENS> all(nullptr, 0, tokens);
-    const Inputs inputs = norm_residual ? normalise(NORM(norm), x, tokens, router_chunks * CHUNK) : Inputs{x};
-    if (const int block = (int)blockIdx.x - strips * splits; block >= 0) {
-        const Place place = place_of(block, hidden_splits);
-        multiply_strip<128, AnyForm>(sums, OUTPUT(hidden), MATRIX(gate_up), hidden_tiles, inputs, all, place);
+    const int width = router_matrix.chunks * CHUNK;
+    const Inputs inputs = norm.residual ? normalise(norm, x, tokens, width) : Inputs{x};
+    if (const int block = (int)blockIdx.x - router_grid.blocks(); block >= 0) {
+        const Place place = gate_up_grid.place_of(block);
+        multiply_strip<128, AnyForm>(sums, hidden, gate_up, gate_up_grid.tiles, inputs, all, place);
         return;
     }
-    const Routing routing = ROUTING(routing);
-    const Output logits{routing_logits, routing.stride, routing.stride, true, false, nullptr, partials,
-                        counters + 1};
-    const Place place = place_of(blockIdx.x, splits);
-    multiply_strip<128, OneOf<Plain>>(sums, logits, MATRIX(router), tiles, inputs, all, place);
-    if (!is_last_block(counters, strips * splits)) return;
+    const Place place = router_grid.place_of(blockIdx.x);
+    multiply_strip<128, OneOf<Plain>>(sums, logits, router_matrix, router_grid.tiles, inputs, all, place);
+    if (!is_last_block(arrivals, router_grid.blocks())) return;
     ROLLED for (int token = warp_id(); token < tokens; token += DECODE_WARPS) {
-        const int expert = routing.choose(token);
-        if (lane_id() < routing.top_k) experts[token * routing.top_k + lane_id()] = expert;
+        const int expert = router.choose(token);
+        if (lane_id() < router.top_k) experts[token * router.top_k + lane_id()] = expert;
     }
     __syncthreads();
-    group_pairs(groups, experts, tokens * routing.top_k);
+    group_pairs(groups, experts, tokens * router.top_k);
 }

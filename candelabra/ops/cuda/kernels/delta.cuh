@@ -3,7 +3,7 @@
 // A head's state is [value, key]: each value's row evolves alone, so a head can be spread over many blocks.
 // A window is [3, channels], oldest first. A token's input is aligned to only 4 bytes: it is read in pairs.
 #pragma once
-#include "common.cuh"
+#include "operands.cuh"
 
 // Where each head's part of a token's input starts.
 struct Layout {
@@ -87,17 +87,17 @@ DEVICE float query_scale(float squares) { return key_scale(squares) * rsqrtf(DIM
 
 // One warp writes out = rms(y) * norm * silu(z) for one head. `read(dim)` gives two dims of y.
 template <class Read>
-DEVICE void gated_norm(act* out, const act* z, const float* norm, float eps, Read read) {
+DEVICE void gated_norm(act* out, const act* z, const DeltaNet& layer, Read read) {
     float2 y[DIM / 64], gate[DIM / 64], gain[DIM / 64];
     float squares = 0;
     UNROLL for (int j = 0; j < DIM / 64; j++) {
         const int dim = 64 * j + 2 * lane_id();
         y[j] = read(dim);
         gate[j] = unpack2(load_pair(z + dim));
-        gain[j] = *reinterpret_cast<const float2*>(norm + dim);
+        gain[j] = *reinterpret_cast<const float2*>(layer.norm + dim);
         squares += y[j].x * y[j].x + y[j].y * y[j].y;
     }
-    const float inverse = rsqrtf(warp_sum(squares) / DIM + eps);
+    const float inverse = rsqrtf(warp_sum(squares) / DIM + layer.eps);
     UNROLL for (int j = 0; j < DIM / 64; j++) {
         const float first = y[j].x * inverse * gain[j].x * silu(gate[j].x);
         const float second = y[j].y * inverse * gain[j].y * silu(gate[j].y);

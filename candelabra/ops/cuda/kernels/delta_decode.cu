@@ -63,28 +63,28 @@ DEVICE void convolve(float* to, int pitch, const Inputs& inputs, int last, const
 
 // Shared memory holds, for each token that the state takes in, its query, its key and this slice's values.
 KERNEL(THREADS, 4) delta_decode(
-    act* out, const act* x, int stride, int key_heads, int value_heads, const float* conv, const float* decay,
-    const float* dt_bias, const float* norm, float eps, act* window, float* state, const int* positions,
-    const int* rows, const int* slots, const int* depths, const int* accepted,
+    act* out, const act* x, int stride, DeltaNet layer, act* window, float* state, Batch batch,
     act* pending,  // [slots, most_drafts, channels + 2 * value_heads]
     int most_drafts,
     float* unnormed,  // [sequences, value_heads, DIM]
     u32* counters) {
     extern __shared__ __align__(16) float mixed[];
+    const int key_heads = layer.key_heads, value_heads = layer.value_heads;
+    const int* depths = batch.depths;
     const Layout layout{key_heads, value_heads};
     const int token = blockIdx.z, head = blockIdx.y, key_head = head / layout.group();
     if (depths && depths[token]) return;
-    const int folds = depths ? accepted[token] : 0, drafts = count_drafts(depths, token, gridDim.z);
+    const int folds = depths ? batch.folds[token] : 0, drafts = count_drafts(depths, token, gridDim.z);
     const int slice = DIM / gridDim.x, first_row = blockIdx.x * slice;  // whole warps: a multiple of 4
     const int channels = layout.channels(), waiting = channels + 2 * value_heads, pitch = 2 * DIM + slice;
-    const i64 slot = slots[rows[token]];
+    const i64 slot = batch.slot_of(token);
     const bool is_padding = slot == NULL_SLOT;  // several would race for the slot, so none writes
     x += (i64)token * stride;
     state += ((slot * value_heads + head) * DIM + first_row) * DIM;
     window += slot * 3 * channels;
     pending += slot * most_drafts * waiting;
     unnormed += (i64)token * value_heads * DIM;
-    const Inputs inputs{x, stride, window, channels, positions[token] == 0, pending, waiting, folds};
+    const Inputs inputs{x, stride, window, channels, batch.positions[token] == 0, pending, waiting, folds};
 
     Share next = {};
     const auto prefetch = [&](int row) {
@@ -96,12 +96,12 @@ KERNEL(THREADS, 4) delta_decode(
     const int own = min(lane_id() - folds, drafts);
     const act* gates = inputs.of(own) + (own < 0 ? channels : layout.b(0)) + head;
     const act b = gates[0], a = gates[value_heads];
-    const float head_decay = decay[head], head_bias = dt_bias[head];
+    const float head_decay = layer.decay[head], head_bias = layer.dt_bias[head];
     UNROLL for (int first = 0; first < 3 * DIM; first += 2 * THREADS) {
         const int i = first + 2 * threadIdx.x, row = i - 2 * DIM;
         if (i >= pitch) break;
         const int channel = row < 0 ? layout.channel(key_head, i) : layout.v(head) + first_row + row;
-        convolve(mixed + i, pitch, inputs, drafts, conv, channel);
+        convolve(mixed + i, pitch, inputs, drafts, layer.conv, channel);
     }
     const float alphas = __expf(log_alpha(a, head_decay, head_bias)), betas = sigmoid(to_float(b));
     __syncthreads();
@@ -135,7 +135,7 @@ KERNEL(THREADS, 4) delta_decode(
     ROLLED for (int i = warp_id(); i < (1 + drafts) * group; i += THREADS / 32) {
         const int t = i / group, head = first_head + i % group, at = (t * value_heads + head) * DIM;
         const float2* y = reinterpret_cast<const float2*>(unnormed + at);
-        gated_norm(out + (i64)token * value_heads * DIM + at, inputs.of(t) + layout.z(head), norm, eps,
+        gated_norm(out + (i64)token * value_heads * DIM + at, inputs.of(t) + layout.z(head), layer,
                    [&](int dim) { return __ldcg(y + dim / 2); });
     }
     if (is_padding) return;

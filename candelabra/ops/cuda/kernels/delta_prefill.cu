@@ -64,24 +64,24 @@ DEVICE void write_recipes(Recipe* recipes, int stride, int count, const Dots& do
 KERNEL(THREADS, 3) delta_prepare(
     act* mixed,  // [tokens, channels], after the convolution
     Recipe* recipes,  // [tokens, value_heads]
-    const int* starts, const act* x, int stride, int key_heads, int value_heads, const float* conv,
-    const float* decay, const float* dt_bias, act* window, const int* positions, const int* rows,
-    const int* slots) {
+    const act* x, int stride, DeltaNet layer, act* window, Batch batch) {
     __shared__ __align__(16) act qk[2][CHUNK][PITCH];
     __shared__ __align__(16) Dots dots;
-    const Layout layout{key_heads, value_heads};
+    const int value_heads = layer.value_heads;
+    const int* starts = batch.starts + batch.singles;
+    const Layout layout{layer.key_heads, value_heads};
     const int start = starts[blockIdx.z], first = blockIdx.x * CHUNK, key_head = blockIdx.y;
     const int count = min(CHUNK, starts[blockIdx.z + 1] - start - first), channels = layout.channels();
     if (count <= 0) return;
-    const i64 slot = slots[rows[start]], token = start + first;
+    const i64 slot = batch.slot_of(start), token = start + first;
     window += slot * 3 * channels;
-    const Inputs inputs{x + (i64)start * stride, stride, window, channels, positions[start] == 0};
+    const Inputs inputs{x + (i64)start * stride, stride, window, channels, batch.positions[start] == 0};
     x += token * stride;
     mixed += token * channels;
 
     ROLLED for (int i = 2 * threadIdx.x; i < layout.channels_of_key_head(); i += 2 * THREADS) {
         const int channel = layout.channel(key_head, i);
-        const Filter filter(conv, channels, channel);
+        const Filter filter(layer.conv, channels, channel);
         u32 pairs[3 + CHUNK];
         UNROLL for (int t = 0; t < 3; t++) pairs[t] = inputs.pair(first - 3 + t, channel);
         UNROLL for (int t = 0; t < CHUNK; t++)
@@ -109,7 +109,8 @@ KERNEL(THREADS, 3) delta_prepare(
         const int member = pair + lane_id() / CHUNK, head = key_head * layout.group() + member;
         const int j = threadIdx.x % CHUNK, tokens = member < layout.group() ? count : 0;
         const act* own = x + j * stride;
-        const float log_decay = j < tokens ? log_alpha(own[layout.a(head)], decay[head], dt_bias[head]) : 0;
+        const float log_decay =
+            j < tokens ? log_alpha(own[layout.a(head)], layer.decay[head], layer.dt_bias[head]) : 0;
         const float beta = j < tokens ? sigmoid(to_float(own[layout.b(head)])) : 0;
         write_recipes(recipes + token * value_heads + head, value_heads, tokens, dots, log_decay, beta);
     }
@@ -165,16 +166,17 @@ template <class Move> DEVICE void for_pairs(Tile (&memory)[DIM / 16], float* sta
 // the last, each product leaves the next one's operand in place, and the warps share only what is copied in,
 // two chunks ahead. `out` gets the outputs before their norm.
 KERNEL(THREADS, 2) delta_scan(
-    act* out, const act* mixed, const Recipe* recipes, const int* starts, const act* x, int stride,
-    int key_heads, int value_heads, act* window, float* state, const int* positions, const int* rows,
-    const int* slots) {
+    act* out, const act* mixed, const Recipe* recipes, const act* x, int stride, DeltaNet layer, act* window,
+    float* state, Batch batch) {
     __shared__ Stage stages[STAGES];
-    const Layout layout{key_heads, value_heads};
+    const int value_heads = layer.value_heads;
+    const int* starts = batch.starts + batch.singles;
+    const Layout layout{layer.key_heads, value_heads};
     const int head = blockIdx.y, key_head = head / layout.group(), channels = layout.channels();
-    const i64 start = starts[blockIdx.z], slot = slots[rows[start]];
+    const i64 start = starts[blockIdx.z], slot = batch.slot_of(start);
     const int count = starts[blockIdx.z + 1] - start, first_row = blockIdx.x * SLICE;
     window += slot * 3 * channels;
-    const Inputs inputs{x + start * stride, stride, window, channels, positions[start] == 0};
+    const Inputs inputs{x + start * stride, stride, window, channels, batch.positions[start] == 0};
 
     const auto fetch = [&](int chunk) {  // 8 threads to a token
         Stage& stage = stages[chunk % STAGES];
@@ -223,12 +225,11 @@ KERNEL(THREADS, 2) delta_scan(
 }
 
 // The grid is (tokens, value heads / WARPS).
-KERNEL(THREADS) delta_finish(act* out, int first_token, const act* x, int stride, int key_heads,
-                             int value_heads, const float* norm, float eps) {
+KERNEL(THREADS) delta_finish(act* out, int first_token, const act* x, int stride, DeltaNet layer) {
     const i64 token = first_token + blockIdx.x;
     const int head = blockIdx.y * WARPS + warp_id();
-    if (head >= value_heads) return;
-    out += (token * value_heads + head) * DIM;
-    const act* z = x + token * stride + Layout{key_heads, value_heads}.z(head);
-    gated_norm(out, z, norm, eps, [&](int dim) { return unpack2(load_pair(out + dim)); });
+    if (head >= layer.value_heads) return;
+    out += (token * layer.value_heads + head) * DIM;
+    const act* z = x + token * stride + Layout{layer.key_heads, layer.value_heads}.z(head);
+    gated_norm(out, z, layer, [&](int dim) { return unpack2(load_pair(out + dim)); });
 }

@@ -1,5 +1,5 @@
 // The steps that a matrix kernel cannot take itself. A thread makes 8 outputs of row blockIdx.x.
-#include "common.cuh"
+#include "operands.cuh"
 
 // out [row] = x [row / share], in the order of its expert's `perm`, and padded with zeros to `width`.
 // `perm` and `chosen` may be null.
@@ -17,8 +17,8 @@ KERNEL(128) arrange_columns(act* out, int width, const act* x, int columns, u32 
     store16(out + (i64)blockIdx.x * width + first, {pairs[0], pairs[1], pairs[2], pairs[3]});
 }
 
-// out [row][width] = silu(gate) * up, where gate_up [row] holds the two side by side.
-KERNEL(128) silu_times_up(act* out, const act* gate_up, int width) {
+// out [row][width] = activation(gate) * up, where gate_up [row] holds the two side by side.
+KERNEL(128) gate_times_up(act* out, const act* gate_up, int width, int activation) {
     const int first = 8 * (blockIdx.y * blockDim.x + threadIdx.x);
     if (first >= width) return;
     const act* from = gate_up + 2 * (i64)blockIdx.x * width + first;
@@ -26,9 +26,9 @@ KERNEL(128) silu_times_up(act* out, const act* gate_up, int width) {
     if (width % 8 == 0) {
         float gate[8], up[8];
         load8(gate, from), load8(up, from + width);
-        UNROLL for (int i = 0; i < 8; i++) up[i] *= silu(gate[i]);
+        UNROLL for (int i = 0; i < 8; i++) up[i] *= activate(gate[i], activation);
         return store8(to, up);
     }
     ROLLED for (int i = 0; i < min(8, width - first); i++)
-        to[i] = to_act(silu(to_float(from[i])) * to_float(from[width + i]));
+        to[i] = to_act(activate(to_float(from[i]), activation) * to_float(from[width + i]));
 }

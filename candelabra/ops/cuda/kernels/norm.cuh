@@ -14,7 +14,7 @@ constexpr int ROW_THREADS = 256;
 
 using Four = uint2;  // activations
 
-struct AddNorm {
+struct AddNorm {  // `interface.AddNorm`
     float4* residual;
     const Four* update;  // may be null
     float scale;
@@ -49,8 +49,3 @@ struct AddNorm {
         }
     }
 };
-
-// Kernels take no structs. These match `interface.AddNorm`.
-#define NORM_PARAMETERS(n) \
-    float4 *n##_residual, const Four *n##_update, float n##_scale, const float4 *n##_weight, float n##_eps
-#define NORM(n) (AddNorm{n##_residual, n##_update, n##_scale, n##_weight, n##_eps})

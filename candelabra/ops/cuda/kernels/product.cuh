@@ -1,10 +1,11 @@
 // What a block of a matrix kernel computes, and how its sums become outputs.
 //
 // Warps leave their sums in shared memory, a row for each token. The block adds those of warps that split K,
-// then those of blocks that split K, always in the same order; then bias and SiLU-times-up; and stores
+// then those of blocks that split K, always in the same order; then bias and an MLP's gate; and stores
 // four neighbouring outputs a thread. Blocks that split K meet in global memory: each leaves its sums there,
 // and the last to arrive adds them all. No block waits for another, and no float goes through an atomic.
 #pragma once
+#include "operands.cuh"
 #include "weights.cuh"
 
 DEVICE int log2_of(int power_of_two) { return __popc(power_of_two - 1); }
@@ -76,11 +77,13 @@ struct Share {
           step(threads >> log2_of(width / 4)) {}
 };
 
+// Where a product's results go: `matmul.OutputStruct`.
 struct Output {
     void* data;
     int stride, columns;
     bool fp32;
     bool gated;  // the matrix has 2 * columns rows, gate then up, and `columns` is a multiple of TILE
+    int activation;  // of the gate
     const float* bias;
     float4* partials;
     u32* counters;
@@ -106,7 +109,8 @@ struct Output {
             if (gated) {
                 float4 up = sums.total(slot, wide + mine.column);
                 if (bias) up += *reinterpret_cast<const float4*>(bias + columns + n);
-                y = {silu(y.x) * up.x, silu(y.y) * up.y, silu(y.z) * up.z, silu(y.w) * up.w};
+                y = {activate(y.x, activation) * up.x, activate(y.y, activation) * up.y,
+                     activate(y.z, activation) * up.z, activate(y.w, activation) * up.w};
             }
             store((i64)group.row(slot) * stride + n, min(4, columns - n), y);
         }
@@ -154,11 +158,3 @@ struct Output {
         }
     }
 };
-
-// Kernels take no structs. These match `matmul.output_arguments`.
-#define OUTPUT_PARAMETERS(o)                                                                             \
-    void *o##_data, int o##_stride, int o##_columns, int o##_fp32, int o##_gated, const float *o##_bias, \
-        float4 *o##_partials, u32 *o##_counters
-#define OUTPUT(o)                                                                                     \
-    (Output{o##_data, o##_stride, o##_columns, o##_fp32 != 0, o##_gated != 0, o##_bias, o##_partials, \
-            o##_counters})

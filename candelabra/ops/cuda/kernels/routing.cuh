@@ -1,15 +1,15 @@
 // The choice of a token's experts.
 #pragma once
-#include "common.cuh"
+#include "operands.cuh"
 
 constexpr int MAX_EXPERTS = 512;
 
-struct Routing {
-    const float* logits;  // [tokens][stride]: the experts', then the shared expert's
-    int stride, experts, top_k;
-    bool renormalize, shared;
-    int* chosen;     // [tokens][top_k]
-    float* weights;  // [tokens][top_k + 1]: the last is the shared expert's
+// How logits become a `Routing`: `experts.RouterStruct`.
+struct Router {
+    float* logits;  // [tokens][stride]: the experts', then the shared expert's if that is gated
+    int stride, experts, top_k, score;
+    bool renormalize, shared_gated;
+    Routing routing;
 
     // One warp. Lane k < top_k returns the k-th expert.
     DEVICE int choose(int token) const {
@@ -21,7 +21,7 @@ struct Routing {
     template <int PER_LANE> DEVICE int choose_among(int token) const {
         const int lane = lane_id();
         const float* row = logits + token * stride;
-        const float gate = shared ? __ldcg(row + experts) : 0;
+        const float gate = shared_gated ? __ldcg(row + experts) : INFINITY;
         float values[PER_LANE];
         u32 keys[PER_LANE];  // 0 is out of the running
         UNROLL for (int i = 0; i < PER_LANE; i++) {
@@ -44,15 +44,16 @@ struct Routing {
             if (lane == k) expert = found, key = best;
         }
         const float top = value_of(__shfl_sync(ALL_LANES, key, 0));
-        const float odds = lane < top_k ? __expf(value_of(key) - top) : 0;
+        const float own = score == SOFTMAX ? __expf(value_of(key) - top) : sigmoid(value_of(key));
+        const float odds = lane < top_k ? own : 0;
         float all = 0;
         UNROLL for (int i = 0; i < PER_LANE; i++) all += __expf(values[i] - top);
-        const float total = warp_sum(renormalize ? odds : all);
+        const float total = renormalize || score == SOFTMAX ? warp_sum(renormalize ? odds : all) : 1;
         if (lane < top_k) {
-            chosen[token * top_k + lane] = expert;
-            weights[token * (top_k + 1) + lane] = __fdividef(odds, total);
+            routing.chosen[token * top_k + lane] = expert;
+            routing.weights[token * (top_k + 1) + lane] = __fdividef(odds, total);
         }
-        if (lane == 0) weights[token * (top_k + 1) + top_k] = sigmoid(gate);
+        if (lane == 0) routing.weights[token * (top_k + 1) + top_k] = sigmoid(gate);
         return expert;
     }
 
@@ -71,11 +72,3 @@ struct Routing {
 #endif
     }
 };
-
-// Kernels take no structs. These match `experts.Routing`.
-#define ROUTING_PARAMETERS(r)                                                                               \
-    float *r##_logits, int r##_stride, int r##_experts, int r##_top_k, int r##_renormalize, int r##_shared, \
-        int *r##_chosen, float *r##_weights
-#define ROUTING(r)                                                                                  \
-    (Routing{r##_logits, r##_stride, r##_experts, r##_top_k, r##_renormalize != 0, r##_shared != 0, \
-             r##_chosen, r##_weights})

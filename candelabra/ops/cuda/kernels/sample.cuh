@@ -25,6 +25,25 @@ struct Ints {
     i64 seed, top_k, alternatives, biases;
 };
 
+// As in ops/operands.py.
+struct SamplingTables {
+    const Floats* floats;
+    const Ints* ints;
+    const int* bias_tokens;
+    const float* bias_values;
+    int *seen, *last_tokens, *accepted;
+    int row_count, vocab;
+
+    DEVICE int known(int token, int row) const { return known_token(token, last_tokens, row_count, row); }
+};
+struct Picks {
+    const int *rows, *positions, *targets;
+    int* tokens;
+    float* logprobs;
+    const int *depths, *drafts, *masked;
+    const u32* masks;
+};
+
 // A logit and its token as one number: the larger logit is larger, and of equals the earlier token.
 DEVICE u64 rank_of(float logit, int token) {
     const u32 bits = __float_as_uint(__fadd_rn(logit, 0));  // -0 becomes 0
@@ -113,11 +132,18 @@ struct Depths {
     }
 };
 
-// The drafts of `Picks`, whose pointers may be null.
-#define DRAFT_PARAMETERS const int *depths, const int *drafts, int *last_tokens, int table_rows
+// The step's logits, [ranks, picks, shard], and what the three launches hand on: `sampling.Workspace`.
+struct Workspace {
+    const float* logits;
+    int shard;
+    float* adjusted;       // [picks, segments * SEGMENT]
+    Summaries* summaries;  // [picks]
+    Verdict* verdicts;     // [picks]
 
-// What all three kernels take first.
-#define SAMPLE_PARAMETERS \
-    float *adjusted /* [picks, segments * SEGMENT] */, Summaries *summaries /* [picks] */, \
-    const float *logits, int shard, int vocab, const int *rows, const int *targets, const Floats *floats, \
-    const Ints *ints
+    DEVICE RawLogits raw(int pick, int picks, int vocab) const {
+        return {logits + (i64)pick * shard, picks, shard, vocab};
+    }
+    DEVICE float* adjusted_of(int pick, int segments) const {
+        return adjusted + (i64)pick * segments * SEGMENT;
+    }
+};

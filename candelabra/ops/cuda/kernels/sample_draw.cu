@@ -47,28 +47,27 @@ struct Race {
 // The grid is (segments / WARPS, picks). The last block of a pick to finish writes its answer, and the last
 // of a token and its drafts to get that far accepts or rejects them.
 KERNEL(THREADS) sample_draw(
-    SAMPLE_PARAMETERS, DRAFT_PARAMETERS, const Verdict* verdicts, int* tokens, float* logprobs,
-    const int* positions, int* seen, int* accepted,
+    Workspace work, SamplingTables tables, Picks picks,
     float* estimates,  // [picks, segments]
     u32* counters) {
-    const int pick = blockIdx.y, segments = ceil_div(vocab, SEGMENT);
+    const int pick = blockIdx.y, vocab = tables.vocab, segments = ceil_div(vocab, SEGMENT);
     const int segment = blockIdx.x * WARPS + warp_id();
-    const i64 row = rows[pick];
-    const Floats settings = floats[row];
-    const Verdict verdict = verdicts[pick];
-    const int own_depth = depths ? depths[pick] : 0;
-    const bool samples = targets[pick] < 0;
-    int token = isnan(verdict.log_total) ? -1 : targets[pick];
+    const i64 row = picks.rows[pick];
+    const Floats settings = tables.floats[row];
+    const Verdict verdict = work.verdicts[pick];
+    const int own_depth = picks.depths ? picks.depths[pick] : 0;
+    const bool samples = picks.targets[pick] < 0;
+    int token = isnan(verdict.log_total) ? -1 : picks.targets[pick];
 
     if (samples && !isnan(verdict.log_total)) {
         const bool is_noisy = settings.temperature != 0;
-        adjusted += (i64)pick * segments * SEGMENT;
-        const Depths below{adjusted, verdict.peak, is_noisy ? settings.temperature : 1};
-        const Race race{below, verdict.limit, is_noisy, Gumbel(ints[row].seed, positions[pick])};
+        const float temperature = is_noisy ? settings.temperature : 1;
+        const Depths below{work.adjusted_of(pick, segments), verdict.peak, temperature};
+        const Race race{below, verdict.limit, is_noisy, Gumbel(tables.ints[row].seed, picks.positions[pick])};
         estimates += pick * segments;
         if (segment < segments) {
             float best = -INFINITY;
-            if (below.of(summaries[pick][segment].peak) <= race.limit) {
+            if (below.of(work.summaries[pick][segment].peak) <= race.limit) {
                 float depth[HELD];
                 below.load(depth, segment);
                 UNROLL for (int i = 0; i < HELD; i++)
@@ -83,28 +82,28 @@ KERNEL(THREADS) sample_draw(
         return;
     }
     if (threadIdx.x == 0) {
-        tokens[pick * ANSWERS] = token;
-        const RawLogits raw{logits + (i64)pick * shard, (int)gridDim.y, shard, vocab};
-        if (token >= 0 && ints[row].alternatives >= 0)
-            logprobs[pick * ANSWERS] = verdict.logprob(*raw.at(token));
+        picks.tokens[pick * ANSWERS] = token;
+        const RawLogits raw = work.raw(pick, gridDim.y, vocab);
+        if (token >= 0 && tables.ints[row].alternatives >= 0)
+            picks.logprobs[pick * ANSWERS] = verdict.logprob(*raw.at(token));
     }
     if (!samples || row == NULL_ROW) return;  // padding would race for the null row
-    const int first = pick - own_depth, count = 1 + count_drafts(depths, first, gridDim.y);
+    const int first = pick - own_depth, count = 1 + count_drafts(picks.depths, first, gridDim.y);
     if (count > 1 && !is_last_block(counters + gridDim.y + first, count)) return;
     if (warp_id()) return;
 
     const int depth = lane_id(), at = first + depth;  // a lane for each pick
     const bool exists = depth < count, is_draft = exists && depth;
-    if (exists && at != pick) token = __ldcg(tokens + at * ANSWERS);
-    const int draft = is_draft ? known_token(drafts[at], last_tokens, table_rows, row) : 0;
+    if (exists && at != pick) token = __ldcg(picks.tokens + at * ANSWERS);
+    const int draft = is_draft ? tables.known(picks.drafts[at], row) : 0;
     const int before = __shfl_up_sync(ALL_LANES, token, 1);
     const int reached = __ffs(__ballot_sync(ALL_LANES, !exists || (is_draft && before != draft))) - 1;
     const int kept = __popc(__ballot_sync(ALL_LANES, depth < reached && token >= 0));
-    if (exists && depth >= reached) tokens[at * ANSWERS] = REJECTED;
-    if (depth < kept && settings.penalises()) atomicAdd(seen + row * vocab + token, 2);
+    if (exists && depth >= reached) picks.tokens[at * ANSWERS] = REJECTED;
+    if (depth < kept && settings.penalises()) atomicAdd(tables.seen + row * vocab + token, 2);
     if (depth != kept - 1) return;
-    last_tokens[row] = token;
-    if (accepted) accepted[row] = depth;
+    tables.last_tokens[row] = token;
+    if (tables.accepted) tables.accepted[row] = depth;
 }
 
 // The grid is the lines of values [lines, count].

@@ -90,31 +90,31 @@ DEVICE float apply_filters(const AllTokens& all, float weight, int vocab, const 
 }
 
 // One block a pick.
-KERNEL(FILTER_THREADS) sample_filter(SAMPLE_PARAMETERS, Verdict* verdicts, int* tokens, float* logprobs) {
-    const int pick = blockIdx.x, segments = ceil_div(vocab, SEGMENT), segment = segment_of(lane_id());
+KERNEL(FILTER_THREADS) sample_filter(Workspace work, SamplingTables tables, Picks picks) {
+    const int pick = blockIdx.x, vocab = tables.vocab, segments = ceil_div(vocab, SEGMENT);
+    const int segment = segment_of(lane_id());
     const bool has_segment = segment < segments;
-    Summary own = has_segment ? summaries[pick][segment] : Summary{0, 0, -INFINITY, 0};
-    const Floats settings = floats[rows[pick]];
-    const Ints options = ints[rows[pick]];
+    Summary own = has_segment ? work.summaries[pick][segment] : Summary{0, 0, -INFINITY, 0};
+    const Floats settings = tables.floats[picks.rows[pick]];
+    const Ints options = tables.ints[picks.rows[pick]];
 
     Verdict verdict = {logit_of(block_max<FILTER_THREADS>(own.raw_best))};
     const float share = has_segment ? own.raw_weight * __expf(logit_of(own.raw_best) - verdict.raw_peak) : 0;
     verdict.log_total = logf(block_sum<FILTER_THREADS>(share));
     const bool is_finite = !isnan(verdict.log_total);
 
-    if (is_finite && targets[pick] < 0) {
+    if (is_finite && picks.targets[pick] < 0) {
         verdict.peak = __fadd_rn(block_max<FILTER_THREADS>(own.peak), 0);  // so that no depth is -0
         if (settings.temperature) {  // else the limit of 0 leaves the largest logits
-            adjusted += (i64)pick * segments * SEGMENT;
-            const Depths depths{adjusted, verdict.peak, settings.temperature};
-            const float top = has_segment ? depths.of(own.peak) : __uint_as_float(~0u);
-            verdict.limit = apply_filters({depths, top}, own.weight, vocab, settings, options.top_k);
+            const Depths below{work.adjusted_of(pick, segments), verdict.peak, settings.temperature};
+            const float top = has_segment ? below.of(own.peak) : __uint_as_float(~0u);
+            verdict.limit = apply_filters({below, top}, own.weight, vocab, settings, options.top_k);
         }
     }
-    if (threadIdx.x == 0) verdicts[pick] = verdict;
+    if (threadIdx.x == 0) work.verdicts[pick] = verdict;
 
     // The segment that yields an alternative looks for its next best.
-    const RawLogits raw{logits + (i64)pick * shard, (int)gridDim.x, shard, vocab};
+    const RawLogits raw = work.raw(pick, gridDim.x, vocab);
     ROLLED for (int place = 1; is_finite && place <= min(options.alternatives, (i64)vocab); place++) {
         const u64 best = block_max<FILTER_THREADS>(own.raw_best);
         const int home = token_of(best) / SEGMENT;
@@ -124,7 +124,7 @@ KERNEL(FILTER_THREADS) sample_filter(SAMPLE_PARAMETERS, Verdict* verdicts, int* 
         const u64 next = best_under(best, x, home);
         if (home != segment) continue;
         own.raw_best = next;
-        tokens[pick * (1 + MAX_LOGPROBS) + place] = token_of(best);
-        logprobs[pick * (1 + MAX_LOGPROBS) + place] = verdict.logprob(logit_of(best));
+        picks.tokens[pick * (1 + MAX_LOGPROBS) + place] = token_of(best);
+        picks.logprobs[pick * (1 + MAX_LOGPROBS) + place] = verdict.logprob(logit_of(best));
     }
 }

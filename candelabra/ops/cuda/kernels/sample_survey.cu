@@ -8,25 +8,23 @@ DEVICE float penalise(float x, int seen, const Floats& settings) {
 }
 
 // The grid is (segments / WARPS, picks).
-KERNEL(THREADS) sample_survey(SAMPLE_PARAMETERS, DRAFT_PARAMETERS, const int* bias_tokens,
-                              const float* bias_values, const int* seen, const int* masked, const u32* masks,
-                              int mask_words) {
+KERNEL(THREADS) sample_survey(Workspace work, SamplingTables tables, Picks picks) {
     __shared__ float bias[WARPS * SEGMENT];
-    const int pick = blockIdx.y, segments = ceil_div(vocab, SEGMENT);
+    const int pick = blockIdx.y, vocab = tables.vocab, segments = ceil_div(vocab, SEGMENT);
     const int segment = blockIdx.x * WARPS + warp_id();
     float x[HELD];
-    RawLogits{logits + (i64)pick * shard, (int)gridDim.y, shard, vocab}.load(x, segment);
-    const i64 row = rows[pick];
-    const Floats settings = floats[row];
-    const bool samples = targets[pick] < 0;
-    const bool is_masked = masked && masked[pick];
-    const int biases = samples ? ints[row].biases : 0;
+    work.raw(pick, gridDim.y, vocab).load(x, segment);
+    const i64 row = picks.rows[pick];
+    const Floats settings = tables.floats[row];
+    const bool samples = picks.targets[pick] < 0;
+    const bool is_masked = picks.masked && picks.masked[pick];
+    const int biases = samples ? tables.ints[row].biases : 0;
     if (biases) {
         UNROLL for (int i = 0; i < HELD; i++) bias[i * THREADS + threadIdx.x] = 0;
         __syncthreads();
         ROLLED for (int i = threadIdx.x; i < biases; i += THREADS) {
-            const u32 at = bias_tokens[row * MAX_LOGIT_BIAS + i] - blockIdx.x * WARPS * SEGMENT;
-            if (at < WARPS * SEGMENT) bias[at] = bias_values[row * MAX_LOGIT_BIAS + i];
+            const u32 at = tables.bias_tokens[row * MAX_LOGIT_BIAS + i] - blockIdx.x * WARPS * SEGMENT;
+            if (at < WARPS * SEGMENT) bias[at] = tables.bias_values[row * MAX_LOGIT_BIAS + i];
         }
         __syncthreads();
     }
@@ -45,9 +43,9 @@ KERNEL(THREADS) sample_survey(SAMPLE_PARAMETERS, DRAFT_PARAMETERS, const int* bi
         if (settings.penalises()) {
             int counts[HELD];
             UNROLL for (int i = 0; i < HELD; i++)
-                counts[i] = seen[row * vocab + min(held_token(segment, i), vocab - 1)];
-            ROLLED for (int back = 0; depths && back < depths[pick]; back++) {
-                const int draft = known_token(drafts[pick - back], last_tokens, table_rows, row);
+                counts[i] = tables.seen[row * vocab + min(held_token(segment, i), vocab - 1)];
+            ROLLED for (int back = 0; picks.depths && back < picks.depths[pick]; back++) {
+                const int draft = tables.known(picks.drafts[pick - back], row);
                 UNROLL for (int i = 0; i < HELD; i++) counts[i] += held_token(segment, i) == draft ? 2 : 0;
             }
             UNROLL for (int i = 0; i < HELD; i++)
@@ -56,10 +54,11 @@ KERNEL(THREADS) sample_survey(SAMPLE_PARAMETERS, DRAFT_PARAMETERS, const int* bi
         if (is_masked)
             UNROLL for (int i = 0; i < HELD; i += 4) {
                 const int token = held_token(segment, i);
-                const u32 bits = token < vocab ? masks[pick * mask_words + token / 32] >> token % 32 : 0;
+                const u32* mask = picks.masks + pick * ceil_div(vocab, 32);
+                const u32 bits = token < vocab ? mask[token / 32] >> token % 32 : 0;
                 UNROLL for (int j = 0; j < 4; j++) x[i + j] = bits >> j & 1 ? x[i + j] : -INFINITY;
             }
-        adjusted += (i64)pick * segments * SEGMENT;
+        float* adjusted = work.adjusted_of(pick, segments);
         UNROLL for (int i = 0; i < HELD; i += 4) {
             const float4 run = {x[i], x[i + 1], x[i + 2], x[i + 3]};
             *reinterpret_cast<float4*>(adjusted + held_token(segment, i)) = run;
@@ -72,5 +71,5 @@ KERNEL(THREADS) sample_survey(SAMPLE_PARAMETERS, DRAFT_PARAMETERS, const int* bi
         UNROLL for (int i = 0; i < HELD; i++) summary.weight += __expf((x[i] - summary.peak) * sharpness);
         summary.weight = summary.peak == -INFINITY ? 0 : warp_sum(summary.weight);  // all may be masked
     }
-    if (lane_id() == 0) summaries[pick].put(segment, summary);
+    if (lane_id() == 0) work.summaries[pick].put(segment, summary);
 }

@@ -4,8 +4,7 @@
 
 using Form = FORM;
 
-KERNEL(128) unpack_weights(act* out, MATRIX_PARAMETERS(w), int first_tile) {
-    const Matrix matrix = MATRIX(w);
+KERNEL(128) unpack_weights(act* out, Matrix matrix, int first_tile) {
     const int tile = first_tile + blockIdx.x, chunk = 4 * blockIdx.y + warp_id();
     const int g = lane_id() / 4, t = lane_id() % 4;
     if (chunk >= matrix.chunks) return;

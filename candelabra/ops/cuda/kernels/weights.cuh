@@ -90,7 +90,7 @@ struct Gain {
     }
 };
 
-// A matrix, or a stack of them. Tiles are counted through the whole stack.
+// A matrix, or a stack of them: `packing.MatrixStruct`. Tiles are counted through the whole stack.
 struct Matrix {
     int form;
     const uint4* codes;
@@ -115,12 +115,3 @@ struct Matrix {
         return {gain ? __ldg(gain + (tile * TILE + lane_id() % TILE)) : 1};
     }
 };
-
-// Kernels take no structs. These match `Packed.arguments`.
-#define MATRIX_PARAMETERS(m)                                                                      \
-    int m##_form, const uint4 *m##_codes, const u32 *m##_scales, const unsigned short *m##_bytes, \
-        u32 m##_bytes_mask, const float *m##_gain, int m##_tiles, int m##_chunks, int m##_groups, \
-        u32 m##_reciprocal
-#define MATRIX(m)                                                                                        \
-    (Matrix{m##_form, m##_codes, m##_scales, m##_bytes, m##_bytes_mask, m##_gain, m##_tiles, m##_chunks, \
-            m##_groups, m##_reciprocal})

@@ -17,7 +17,7 @@ from candelabra.ops.cuda.self_check.matrices import (
     shape_of,
 )
 from candelabra.ops.interface import AddNorm, Ops
-from candelabra.ops.operands import Matrix, Mlp, Moe
+from candelabra.ops.operands import Activation, Matrix, Mlp, Moe, Score
 from candelabra.ops.reference.backend import rms
 from candelabra.ops.reference.random_inputs import activations, poison, randn
 
@@ -47,14 +47,15 @@ class LinearCase(Case):
 class MlpCase(Case):
     gate_up: MatrixShape
     down: MatrixShape
+    activation: Activation
 
     @staticmethod
     def of(out: Tensor, x: Tensor, mlp: Mlp) -> "MlpCase":
-        return MlpCase(shape_of(mlp.gate_up, x.shape[1]), shape_of(mlp.down, mlp.width))
+        return MlpCase(shape_of(mlp.gate_up, x.shape[1]), shape_of(mlp.down, mlp.width), mlp.activation)
 
     def operand(self, ops: Ops) -> Mlp:
         gate_up, down = (pack(ops, random_matrix(shape)) for shape in (self.gate_up, self.down))
-        return Mlp(gate_up, down, self.down[0].columns)
+        return Mlp(gate_up, down, self.down[0].columns, self.activation)
 
     def outputs(self, ops: Ops, sizes: Sequence[int]) -> Iterator[Tensor]:
         mlp, x = self.operand(ops), randn(DISTINCT_TOKENS, self.gate_up[0].columns)
@@ -74,6 +75,8 @@ class MoeCase(Case):
     count: int
     top_k: int
     renormalize: bool
+    score: Score
+    shared_gated: bool
 
     @staticmethod
     def of(out: Tensor, x: Tensor, norm: AddNorm, moe: Moe) -> Case:
@@ -82,13 +85,29 @@ class MoeCase(Case):
             MlpCase.of(out, x, moe.shared) if moe.shared else None,
         )
         return MoeCase(
-            shape_of(moe.router, x.shape[1]), experts, shared, moe.count, moe.top_k, moe.renormalize
+            shape_of(moe.router, x.shape[1]),
+            experts,
+            shared,
+            moe.count,
+            moe.top_k,
+            moe.renormalize,
+            moe.score,
+            moe.shared_gated,
         )
 
     def outputs(self, ops: Ops, sizes: Sequence[int]) -> Iterator[Tensor]:
         router = random_matrix(self.router, distinct_rows=self.count + 1)  # equal rows would tie
         experts, shared = self.experts.operand(ops), self.shared.operand(ops) if self.shared else None
-        moe = Moe(pack(ops, router), experts, self.count, self.top_k, self.renormalize, shared)
+        moe = Moe(
+            pack(ops, router),
+            experts,
+            self.count,
+            self.top_k,
+            self.renormalize,
+            shared,
+            self.score,
+            self.shared_gated,
+        )
         width = self.router[0].columns
         weight = 1 + randn(width) / 4
         residuals, updates = self._clearly_routed(router, weight)

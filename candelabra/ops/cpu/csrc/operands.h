@@ -1,0 +1,83 @@
+// The dataclasses of ops/operands.py, which says what each field means.
+#pragma once
+
+#include "program.h"
+
+constexpr long PAGE = 16, MAX_DRAFTS = 8;  // as in limits.py, which a test checks
+
+ARGUMENTS(Batch, {
+  const int32_t *tokens, *positions, *rows, *starts;
+  long singles, longest;
+  const int32_t *page_table, *slots, *last_tokens, *depths, *folds, *shifts;
+  long token_count, sequence_count, row_count, table_width;
+
+  // The sequence after s and its drafts.
+  long next(long s) const {
+    while (++s < sequence_count && depths && depths[s]) {}
+    return s;
+  }
+});
+
+ARGUMENTS(Attention, {
+  long heads, kv_heads, dim;
+  double scale;
+  const float* frequencies;
+  double magnitude;
+  const float *q_norm, *k_norm;
+  double eps;
+  long gated, window;
+  double k_scale, v_scale;
+  long first, frequency_count;
+});
+
+ARGUMENTS(DeltaNet, {
+  long key_heads, value_heads, dim;
+  const float *conv, *decay, *dt_bias, *norm;
+  double eps;
+});
+
+struct Part;  // tile.h
+ARGUMENTS(Matrix, {
+  const Part* parts;
+  long count;
+});
+
+enum Activation { SILU, GELU_TANH };
+ARGUMENTS(Mlp, {
+  Matrix gate_up, down;
+  long width, activation;
+});
+
+enum Score { SOFTMAX, SIGMOID };
+ARGUMENTS(Moe, {
+  Matrix router;
+  Mlp experts;
+  long count, top_k, renormalize;
+  Mlp shared;  // of width 0 if there is none
+  long score, shared_gated;
+});
+
+ARGUMENTS(Routing, {
+  int32_t* chosen;
+  float* weights;
+});
+
+struct Floats { float temperature, top_p, min_p, presence, frequency, repetition; };
+struct Longs { int64_t seed, top_k, alternatives, biases; };
+
+ARGUMENTS(SamplingTables, {
+  const Floats* floats;
+  const Longs* ints;
+  const int32_t* bias_tokens;
+  const float* bias_values;
+  int32_t *seen, *last_tokens, *accepted;
+  long row_count, vocab;
+});
+
+ARGUMENTS(Picks, {
+  const int32_t *rows, *positions, *targets;
+  int32_t* tokens;
+  float* logprobs;
+  const int32_t *depths, *drafts, *masked;
+  const uint32_t* masks;
+});

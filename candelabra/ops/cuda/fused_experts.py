@@ -1,0 +1,138 @@
+"""`moe` for a decode step, in three launches.
+
+They are the router with the shared expert's gate and up; the routed gate and up; and every down projection
+with the weighted sum. The norm before them can join the first, and the bits are the same either way.
+"""
+
+import torch
+from torch import Tensor
+
+from candelabra.arithmetic import round_up
+from candelabra.ops.cuda import matmul
+from candelabra.ops.cuda.context import CudaContext
+from candelabra.ops.cuda.experts import RouterStruct, router_struct
+from candelabra.ops.cuda.matmul import DECODE_TOKENS, DecodeGrid, Routes, capacity
+from candelabra.ops.cuda.packing import CHUNK, TILE, Packed
+from candelabra.ops.cuda.paths import Path
+from candelabra.ops.interface import AddNorm
+from candelabra.ops.operands import Mlp, Moe
+
+DOWN_WARPS = 16  # on a multiprocessor: in one block, or in two that split K
+MAX_FOLDED_WIDTH = 4096  # of a norm that the router's blocks make
+ROW_PADDING = 64  # bytes after each row that they normalise: PADDING in kernels/decode_route.cu
+
+
+def suits(ops: CudaContext, x: Tensor, moe: Moe) -> bool:
+    if Path.FUSED_EXPERTS in ops.avoided or len(x) > DECODE_TOKENS:
+        return False
+    fused = [moe.router, moe.experts.down, *([moe.shared.down] if moe.shared else [])]
+    are_simple = all(len(matrix) == 1 and matrix[0].bias is None for matrix in fused)
+    return are_simple and matmul.reads_directly(x, moe.router[0])
+
+
+def can_fold_norm(ops: CudaContext, x: Tensor, moe: Moe) -> bool:
+    is_small = len(x) <= ops.tuning.folded_tokens and x.shape[1] <= MAX_FOLDED_WIDTH
+    return is_small and (not moe.shared or _rides_with_router(x, moe.shared))
+
+
+def moe(ops: CudaContext, out: Tensor, x: Tensor, moe: Moe, norm: AddNorm | None = None) -> None:
+    """With a `norm`, x is its output."""
+    tokens, pairs = len(x), len(x) * moe.top_k
+    routing = ops.routing_buffers(tokens, moe.top_k)
+    # What only small batches need is sized for the largest of them, so that it never has to grow.
+    table = ops.buffer(
+        "moe.decode_groups", DECODE_TOKENS * moe.top_k * (2 + DECODE_TOKENS), dtype=torch.int32
+    )
+    routes = Routes(routing.chosen, table[: pairs * (2 + capacity(tokens))].view(pairs, -1))
+    shared_hidden = _route(ops, x, moe, router_struct(ops, routing, moe), routes, norm)
+
+    hidden = matmul.hidden_buffer(ops, pairs, moe.experts, routes)
+    matmul.gate_up(ops, hidden, x, moe.experts, routes)
+
+    [down] = moe.experts.down
+    hidden = matmul.arrange(ops, hidden, down, routes)
+    splits = 1
+    while down.tiles * splits < matmul.wanted_blocks(ops) and 2 * splits <= down.chunks:
+        splits *= 2
+    warps = DOWN_WARPS // min(splits, 2)
+    slices = _slices(down, splits, warps // moe.top_k)
+    shared, shared_slices = None, 0
+    if moe.shared and shared_hidden is not None:
+        [shared] = moe.shared.down
+        shared_slices = _slices(shared, splits, warps // 2)
+        if not matmul.reads_directly(shared_hidden, shared):
+            into = ops.buffer("moe.shared_arranged", DECODE_TOKENS, shared.chunks * CHUNK)[:tokens]
+            shared_hidden = matmul.arrange(ops, shared_hidden, shared, into=into)
+    terms = moe.top_k * slices + shared_slices  # of each output's sum
+    ops.launch(
+        "decode_down.cu",
+        "decode_down",
+        ops.defines(TOKENS=capacity(tokens)),
+        (down.tiles, splits),
+        32 * warps,
+        shared_bytes=4 * tokens * round_up(terms, 2) * TILE,
+        out=matmul.output_struct(ops, out, down),
+        norm=norm,
+        tokens=tokens,
+        top_k=moe.top_k,
+        groups=routes.groups,
+        weights=routing.weights,
+        down=down.struct,
+        hidden=hidden,
+        slices=slices,
+        shared=shared and shared.struct,
+        shared_hidden=shared_hidden,
+        shared_slices=shared_slices,
+    )
+
+
+def _rides_with_router(x: Tensor, shared: Mlp) -> bool:
+    return matmul.can_fuse_gate(shared) and matmul.reads_directly(x, shared.gate_up[0])
+
+
+def _route(
+    ops: CudaContext, x: Tensor, moe: Moe, router: RouterStruct, routes: Routes, norm: AddNorm | None
+) -> Tensor | None:
+    """Fill the routing and `routes`. Returns the shared expert's hidden activations, if there is one."""
+    [matrix] = moe.router
+    hidden, hidden_output, gate_up, gate_up_grid = None, None, None, DecodeGrid(strips=0, splits=1, tiles=1)
+    if moe.shared:
+        hidden = matmul.hidden_buffer(ops, len(x), moe.shared)
+        if _rides_with_router(x, moe.shared):
+            [gate_up] = moe.shared.gate_up
+            gate_up_grid = matmul.decode_grid(ops, gate_up, gated=True, beside=matrix.tiles)
+            hidden_output = matmul.output_struct(ops, hidden, gate_up, moe.shared.activation)
+        else:
+            matmul.gate_up(ops, hidden, x, moe.shared)
+    grid = matmul.decode_grid(ops, matrix, gated=False, beside=gate_up_grid.blocks)
+    # Both products run at once, so the router's gets counters and partial sums of its own.
+    counters = ops.counters(gate_up_grid.strips + 1 + grid.strips)[gate_up_grid.strips :]
+    partials = ops.buffer("moe.partials", grid.blocks, DECODE_TOKENS, grid.tiles * TILE, dtype=torch.float32)
+    logits = matmul.output_struct(ops, router.logits, matrix)
+    ops.launch(
+        "decode_route.cu",
+        "decode_route",
+        ops.defines(TOKENS=capacity(len(x))),
+        grid.blocks + gate_up_grid.blocks,
+        32 * matmul.DECODE_WARPS,
+        shared_bytes=x.nbytes + ROW_PADDING * len(x) if norm else 0,
+        router=router,
+        groups=routes.groups,
+        norm=norm,
+        x=x,
+        tokens=len(x),
+        arrivals=counters[:1],
+        logits=logits._replace(partials=partials, counters=counters[1:]),
+        router_matrix=matrix.struct,
+        router_grid=grid,
+        hidden=hidden_output,
+        gate_up=gate_up and gate_up.struct,
+        gate_up_grid=gate_up_grid,
+    )
+    return hidden
+
+
+def _slices(part: Packed, splits: int, warps: int) -> int:
+    """How many of a block's `warps` should share a tile: a power of two, few enough to fill their rings."""
+    most = max(1, min(warps, part.chunks // splits // part.depth))
+    return 1 << (most.bit_length() - 1)

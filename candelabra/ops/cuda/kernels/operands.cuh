@@ -1,0 +1,41 @@
+// The dataclasses of ops/operands.py, which says what each field means.
+//
+// Kernels take these and other structs by value. Python reads their declarations and fills them by name
+// (ops/structs.py), so a struct's fields come before its methods, and have no default values.
+#pragma once
+#include "common.cuh"
+
+struct Batch {
+    const int *tokens, *positions, *rows, *starts;
+    const int *page_table, *slots, *last_tokens, *depths, *folds, *shifts;
+    int singles, longest, token_count, sequence_count, row_count, table_width;
+
+    DEVICE const int* pages_of(int token) const { return page_table + (i64)rows[token] * table_width; }
+    DEVICE i64 slot_of(int token) const { return slots[rows[token]]; }
+};
+
+struct Attention {
+    const float *frequencies, *q_norm, *k_norm;
+    int heads, kv_heads, dim, frequency_count, window, first;
+    float scale, magnitude, eps, k_scale, v_scale;
+    bool gated;
+};
+
+struct DeltaNet {
+    const float *conv, *decay, *dt_bias, *norm;
+    int key_heads, value_heads, dim;
+    float eps;
+};
+
+struct Routing {
+    int* chosen;
+    float* weights;
+};
+
+enum Activation { SILU, GELU_TANH };
+enum Score { SOFTMAX, SIGMOID };
+
+// (1 + tanh(y)) / 2 is sigmoid(2y), so both are x times a sigmoid.
+DEVICE float activate(float x, int activation) {
+    return x * sigmoid(activation == SILU ? x : x * (1.59576912f + 0.0713548163f * x * x));
+}
