@@ -166,8 +166,8 @@ KERNEL(THREADS, 2) attention_decode(
     const int slot = threadIdx.x / LANES, dim = threadIdx.x % LANES * 8;
     const int task = token * gridDim.y + blockIdx.y;
     qkv += (i64)token * stride + dim;
-    means += (i64)task * max_splits * HEADS * DIM;
-    log_weights += (i64)task * max_splits * HEADS;
+    // An index, not two pointers: at DIM 256 the loop over pages has no register to spare.
+    const auto first_of = [&](int split) -> i64 { return (task * max_splits + split) * HEADS; };
 
     // A warp looks up its next page well ahead, so that reading one waits for memory once, not twice.
     const auto look_up = [&](int page) { return page_table[min(page, position / PAGE)]; };
@@ -198,7 +198,7 @@ KERNEL(THREADS, 2) attention_decode(
                      position - 1 - page * PAGE, factors.score);
         }
         next = look_up(start_of(split + gridDim.x) + warp_id());
-        store_split(softmax, means + split * HEADS * DIM, log_weights + split * HEADS);
+        store_split(softmax, means + first_of(split) * DIM, log_weights + first_of(split));
     }
     const int new_page = page_table[position / PAGE];
     if (!is_last_block(counters + task, blocks)) return;
@@ -208,6 +208,7 @@ KERNEL(THREADS, 2) attention_decode(
         store_piece(page, (u32)position % PAGE, dim, load16(&fresh[NEW_KEY + slot][dim]));
     }
     if (only_stores) return;
+    means += first_of(0) * DIM, log_weights += first_of(0);
     ROLLED for (int first = 0; first < tile_heads; first += SLOTS) {
         const int i = min(first + slot, tile_heads - 1), head = first_head + i;
         float y[8];
