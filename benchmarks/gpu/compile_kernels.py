@@ -30,6 +30,7 @@ from candelabra.ops.cuda.launcher import Kernel, Launcher
 from candelabra.ops.cuda.matmul import DECODE_TOKENS, UNPACK_TOKENS
 from candelabra.ops.operands import Attention, Batch, DeltaNet, Mlp, Moe, Picks, SamplingTables
 from candelabra.ops.weight import BITS, Kind, Weight
+from testkit.launches import dry
 
 # A card computes in its default type, but one of the newer ones also stands for fp16 on all of them.
 TARGETS = ["70", "75", "80", "86", "86-fp16", "89", "90", "100", "120"]
@@ -46,7 +47,7 @@ class Survey(Launcher):
         self.shared: dict[Kernel, int] = defaultdict(int)
 
     def __call__(self, *launch: Any, shared_bytes: int = 0, **arguments: Any) -> None:
-        with self.dry() as kernels:
+        with dry(self) as kernels:
             super().__call__(*launch, shared_bytes=shared_bytes, **arguments)
         self.shared[kernels[0]] = max(self.shared[kernels[0]], shared_bytes)
 

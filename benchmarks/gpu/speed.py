@@ -16,9 +16,10 @@ from candelabra.check_report import announce, verdict
 from candelabra.daemon.timing import show_time
 from candelabra.limits import MAX_LOGIT_BIAS, MAX_LOGPROBS
 from candelabra.ops.cuda.trace import trace
-from candelabra.ops.cuda.tuning import CANDIDATES, Tuning
+from candelabra.ops.cuda.tuning import Tuning
 from candelabra.ops.operands import Picks, SamplingTables
 from candelabra.ops.reference.random_inputs import on
+from testkit.launches import OTHER_TUNINGS
 
 CONTEXT, BATCH = (24, 2) if REHEARSING else (2048, 16)
 
@@ -103,7 +104,7 @@ def time_ops(ops, label, calls, decoding, bandwidth):
 
 def time_candidates(ops, label, steps, program, moved, bandwidth):
     """The same step under each of the other tunings."""
-    for ops.tuning in CANDIDATES:
+    for ops.tuning in OTHER_TUNINGS:
         steps.compile(program)
         finite, duration = program().isfinite().all(), seconds(ops.record(program))
         changes = (f"{k}={v}" for k, v in ops.tuning._asdict().items() if v != getattr(Tuning(), k))

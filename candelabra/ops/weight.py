@@ -64,7 +64,7 @@ class Weight:
         assert self.scales is not None
         if self.zeros is not None:
             return self.zeros
-        return torch.full_like(self.scales, 1 << self.bits - 1, dtype=torch.uint8)
+        return torch.full_like(self.scales, 1 << (self.bits - 1), dtype=torch.uint8)
 
     def with_group(self, group: int) -> "Weight":
         """The same matrix with smaller groups. `group` divides the present size."""

@@ -27,6 +27,7 @@ from candelabra.models.weights.loader import Loader
 from candelabra.models.weights.source import Files
 from candelabra.ops.cuda.driver import AbsentGpu
 from candelabra.settings import Settings
+from testkit.launches import dry
 from testkit.server.emulated_platform import EmulatedPlatform
 from testkit.small_models import reading, small, writers
 
@@ -190,10 +191,10 @@ def test_no_step_needs_a_kernel_or_a_buffer_that_the_warm_up_did_not(real_config
     with Ledger() as ledger:
         runner = Runner(planned.footprint.runner.model, limits)
         runner.ops._buffers.clear()
-        with runner.ops.launch.dry() as warmed:
+        with dry(runner.ops.launch) as warmed:
             planner.platform.dry_run(runner)
         before = ledger.nbytes
-        with runner.ops.launch.dry() as used:
+        with dry(runner.ops.launch) as used:
             for _ in range(80):
                 total = round(limits.max_num_batched_tokens ** rng.random())
                 cuts = rng.sample(range(1, total), round(min(total, limits.max_num_seqs) ** rng.random()) - 1)

@@ -10,6 +10,8 @@ from candelabra.settings import Settings
 
 
 class Platform(Protocol):
+    """A CPU or a card. Start-up calls these methods, roughly in this order."""
+
     ops: Ops
     notices: list[str]  # for the user
     max_num_seqs: int  # defaults that suit the device
@@ -38,7 +40,7 @@ class Platform(Protocol):
         """Make the runner allocate all that its steps will need. Its backend may be a stand-in."""
 
     def warm_up(self, runner: Runner) -> None:
-        """Rehearse on the loaded model, in step with the other ranks."""
+        """Make the dry run on the loaded model, in step with the other ranks."""
 
     def finish(self, runner: Runner) -> None:
         """The runner has its cache. Do the last things that a first request should not wait for."""

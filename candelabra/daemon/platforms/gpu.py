@@ -32,6 +32,8 @@ RESERVE = 256 << 20  # graphs, and what libraries load on first use
 
 
 class GpuPlatform:
+    """The `Platform` of a card: its memory, its kernels and their self-check, and its graphs."""
+
     max_num_seqs = 128
     max_num_batched_tokens = 4096
     cache_share = 1.0
@@ -90,7 +92,7 @@ class GpuPlatform:
         twin = AbsentGpu(self._gpu.arch, self._gpu.multiprocessors, self._gpu.shared_limit)
         twin.name = self._gpu.name
         ops = CudaOps(twin, self.ops.dtype)
-        self._kernels[ops] = ops.launch.stay_dry()
+        self._kernels[ops] = ops.launch.collected = []
         return ops
 
     def prepare(self, stand_in: Runner, barrier: Program) -> None:

@@ -22,6 +22,8 @@ SHARED_KIB = {70: 96, 75: 64, 80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 22
 
 
 class Device(Protocol):
+    """A card: a real one, one that is only assumed, or the emulator."""
+
     name: str
     identity: str = ""  # tells this card, under this driver, from any other
     arch: int  # 86 means sm_86

@@ -33,7 +33,8 @@ class Launcher:
         self.device = device
         self._binaries: dict[Variant, Binary] = {}
         self._loaded: dict[Kernel, tuple[Layout, Function]] = {}
-        self._collected: list[Kernel] | None = None
+        # While this is a list, launches are dry: each only adds its kernel, so its tensors may be on `meta`.
+        self.collected: list[Kernel] | None = None
         self._watched: list[Kernel] | None = None
         self._frozen = False
 
@@ -56,8 +57,8 @@ class Launcher:
             )
         if self._watched is not None:
             self._watched.append(Kernel(Variant(file, items), name))
-        if self._collected is not None:
-            self._collected.append(Kernel(Variant(file, items), name))
+        if self.collected is not None:
+            self.collected.append(Kernel(Variant(file, items), name))
             return
         key: Any = (file, items), name  # equal to the Kernel, and quicker to build
         if key not in self._loaded:
@@ -77,21 +78,7 @@ class Launcher:
 
     @property
     def is_dry(self) -> bool:
-        return self._collected is not None
-
-    @contextmanager
-    def dry(self) -> Iterator[list[Kernel]]:
-        """Inside, a launch only adds its kernel to the list. Its tensors may be anywhere, even on `meta`."""
-        outer, self._collected = self._collected, []
-        try:
-            yield self._collected
-        finally:
-            self._collected = outer
-
-    def stay_dry(self) -> list[Kernel]:
-        """As `dry`, but for good."""
-        self._collected = []
-        return self._collected
+        return self.collected is not None
 
     @contextmanager
     def watch(self) -> Iterator[list[Kernel]]:

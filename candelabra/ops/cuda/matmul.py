@@ -162,13 +162,15 @@ def decode_grid(ops: CudaContext, part: Packed, gated: bool, experts: int = 1, b
 
     Larger batches use it too, which keeps the order of every sum.
     """
-    wanted, tiles = wanted_blocks(ops), 2 if gated else 1
+    wanted = wanted_blocks(ops)
+    tiles = 2 if gated else 1  # a gate's tile and its up tile must be in one strip
     # Narrow strips balance best. Widen them only while a warp has too few chunks to keep its loads in flight.
     while tiles < DECODE_WARPS and part.chunks * tiles < DECODE_WARPS * part.depth:
         if experts * part.tiles < 2 * tiles * wanted:
             break
         tiles *= 2
     strips = ceil_div(part.tiles, tiles)
+    # Split K until the card is full, or a warp would be left without a chunk.
     splits = 1
     while beside + experts * strips * splits < wanted and 2 * splits * DECODE_WARPS <= part.chunks * tiles:
         splits *= 2
@@ -236,6 +238,7 @@ def _multiply(
 
 
 def _stage_bytes(part: Packed) -> int:
+    """The size of `Stage` in kernels/batch_matmul.cu. A row's scale and zero point take 3 bytes."""
     codes, scaling = TILE * CHUNK * part.bits // 8, 3 * TILE * (CHUNK // part.span)
     return 2 * BATCH_TOKENS * CHUNK + BATCH_TILES * (codes + scaling)
 

@@ -22,6 +22,8 @@ WHEELS = {
 
 
 class Nvrtc:
+    """The compiler of one major version of CUDA."""
+
     def __init__(self, major: int) -> None:
         compiler, runtime = WHEELS[major]
         self.version = f"{metadata.version(compiler)} with headers {metadata.version(runtime)}"

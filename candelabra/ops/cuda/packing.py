@@ -120,6 +120,7 @@ def pack(device: Device, dtype: torch.dtype, parts: Sequence[Weight]) -> list[Pa
 
 
 def _pack_run(device: Device, dtype: torch.dtype, run: list[Weight]) -> Packed:
+    """Join parts of one form, one under the other."""
     first, rows = run[0], sum(part.rows for part in run)
     stack, columns = first.codes.shape[:-2], round_up(first.columns, CHUNK)
     present = first.tensors()
@@ -153,7 +154,7 @@ def _pack_run(device: Device, dtype: torch.dtype, run: list[Weight]) -> Packed:
     if (name := "scales" if first.kind == "fp4" else "zeros") in present:
         tensors["bytes"] = _reorder(join(name, torch.uint8, groups), _by_group)
     elif first.kind != "fp8":
-        tensors["bytes"] = device.empty([TILE], torch.uint8).fill_(1 << bits - 1)
+        tensors["bytes"] = device.empty([TILE], torch.uint8).fill_(1 << (bits - 1))
     return Packed(first.kind, rows, group, codes, **tensors)
 
 

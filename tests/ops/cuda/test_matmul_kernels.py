@@ -10,12 +10,13 @@ from candelabra.errors import CandelabraError
 from candelabra.ops.cuda import matmul
 from candelabra.ops.cuda.backend import CudaOps
 from candelabra.ops.cuda.driver import AbsentGpu
-from candelabra.ops.cuda.tuning import CANDIDATES, Tuning
+from candelabra.ops.cuda.tuning import Tuning
 from candelabra.ops.interface import AddNorm
 from candelabra.ops.operands import Moe
 from candelabra.ops.reference.random_inputs import activations, poison, randn, weight
 from candelabra.ops.weight import BITS
 from testkit.emulator import Counts, Emulator
+from testkit.launches import OTHER_TUNINGS, dry
 from tests.ops.cases import REFERENCE, assert_agrees
 from tests.ops.test_matmul import BF16, FORMS, FP4, FP8, INT4, INT8, check_linear, mlp_weights, packed
 
@@ -128,7 +129,7 @@ def test_a_norm_folded_into_the_experts_changes_no_bit(multiprocessors, shared_w
     assert not ops.counters(1).any()
 
 
-@pytest.mark.parametrize("tuning", [Tuning(), *CANDIDATES[:2]], ids=lambda tuning: f"fill {tuning.fill}")
+@pytest.mark.parametrize("tuning", [Tuning(), *OTHER_TUNINGS[:2]], ids=lambda tuning: f"fill {tuning.fill}")
 def test_every_fill_of_the_card_gives_the_references_result(tuning):
     ops, layer, x = CudaOps(Emulator(90, 66)), Mixture(1024, 256, 6, 2), randn(2, 1024)
     ops.tuning = tuning
@@ -246,7 +247,7 @@ class DryRun:
             launch(file, name, defines, grid, *rest, **options)
 
         spy.is_dry, spy.note, ops.launch = True, launch.note, spy
-        with launch.dry() as kernels:
+        with dry(launch) as kernels:
             self.op(
                 *(ops.empty([tokens, size], ops.dtype) for size in (self.layer.outputs, self.layer.inputs))
             )

@@ -15,6 +15,7 @@ from candelabra.ops.cuda.driver import AbsentGpu
 from candelabra.ops.reference.random_inputs import activations, batch, on, poison, randn
 from candelabra.ops.reference.sampling import gumbel
 from testkit.emulator import Emulator
+from testkit.launches import dry
 from tests.ops.cases import assert_agrees
 from tests.ops.test_mixers import (
     FP8,
@@ -266,7 +267,7 @@ def dry_grids(mixer, spans):
         launch(file, name, defines, grid, *rest, **options)
 
     ops.launch = note
-    with launch.dry():
+    with dry(launch):
         mixer.step(ops, randn(sum(count for *_, count in spans), mixer.inputs), spans)
     return grids
 

@@ -25,6 +25,7 @@ from candelabra.ops.cuda.trace import trace
 from candelabra.runtime.request import Request
 from candelabra.settings import Settings
 from testkit.emulator import Emulator
+from testkit.launches import dry
 from testkit.server import accuracy
 from testkit.server.emulated_platform import EmulatedCard, EmulatedPlatform
 from testkit.server.local_rank import Local, load_model
@@ -72,7 +73,7 @@ def all_calls(small_qwen, act_order, tmp_path_factory):
     """Between them, they launch every kernel."""
     dense = small.plain(tmp_path_factory.mktemp("dense"), "qwen3").folder
     model = load_model(act_order.folder, ops := emulated())
-    with trace(ops) as permuted, ops.launch.dry():
+    with trace(ops) as permuted, dry(ops.launch):
         Local(model).runner.dry_run_program([3])()
     return [
         *calls_of(small_qwen.folder, devices=(0, 1, 2, 3), max_num_seqs=2, max_num_batched_tokens=20),

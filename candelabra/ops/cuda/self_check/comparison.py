@@ -38,13 +38,16 @@ CASES: dict[str, Callable[..., Case]] = {
     "sample": SampleCase.of,
     "add_accepted": AddAcceptedCase.of,
 }
-# Larger steps up to the first number of tokens take the kernels of one of the second, which fills no tile.
+# Pairs of (most tokens, size to try): every step up to the first launches the same kernels as a step of the
+# second. The sizes to try are odd, so that the last tile is partly empty.
 STEP_SIZES = (CUBLAS_TOKENS, 77), (UNPACK_TOKENS, CUBLAS_TOKENS + 3), (float("inf"), UNPACK_TOKENS + 3)
 DECODE_SIZES = 1, 3, 8, 11, 16  # the decode kernels hold 4, 8 or 16 tokens, and run both full and not
 REPORT = "Please report it, with the file that `candelabra check --run` writes"
 
 
 class Trial(NamedTuple):
+    """A case, and the numbers of tokens to run it with."""
+
     op: str
     case: Case
     sizes: list[int]

@@ -12,7 +12,7 @@ from candelabra.ops.cuda.driver import Device
 
 
 class Verdict(msgspec.Struct, frozen=True):
-    """A kernel that is wrong and has no replacement gets none: the start fails, and the next checks again."""
+    """A wrong kernel with no replacement leaves no verdict: the start fails, and the next checks again."""
 
     kernels: frozenset[str] = frozenset()  # that are right, or that `avoided` keeps from running
     avoided: frozenset[paths.Path] = frozenset()
