@@ -11,10 +11,10 @@ from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.gpu.configs import MOE_GPTQ, SMALL
 from candelabra.cards import find_cards
 from candelabra.check_report import Report, Result
 from candelabra.errors import CandelabraError
+from testkit.configs.sizes import MOE_GPTQ, SMALL
 
 ROOT = Path(__file__).parents[2]
 COLUMNS = "part", "what", "result", "time", "tokens/s", "GB/s", "of copy", "torch's time"

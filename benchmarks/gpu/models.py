@@ -6,7 +6,6 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.gpu.configs import DENSE, MOE
 from candelabra.arithmetic import ceil_div
 from candelabra.comm.collectives import Alone
 from candelabra.limits import PAGE
@@ -16,6 +15,7 @@ from candelabra.models.decoder import Decoder
 from candelabra.models.weights.generated import PLAIN, Generated, Scheme
 from candelabra.models.weights.loader import Loader
 from candelabra.ops.reference import random_inputs
+from testkit.configs.sizes import DENSE, MOE
 
 MIXERS = "self_attn.", "in_proj_qkv", "in_proj_z", "out_proj"
 # By name: the sizes, and each format with parts of the names of the modules that have it.

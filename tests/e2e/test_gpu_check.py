@@ -7,7 +7,6 @@ import sys
 import pytest
 
 from benchmarks.gpu import check as gpu_check
-from benchmarks.gpu import configs as gpu_configs
 from benchmarks.gpu import models as gpu_models
 from candelabra.check_report import Report
 from candelabra.comm.collectives import Alone
@@ -17,6 +16,7 @@ from candelabra.models.decoder import Decoder
 from candelabra.models.weights.generated import Generated
 from candelabra.models.weights.loader import Loader
 from candelabra.ops.cuda.tuning import Tuning
+from testkit.configs import sizes as gpu_configs
 
 PROFILED = "embed", "add_norm", "linear", "mlp", "add_norm_moe", "attention", "delta_net", "sample"
 CRASHING = """

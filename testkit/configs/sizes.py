@@ -1,4 +1,4 @@
-"""The sizes of the models that the GPU check generates. This needs no package, not even torch."""
+"""The sizes of Qwen3.5-35B-A3B (`MOE`) and Qwen3.6-27B (`DENSE`). This needs no package, not even torch."""
 
 QWEN = {
     "vocab_size": 248320,
@@ -30,7 +30,7 @@ DENSE = QWEN | {
     "linear_num_value_heads": 48,
     "intermediate_size": 17408,
 }
-SMALL = {
+SMALL = {  # laid over either of them, this gives a model that the emulator runs in seconds
     "vocab_size": 512,
     "hidden_size": 256,
     "num_hidden_layers": 2,
