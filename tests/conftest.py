@@ -1,21 +1,35 @@
 import logging
+from collections import Counter
 from copy import deepcopy
-from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import settings
 
-SHARED = Path(__file__).parents[2] / "shared"
+from testkit.configs.uploads import write_uploads
 
 torch.set_num_threads(1)  # its pool spins, and the servers under test need the cores
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
 
+def pytest_terminal_summary(terminalreporter):
+    """End with how many tests were skipped, and one line for each reason."""
+    reasons = Counter()
+    for report in terminalreporter.stats.get("skipped", []):
+        _path, _line, reason = report.longrepr
+        reasons[reason.removeprefix("Skipped: ")] += 1
+    terminalreporter.section(f"tests skipped: {reasons.total()}")
+    for reason, count in reasons.most_common():
+        terminalreporter.line(f"{count:5}  {reason}")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def resolver_in_this_process():
-    """Tests read thousands of configs, and transformers is imported here anyway. Servers use the real way."""
+    """Resolve checkpoints in the test's own process, because tests read thousands of them.
+
+    A server that a test starts still runs the resolver in a process of its own, as it does for a user.
+    """
 
     def resolve(folder, files, entry):
         from candelabra.pretrained import resolver
@@ -39,11 +53,9 @@ def one_core(monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def real_configs():
-    """The configs, templates and tensor tables of the real checkpoints."""
-    if not (SHARED / "checkpoints").is_dir():
-        pytest.skip("the real checkpoints' configs are not beside the repository")
-    return SHARED / "checkpoints"
+def real_configs(tmp_path_factory):
+    """Holds a folder for each real Qwen upload, with its config and a table of its tensors."""
+    return write_uploads(tmp_path_factory.mktemp("uploads"))
 
 
 @pytest.fixture(scope="session")
@@ -55,8 +67,8 @@ def small_qwen(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def trained_qwen(real_configs):
+def trained_qwen():
     """A small Qwen3.5 with an MTP head, trained on testkit/small_models/trained_conversations.py."""
     from testkit.small_models.trained import load_or_train
 
-    return load_or_train(real_configs / "Qwen3.6-27B-FP8")
+    return load_or_train()

@@ -14,16 +14,25 @@ import torch
 import transformers
 from filelock import FileLock
 
+from testkit.configs import template
 from testkit.small_models.small import Small
 from testkit.small_models.trained_text import render
 from testkit.small_models.trained_weights import train
 
-RECIPE = "trained_conversations.py", "trained_text.py", "trained_weights.py", "mtp_oracle.py"
+HERE = Path(__file__).parent
+RECIPE = [  # a change to any of these files trains the model again
+    HERE / "trained_conversations.py",
+    HERE / "trained_text.py",
+    HERE / "trained_weights.py",
+    HERE / "mtp_oracle.py",
+    Path(template.__file__),
+    template.TEMPLATE_FILE,
+]
 
 
 @dataclass(frozen=True)
 class Trained(Small):
-    """Every test run shares `folder`: copy it before changing anything."""
+    """The trained checkpoint. Every test run shares `folder`: copy it before changing anything."""
 
     @cached_property
     def tokenizer(self):
@@ -34,11 +43,8 @@ class Trained(Small):
         return render(self.tokenizer, turn, **variables)
 
 
-def load_or_train(real):
-    """`real` is the folder of the checkpoint whose chat template and added tokens the model gets."""
-    inputs = [Path(__file__).with_name(name) for name in RECIPE]
-    inputs += real / "chat_template.jinja", real / "tokenizer_config.json"
-    key = hashlib.sha256(b"".join(map(Path.read_bytes, inputs)) + transformers.__version__.encode())
+def load_or_train():
+    key = hashlib.sha256(b"".join(map(Path.read_bytes, RECIPE)) + transformers.__version__.encode())
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "candelabra-tests"
     folder = cache / f"qwen-{key.hexdigest()[:16]}"
     cache.mkdir(parents=True, exist_ok=True)
@@ -47,7 +53,7 @@ def load_or_train(real):
             with tempfile.TemporaryDirectory(dir=cache) as scratch, torch.random.fork_rng([]):
                 torch.set_flush_denormal(True)  # a decayed state is full of them, and they are slow
                 try:
-                    train(Path(scratch, "model"), real)
+                    train(Path(scratch, "model"))
                 finally:
                     torch.set_flush_denormal(False)
                 Path(scratch, "model").rename(folder)

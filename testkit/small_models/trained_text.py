@@ -1,13 +1,14 @@
 """The trained model's tokenizer, and its conversations as text."""
 
-import json
 import re
 import string
 from dataclasses import replace
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
+from transformers.models.qwen3_5.tokenization_qwen3_5 import PRETOKENIZE_REGEX
 
+from testkit.configs.template import CHAT_TEMPLATE, SPECIAL_TOKENS, TAGS
 from testkit.small_models.trained_conversations import TURNS
 
 END = "<|im_end|>"
@@ -24,16 +25,15 @@ def render(tokenizer, turn, **variables):
     return prompt, whole[len(prompt) : whole.rindex(END)]
 
 
-def train_tokenizer(real):
-    """A byte-level BPE with the word splitting, tags and chat template of the checkpoint in `real`."""
-    config = json.loads((real / "tokenizer_config.json").read_text())
-    added = [AddedToken(**token) for token in config["added_tokens_decoder"].values()]
-    template = (real / "chat_template.jinja").read_text()
+def train_tokenizer():
+    """A byte-level BPE that splits words as Qwen3.5's does, with its tags and our chat template."""
+    added = [AddedToken(token, special=True, normalized=False) for token in SPECIAL_TOKENS]
+    added += [AddedToken(tag, special=False, normalized=False) for tag in TAGS]
 
     def wrap(bpe):
         return PreTrainedTokenizerFast(
             tokenizer_object=bpe,
-            chat_template=template,
+            chat_template=CHAT_TEMPLATE,
             eos_token=END,
             pad_token="<|endoftext|>",
             model_max_length=CONTEXT,
@@ -43,15 +43,15 @@ def train_tokenizer(real):
         return re.split("|".join(re.escape(token.content) for token in added), text)
 
     bpe = Tokenizer(models.BPE())
-    words = pre_tokenizers.Split(Regex(config["pretokenize_regex"]), "isolated")
+    words = pre_tokenizers.Split(Regex(PRETOKENIZE_REGEX), "isolated")
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     bpe.pre_tokenizer, bpe.decoder = pre_tokenizers.Sequence([words, to_bytes]), decoders.ByteLevel()
     texts = ["".join(render(wrap(bpe), turn)) for turn in TURNS]
 
-    # Training time goes by tokens, so what the template says about tools becomes a few long ones.
+    # Training takes time for each token, so each fixed passage of the guide to the tools becomes one token.
     system = next(text for text in texts if "<tools>" in text).partition(END)[0]
-    for fixed in between_added(re.sub(r"\{.*\}", END, system)):
-        added += [AddedToken(phrase, normalized=False) for phrase in re.findall(r"(?s).{20,120}", fixed)]
+    passages = between_added(re.sub(r"\{.*\}", END, system))  # cut at the tags, and at the tools' JSON
+    added += [AddedToken(passage, normalized=False) for passage in passages if len(passage) >= 20]
 
     # Only ASCII is merged, so that some character of a reply spans two tokens.
     pieces = [piece for text in texts for piece in between_added(text.encode("ascii", "ignore").decode())]
@@ -62,7 +62,7 @@ def train_tokenizer(real):
 
 
 def variant(tokenizer, turn, random):
-    """Like `render`, but as any client or dialect might bring the turn about."""
+    """Like `render`, with the random differences that clients and dialects bring into a prompt."""
 
     def chance(probability):
         return random.random() < probability
@@ -78,7 +78,7 @@ def variant(tokenizer, turn, random):
     def vary_tool(tool):
         extras = {"strict": random.choice([True, False, None]), "description": noise(), noise(): noise()}
         function = tool["function"] | {key: value for key, value in extras.items() if chance(0.25)}
-        tool = tool | {"function": function} if chance(0.8) else function
+        tool = tool | {"function": function} if chance(0.8) else function  # or bare, without its wrapper
         return shuffled(tool) if chance(0.5) else tool
 
     def vary_message(message):

@@ -1,6 +1,7 @@
 """Train a small Qwen3.5 and its MTP head until they know their conversations by heart.
 
-Another processor rounds otherwise and ends with other weights, so training stops at a goal, not at a count.
+Processors round differently and so reach different weights. Training therefore stops when the model is good
+enough, not after a fixed number of steps.
 """
 
 from collections import deque
@@ -16,10 +17,11 @@ from testkit.small_models.mtp_oracle import LAYER, MtpOracle
 from testkit.small_models.trained_conversations import TURNS
 from testkit.small_models.trained_text import CONTEXT, END, render, train_tokenizer, variant
 
-MARGIN = 4  # of a token's logit over all the others together: a top_p of 0.95 then leaves only that token
-DEPTH = 4  # of the drafts that the head is trained on
-ACCURACY = 0.98  # of the head at each depth
-STEPS = 1500  # at most
+# A token's margin is log(its probability / that of all others). Above 4, a top_p of 0.95 leaves no other.
+MARGIN = 4
+DEPTH = 4  # how many drafts in a row the head is trained to make
+ACCURACY = 0.98  # the share of drafts that must be right, at each depth
+MAX_STEPS = 1500
 BATCH = 4
 TEXT = {
     "hidden_size": 128,
@@ -47,10 +49,10 @@ TEXT = {
 VISION = {"depth": 1, "hidden_size": 32, "intermediate_size": 48, "num_heads": 2, "out_hidden_size": 128}
 
 
-def train(folder, real):
-    """Writes a checkpoint with the template and the added tokens of the one in `real`."""
+def train(folder):
+    """Writes the checkpoint: first the model, then an MTP head that learns from its rounded weights."""
     torch.manual_seed(0)
-    tokenizer = train_tokenizer(real)
+    tokenizer = train_tokenizer()
     model = untrained(tokenizer)
     samples = variants(tokenizer, Random(0))
 
@@ -59,8 +61,8 @@ def train(folder, real):
         model.parameters(),
         partial(model_loss, model),
         samples,
-        330,
-        lambda m: m.min() > MARGIN + 1,
+        window=330,
+        good=lambda margins: margins.min() > MARGIN + 1,  # with room for the rounding to bf16
     )
     model.bfloat16().save_pretrained(folder)
     tokenizer.save_pretrained(folder)
@@ -79,8 +81,8 @@ def train(folder, real):
         head.values(),
         partial(head_loss, oracle),
         samples,
-        110,
-        lambda a: a.mean(0).min() > ACCURACY,
+        window=110,
+        good=lambda shares: shares.mean(0).min() > ACCURACY,  # [window, DEPTH]
     )
     tensors |= {name: tensor.detach().bfloat16() for name, tensor in head.items()}
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
@@ -102,8 +104,8 @@ def fit(what, parameters, loss_of, samples, window, good):
     """Ends when the scores of the last `window` samples, each taken before learning from it, are `good`."""
     parameters, scores = list(parameters), deque(maxlen=window)
     optimizer = torch.optim.Adam(parameters, betas=(0.9, 0.98), fused=True)
-    for step in range(1, STEPS):
-        optimizer.param_groups[0]["lr"] = 3e-3 * min(step / 15, 1, 120 / step)
+    for step in range(1, MAX_STEPS):
+        optimizer.param_groups[0]["lr"] = 3e-3 * min(step / 15, 1, 120 / step)  # warm up, hold, then decay
         optimizer.zero_grad()
         for _ in range(BATCH):
             loss, score = loss_of(*next(samples))
@@ -113,7 +115,7 @@ def fit(what, parameters, loss_of, samples, window, good):
             return
         torch.nn.utils.clip_grad_norm_(parameters, 1)
         optimizer.step()
-    raise AssertionError(f"{what} has not learnt its conversations in {STEPS} steps: {list(scores)}")
+    raise AssertionError(f"{what} has not learnt its conversations in {MAX_STEPS} steps: {list(scores)}")
 
 
 @torch.no_grad()
@@ -142,7 +144,7 @@ def untrained(tokenizer):
     delta = text.layers[0].linear_attn
     delta.conv1d.weight.normal_(0, 0.5)
     delta.in_proj_qkv.weight.normal_(0, 0.08)
-    delta.A_log.copy_(torch.tensor([-3.5, -1.5]))  # the usual start forgets the state at once
+    delta.A_log.copy_(torch.tensor([-3.5, -1.5]))  # by default the state would decay at once
     return model
 
 
@@ -152,10 +154,11 @@ def hidden_states(model, tokens):
 
 
 def model_loss(model, tokens, start):
-    """The score is the reply's least margin."""
+    """The loss over the reply, and as a score the smallest margin among its tokens."""
     logits = model.lm_head(hidden_states(model, tokens[:-1])[start - 1 :])
     losses = F.cross_entropy(logits, tokens[start:], reduction="none")
-    return losses.sum(), -losses.detach().max().expm1().clamp(min=1e-9).log()
+    odds_against = losses.detach().max().expm1()  # a loss is -log p, so this is (1 - p) / p
+    return losses.sum(), -odds_against.clamp(min=1e-9).log()
 
 
 def untrained_head(tensors):

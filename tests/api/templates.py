@@ -1,5 +1,7 @@
 """Small chat templates, each with the habits by which a real one drops or refuses text."""
 
+from testkit.configs.template import CHAT_TEMPLATE
+
 # Like Mistral Nemo's: the system message is shown only in a last message of the user's, text beside calls is
 # dropped, and the sides must take turns, not counting calls and results.
 NEMO = """\
@@ -53,4 +55,4 @@ SLY = """\
 {% endif %}{% for call in m.tool_calls %}<tool_call>{"name": {{ call.function | tojson }}}</tool_call>
 {% endfor %}{% endfor %}"""
 
-IMITATIONS = {"Nemo": NEMO, "Llama": LLAMA, "Gemma": GEMMA, "R1": R1, "sly": SLY}
+IMITATIONS = {"Qwen": CHAT_TEMPLATE, "Nemo": NEMO, "Llama": LLAMA, "Gemma": GEMMA, "R1": R1, "sly": SLY}

@@ -23,6 +23,7 @@ from candelabra.api.prompt.images import Pictures, Scale
 from candelabra.errors import RequestError
 from candelabra.models.config import read_config
 from candelabra.models.vision import in_patch_order, pixel_values
+from testkit.configs.template import CHAT_TEMPLATE
 from testkit.small_models import small
 from testkit.small_models.folders import agent_tokenizer
 from testkit.small_models.pictures import SCALE, content, data_url, encoded, noise, processed
@@ -190,15 +191,15 @@ def test_results_that_are_put_in_order_keep_their_images(seeing, send, dialect):
     assert [(image.rows, image.columns) for image, _ in seeing.engine.requests[-1].images] == [(3, 2), (3, 5)]
 
 
-def test_the_real_template_shows_them(real_configs, tmp_path, send, dialect):
-    with see(tmp_path, (real_configs / "Qwen3.6-27B-FP8/chat_template.jinja").read_text()) as server:
+def test_a_template_like_qwens_shows_them(tmp_path, send, dialect):
+    with see(tmp_path, CHAT_TEMPLATE) as server:
         calls = assistant("", "") | {"tool_calls": [call(1, "look")]}
         messages = user(content(dialect, URL, "And this?")), calls, result(1, content(dialect, URL))
         assert send(*messages, server=server, chat_template_kwargs={"add_vision_id": True}).status_code == 200
         assert f"user\nPicture 1: {placeholder(15)}And this?" in server.prompt()
         assert f"<tool_response>\nPicture 2: {placeholder(15)}\n</tool_response>" in server.prompt()
         system = {"role": "system", "content": content(dialect, URL)}
-        assert "cannot contain images" in refusal(send(system, user("Hi"), server=server))
+        assert "has no place for this image" in refusal(send(system, user("Hi"), server=server))
 
 
 def test_a_stored_response_keeps_its_images(seeing, http):

@@ -12,6 +12,7 @@ from transformers import PreTrainedTokenizerFast
 from candelabra.api.prompt.template import ChatTemplate
 from candelabra.api.prompt.template_adapter import TemplateAdapter
 from candelabra.errors import CandelabraError
+from testkit.configs.template import CHAT_TEMPLATE
 from testkit.server.process import serve
 from testkit.small_models import small
 from testkit.small_models.folders import AGENT_TEMPLATE, GRANITE, SMOLLM, agent_tokenizer, hub_folder
@@ -20,7 +21,7 @@ from tests.api.dialects import PATHS, REFUSAL, WAYS, Clients, Way, body_for, fun
 from tests.api.fake import CAPACITY, serve_fake
 from tests.api.templates import IMITATIONS, LLAMA, NEMO, R1
 from tests.api.test_histories import system
-from tests.api.test_prompts import QWENS
+from tests.qwen_files import TEMPLATES, qwen_template
 
 TOOLS = [tool("look", "Sees.", at="string")]
 TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"]
@@ -73,8 +74,8 @@ def bench(tmp_path_factory, tokenizer):
 
 
 @pytest.fixture
-def qwen(bench, real_configs):
-    bench.use((real_configs / QWENS[-1] / "chat_template.jinja").read_text("utf-8"))
+def qwen(bench):
+    bench.use(CHAT_TEMPLATE)
     return bench
 
 
@@ -133,16 +134,14 @@ def check_histories(bench, seeds):
         assert [word for word in history.words if word not in prompt] == [], (seed, prompt)
 
 
-@pytest.fixture(params=[*QWENS, SMOLLM, GRANITE, *IMITATIONS])
+@pytest.fixture(params=[*TEMPLATES, SMOLLM, GRANITE, *IMITATIONS])
 def source(request):
     if request.param in IMITATIONS:
         return IMITATIONS[request.param]
-    if request.param in QWENS:
-        path = request.getfixturevalue("real_configs") / request.param / "chat_template.jinja"
-        return path.read_text("utf-8")
-    return json.loads((hub_folder(request.param) / "tokenizer_config.json").read_text("utf-8"))[
-        "chat_template"
-    ]
+    if request.param in TEMPLATES:
+        return qwen_template(request.param)
+    settings = json.loads((hub_folder(request.param) / "tokenizer_config.json").read_text("utf-8"))
+    return settings["chat_template"]
 
 
 def test_each_text_of_any_history_reaches_the_prompt(bench, source):
@@ -269,9 +268,9 @@ def test_tags_that_a_client_writes_itself_are_tokens(qwen, way, oracle):
 @pytest.mark.parametrize(
     "prefill", ["It is ", "It is\n\n", "It is", "Hm.\n</think>\n\nIt is ", "<think>\nHm, "]
 )
-def test_a_prefill_is_trimmed_if_the_template_trims(bench, oracle, real_configs, prefill):
+def test_a_prefill_is_trimmed_if_the_template_trims(bench, oracle, prefill):
     messages = [user("What?"), {"role": "assistant", "content": prefill}]
-    for source in (real_configs / QWENS[0] / "chat_template.jinja").read_text("utf-8"), AGENT_TEMPLATE:
+    for source in CHAT_TEMPLATE, AGENT_TEMPLATE:
         bench.use(source)
         expected = oracle.apply_chat_template(
             messages, chat_template=source, continue_final_message=True, return_dict=False

@@ -16,6 +16,7 @@ from candelabra.api.prompt.prompts import Prompter
 from candelabra.api.prompt.template import ChatTemplate
 from candelabra.errors import RequestError
 from candelabra.settings import Settings
+from testkit.configs.template import CHAT_TEMPLATE
 from testkit.small_models.folders import (
     GRANITE,
     SMOLLM,
@@ -27,6 +28,7 @@ from testkit.small_models.folders import (
 from testkit.small_models.trained_conversations import assistant, call, result, tool, user
 from tests.api.dialects import body_for
 from tests.api.fake import CAPACITY
+from tests.qwen_files import TEMPLATES, qwen_template
 
 SYSTEM = {"role": "system", "content": "Be brief."}
 USER = user("Is <think> a tag in 田?")
@@ -36,7 +38,6 @@ TOOLS = [tool("look", "Sees <all> in 田", z="object", a="boolean")]
 TOOL_ROUND = [ANSWER | {"tool_calls": [CALL]}, result(1, "found")]
 CONVERSATIONS = [[USER], [SYSTEM, USER], [SYSTEM, USER, ANSWER, USER], [USER, *TOOL_ROUND]]
 VARIABLES = [{}, {"enable_thinking": False}, {"enable_thinking": True, "preserve_thinking": True}]
-QWENS = ["Qwen3.5-0.8B", "Qwen3.5-35B-A3B-GPTQ-Int4", "Qwen3.6-27B-FP8"]
 
 
 class Model:
@@ -70,11 +71,10 @@ def oracle(folder):
     return PreTrainedTokenizerFast(tokenizer_file=str(folder / "tokenizer.json"), eos_token="<|im_end|>")
 
 
-@pytest.fixture(scope="module", params=QWENS)
-def qwen(request, folder, real_configs):
-    return Model(
-        folder, chat_template=(real_configs / request.param / "chat_template.jinja").read_text("utf-8")
-    )
+@pytest.fixture(scope="module", params=["ours", *TEMPLATES])
+def qwen(request, folder):
+    source = CHAT_TEMPLATE if request.param == "ours" else qwen_template(request.param)
+    return Model(folder, chat_template=source)
 
 
 @pytest.fixture(scope="module")
@@ -213,7 +213,9 @@ def test_marks_follow_the_system_prompt_and_precede_the_last_turns_reasoning(qwe
 
 
 def test_tools_alone_earn_a_mark(qwen):
-    assert qwen.marked([USER], TOOLS)[0].endswith("</IMPORTANT><|im_end|>\n<|im_start|>user\n")
+    head, question, _ = qwen.render([USER], TOOLS).partition(USER["content"])
+    assert question and "Sees <all>" in head and head.endswith("<|im_end|>\n<|im_start|>user\n")
+    assert qwen.marked([USER], TOOLS)[0] == head
 
 
 def test_a_template_that_rewrites_nothing_needs_no_second_mark(granite):
