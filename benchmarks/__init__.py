@@ -1,1 +1,1 @@
-"""Measurements and slow checks. Each is a command: `scripts/python -m benchmarks.NAME --help`."""
+"""Measurements and slow checks. Each is a command: `scripts/python -m benchmarks.FOLDER.NAME --help`."""

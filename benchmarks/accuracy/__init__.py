@@ -1,1 +1,1 @@
-"""How close replies are to those of other implementations."""
+"""How close replies are to those of other implementations, and of earlier versions."""

@@ -18,6 +18,8 @@ LENGTH = 128  # tokens of each
 
 
 class Reference:
+    """The 16-bit model's distribution at each token of a few texts, from transformers."""
+
     @torch.no_grad()
     def __init__(self, name: str) -> None:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name)

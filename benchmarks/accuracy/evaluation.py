@@ -23,6 +23,8 @@ REQUESTS, STREAMS, PROMPT_TOKENS, OUTPUT_TOKENS = 16, 4, 64, 16
 
 
 class Tools:
+    """lm-eval and guidellm, in an environment of their own."""
+
     def __init__(self, work, torch):
         self.work = work
         if not (work / "venv").exists():

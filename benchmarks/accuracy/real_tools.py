@@ -22,7 +22,6 @@ from candelabra import hub
 from testkit.server import accuracy
 from testkit.server.process import SMOL, ranks_flag, serve
 from testkit.small_models import small
-from tests.e2e.test_real_weights import TEXT
 
 TOOLS = {
     "gptqmodel": "gptqmodel==7.6.0 transformers==5.27.1",
@@ -155,7 +154,7 @@ def main():
         try:
             checkpoint = quantize(python, tool, source, out, options)
             oracle = reference(source, checkpoint, torch.load(out / "dequantized.pt"))
-            prompt = TEXT if model == "smol" else accuracy.random_prompt(110)
+            prompt = accuracy.TEXT if model == "smol" else accuracy.random_prompt(110)
             errors = measure(source, checkpoint, oracle, prompt, server_flags)
             failed |= max(errors[:2]) >= accuracy.BOUND
             cells = " | ".join(f"{error:.3f}" for error in errors)

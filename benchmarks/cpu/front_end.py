@@ -62,6 +62,8 @@ def answer_steps(launch: Launch) -> None:
 
 
 class InstantRank:
+    """Takes the place of the launcher. Its one rank has no model, and answers each step at once."""
+
     def __init__(self, settings: Settings) -> None:
         self._launch = Launch(settings, 0, settings.model)
         self._process = PROCESSES.Process(target=answer_steps, args=[self._launch], daemon=True)
@@ -81,7 +83,7 @@ class InstantRank:
 
 
 def post_all(port: int, path: str, bodies: list[bytes]) -> None:
-    """Each on a connection of its own, all open at once."""
+    """Post each body on a connection of its own, all open at once."""
     resource.setrlimit(
         resource.RLIMIT_NOFILE, (len(bodies) + 64, resource.getrlimit(resource.RLIMIT_NOFILE)[1])
     )
@@ -102,15 +104,18 @@ def post_all(port: int, path: str, bodies: list[bytes]) -> None:
 
 
 class Bench:
+    """Sends requests to the main process: over HTTP from another process, or straight to the engine."""
+
     def __init__(self, engine: Engine, port: int, clients: ProcessPoolExecutor) -> None:
         self._engine, self._port, self._clients = engine, port, clients
         self._numbers = count()
 
     def body(self, tokens: int = 100, tools: int = 0, reply: int = 1, **fields: Any) -> bytes:
-        """Good in every dialect, unless it has tools."""
+        """A request's body, which every dialect accepts unless it has tools."""
+        turns = tokens // 100 | 1  # of 100 tokens each; an odd number, so that the last is the user's
         messages = [
             {"role": ("user", "assistant")[turn % 2], "content": " ".join([SENTENCE] * 10)}
-            for turn in range(tokens // 100 | 1)
+            for turn in range(turns)
         ]
         messages[0]["content"] = f"{next(self._numbers)}. {messages[0]['content']}"  # nothing is cached
         properties = {
@@ -124,7 +129,7 @@ class Bench:
         ).encode()
 
     async def post(self, path: str, bodies: list[bytes]) -> None:
-        """The engine takes no step until all are in its queue."""
+        """Post the bodies, and hold the engine back until all of them are in its queue."""
         self._engine.ready.clear()
         posting = asyncio.wrap_future(self._clients.submit(post_all, self._port, path, bodies))
         while self._engine.load < len(bodies) and not posting.done():

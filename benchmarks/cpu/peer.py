@@ -9,17 +9,10 @@ import re
 from pathlib import Path
 from statistics import median
 
-from benchmarks.servers import candelabra, peak_memory, running
+from benchmarks.cpu.servers import CASES, candelabra, running
 from candelabra.units import parse_size, show_size
+from testkit.server.process import peak_memory
 
-# Streams, prompt tokens, reply tokens, and the figure to compare.
-CASES = {
-    "decode": (1, 16, 128, "decode"),
-    "prefill 512": (1, 512, 1, "prefill"),
-    "16 streams": (16, 16, 64, "throughput"),
-    "prefill 4096": (1, 4096, 1, "prefill"),
-    "decode at 8192": (1, 8192 - 96, 64, "decode"),
-}
 CONTEXT, CACHE = 8192, "512MiB"
 
 
@@ -44,33 +37,23 @@ def main() -> None:
 
     def theirs(streams: int) -> list[object]:
         """The peer divides its context among its slots, and is fastest with no more of them than it needs."""
-        return [
-            args.llama_server,
-            "-m",
-            args.gguf,
-            "-t",
-            args.threads,
-            "-np",
-            streams,
-            "-c",
-            CONTEXT,
-            "-cram",
-            0,
-        ]
+        limits = "-t", args.threads, "-np", streams, "-c", CONTEXT, "-cram", 0
+        return [args.llama_server, "-m", args.gguf, *limits]
 
     with running(ours) as server:
         for name in args.cases:
-            streams, prompt, reply, figure = CASES[name]
-            with running(theirs(streams)) as peer:
+            case = CASES[name]
+            with running(theirs(case.streams)) as peer:
                 clients = server.client, peer.client
                 for client in clients:
-                    client.measure(streams, 16, 4)
+                    client.measure(case.streams, 16, 4)  # to warm up
                 rounds = [
-                    [getattr(client.measure(streams, prompt, reply), figure) for client in clients]
-                    for _ in range(args.rounds if prompt < 1024 else args.long_rounds)
+                    [case.rate(client) for client in clients]
+                    for _ in range(args.rounds if case.prompt_tokens < 1024 else args.long_rounds)
                 ]
-            a, b = figures[name] = [median(side) for side in zip(*rounds, strict=True)]
-            print(f"{name:16}{a:8.1f} tokens/s, llama.cpp {b:8.1f}: {a / b:.2f}x", flush=True)
+            rate, peer_rate = figures[name] = [median(side) for side in zip(*rounds, strict=True)]
+            ratio = rate / peer_rate
+            print(f"{name:16}{rate:8.1f} tokens/s, llama.cpp {peer_rate:8.1f}: {ratio:.2f}x", flush=True)
         [weights] = re.findall(r"([\d.]+ \w+) of weights", server.log)
         main_peak, rank_peak = (
             show_size(peak_memory(p)) for p in (server.process, *server.process.children())

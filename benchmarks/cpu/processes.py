@@ -2,22 +2,15 @@
 
 import argparse
 import os
-import random
 import statistics
 import time
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import psutil
 
-from benchmarks.servers import peak_memory
 from candelabra.units import show_size
-from testkit.server.process import SMOL, ranks_flag, serve
-from testkit.small_models import small
-
-VOCAB = 248_320  # Qwen3.5's
+from testkit.server.memory import growth_while_scoring
+from testkit.server.process import SMOL, ranks_flag, serve, serve_twins
 
 
 def idle(model, seconds=30):
@@ -32,7 +25,8 @@ def idle(model, seconds=30):
 
 
 def start(model, cache):
-    """Seconds to the first HTTP answer, to the first token, of the first request, and of later ones."""
+    """Seconds from launch to the first HTTP answer and to the first token; then those that the first request
+    took, and that a later one takes."""
     launched, environment = time.perf_counter(), os.environ | {"XDG_CACHE_HOME": cache}
     with serve(model, "--disable-prefix-cache", ready=False, env=environment) as server:
         server.get("/health")
@@ -61,18 +55,9 @@ def starts(model, rounds=7):
         )
 
 
-@contextmanager
-def twins(model):
-    """Two servers of two ranks each, started at the same instant."""
-    with serve(model, *ranks_flag(2), ready=False) as one, serve(model, *ranks_flag(2), ready=False) as other:
-        for server in one, other:
-            server.wait_for_log("is ready after")
-        yield one, other
-
-
 def many_twins(model, rounds=20):
     for _ in range(rounds):
-        with twins(model) as (one, other):
+        with serve_twins(model) as (one, other):
             one.complete("Hello", max_tokens=4)
             one.process.terminate()
             one.process.wait()
@@ -81,30 +66,10 @@ def many_twins(model, rounds=20):
     print(f"both of two servers served, {rounds} times in {rounds}")
 
 
-def score_prompts(count, length):
-    """By how many bytes the rank's peak memory grows while it scores these prompts, all sent at once."""
-    sizes = {"vocab_size": VOCAB, "hidden_size": 64, "max_position_embeddings": 8192}
-    with TemporaryDirectory() as folder:
-        small.plain(Path(folder), "mistral", **sizes)
-        with serve(folder, "--cache-memory", "32MiB") as server, ThreadPoolExecutor(count) as clients:
-
-            def score(seed):
-                prompt = random.Random(seed).choices(range(500), k=length)
-                [choice] = server.complete(prompt, echo=True, logprobs=1, max_tokens=1)["choices"]
-                return len(choice["logprobs"]["token_logprobs"])
-
-            [rank] = server.ranks()
-            Path(f"/proc/{rank.pid}/clear_refs").write_text("5")  # forget the peak of loading
-            before = peak_memory(rank)
-            assert list(clients.map(score, range(count))) == [length + 1] * count
-            assert server.ranks() == [rank]
-            return peak_memory(rank) - before
-
-
-def logprobs(_):
-    print(
-        f"50 prompts of 4,000 tokens were scored, and the rank grew by {show_size(score_prompts(50, 4000))}"
-    )
+def logprobs(_model):
+    """It makes a model of its own, with a large vocabulary."""
+    growth = growth_while_scoring(50, 4000)
+    print(f"50 prompts of 4,000 tokens were scored, and the rank grew by {show_size(growth)}")
 
 
 def main():

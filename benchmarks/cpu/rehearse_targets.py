@@ -9,6 +9,7 @@ import multiprocessing
 import os
 import re
 import subprocess
+import sys
 import tempfile
 import time
 from math import isfinite
@@ -21,14 +22,14 @@ from candelabra.ops.cpu.backend import CpuOps
 from candelabra.ops.cpu.library import usable_isas
 from candelabra.units import parse_size, show_size
 from testkit.server import accuracy
-from testkit.server.process import COMMAND, serve
+from testkit.server.process import serve
 from testkit.small_models import small, targets
 from testkit.small_models.reading import load_model, loader
 
 FLAGS = "--max-model-len", "256", "--max-num-seqs", "1", "--max-num-batched-tokens", "16", "--mtp", "0"
 
 
-def consume(target, folder, rank_counts):
+def place_all_tensors(target, folder, rank_counts):
     count, _ = targets.write(target, folder, sparse=True)
     for ranks in rank_counts:
         largest = max(targets.dry_load(folder, rank, ranks) for rank in range(ranks))
@@ -39,11 +40,13 @@ def layers_within(target, memory):
     def size(layers):
         return sum(targets.nbytes(*entry) for _, *entry in targets.tensors(target, layers, extras=False))
 
-    most, each = targets.config_json(target)["text_config"]["num_hidden_layers"], (size(4) - size(0)) / 4
-    return max(1, min(most, int((memory - size(0)) / each)))
+    all_layers = targets.config_json(target)["text_config"]["num_hidden_layers"]
+    per_layer = (size(4) - size(0)) / 4  # the kinds of layer repeat every four
+    return max(1, min(all_layers, int((memory - size(0)) / per_layer)))
 
 
 def evict(folder):
+    """Take the weights out of the page cache."""
     for path in folder.glob("*.safetensors"):
         with path.open("rb") as file:
             os.fsync(file.fileno())
@@ -89,7 +92,7 @@ def time_loading(folder, repeats):
 
 
 def decode(folder):
-    command = [*COMMAND[:-1], "check", "--cpu", "--w", folder, *FLAGS]
+    command = [sys.executable, "-m", "candelabra", "check", "--cpu", "--w", folder, *FLAGS]
     plan = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
     predicted = parse_size(re.findall(r"[\d.]+ [MG]iB", plan)[1])
     evict(folder)
@@ -108,7 +111,9 @@ def decode(folder):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("checkpoints", type=Path, help="holds a folder for each upload")
+    parser.add_argument(
+        "checkpoints", type=Path, help="the uploads, as `python -m testkit.configs` writes them"
+    )
     parser.add_argument(
         "--memory", type=parse_size, default="8GiB", help="for weights; as much disk is needed"
     )
@@ -121,7 +126,7 @@ def main():
     for target in (args.checkpoints / name for name in targets.TARGETS if re.search(args.only, name)):
         print(target.name, flush=True)
         with tempfile.TemporaryDirectory(dir=args.work) as folder:
-            consume(target, Path(folder), args.ranks)
+            place_all_tensors(target, Path(folder), args.ranks)
         with tempfile.TemporaryDirectory(dir=args.work) as folder:
             folder, layers = Path(folder), layers_within(target, args.memory)
             count, size = targets.write(target, folder, layers)

@@ -11,9 +11,9 @@ from difflib import SequenceMatcher
 
 import httpx
 
-from benchmarks.servers import Running, candelabra, running
+from benchmarks.cpu.servers import Running, candelabra, running
 
-SIDES = {
+SIDES = {  # for each trial, the flags of its two servers
     "lookup": ([], ["--lookup", 0]),
     "ranks": (["--d", "0,1", "--threads", 1, "--lookup", 0], ["--threads", 2, "--lookup", 0]),
 }
@@ -30,7 +30,10 @@ def render(server: Running, text: str) -> str:
 
 
 def copying(server: Running) -> tuple[str, int]:
-    """The prompt, and the length of the copy. What a model says past its end would be too easy to draft."""
+    """A prompt that asks for an edited copy of a file, and the length of the copy in tokens.
+
+    The timed runs stop at that length: past its end a model repeats itself, which is too easy to draft.
+    """
     opening = "\n".join(FILE.splitlines()[:2])
     ask = f"```python\n{FILE}```\n\nChange `{OLD}` to `{NEW}` in this file. Change nothing else."
     prompt = f"{render(server, ask)}```python\n{opening}"
@@ -52,9 +55,9 @@ def compare(
         ]
         for seed in range(1 + rounds)
     ][1:]  # the first round fills the prefix cache
-    a, b = map(statistics.median, zip(*rates, strict=True))
-    ratio = statistics.median(x / y for x, y in rates)
-    print(f"{name}: {a:.1f} against {b:.1f} tokens/s, {ratio:.2f}x", flush=True)
+    first, second = map(statistics.median, zip(*rates, strict=True))
+    ratio = statistics.median(one / other for one, other in rates)
+    print(f"{name}: {first:.1f} against {second:.1f} tokens/s, {ratio:.2f}x", flush=True)
 
 
 def main() -> None:
@@ -68,7 +71,7 @@ def main() -> None:
     one, other = (candelabra(args.model, "--cache-memory", "512MiB", *flags, *s) for s in SIDES[args.trial])
     with running(one) as first, running(other) as second:
         both, chats = [first, second], [render(first, question) for question in QUESTIONS]
-        # One stream is quick, and what sets the two apart is less than the noise of one round.
+        # One stream gets more rounds: they are quick, and the difference is smaller than the noise of one.
         compare("chat", both, chats[:1], 128, 4 * args.rounds, temperature=0.7)
         if args.trial == "lookup":
             compare("16 streams of chat", both, chats, 96, args.rounds, temperature=0.7)

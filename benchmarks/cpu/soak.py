@@ -1,7 +1,7 @@
 """Queue requests on two CPU ranks that are killed and stopped, with clients leaving and too small a cache.
 
-Every client that stays must get the text of a calm run, all pages and slots must come back, and the main
-process must not grow. Everything stays on loopback: `python -m benchmarks.cpu.soak`.
+Every client that stays must get the text of a calm run (one with no fault), all pages and slots must come
+back, and the main process must not grow. Everything stays on loopback.
 """
 
 import argparse
@@ -29,17 +29,17 @@ from testkit.small_models import small
 
 FLAGS = *ranks_flag(2), "--max-num-seqs", 8, "--max-model-len", 256
 TIGHT = "--cache-memory", "768KiB", "--max-restarts", 1000
-# It has both pages and slots. The slots are small, so that the pages run out first.
+# A model with both KV pages and state slots. The slots are small, so that the pages run out first.
 HYBRID = small.QWEN3_5 | {"num_attention_heads": 2, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
 HYBRID |= {"linear_key_head_dim": 32, "linear_value_head_dim": 32}
-LEAVING = 0.1  # of the clients
-GROWTH = 0.1  # of the main process's memory after the first round, which is how far its allocator may wander
+LEAVING = 0.1  # the share of clients that leave in mid-reply
+GROWTH = 0.1  # the share by which the main process may grow after the first round, as its allocator varies
 
 
 class Recovery(NamedTuple):
     fault: str
-    noticed: float  # seconds after it
-    healthy: float
+    noticed: float  # seconds from the fault until the server logs a restart
+    healthy: float  # and until /health answers 200 again
 
 
 @dataclass
@@ -47,8 +47,8 @@ class Outcome:
     problems: list[str] = field(default_factory=list)
     recoveries: list[Recovery] = field(default_factory=list)
     memory: list[int] = field(default_factory=list)  # of the main process, after each round
-    same: int = 0
-    left: int = 0
+    same: int = 0  # replies equal to those of the calm run
+    left: int = 0  # clients that left
     restarts: int = 0
     preemptions: int = 0
 
@@ -81,7 +81,9 @@ def ask(url, body, patience=None):
         )
 
 
-def strike(server, rng):
+def break_a_rank(server, rng):
+    """Kill or stop one rank, sometimes a second one while they restart, and time the recovery."""
+
     def restarts():
         return server.log().count("Restarting the ranks")
 
@@ -109,7 +111,7 @@ def run_round(server, bodies, calm, faults, rng, outcome):
         try:
             for due in sorted(rng.sample(range(len(bodies) * 3 // 4), faults)):
                 wait_until(lambda due=due: sum(reply.done() for reply in replies) >= due, "replies", 3600)
-                outcome.recoveries.append(strike(server, rng))
+                outcome.recoveries.append(break_a_rank(server, rng))
         except BaseException:
             server.process.kill()  # or the clients would be waited for
             raise
@@ -156,8 +158,9 @@ def main():
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--faults", type=int, default=5, help="in each round")
     parser.add_argument("--seed", type=int, default=0)
-    with suppress(ValueError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2)
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError):  # each client holds a socket
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     outcome = soak(**vars(parser.parse_args()))
 
     print(f"{outcome.same} replies as in the calm run; {outcome.left} clients left")

@@ -23,7 +23,9 @@ def write_tokenizer(folder: Path, size: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("upload", type=Path, help="holds its config.json and tensors.tsv")
+    parser.add_argument(
+        "upload", type=Path, help="one of the folders that `python -m testkit.configs` writes"
+    )
     parser.add_argument("out", type=Path)
     parser.add_argument("--layers", type=int, default=8)
     args = parser.parse_args()

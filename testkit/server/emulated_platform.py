@@ -6,6 +6,8 @@ from testkit.emulator import Emulator, EmulatorError
 
 
 class EmulatedCard(Emulator):
+    """The emulator, with a limited amount of memory to report."""
+
     def __init__(self, arch=90, size=2 << 30):
         super().__init__(arch, multiprocessors=4)
         self.size = size

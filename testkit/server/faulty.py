@@ -1,4 +1,4 @@
-"""The real command with a last rank that goes wrong to order: `python -m testkit.server.faulty FLAGS`."""
+"""The real command, whose last rank fails when a test says so: `python -m testkit.server.faulty FLAGS`."""
 
 import os
 import signal
@@ -17,12 +17,16 @@ MID_STREAM = 40  # the position at which an order for a step is carried out
 FAULTS = {
     "kill": lambda: signal.raise_signal(signal.SIGKILL),
     "stop": lambda: signal.raise_signal(signal.SIGSTOP),
-    "hang": lambda: threading.Event().wait(),  # the other ranks wait in a collective, and all hearts beat
+    "hang": lambda: threading.Event().wait(),  # the others wait in a collective; heartbeats go on
 }
 
 
 class Orders:
-    """Files in a folder. A fault's name is carried out once; a rank stays at a `hold` while that lasts."""
+    """How a test tells the rank what to do: through empty files in a folder that both know.
+
+    The rank looks there at three places: "connecting", "loading" and "mid-stream". An order such as
+    "kill loading" makes it fail at that place, once. A `hold` makes it wait there until the hold ends.
+    """
 
     def __init__(self, folder):
         self._folder = Path(folder)
@@ -52,7 +56,7 @@ class Orders:
 
 @contextmanager
 def serve(model, *flags, orders=(), **options):
-    """The server has `orders`."""
+    """As `process.serve`. `orders` are given before the start, and later ones through `server.orders`."""
     with TemporaryDirectory() as folder:
         for order in orders:
             Orders(folder).give(order)

@@ -17,7 +17,8 @@ from prometheus_client.parser import text_string_to_metric_families
 COMMAND = (sys.executable, "-m", "candelabra", "--cpu")
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
-HTTP = httpx.Client(timeout=600, limits=httpx.Limits(max_keepalive_connections=0))  # a new one is costly
+# One client for all, because making one is slow.
+HTTP = httpx.Client(timeout=600, limits=httpx.Limits(max_keepalive_connections=0))
 
 
 def wait_until(condition, what, seconds=300):
@@ -29,6 +30,8 @@ def wait_until(condition, what, seconds=300):
 
 
 class Server:
+    """A running server: its process, its log, and a client of its routes."""
+
     def __init__(self, process, log_path):
         self.process, self._log_path = process, log_path
 
@@ -36,7 +39,7 @@ class Server:
         return self._log_path.read_text()
 
     def mark(self):
-        """For `wait_for_log`, where an earlier event may have left the same line."""
+        """The log's length now. Give it to `wait_for_log` as `since`, to ignore the lines so far."""
         return len(self.log())
 
     def wait_for_log(self, pattern, since=0, seconds=300):
@@ -85,6 +88,7 @@ def read_metrics(text):
 
 @contextmanager
 def serve(model, *flags, ready=True, command=COMMAND, **popen):
+    """Start a server and end it afterwards. Unless `ready` is false, wait until it has loaded the model."""
     with tempfile.NamedTemporaryFile() as log:
         arguments = [*command, "--m", str(model), "--p", "0", *map(str, flags)]
         server = Server(subprocess.Popen(arguments, stdout=log, stderr=log, **popen), Path(log.name))
@@ -100,9 +104,25 @@ def serve(model, *flags, ready=True, command=COMMAND, **popen):
         finally:
             server.process.terminate()
             with suppress(subprocess.TimeoutExpired):
-                server.process.wait(5)  # it would drain for as long as a failed test's request stays open
+                server.process.wait(5)  # no longer: it would wait for a failed test's open request
             server.process.kill()
 
 
 def ranks_flag(count):
     return "--d", ",".join(map(str, range(count)))
+
+
+@contextmanager
+def serve_twins(model):
+    """Two servers of two ranks each, started at the same instant."""
+    with serve(model, *ranks_flag(2), ready=False) as one, serve(model, *ranks_flag(2), ready=False) as other:
+        for server in one, other:
+            server.wait_for_log("is ready after")
+        yield one, other
+
+
+def peak_memory(process):
+    """In bytes."""
+    with open(f"/proc/{process.pid}/status") as status:
+        kibibytes = next(line.split()[1] for line in status if line.startswith("VmHWM"))
+    return 1024 * int(kibibytes)

@@ -20,7 +20,8 @@ THINKING_TEMPLATE = (
     "{% if enable_thinking %}<think>\n{% endif %}{% endif %}"
 )
 
-# Qwen3.5's manners in full, and its refusals, with a shorter guide to the tools.
+# Like Qwen3.5's in its calls, its reasoning and what it refuses. But it trims no text, shows no images, and
+# gives tools and results turns of their own. testkit/configs has a template that differs in none of these.
 AGENT_TEMPLATE = """\
 {% set users = namespace(last=none) %}
 {% for m in messages if m.role == 'system' and m is not sameas messages[0] %}

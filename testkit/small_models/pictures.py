@@ -20,7 +20,7 @@ SCALE = Scale(32, *PREPROCESSOR["size"].values())
 
 
 def seeing_model(folder):
-    """Unquantized, so that it can be held to a tight bound. It has a deeper tower, and an MTP head."""
+    """A Qwen3.5 with a vision tower of two blocks and an MTP head. Unquantized, to allow a tight bound."""
     tower = small.VISION | {"depth": 2, "hidden_size": 96, "num_heads": 4, "intermediate_size": 128}
     model = small.plain(folder, "qwen3_5", vision_config=tower)
     small.edit_tensors(folder, lambda tensors: tensors.update(small.mtp_head(tensors)))
@@ -28,7 +28,7 @@ def seeing_model(folder):
 
 
 def noise(width, height, seed=0):
-    """Blotches under grain, so that both the resampling and each patch's place matter."""
+    """Large blocks of colour plus fine noise, so that both each patch's place and the resampling matter."""
     random = np.random.default_rng([seed, width, height])
     blotches = Image.fromarray(random.integers(0, 200, (5, 7, 3), np.uint8)).resize((width, height), 0)
     return Image.fromarray(np.asarray(blotches) + random.integers(0, 56, (height, width, 3), np.uint8))
@@ -69,7 +69,7 @@ def processed(images, settings=PREPROCESSOR):
 
 
 def request_of(*pieces, **options):
-    """Each piece is a list of tokens or an image."""
+    """The engine's request for a prompt of these pieces. Each is a list of tokens or an image."""
     prompt, images = [], []
     for piece in pieces:
         if isinstance(piece, list):

@@ -6,6 +6,7 @@ import re
 import signal
 import stat
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -13,9 +14,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from benchmarks.cpu import processes
-from testkit.server import faulty
-from testkit.server.process import COMMAND, HTTP, ranks_flag, serve, wait_until
+from testkit.server import faulty, memory
+from testkit.server.process import COMMAND, HTTP, ranks_flag, serve, serve_twins, wait_until
 from testkit.small_models import small
 from tests.api.dialects import PATHS, WAYS, body_for
 
@@ -71,7 +71,7 @@ def test_sigkill_while_generating_leaves_nothing_not_even_a_stopped_rank(llama):
 
 @pytest.fixture(scope="module")
 def twins(llama):
-    with processes.twins(llama) as servers:
+    with serve_twins(llama) as servers:
         yield servers
 
 
@@ -180,18 +180,17 @@ def test_a_terminal_gets_one_bar_for_each_rank(llama):
 @pytest.mark.slow
 def test_prompt_logprobs_under_load_stay_in_the_planned_memory():
     prompts, length = 4, 1000
-    assert (
-        processes.score_prompts(prompts, length) < length * processes.VOCAB * 4 / 10
-    )  # of one prompt's logits
+    logits_of_one_prompt = length * memory.VOCAB * 4  # bytes
+    assert memory.growth_while_scoring(prompts, length) < logits_of_one_prompt / 10
 
 
 @pytest.mark.slow
 def test_a_short_soak():
-    from benchmarks.cpu import soak
-
-    outcome = soak.soak(requests=120, rounds=2, faults=2, seed=0)
-    assert outcome.problems == []
-    assert len(outcome.recoveries) == 4
+    command = [sys.executable, "-m", "benchmarks.cpu.soak", "--requests=120", "--rounds=2", "--faults=2"]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    recoveries = re.findall(r"^(\d+) x .* healthy after", done.stdout, re.MULTILINE)
+    assert sum(map(int, recoveries)) == 4
 
 
 @pytest.mark.slow
