@@ -14,7 +14,7 @@ TEMPLATES = [
 
 def qwen_folder(upload):
     if not FOLDER.is_dir():
-        pytest.skip("the point is one of Qwen's own files, and ../shared/checkpoints is not there")
+        pytest.skip("they test Qwen's own template or config, and ../shared/checkpoints does not hold it")
     return FOLDER / upload
 
 
