@@ -6,13 +6,17 @@ from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
+from starlette.routing import Route
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from candelabra.api import status
 from candelabra.api.anthropic.body import MessagesBody
 from candelabra.api.anthropic.messages import count_tokens, messages
+from candelabra.api.http import limits
 from candelabra.api.http.access import KeyCheck, OriginCheck
+from candelabra.api.http.body import read_body
 from candelabra.api.http.endpoint import Endpoint
-from candelabra.api.http.errors import error_response
+from candelabra.api.http.errors import Draining, error_response
 from candelabra.api.http.openapi import openapi_routes
 from candelabra.api.http.process import fit_process
 from candelabra.api.http.transport import note_departure
@@ -73,7 +77,7 @@ def create_app(service: Service) -> Starlette:
         middleware.append(Middleware(OriginCheck, settings.host, settings.allowed_origins))
     app = Starlette(
         routes=[
-            *(endpoint.route(service) for endpoint in table),
+            *(route(endpoint, service) for endpoint in table),
             *openapi_routes(table, OPEN_PATHS if settings.api_keys else None),
             *page,
         ],
@@ -88,6 +92,32 @@ def create_app(service: Service) -> Starlette:
     )
     app.state.service = service
     return app
+
+
+def route(endpoint: Endpoint, service: Service) -> Route:
+    async def answer(request: Request) -> Response:
+        fields = [await read_body(request)] if endpoint.bodies else []
+        return await endpoint.handler(service, request, *fields)
+
+    middleware = [Middleware(RequestCounter, service)] if endpoint.bodies else []
+    return Route(endpoint.path, answer, methods=endpoint.methods.split(), middleware=middleware)
+
+
+class RequestCounter:
+    """Counts a request as open until its last byte has gone, or refuses it before its body is read."""
+
+    def __init__(self, app: ASGIApp, service: Service) -> None:
+        self._app, self._service = app, service
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if self._service.draining:
+            raise Draining("the server is shutting down, and takes no new requests")
+        limits.REQUESTS.check(self._service.open_requests + 1)
+        self._service.open_requests += 1
+        try:
+            await self._app(scope, receive, send)
+        finally:
+            self._service.open_requests -= 1
 
 
 async def client_left(request: Request, error: Exception) -> Response:

@@ -9,15 +9,15 @@ from msgspec import Struct
 from msgspec.structs import replace
 from starlette.requests import Request as HttpRequest
 
-from candelabra.api.grammar.builder import Calls, Grammar, Lead, Shape, build_grammar
 from candelabra.api.http import limits
 from candelabra.api.http.owner import owner_of
 from candelabra.api.http.transport import Json
 from candelabra.api.prompt.conversation import CLOSE, Conversation
 from candelabra.api.prompt.prompts import Prompt, Prompter, check_tokens
-from candelabra.api.prompt.sampling import SamplingOptions, choice_seed, for_kernels
 from candelabra.api.prompt.tokenizer import Tokenizer
+from candelabra.api.reply.grammar_builder import Calls, Grammar, Lead, Shape, build_grammar
 from candelabra.api.reply.parsing.reply import Rules
+from candelabra.api.reply.sampling import SamplingOptions, choice_seed, for_kernels
 from candelabra.api.service import Service
 from candelabra.comm.messages import Constraint
 from candelabra.limits import MAX_LOGIT_BIAS

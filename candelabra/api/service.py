@@ -5,10 +5,10 @@ from collections.abc import AsyncGenerator
 from pathlib import Path
 from typing import Protocol
 
+from candelabra.api.backlog import Backlog
+from candelabra.api.http.errors import Failed, Loading
 from candelabra.api.prompt.model_files import ModelFiles, read_checkpoint
-from candelabra.api.responses.backlog import Backlog
 from candelabra.comm.messages import Capacity, Heartbeat
-from candelabra.errors import CandelabraError
 from candelabra.runtime.request import Output, Request
 from candelabra.settings import Settings
 
@@ -33,18 +33,6 @@ class Engine(Protocol):
     @property
     def metrics(self) -> Metrics: ...
     def generate(self, request: Request) -> AsyncGenerator[Output, None]: ...
-
-
-class Loading(CandelabraError):
-    """The same request will work later."""
-
-
-class Failed(CandelabraError):
-    """The engine has died."""
-
-
-class Draining(CandelabraError):
-    """The server is about to stop. Another one, or this one after a restart, can take the request."""
 
 
 class Service:

@@ -7,9 +7,9 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from candelabra import __version__
-from candelabra.api.http.errors import speaks_anthropic
+from candelabra.api.http.errors import Failed, Loading, speaks_anthropic
 from candelabra.api.http.transport import Json, JsonResponse
-from candelabra.api.service import Failed, Loading, Service
+from candelabra.api.service import Service
 
 STARTED = int(time.time())
 

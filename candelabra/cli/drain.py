@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 
-from candelabra.api.responses.backlog import Backlog
+from candelabra.api.backlog import Backlog
 from candelabra.api.service import Service
 from candelabra.runtime.engine import show_requests
 

@@ -9,9 +9,9 @@ import pytest
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
-from candelabra.api.grammar.builder import Calls, Shape, build_grammar
-from candelabra.api.prompt.tools import ToolChoice, function_tool
 from candelabra.api.reply.calls.choose import syntax_for
+from candelabra.api.reply.grammar_builder import Calls, Shape, build_grammar
+from candelabra.api.tools import ToolChoice, function_tool
 from candelabra.errors import RequestError
 from testkit.small_models.trained_conversations import assistant, call, result, tool
 from tests.api.damage import damaged_bytes, damaged_json

@@ -8,11 +8,11 @@ import jsonschema
 import pytest
 from llguidance import LLMatcher, LLTokenizer
 
-from candelabra.api.grammar.builder import Calls, Shape, build_grammar
 from candelabra.api.prompt.conversation import past_call
 from candelabra.api.prompt.tokenizer import Tokenizer
-from candelabra.api.prompt.tools import ToolChoice, function_tool
 from candelabra.api.reply.calls.choose import syntax_for
+from candelabra.api.reply.grammar_builder import Calls, Shape, build_grammar
+from candelabra.api.tools import ToolChoice, function_tool
 from testkit.small_models.folders import agent_tokenizer
 from testkit.small_models.small import write_tokenizer
 from testkit.small_models.trained_conversations import tool

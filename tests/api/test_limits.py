@@ -17,13 +17,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from candelabra.api.generation import run
 from candelabra.api.grammar.references import greatest_depth
 from candelabra.api.http import limits
 from candelabra.api.http.body import Gauge
 from candelabra.api.jobs import JobBuilder
 from candelabra.api.openai.completions import plan_completion
 from candelabra.api.prompt.tokenizer import STRETCH
-from candelabra.api.reply.generation import run
 from tests.api.dialects import HELLO, PATHS, body_for, function
 from tests.api.fake import HANG, FakeEngine, wait_until
 from tests.api.test_text import cut

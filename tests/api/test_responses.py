@@ -5,8 +5,8 @@ import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
-from candelabra.api.prompt.tools import note_hosted_tools
 from candelabra.api.responses import store
+from candelabra.api.tools import note_hosted_tools
 from tests.api.dialects import check_response_events, xml_call
 from tests.api.fake import FAIL, HANG, wait_until
 

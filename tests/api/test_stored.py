@@ -8,8 +8,9 @@ from types import SimpleNamespace
 import httpx
 import pytest
 
-from candelabra.api.responses import backlog, store
-from candelabra.api.responses.backlog import Backlog
+from candelabra.api import backlog
+from candelabra.api.backlog import Backlog
+from candelabra.api.responses import store
 from candelabra.cli.drain import wait_for_fetches
 from tests.api.fake import HANG, serve_agent, wait_until
 

@@ -9,10 +9,10 @@ import pydantic
 import pytest
 from llguidance import LLMatcher
 
-from candelabra.api.grammar.builder import Calls, Shape, build_grammar
 from candelabra.api.grammar.one_of import Overlaps
-from candelabra.api.prompt.tools import ToolChoice, function_tool
 from candelabra.api.reply.calls.choose import syntax_for
+from candelabra.api.reply.grammar_builder import Calls, Shape, build_grammar
+from candelabra.api.tools import ToolChoice, function_tool
 from candelabra.errors import RequestError
 from tests.api import test_grammars
 from tests.api.dialects import HELLO, PATHS, REFUSAL, body_for, function, xml_call

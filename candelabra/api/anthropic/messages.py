@@ -8,12 +8,12 @@ from starlette.responses import Response
 
 from candelabra.api.anthropic.body import MessagesBody
 from candelabra.api.anthropic.fields import MESSAGES
+from candelabra.api.common.block_reply import BlockReply
 from candelabra.api.common.seal import seal
+from candelabra.api.generation import Delta, run
 from candelabra.api.http.errors import anthropic_error, describe, report
 from candelabra.api.http.transport import Json, JsonResponse
 from candelabra.api.jobs import Job, JobBuilder, prepare
-from candelabra.api.reply.block_reply import BlockReply
-from candelabra.api.reply.generation import Delta, run
 from candelabra.api.reply.parsing.call_gate import whole_arguments
 from candelabra.api.reply.parsing.pieces import Piece
 from candelabra.api.service import Service

@@ -1,1 +1,1 @@
-"""The request fields that every dialect reads. Clients carry one dialect's names over to another."""
+"""What the dialects share. Above all request fields, as clients carry one dialect's names over to another."""

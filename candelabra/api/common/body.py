@@ -4,12 +4,12 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from candelabra.api.common.formats import Format, StructuredOutputs, Words, only_shape
+from candelabra.api.common.structured_output import Format, StructuredOutputs, Words, only_shape
 from candelabra.api.common.table import refuse
-from candelabra.api.grammar.builder import Shape
 from candelabra.api.http.transport import Json
 from candelabra.api.jobs import Options
-from candelabra.api.prompt.sampling import MaxTokens, RepetitionPenalty, SamplingOptions
+from candelabra.api.reply.grammar_builder import Shape
+from candelabra.api.reply.sampling import MaxTokens, RepetitionPenalty, SamplingOptions
 from candelabra.api.reply.stops import stop_strings
 from candelabra.errors import RequestError
 from candelabra.limits import MAX_LOGIT_BIAS

@@ -6,13 +6,13 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from candelabra.api.common.body import CommonBody, Unlimited, least
-from candelabra.api.common.formats import Format
-from candelabra.api.grammar.builder import Shape
+from candelabra.api.common.structured_output import Format
 from candelabra.api.jobs import Options
 from candelabra.api.prompt.conversation import Conversation, Effort, Message, Thinking
-from candelabra.api.prompt.sampling import Budget
 from candelabra.api.prompt.template_adapter import paragraphs
-from candelabra.api.prompt.tools import Tool, ToolChoice
+from candelabra.api.reply.grammar_builder import Shape
+from candelabra.api.reply.sampling import Budget
+from candelabra.api.tools import Tool, ToolChoice
 
 Verbosity = Literal["low", "medium", "high"]
 VERBOSITY_NOTES = {"low": "Keep your answers brief.", "high": "Give thorough, detailed answers."}

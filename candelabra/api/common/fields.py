@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from msgspec import Struct
 
 from candelabra.api.common.conversation_body import OutputConfig, ReasoningConfig, TextConfig, ThinkingConfig
-from candelabra.api.common.formats import Format, NamedSchema, StructuredOutputs
+from candelabra.api.common.structured_output import Format, NamedSchema, StructuredOutputs
 from candelabra.api.common.table import Refused, Table, Unread, names
 
 T = TypeVar("T", bound=Struct)

@@ -1,1 +1,1 @@
-"""From a schema or a list of tools to a grammar that constrains the reply."""
+"""Write grammars for llguidance, and read the JSON schemas that go into them."""

@@ -8,8 +8,8 @@ from itertools import combinations, product
 from typing import Any
 
 from candelabra.api.grammar.references import follow
+from candelabra.api.grammar.schemas import KINDS, as_list, listed, property_of
 from candelabra.api.http.transport import Json
-from candelabra.api.reply.calls.schemas import KINDS, as_list, listed, property_of
 
 MOST_STEPS = 200_000  # for one schema; a proof that takes more, or goes deeper, is given up
 MOST_DEPTH = 8

@@ -10,8 +10,8 @@ from typing import Any
 from candelabra.api.grammar.lark import LARGEST
 from candelabra.api.grammar.one_of import Overlaps
 from candelabra.api.grammar.references import follow
+from candelabra.api.grammar.schemas import as_list
 from candelabra.api.http.transport import Json
-from candelabra.api.reply.calls.schemas import as_list
 from candelabra.errors import RequestError
 
 # llguidance ignores each of these under a `$schema` whose draft lacks it.

@@ -1,4 +1,4 @@
-"""Any failure, in the shape that its dialect's clients read."""
+"""The failures that have a status of their own, and the error bodies of each dialect."""
 
 import logging
 
@@ -9,9 +9,6 @@ from starlette.responses import Response
 
 from candelabra.api.http.limits import Exceeded
 from candelabra.api.http.transport import Json, JsonResponse
-from candelabra.api.prompt.prompts import Overflow
-from candelabra.api.responses.backlog import BacklogFull
-from candelabra.api.service import Draining, Failed, Loading
 from candelabra.errors import CandelabraError, RequestError
 
 log = logging.getLogger(__name__)
@@ -31,7 +28,38 @@ class NotStored(RequestError):
     """No such response or item exists, or it belongs to someone else. The answer does not say which."""
 
 
+class Overflow(RequestError):
+    """The prompt does not fit the context. `exact` is false if counting stopped early."""
+
+    def __init__(self, tokens: int, window: int, param: str, exact: bool = True) -> None:
+        super().__init__(
+            f"this model's maximum context length is {window} tokens, reply included, "
+            f"but the prompt has {'' if exact else 'at least '}{tokens} tokens",
+            param,
+            "context_length_exceeded",
+        )
+        self.tokens, self.window = tokens, window
+
+
+class BacklogFull(RequestError):
+    """The same request will work once earlier results have been fetched."""
+
+
+class Loading(CandelabraError):
+    """The same request will work later."""
+
+
+class Failed(CandelabraError):
+    """The engine has died."""
+
+
+class Draining(CandelabraError):
+    """The server is about to stop. Another one, or this one after a restart, can take the request."""
+
+
 class Problem(Struct):
+    """A failure as HTTP reports it, before a dialect gives it a shape."""
+
     status: int
     message: str
     param: str | None = None

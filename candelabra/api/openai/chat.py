@@ -3,12 +3,12 @@
 from starlette.requests import Request
 from starlette.responses import Response
 
+from candelabra.api.generation import Delta
 from candelabra.api.http.transport import Json
 from candelabra.api.jobs import Job, JobBuilder, prepare
 from candelabra.api.openai.chat_body import ChatBatchBody, ChatBody
 from candelabra.api.openai.fields import CHAT, CHAT_BATCH
 from candelabra.api.openai.reply import Reply
-from candelabra.api.reply.generation import Delta
 from candelabra.api.reply.parsing.pieces import Call
 from candelabra.api.service import Service
 

@@ -12,7 +12,7 @@ from candelabra.api.jobs import Options
 from candelabra.api.openai.body import Alternatives, Choices, StreamOptions
 from candelabra.api.openai.chat_messages import ChatMessage, Part, for_template, joined
 from candelabra.api.prompt.conversation import Conversation
-from candelabra.api.prompt.tools import Tool, ToolChoice, ToolMode, note_hosted_tools
+from candelabra.api.tools import Tool, ToolChoice, ToolMode, note_hosted_tools
 from candelabra.errors import RequestError
 
 

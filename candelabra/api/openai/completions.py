@@ -3,12 +3,12 @@
 from starlette.requests import Request
 from starlette.responses import Response
 
+from candelabra.api.generation import Delta, Token
 from candelabra.api.http.transport import Json
 from candelabra.api.jobs import Job, JobBuilder, prepare
 from candelabra.api.openai.completion_body import CompletionBody
 from candelabra.api.openai.fields import COMPLETIONS
 from candelabra.api.openai.reply import Reply
-from candelabra.api.reply.generation import Delta, Token
 from candelabra.api.service import Service
 
 DEFAULT_MAX_TOKENS = 16  # OpenAI's. Null runs to the context's end.

@@ -10,13 +10,13 @@ from contextlib import aclosing
 from starlette.requests import Request
 from starlette.responses import Response
 
+from candelabra.api.generation import Delta, Usage, collect, run
 from candelabra.api.http.errors import openai_error, report
 from candelabra.api.http.transport import EventStream, Json, JsonResponse, event, while_connected
 from candelabra.api.jobs import Job
 from candelabra.api.openai.body import StreamOptions
 from candelabra.api.openai.chat_body import ChatFields
 from candelabra.api.openai.completion_body import CompletionBody
-from candelabra.api.reply.generation import Delta, Usage, collect, run
 from candelabra.api.service import Service
 
 

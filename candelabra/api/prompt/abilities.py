@@ -4,7 +4,7 @@ from msgspec import Struct
 
 from candelabra.api.prompt.conversation import Message, past_call
 from candelabra.api.prompt.template import ChatTemplate, Runaway
-from candelabra.api.prompt.tools import function_tool
+from candelabra.api.tools import function_tool
 from candelabra.errors import CandelabraError, RequestError
 
 

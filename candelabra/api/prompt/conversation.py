@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from candelabra.api.http import limits
 from candelabra.api.http.transport import Json
-from candelabra.api.prompt.tools import Tool, ToolChoice
+from candelabra.api.tools import Tool, ToolChoice
 from candelabra.errors import RequestError
 
 Message = Json  # in the form that chat templates read

@@ -6,11 +6,11 @@ import msgspec
 from msgspec import Struct
 
 from candelabra.api.http.transport import Json
-from candelabra.api.prompt.generation_config import ReplyDefaults, read_defaults
 from candelabra.api.prompt.template import ChatTemplate
 from candelabra.api.prompt.template_adapter import TemplateAdapter
 from candelabra.api.prompt.tokenizer import Tokenizer
 from candelabra.api.prompt.vision import ProcessorConfig, Vision
+from candelabra.api.reply.generation_config import ReplyDefaults, read_defaults
 from candelabra.errors import CandelabraError
 from candelabra.pretrained.cache import read_resolved
 from candelabra.pretrained.resolved import Resolved

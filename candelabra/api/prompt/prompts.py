@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from candelabra.api.http.errors import Overflow
 from candelabra.api.http.transport import Json
 from candelabra.api.prompt.conversation import CLOSE, OPEN, Conversation, Message
 from candelabra.api.prompt.lost_text import find_lost_text
@@ -28,17 +29,6 @@ ALWAYS_COUNTED = 1 << 20  # characters
 
 # For a template that knows no levels of effort. The higher ones have no limit.
 EFFORT_BUDGETS = {"minimal": 256, "low": 2048, "medium": 8192}
-
-
-class Overflow(RequestError):
-    def __init__(self, tokens: int, window: int, param: str, exact: bool = True) -> None:
-        super().__init__(
-            f"this model's maximum context length is {window} tokens, reply included, "
-            f"but the prompt has {'' if exact else 'at least '}{tokens} tokens",
-            param,
-            "context_length_exceeded",
-        )
-        self.tokens, self.window = tokens, window
 
 
 class Prompt(Struct, frozen=True, kw_only=True):

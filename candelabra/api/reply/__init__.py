@@ -1,1 +1,1 @@
-"""From tokens to events: text, reasoning, tool calls and stops."""
+"""How a model writes a reply: its format, the parser and the grammar of that, and the sampling options."""

@@ -5,9 +5,9 @@ from candelabra.api.common.table import refuse
 from candelabra.api.http.transport import Json
 from candelabra.api.openai.chat_messages import Part, joined
 from candelabra.api.prompt.conversation import Conversation, Message
-from candelabra.api.prompt.tools import Tool, ToolMode
 from candelabra.api.responses.items import Item
 from candelabra.api.responses.tools import ResponsesTool, ResponsesToolChoice, flatten, tool_choice
+from candelabra.api.tools import Tool, ToolMode
 from candelabra.errors import RequestError
 
 

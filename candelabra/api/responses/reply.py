@@ -7,12 +7,12 @@ import uuid
 from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import aclosing
 
+from candelabra.api.common.block_reply import BlockReply
 from candelabra.api.common.seal import seal
+from candelabra.api.generation import Delta, run
 from candelabra.api.http.errors import describe, report
 from candelabra.api.http.transport import Json
 from candelabra.api.jobs import Job
-from candelabra.api.reply.block_reply import BlockReply
-from candelabra.api.reply.generation import Delta, run
 from candelabra.api.reply.parsing.call_gate import whole_arguments
 from candelabra.api.reply.parsing.pieces import Piece
 from candelabra.api.responses.client_tools import call_fields

@@ -6,12 +6,11 @@ import msgspec
 from starlette.requests import Request
 from starlette.responses import Response
 
-from candelabra.api.http.errors import report
+from candelabra.api.backlog import Backlog
+from candelabra.api.http.errors import Overflow, report
 from candelabra.api.http.owner import key_of, owner_of
 from candelabra.api.http.transport import Json, JsonResponse, event
 from candelabra.api.jobs import Job, JobBuilder, prepare
-from candelabra.api.prompt.prompts import Overflow
-from candelabra.api.responses.backlog import Backlog
 from candelabra.api.responses.body import ResponsesBody
 from candelabra.api.responses.fields import RESPONSES
 from candelabra.api.responses.reply import ResponsesReply, failed, new_response

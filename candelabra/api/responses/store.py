@@ -11,10 +11,10 @@ from functools import partial
 import msgspec
 from msgspec import Struct
 
+from candelabra.api.backlog import Backlog
 from candelabra.api.http import limits
 from candelabra.api.http.errors import NotStored
 from candelabra.api.http.transport import Json
-from candelabra.api.responses.backlog import Backlog
 from candelabra.api.responses.items import Item
 from candelabra.api.responses.reply import ResponsesReply
 from candelabra.errors import RequestError

@@ -10,7 +10,8 @@ from msgspec.structs import replace
 from candelabra.api.http import limits
 from candelabra.api.http.transport import Json
 from candelabra.api.prompt.template_adapter import paragraphs
-from candelabra.api.prompt.tools import (
+from candelabra.api.responses.client_tools import ARGUMENTS
+from candelabra.api.tools import (
     Tool,
     ToolChoice,
     ToolMode,
@@ -20,7 +21,6 @@ from candelabra.api.prompt.tools import (
     note_hosted_tools,
     refuse_tool,
 )
-from candelabra.api.responses.client_tools import ARGUMENTS
 
 # A custom tool takes free text, which the model writes as this one parameter.
 INPUT = "input"

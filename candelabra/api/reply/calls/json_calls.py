@@ -7,11 +7,11 @@ import re
 import msgspec
 
 from candelabra.api.grammar.lark import Lark, either, literal
+from candelabra.api.grammar.schemas import properties
 from candelabra.api.http.transport import Json
-from candelabra.api.prompt.tools import NAME_LETTER
-from candelabra.api.reply.calls.schemas import properties
 from candelabra.api.reply.calls.syntax import CallSink, Syntax
 from candelabra.api.reply.parsing.reader import Emit, Reader, Wait
+from candelabra.api.tools import NAME_LETTER
 
 NAME = re.compile(NAME_LETTER + "*")
 SCALAR = re.compile(r"[\w.+-]*")

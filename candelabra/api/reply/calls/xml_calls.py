@@ -15,13 +15,13 @@ from typing import Any
 
 import msgspec
 
+from candelabra.api.grammar import schemas
 from candelabra.api.grammar.lark import Lark, either, literal
 from candelabra.api.grammar.references import follow
 from candelabra.api.http.transport import Json
-from candelabra.api.prompt.tools import NAME_LETTER
-from candelabra.api.reply.calls import schemas
 from candelabra.api.reply.calls.syntax import CallSink, Syntax
 from candelabra.api.reply.parsing.reader import Emit, Reader, Wait
+from candelabra.api.tools import NAME_LETTER
 from candelabra.errors import RequestError
 
 CALL, END_CALL = "<tool_call>", "</tool_call>"

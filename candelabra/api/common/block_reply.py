@@ -7,9 +7,9 @@ from contextlib import aclosing
 from starlette.requests import Request
 from starlette.responses import Response
 
+from candelabra.api.generation import Delta, Deltas, Usage
 from candelabra.api.http.transport import EventStream, Json, JsonResponse, event, while_connected
 from candelabra.api.jobs import Job
-from candelabra.api.reply.generation import Delta, Deltas, Usage
 from candelabra.api.reply.parsing.call_gate import whole_arguments
 from candelabra.api.reply.parsing.pieces import Piece, blocks
 

@@ -8,16 +8,12 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from candelabra.api.http import limits
-from candelabra.errors import RequestError
+from candelabra.api.http.errors import BacklogFull
 
 MAX_RESPONSES = 2 * limits.QUEUE.most  # a full queue of them must fit in one key's share
 MAX_BYTES = 256 << 20
 GRACE_SECONDS = 30.0  # the least that a stopping server waits for a result to be fetched
 MAX_POLL_SECONDS = 300.0  # the most that it adds for a client that polls slowly
-
-
-class BacklogFull(RequestError):
-    """The same request will work once earlier results have been fetched."""
 
 
 @dataclass(slots=True)

@@ -4,9 +4,9 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from candelabra.api.grammar.builder import Shape
 from candelabra.api.http.body import read_embedded
 from candelabra.api.http.transport import Json
+from candelabra.api.reply.grammar_builder import Shape
 from candelabra.errors import RequestError
 
 Words = Annotated[list[str], Meta(min_length=1)]

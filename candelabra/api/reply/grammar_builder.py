@@ -7,14 +7,14 @@ from llguidance import LLMatcher, LLParserLimits
 from msgspec import Struct
 
 from candelabra.api.grammar.lark import ANYTHING, Lark, either, literal, regex
+from candelabra.api.grammar.schemas import as_list
 from candelabra.api.grammar.strict import strict_schema
 from candelabra.api.http import limits
 from candelabra.api.http.transport import Json
 from candelabra.api.prompt.conversation import CLOSE, OPEN
 from candelabra.api.prompt.tokenizer import Tokenizer
-from candelabra.api.prompt.tools import Tool, ToolChoice
-from candelabra.api.reply.calls.schemas import as_list
 from candelabra.api.reply.calls.syntax import Syntax
+from candelabra.api.tools import Tool, ToolChoice
 from candelabra.errors import RequestError
 
 GAP = r"/\n{1,2}/?"  # after the reasoning

@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from candelabra.api.http.transport import Json
-from candelabra.api.prompt.sampling import MaxTokens, SamplingOptions
+from candelabra.api.reply.sampling import MaxTokens, SamplingOptions
 from candelabra.comm.messages import Sampling
 from candelabra.errors import CandelabraError
 
