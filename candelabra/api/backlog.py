@@ -17,7 +17,7 @@ MAX_POLL_SECONDS = 300.0  # the most that it adds for a client that polls slowly
 
 
 @dataclass(slots=True)
-class Entry:
+class BacklogEntry:
     key: bytes
     size: int
     running: bool = True
@@ -29,7 +29,7 @@ class Backlog:
     def __init__(self, shared: bool) -> None:
         """`shared` says whether the server has several keys."""
         self._shared = shared
-        self._entries: dict[str, Entry] = {}  # by the response's id
+        self._entries: dict[str, BacklogEntry] = {}  # by the response's id
         self._counts: Counter[bytes] = Counter()  # by key
         self._sizes: Counter[bytes] = Counter()
 
@@ -59,7 +59,7 @@ class Backlog:
                 "background",
                 "limit_exceeded",
             )
-        self._entries[response_id] = Entry(key, size)
+        self._entries[response_id] = BacklogEntry(key, size)
         self._counts[key] += 1
         self._sizes[key] += size
 

@@ -16,7 +16,7 @@ from candelabra.api.reply.parsing.call_gate import CallGate
 from candelabra.api.reply.parsing.pieces import Kind, Piece, blocks
 from candelabra.api.reply.parsing.reply import ReplyParser
 from candelabra.api.reply.stops import StopScanner
-from candelabra.api.service import Engine
+from candelabra.api.service import EngineInterface
 from candelabra.comm.messages import Logprobs
 from candelabra.errors import CandelabraError
 from candelabra.runtime.request import Output
@@ -59,7 +59,7 @@ class Delta(Struct, kw_only=True):
         return "".join([piece.text for piece in self.pieces if piece.kind == kind])
 
 
-class Usage:
+class TokenUsage:
     """Counts tokens as the deltas pass. A prompt counts once, however many choices it has."""
 
     def __init__(self, job: Job) -> None:
@@ -77,7 +77,7 @@ class Usage:
             self.accepted += delta.accepted
 
 
-class Writer:
+class DeltaWriter:
     """Turns one choice's tokens into deltas: characters, then reasoning, stop strings and calls."""
 
     def __init__(self, job: Job, index: int) -> None:
@@ -160,7 +160,7 @@ class Writer:
         )
 
 
-def run(job: Job, engine: Engine, halt: asyncio.Future[Exception] | None = None) -> Deltas:
+def run(job: Job, engine: EngineInterface, halt: asyncio.Future[Exception] | None = None) -> Deltas:
     """The deltas of all choices, as they come. Closing the stream, or one choice's failure, ends them all.
 
     So does an exception given to `halt`, which is then raised there. Tokens that are not asked for stay in
@@ -171,8 +171,8 @@ def run(job: Job, engine: Engine, halt: asyncio.Future[Exception] | None = None)
     return streams[0] if len(streams) == 1 and halt is None else merge(streams, halt)
 
 
-async def follow(job: Job, index: int, engine: Engine) -> Deltas:
-    writer, count = Writer(job, index), 0
+async def follow(job: Job, index: int, engine: EngineInterface) -> Deltas:
+    writer, count = DeltaWriter(job, index), 0
     async with aclosing(engine.generate(job.choices[index].request)) as outputs:
         async for output in outputs:
             if output.finish == "error":

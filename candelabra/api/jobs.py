@@ -13,10 +13,10 @@ from candelabra.api.http import limits
 from candelabra.api.http.owner import owner_of
 from candelabra.api.http.transport import Json
 from candelabra.api.prompt.conversation import CLOSE, Conversation
-from candelabra.api.prompt.prompts import Prompt, Prompter, check_tokens
+from candelabra.api.prompt.prompts import Prompt, PromptBuilder, check_tokens
 from candelabra.api.prompt.tokenizer import Tokenizer
-from candelabra.api.reply.grammar_builder import Calls, Grammar, Lead, Shape, build_grammar
-from candelabra.api.reply.parsing.reply import Rules
+from candelabra.api.reply.grammar_builder import AllowedCalls, Grammar, Lead, Shape, build_grammar
+from candelabra.api.reply.parsing.reply import ParserRules
 from candelabra.api.reply.sampling import SamplingOptions, choice_seed, for_kernels
 from candelabra.api.service import Service
 from candelabra.comm.messages import Constraint
@@ -47,7 +47,7 @@ class Options(Struct, frozen=True, kw_only=True):
 class Choice(Struct, frozen=True):
     prompt: Prompt
     request: Request
-    rules: Rules | None  # None leaves the reply unparsed
+    rules: ParserRules | None  # None leaves the reply unparsed
 
 
 class Job(Struct, frozen=True):
@@ -59,16 +59,16 @@ class Job(Struct, frozen=True):
 class JobBuilder:
     def __init__(self, service: Service, owner: bytes) -> None:
         self.owner = owner
-        self.checkpoint, self.capacity = service.ready()
-        self.prompter = Prompter(self.checkpoint, self.capacity)
-        self._tokenizer = self.checkpoint.tokenizer
+        self.model_files, self.capacity = service.ready()
+        self.prompt_builder = PromptBuilder(self.model_files, self.capacity)
+        self._tokenizer = self.model_files.tokenizer
         self._tokens = self._grammars = self._image_tokens = 0  # the sizes of the choices so far
 
     def raw(self, sources: list[str | list[int]], add_special_tokens: bool, options: Options) -> Job:
         self.check(options, len(sources))
         options = self._with_defaults(options)
         grammar = build_grammar(self._tokenizer, "nothing", options.shape, None)
-        prompts = (self.prompter.raw(source, add_special_tokens) for source in sources)
+        prompts = (self.prompt_builder.raw(source, add_special_tokens) for source in sources)
         choices = [choice for prompt in prompts for choice in self._choices(prompt, options, grammar, None)]
         return Job(choices, options, self._tokenizer)
 
@@ -76,17 +76,17 @@ class JobBuilder:
         """The conversations differ only in their messages."""
         self.check(options, len(conversations))
         options = self._with_defaults(options)
-        first, fitter = conversations[0], self.checkpoint.fitter
+        first, adapter = conversations[0], self.model_files.adapter
         tools = first.callable_tools()
-        calls = Calls(fitter.syntax, tools, first.tool_choice) if tools and fitter else None
-        if first.tools and not tools and fitter:
-            options = self._without(fitter.syntax.openers[0], options)
+        calls = AllowedCalls(adapter.syntax, tools, first.tool_choice) if tools and adapter else None
+        if first.tools and not tools and adapter:
+            options = self._without(adapter.syntax.openers[0], options)
         grammar_for = cache(lambda lead: build_grammar(self._tokenizer, lead, options.shape, calls))
         choices = []
         for conversation in conversations:
-            prompt = self.prompter.chat(conversation)
+            prompt = self.prompt_builder.chat(conversation)
             grammar = grammar_for(lead := self._lead(prompt))
-            rules = Rules(
+            rules = ParserRules(
                 # Where a grammar leaves no room for reasoning, a <think> at the start is part of the answer.
                 start="text" if grammar and lead == "nothing" else prompt.start or "text",
                 syntax=calls.syntax if calls else None,
@@ -109,7 +109,7 @@ class JobBuilder:
         check_tokens(options.stop_tokens, self.capacity.vocab, "stop_token_ids")
 
     def _with_defaults(self, options: Options) -> Options:
-        defaults = self.checkpoint.defaults
+        defaults = self.model_files.defaults
         return replace(
             options,
             max_tokens=defaults.max_tokens if options.max_tokens is None else options.max_tokens,
@@ -118,7 +118,7 @@ class JobBuilder:
 
     def _bar_bad_words(self, bias: dict[int, float]) -> tuple[dict[int, float], tuple[tuple[int, ...], ...]]:
         """The biases, and the words left for a mask. Masks hold up each step: single tokens get a bias."""
-        words = [word for word in self.checkpoint.defaults.bad_words if max(word) < self.capacity.vocab]
+        words = [word for word in self.model_files.defaults.bad_words if max(word) < self.capacity.vocab]
         barred = bias | {word[0]: BARRED for word in words if len(word) == 1}
         if len(barred) > MAX_LOGIT_BIAS:
             return bias, tuple(words)
@@ -137,21 +137,21 @@ class JobBuilder:
         return "optional reasoning" if prompt.may_think else "nothing"
 
     def _choices(
-        self, prompt: Prompt, options: Options, grammar: Grammar | None, rules: Rules | None
+        self, prompt: Prompt, options: Options, grammar: Grammar | None, rules: ParserRules | None
     ) -> list[Choice]:
-        self.prompter.check(prompt)
+        self.prompt_builder.check(prompt)
         self._tokens += options.n * len(prompt.tokens)
         self._grammars += options.n * len(grammar.text) if grammar else 0
         limits.TOKENS.check(self._tokens, "n")
         limits.GRAMMARS.check(self._grammars, "n")
         self._image_tokens += sum(image.tokens for image in prompt.images)
         limits.IMAGE_TOKENS.check(self._image_tokens, "messages")
-        checkpoint, vocab = self.checkpoint, self.capacity.vocab
-        caps = self.capacity.max_model_len - len(prompt.tokens), options.max_tokens, checkpoint.defaults.cap
+        model_files, vocab = self.model_files, self.capacity.vocab
+        caps = self.capacity.max_model_len - len(prompt.tokens), options.max_tokens, model_files.defaults.cap
         max_tokens = max(1, min(cap for cap in caps if cap is not None))
         stop_tokens = options.stop_tokens
         if grammar or not options.ignore_eos:  # nothing else can follow a grammar's end
-            stop_tokens |= {token for token in checkpoint.defaults.stop_tokens if 0 <= token < vocab}
+            stop_tokens |= {token for token in model_files.defaults.stop_tokens if 0 <= token < vocab}
         constraint = None
         budget = prompt.budget if prompt.budget is not None and prompt.budget < max_tokens else None
         logit_bias, bad_words = self._bar_bad_words(options.logit_bias)
@@ -164,7 +164,7 @@ class JobBuilder:
                 bad_words=bad_words,
             )
         sampling = replace(
-            for_kernels(options.sampling.over(checkpoint.defaults.sampling), vocab),
+            for_kernels(options.sampling.over(model_files.defaults.sampling), vocab),
             logit_bias=logit_bias,
             logprobs=None if options.logprobs is None else min(options.logprobs, vocab),
             constraint=constraint,
@@ -176,7 +176,7 @@ class JobBuilder:
             stop_tokens=stop_tokens,
             score_prompt=options.echo and options.logprobs is not None,
             marks=prompt.marks,
-            images=tuple(checkpoint.vision.read(image, self.owner) for image in prompt.images),
+            images=tuple(model_files.vision.read(image, self.owner) for image in prompt.images),
         )
         seeded = (replace(sampling, seed=choice_seed(options.seed, number)) for number in range(options.n))
         return [Choice(prompt, replace(request, sampling=sampling), rules) for sampling in seeded]

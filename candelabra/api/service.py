@@ -7,17 +7,17 @@ from typing import Protocol
 
 from candelabra.api.backlog import Backlog
 from candelabra.api.http.errors import Failed, Loading
-from candelabra.api.prompt.model_files import ModelFiles, read_checkpoint
+from candelabra.api.prompt.model_files import ModelFiles, read_model_files
 from candelabra.comm.messages import Capacity, Heartbeat
 from candelabra.runtime.request import Output, Request
 from candelabra.settings import Settings
 
 
-class Metrics(Protocol):
+class MetricsInterface(Protocol):
     def render(self) -> bytes: ...
 
 
-class Engine(Protocol):
+class EngineInterface(Protocol):
     """As much of the runtime's engine as HTTP needs."""
 
     @property
@@ -31,22 +31,22 @@ class Engine(Protocol):
     @property
     def load(self) -> int: ...
     @property
-    def metrics(self) -> Metrics: ...
+    def metrics(self) -> MetricsInterface: ...
     def generate(self, request: Request) -> AsyncGenerator[Output, None]: ...
 
 
 class Service:
-    def __init__(self, settings: Settings, engine: Engine) -> None:
+    def __init__(self, settings: Settings, engine: EngineInterface) -> None:
         self.settings = settings
         self.engine = engine
         self.backlog = Backlog(shared=len(settings.api_keys) > 1)
         self.draining = False  # requests that are open go on, and new ones are refused
         self.open_requests = 0
-        self._checkpoint: ModelFiles | None = None
+        self._model_files: ModelFiles | None = None
 
     def load(self, folder: Path, digest: str | None = None) -> None:
         """Slow: call it from a thread, while the routes already answer."""
-        self._checkpoint = read_checkpoint(folder, self.settings, digest)
+        self._model_files = read_model_files(folder, self.settings, digest)
 
     def model_name(self, asked: str | None) -> str:
         """Any name gets the one model. A reply repeats the name only if it is one of the model's."""
@@ -56,6 +56,6 @@ class Service:
         """What a request needs, or why none can be served. While the ranks restart, a request only waits."""
         if self.engine.failure is not None:
             raise Failed(self.engine.failure)
-        if self._checkpoint is None or self.engine.capacity is None:
+        if self._model_files is None or self.engine.capacity is None:
             raise Loading("the model is still loading; /health shows the progress")
-        return self._checkpoint, self.engine.capacity
+        return self._model_files, self.engine.capacity

@@ -23,7 +23,7 @@ WORDS = (
 
 
 @dataclass(frozen=True)
-class Reply:
+class TimedReply:
     sent: float
     arrivals: list[float]  # of the chunks that held text
     prompt_tokens: int
@@ -78,7 +78,7 @@ class Client:
             throughput=sum(r.tokens for r in replies) / (max(r.arrivals[-1] for r in replies) - start),
         )
 
-    def _complete(self, prompt: str, reply_tokens: int, options: dict[str, Any]) -> Reply:
+    def _complete(self, prompt: str, reply_tokens: int, options: dict[str, Any]) -> TimedReply:
         body = {"model": self.model, "prompt": prompt, "max_tokens": reply_tokens, "temperature": 0}
         body |= {"ignore_eos": True, "stream": True, "stream_options": {"include_usage": True}} | options
         sent = time.perf_counter()
@@ -96,7 +96,9 @@ class Client:
             raise CandelabraError(
                 f"{self._url} does not report `usage` in a stream, so tokens cannot be counted"
             )
-        return Reply(sent, arrivals or [lines[-1][0]], usage["prompt_tokens"], usage["completion_tokens"])
+        return TimedReply(
+            sent, arrivals or [lines[-1][0]], usage["prompt_tokens"], usage["completion_tokens"]
+        )
 
     def _first_model(self) -> str:
         models = self._parse(b"".join(line for _, line in self._fetch("/models"))).get("data")

@@ -11,7 +11,7 @@ from torch._C._distributed_c10d import FileStore, Store
 from candelabra.comm.channel import Rendezvous, RendezvousStore
 
 
-class BoardStore(Store):
+class GlooStore(Store):
     """As much of torch's store as Gloo uses."""
 
     def __init__(self, store: RendezvousStore) -> None:
@@ -45,7 +45,7 @@ class Gloo:
         options._devices = [
             gloo.create_device(hostname="127.0.0.1" if isinstance(place, Path) else place.own_host)
         ]
-        self._store = FileStore(str(place / "gloo"), -1) if isinstance(place, Path) else BoardStore(place)
+        self._store = FileStore(str(place / "gloo"), -1) if isinstance(place, Path) else GlooStore(place)
         self._group = gloo(self._store, rank, size, options)
 
     def all_reduce(self, x: Tensor) -> None:

@@ -4,8 +4,8 @@ import pytest
 from tokenizers import Tokenizer, models
 
 from candelabra.api.prompt.conversation import Conversation
-from candelabra.api.prompt.model_files import read_checkpoint
-from candelabra.api.prompt.prompts import Prompter
+from candelabra.api.prompt.model_files import read_model_files
+from candelabra.api.prompt.prompts import PromptBuilder
 from candelabra.comm.messages import Sampling
 from candelabra.errors import CandelabraError, RequestError
 from candelabra.settings import Settings
@@ -22,7 +22,7 @@ CONFIG = {"model_type": "mistral"}  # its tokenizer.json is taken as it is
 def read(tmp_path):
     def read(files, **settings):
         folder = write_folder(tmp_path, {"tokenizer.json": TINY_TOKENIZER, "config.json": CONFIG} | files)
-        return read_checkpoint(folder, Settings(model="", **settings))
+        return read_model_files(folder, Settings(model="", **settings))
 
     return read
 
@@ -118,7 +118,7 @@ def test_settings_override_the_files(read):
     checkpoint = read(files, generation_config=overrides, chat_template=RIGHT, tool_format="granite")
     assert (checkpoint.defaults.sampling, checkpoint.defaults.cap) == (Sampling(temperature=0.5, top_k=20), 7)
     assert checkpoint.template.render([], {}, True) == "right"
-    assert checkpoint.fitter.syntax.openers[0] == "<|tool_call|>"
+    assert checkpoint.adapter.syntax.openers[0] == "<|tool_call|>"
     for bad in {"top_p": 2}, {"num_beams": 4}, {"eos_token_id": None}:
         with pytest.raises(CandelabraError, match=f"--override-generation-config.*{next(iter(bad))}"):
             read({}, generation_config=bad)
@@ -128,7 +128,7 @@ def test_settings_override_the_files(read):
 
 @pytest.mark.parametrize("files", [{}, {"chat_template.jinja": "\n"}])
 def test_a_model_without_a_template_takes_only_raw_prompts(read, files):
-    prompter = Prompter(read(files), CAPACITY)
+    prompter = PromptBuilder(read(files), CAPACITY)
     assert prompter.raw("a", True).tokens == [0]
     with pytest.raises(RequestError, match="no chat template"):
         prompter.chat(Conversation(messages=[{"role": "user", "content": "a"}]))

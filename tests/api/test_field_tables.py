@@ -15,7 +15,7 @@ from openai.types.responses import response_create_params as responses
 from typing_extensions import get_type_hints, is_typeddict
 
 from candelabra.api.anthropic.fields import MESSAGES
-from candelabra.api.common.table import Table, Unread
+from candelabra.api.common.table import NoFields, Table
 from candelabra.api.openai.fields import CHAT, COMPLETIONS
 from candelabra.api.responses.fields import RESPONSES
 from tests.api.dialects import HELLO
@@ -75,7 +75,7 @@ def missing(kind, table, wrap, is_refused, outer=()):
             def wrap_inner(value, name=name, listed=listed):
                 return wrap(base | {name: [value] if listed else value})
 
-            inner_table = table.inner.get(name, Table(Unread))
+            inner_table = table.inner.get(name, Table(NoFields))
             found |= missing(inner, inner_table, wrap_inner, is_refused, (*outer, kind))
     if found and "type" in base:  # a document is refused for its source, so give it one that is read
         return set() if is_refused(wrap(base | {"source": {"type": "text"}}), base["type"]) else found

@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 from candelabra.api.reply.calls.choose import syntax_for
-from candelabra.api.reply.grammar_builder import Calls, Shape, build_grammar
+from candelabra.api.reply.grammar_builder import AllowedCalls, Shape, build_grammar
 from candelabra.api.tools import ToolChoice, function_tool
 from candelabra.errors import RequestError
 from testkit.small_models.trained_conversations import assistant, call, result, tool
@@ -81,7 +81,7 @@ def test_a_damaged_call_under_a_damaged_schema(running_agent, name):
             schema = msgspec.json.decode(json.dumps(found), type=dict)
         text, rules = damaged_bytes(written, rng).decode(errors="replace"), {"schemas": {"f": schema}}
         with suppress(RequestError):
-            calls = Calls(syntax, [function_tool("f", "", schema, True)], ToolChoice())
+            calls = AllowedCalls(syntax, [function_tool("f", "", schema, True)], ToolChoice())
             grammar = build_grammar(running_agent.tokenizer, "nothing", Shape("schema", schema, ""), calls)
             rules["enforced"], built = grammar.enforced, built + 1
         assert parse(name, cut(text, rng), **rules) == parse(name, [text], **rules), text

@@ -11,7 +11,7 @@ from llguidance import LLMatcher, LLTokenizer
 from candelabra.api.prompt.conversation import past_call
 from candelabra.api.prompt.tokenizer import Tokenizer
 from candelabra.api.reply.calls.choose import syntax_for
-from candelabra.api.reply.grammar_builder import Calls, Shape, build_grammar
+from candelabra.api.reply.grammar_builder import AllowedCalls, Shape, build_grammar
 from candelabra.api.tools import ToolChoice, function_tool
 from testkit.small_models.folders import agent_tokenizer
 from testkit.small_models.small import write_tokenizer
@@ -229,7 +229,7 @@ def wander(tokenizer, vocabulary, grammar, rng):
 )
 def test_whatever_a_grammar_allows_is_read_as_valid_calls(letters, name, template):
     syntax, tools = syntax_for(name, template), [function_tool("f", "", SCHEMA, True)]
-    grammar = build_grammar(letters[0], "nothing", None, Calls(syntax, tools, ToolChoice("required")))
+    grammar = build_grammar(letters[0], "nothing", None, AllowedCalls(syntax, tools, ToolChoice("required")))
     for seed in range(12):
         text = wander(*letters, grammar.text, random.Random(seed))
         calls = parse(name, [text], schemas={"f": SCHEMA}, enforced=grammar.enforced)
@@ -242,7 +242,7 @@ def test_whatever_a_grammar_allows_is_read_as_valid_calls(letters, name, templat
 @pytest.mark.parametrize("name", FORMATS)
 def test_strict_calls_in_each_syntax_after_any_kind_of_reasoning(letters, name):
     (tokenizer, vocabulary), syntax = letters, syntax_for(name, "")
-    calls = Calls(syntax, [function_tool("f", "", KM, True)], ToolChoice())
+    calls = AllowedCalls(syntax, [function_tool("f", "", KM, True)], ToolChoice())
     good, bad = (syntax.write([past_call("", "f", {"km": km})]) for km in (1, "x"))
     leads = {"gap": "\n\n", "reasoning": "Hm.</think>\n\n", "optional reasoning": "<think>Hm.</think>\n"}
     for lead, before in [("nothing", ""), ("optional reasoning", ""), *leads.items()]:

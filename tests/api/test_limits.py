@@ -20,9 +20,9 @@ from hypothesis import strategies as st
 from candelabra.api.generation import run
 from candelabra.api.grammar.references import greatest_depth
 from candelabra.api.http import limits
-from candelabra.api.http.body import Gauge
+from candelabra.api.http.body import StructureCounter
 from candelabra.api.jobs import JobBuilder
-from candelabra.api.openai.completions import plan_completion
+from candelabra.api.openai.completions import build_completion_job
 from candelabra.api.prompt.tokenizer import STRETCH
 from tests.api.dialects import HELLO, PATHS, body_for, function
 from tests.api.fake import HANG, FakeEngine, wait_until
@@ -118,7 +118,7 @@ TRICKY = st.text('\\"[]{},:é', max_size=6)
 
 @given(st.recursive(TRICKY, lambda inner: st.lists(inner) | st.dictionaries(TRICKY, inner), max_leaves=12))
 def test_the_gauge_ignores_strings_in_any_cutting(value):
-    gauge = Gauge()
+    gauge = StructureCounter()
     for chunk in cut(json.dumps(value), random.Random(0)):
         gauge.feed(chunk.encode())
     assert (gauge.deepest, gauge.containers) == depth_and_containers(value)
@@ -211,7 +211,7 @@ def test_the_limit_on_files_is_raised_or_respected(hard, most):
 
 @pytest.mark.parametrize("n", [1, 3])
 def test_tokens_that_nobody_reads_stay_in_the_engine(server, n):
-    _, job = plan_completion(JobBuilder(server.service, b""), {"prompt": "a", "n": n, "max_tokens": 200})
+    _, job = build_completion_job(JobBuilder(server.service, b""), {"prompt": "a", "n": n, "max_tokens": 200})
     engine, taken = FakeEngine(), []
     engine.script = lambda request: (taken.append(token) or token for token in [100] * 200)
 

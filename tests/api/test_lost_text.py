@@ -35,7 +35,7 @@ class Bench:
     def use(self, source):
         template = ChatTemplate(source, "a test", {"bos_token": "<s>", "eos_token": "</s>"})
         checkpoint, capacity = self.server.service.ready()
-        changed = replace(checkpoint, template=template, fitter=TemplateAdapter(template, None))
+        changed = replace(checkpoint, template=template, adapter=TemplateAdapter(template, None))
         self.server.service.ready = lambda: (changed, capacity)
 
     def prompt(self, way, *conversation, **options):

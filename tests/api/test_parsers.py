@@ -9,7 +9,7 @@ import pytest
 from candelabra.api.prompt.conversation import past_call
 from candelabra.api.reply.calls.choose import recognise, syntax_for
 from candelabra.api.reply.parsing.pieces import blocks
-from candelabra.api.reply.parsing.reply import ReplyParser, Rules
+from candelabra.api.reply.parsing.reply import ParserRules, ReplyParser
 from tests.api.dialects import parsed, xml_call
 from tests.api.test_text import cut
 from tests.api.test_tool_calls import OUTPUTS, TOOLS
@@ -20,7 +20,7 @@ FORMATS = ["qwen_xml", "hermes", "granite", "llama", "mistral"]
 
 def parse(name, parts, start="text", was_cut=False, schemas=SCHEMAS, **rules):
     """Each block as (kind or tool's name, text), and for a call whether it is whole."""
-    parser = ReplyParser(Rules(start=start, syntax=syntax_for(name, ""), schemas=schemas, **rules))
+    parser = ReplyParser(ParserRules(start=start, syntax=syntax_for(name, ""), schemas=schemas, **rules))
     pieces = [piece for part in parts for piece in parser.feed(part)] + parser.feed("", True, was_cut)
     return [(b.call.name, b.text, b.call.whole) if b.call else (b.kind, b.text) for b in blocks(pieces)]
 
@@ -149,7 +149,7 @@ def test_any_output_reads_alike_in_any_cutting(name):
 def test_the_work_grows_linearly(name, head, repeated):
     def work(count):
         """Steps taken and characters held, which unlike seconds do not depend on the machine."""
-        parser = ReplyParser(Rules(start="reasoning", syntax=syntax_for(name, ""), schemas=SCHEMAS))
+        parser = ReplyParser(ParserRules(start="reasoning", syntax=syntax_for(name, ""), schemas=SCHEMAS))
         total = [0]
         sys.setprofile(lambda *_: total.__setitem__(0, total[0] + 1))
         try:

@@ -11,8 +11,8 @@ from transformers import PreTrainedTokenizerFast
 from candelabra.api.http.transport import parse
 from candelabra.api.openai.chat_body import ChatBody
 from candelabra.api.prompt.conversation import Conversation, Thinking
-from candelabra.api.prompt.model_files import read_checkpoint
-from candelabra.api.prompt.prompts import Prompter
+from candelabra.api.prompt.model_files import read_model_files
+from candelabra.api.prompt.prompts import PromptBuilder
 from candelabra.api.prompt.template import ChatTemplate
 from candelabra.errors import RequestError
 from candelabra.settings import Settings
@@ -41,8 +41,8 @@ QWENS = ["Qwen3.5-0.8B", "Qwen3.5-35B-A3B-GPTQ-Int4", "Qwen3.6-27B-FP8"]
 
 class Model:
     def __init__(self, folder, **settings):
-        self.checkpoint = read_checkpoint(folder, Settings(model="", **settings))
-        self.prompter = Prompter(self.checkpoint, CAPACITY)
+        self.checkpoint = read_model_files(folder, Settings(model="", **settings))
+        self.prompter = PromptBuilder(self.checkpoint, CAPACITY)
 
     def prompt(self, messages, tools=None, **fields):
         body = parse(body_for("chat", messages, tools, **fields), ChatBody)

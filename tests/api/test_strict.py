@@ -11,7 +11,7 @@ from llguidance import LLMatcher
 
 from candelabra.api.grammar.one_of import Overlaps
 from candelabra.api.reply.calls.choose import syntax_for
-from candelabra.api.reply.grammar_builder import Calls, Shape, build_grammar
+from candelabra.api.reply.grammar_builder import AllowedCalls, Shape, build_grammar
 from candelabra.api.tools import ToolChoice, function_tool
 from candelabra.errors import RequestError
 from tests.api import test_grammars
@@ -150,7 +150,7 @@ def test_a_bare_parameter_is_held_to_all_that_applies_to_it(agent, ask, allowed,
 
 @pytest.mark.parametrize(("name", "form"), [("llama", "{}"), ("granite", "[{}]")])
 def test_text_cannot_pass_for_a_call_without_an_opener(letters, name, form):
-    calls = Calls(syntax_for(name, ""), [function_tool("f", "", KM, True)], ToolChoice())
+    calls = AllowedCalls(syntax_for(name, ""), [function_tool("f", "", KM, True)], ToolChoice())
     grammar = build_grammar(letters[0], "nothing", None, calls).text
 
     def is_allowed(text):
@@ -243,7 +243,7 @@ def check_random_schemas(letters, name, seeds):
         rng = random.Random(seed)
         schema = random_schema(rng, 2, name and "object") | {"$defs": {"part": random_schema(rng, 0)}}
         shape = None if name else Shape("schema", schema, "format", strict=True)
-        calls = name and Calls(
+        calls = name and AllowedCalls(
             syntax_for(name, ""), [function_tool("f", "", schema, True)], ToolChoice("required", None, False)
         )
         try:

@@ -8,7 +8,7 @@ import tokenizers
 from tokenizers import decoders, models, pre_tokenizers
 
 from candelabra.api.prompt.tokenizer import Detokenizer, Tokenizer
-from candelabra.api.reply.parsing.reply import ReplyParser, Rules
+from candelabra.api.reply.parsing.reply import ParserRules, ReplyParser
 from candelabra.api.reply.stops import StopScanner
 from testkit.small_models.folders import GRANITE, SMOLLM, hub_folder
 
@@ -53,7 +53,10 @@ def test_any_cutting_splits_reasoning_alike(thinking):
     words = ["<think>", "</think>", "\n", "\n\n", "<", "</thi", "<th", "a", " "]
     for _ in range(3000):
         text = "".join(rng.choices(words, k=rng.randrange(9)))
-        parser, parts = ReplyParser(Rules(start="reasoning" if thinking else "undecided")), cut(text, rng)
+        parser, parts = (
+            ReplyParser(ParserRules(start="reasoning" if thinking else "undecided")),
+            cut(text, rng),
+        )
         pieces = [
             piece for i, part in enumerate(parts, 1) for piece in parser.feed(part, last=i == len(parts))
         ]
@@ -69,7 +72,9 @@ def test_in_any_cutting_a_stop_string_applies_to_the_answer_alone(thinking):
     words = ["<think>", "</think>", "\n", "\n\n", "a", "b"]
     for _ in range(1500):
         text, stop = "".join(rng.choices(words, k=rng.randrange(9))), rng.choice(["\n\n", "ab", "\na", "<"])
-        parser = ReplyParser(Rules(start="reasoning" if thinking else "undecided", stop_strings=(stop,)))
+        parser = ReplyParser(
+            ParserRules(start="reasoning" if thinking else "undecided", stop_strings=(stop,))
+        )
         pieces, parts = [], cut(text, rng)
         for i, part in enumerate(parts, 1):
             pieces += [] if parser.stop else parser.feed(part, last=i == len(parts))

@@ -11,7 +11,7 @@ import sentencepiece
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
-from candelabra.api.prompt.model_files import read_checkpoint
+from candelabra.api.prompt.model_files import read_model_files
 from candelabra.errors import CandelabraError
 from candelabra.settings import Settings
 from testkit.small_models.folders import GRANITE, SMOLLM, hub_folder
@@ -100,7 +100,7 @@ KINDS = {
 
 
 def ours_in(folder):
-    return read_checkpoint(folder, Settings(model="")).tokenizer
+    return read_model_files(folder, Settings(model="")).tokenizer
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -6,14 +6,14 @@ import pytest
 
 from candelabra.comm.messages import SAMPLE, Admit, Advance, Constraint, Heartbeat, Sampling, Step
 from candelabra.runtime.ranks import watchdog as limits
-from candelabra.runtime.ranks.watchdog import TICK, RankFailure, Vitals, Watch
+from candelabra.runtime.ranks.watchdog import TICK, RankFailure, Vitals, Watchdog
 
 
 class Ranks:
     """Two of them. Unless a test says otherwise, their hearts beat and they use no CPU."""
 
     def __init__(self, *phases):
-        self.watch, self.clock = Watch(2), count()
+        self.watch, self.clock = Watchdog(2), count()
         self.phases, self.steps = list(phases or ["serving"] * 2), [0, 0]
         self.silent, self.busy, self.stopped = set(), set(), set()
         self.beat()

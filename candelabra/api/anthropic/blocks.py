@@ -20,12 +20,12 @@ from candelabra.api.prompt.template_adapter import paragraphs
 REMINDER = "<system-reminder>"
 
 
-class Source(Struct):
+class BlockSource(Struct):
     type: str
     data: str | None = None
     media_type: str | None = None
     url: str | None = None
-    content: "str | list[Block] | None" = None
+    content: "str | list[ContentBlock] | None" = None
 
     def image_url(self) -> str | None:
         if self.type == "base64" and self.data is not None:
@@ -33,7 +33,7 @@ class Source(Struct):
         return self.url
 
 
-class Block(Struct):
+class ContentBlock(Struct):
     """The fields of every type of block that is read."""
 
     type: str
@@ -44,17 +44,17 @@ class Block(Struct):
     name: str = ""
     input: Json = {}
     tool_use_id: str = ""
-    content: "str | list[Block] | None" = None
+    content: "str | list[ContentBlock] | None" = None
     is_error: bool | None = None
     status: str | None = None
     tool_name: str = ""
-    source: str | Source | None = None
+    source: str | BlockSource | None = None
     title: str | None = None
     context: str | None = None
     citations: Any = None  # a document's request for some; in a text, those of an earlier reply
 
     def as_text(self, param: str) -> str:
-        source = self.source if isinstance(self.source, Source) else Source("")
+        source = self.source if isinstance(self.source, BlockSource) else BlockSource("")
         if self.type == "tool_reference":
             return f"The tool {self.tool_name} is available."
         if self.type == "document" and source.type in ("text", "content"):
@@ -67,8 +67,8 @@ class Block(Struct):
         return self.text if self.type == "text" else refuse_content(self.type, param)
 
 
-def as_blocks(content: str | list[Block] | None) -> list[Block]:
-    return [Block("text", content)] if isinstance(content, str) else content or []
+def as_blocks(content: str | list[ContentBlock] | None) -> list[ContentBlock]:
+    return [ContentBlock("text", content)] if isinstance(content, str) else content or []
 
 
 class TurnConfig(Struct):
@@ -77,7 +77,7 @@ class TurnConfig(Struct):
 
 class Turn(Struct):
     role: Literal["user", "assistant", "system"]
-    content: str | list[Block] | None = None
+    content: str | list[ContentBlock] | None = None
     clear_at: Literal["next_user_message", "never"] | None = None
     output_config: TurnConfig | None = None
 
@@ -103,7 +103,7 @@ class Turn(Struct):
             messages += [*results, {"role": self.role, "content": paragraphs(*texts)}]
 
 
-def result_message(block: Block) -> Message:
+def result_message(block: ContentBlock) -> Message:
     text = paragraphs(*(part.as_text("messages") for part in as_blocks(block.content)))
     if block.is_error or block.status == "failed":
         text = f"Error: {text}"

@@ -6,7 +6,7 @@ from typing import Annotated
 from msgspec import Meta
 from msgspec.structs import replace
 
-from candelabra.api.anthropic.blocks import Block, Turn, as_blocks, for_template
+from candelabra.api.anthropic.blocks import ContentBlock, Turn, as_blocks, for_template
 from candelabra.api.anthropic.tools import MessagesTool, MessagesToolChoice, functions
 from candelabra.api.common.conversation_body import ConversationBody
 from candelabra.api.jobs import Options
@@ -20,7 +20,7 @@ BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 
 class MessagesBody(ConversationBody, kw_only=True):
     messages: Annotated[list[Turn], Meta(min_length=1)]
-    system: str | list[Block] | None = None
+    system: str | list[ContentBlock] | None = None
     tools: list[MessagesTool] | None = None
     tool_choice: MessagesToolChoice | None = None
 

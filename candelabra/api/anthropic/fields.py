@@ -1,21 +1,21 @@
 """What becomes of each field of a Messages request."""
 
-from candelabra.api.anthropic.blocks import Block, Source, Turn, TurnConfig
+from candelabra.api.anthropic.blocks import BlockSource, ContentBlock, Turn, TurnConfig
 from candelabra.api.anthropic.body import MessagesBody
 from candelabra.api.anthropic.tools import MessagesTool, MessagesToolChoice
 from candelabra.api.common.fields import dialect_table
-from candelabra.api.common.table import Table, Unread, names
+from candelabra.api.common.table import NoFields, Table, names
 
 # `data` is reasoning that only Anthropic can read. A source with only a `file_id` is refused.
 BLOCK = Table(
-    Block,
+    ContentBlock,
     refused={"toolset_name": ()},
     harmless=names("cache_control caller data"),
-    inner={"transformations": Table(Unread, {"oversized_image": ("downsize",)})},
+    inner={"transformations": Table(NoFields, {"oversized_image": ("downsize",)})},
 )
 BLOCK.inner |= {
     "content": BLOCK,
-    "source": Table(Source, harmless=names("file_id"), inner={"content": BLOCK}),
+    "source": Table(BlockSource, harmless=names("file_id"), inner={"content": BLOCK}),
 }
 
 MESSAGES = dialect_table(

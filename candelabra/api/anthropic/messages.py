@@ -114,14 +114,14 @@ def content_block(block: Piece) -> Json:
 async def messages(service: Service, request: Request, fields: Json) -> Response:
     """Reply to a conversation, in Anthropic's dialect."""
 
-    def plan(planner: JobBuilder, fields: Json) -> tuple[MessagesBody, Job]:
+    def build_job(builder: JobBuilder, fields: Json) -> tuple[MessagesBody, Job]:
         # Anthropic's clients complete the JSON of half a call, so they get one only if they ask for that.
         eager = any(EAGER_CALLS in betas for betas in request.headers.getlist("anthropic-beta"))
         body = MESSAGES.read(fields)
-        return body, planner.chat([body.conversation(eager)], body.options())
+        return body, builder.chat([body.conversation(eager)], body.options())
 
     try:
-        body, job = await prepare(service, request, plan, fields)
+        body, job = await prepare(service, request, build_job, fields)
     except RequestError as error:
         if error.param != "thread":
             raise
@@ -139,7 +139,7 @@ def thread_not_found(error: RequestError) -> Response:
 async def count_tokens(service: Service, request: Request, fields: Json) -> Response:
     """The length of a Messages request's prompt."""
 
-    def count(planner: JobBuilder, fields: Json) -> int:
-        return len(planner.prompter.chat(MESSAGES.read(fields).conversation()).tokens)
+    def count(builder: JobBuilder, fields: Json) -> int:
+        return len(builder.prompt_builder.chat(MESSAGES.read(fields).conversation()).tokens)
 
     return JsonResponse({"input_tokens": await prepare(service, request, count, fields)})

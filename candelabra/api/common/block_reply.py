@@ -7,7 +7,7 @@ from contextlib import aclosing
 from starlette.requests import Request
 from starlette.responses import Response
 
-from candelabra.api.generation import Delta, Deltas, Usage
+from candelabra.api.generation import Delta, Deltas, TokenUsage
 from candelabra.api.http.transport import EventStream, Json, JsonResponse, event, while_connected
 from candelabra.api.jobs import Job
 from candelabra.api.reply.parsing.call_gate import whole_arguments
@@ -20,7 +20,7 @@ class BlockReply(ABC):
     def __init__(self, job: Job, deltas: Deltas) -> None:
         self._deltas = deltas
         self._open: list[Piece] = []
-        self.usage = Usage(job)
+        self.usage = TokenUsage(job)
 
     @abstractmethod
     def start(self) -> Iterator[Json]: ...

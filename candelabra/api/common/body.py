@@ -4,7 +4,7 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from candelabra.api.common.structured_output import Format, StructuredOutputs, Words, only_shape
+from candelabra.api.common.structured_output import ResponseFormat, StructuredOutputs, Words, only_shape
 from candelabra.api.common.table import refuse
 from candelabra.api.http.transport import Json
 from candelabra.api.jobs import Options
@@ -39,7 +39,7 @@ class CommonBody(SamplingOptions, kw_only=True):
     ignore_eos: bool | None = None
     min_tokens: int | None = None
     skip_special_tokens: bool | None = None
-    response_format: Format | None = None
+    response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
     guided_json: Json | str | None = None
     guided_regex: str | None = None
@@ -66,7 +66,7 @@ class CommonBody(SamplingOptions, kw_only=True):
 
     def shapes(self) -> list[Shape]:
         return [
-            *(self.response_format or Format()).shapes("response_format"),
+            *(self.response_format or ResponseFormat()).shapes("response_format"),
             *(self.structured_outputs or StructuredOutputs()).shapes("structured_outputs"),
             *StructuredOutputs(json=self.guided_json).shapes("guided_json"),
             *StructuredOutputs(regex=self.guided_regex).shapes("guided_regex"),

@@ -6,7 +6,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from candelabra.api.common.body import CommonBody, Unlimited, least
-from candelabra.api.common.structured_output import Format
+from candelabra.api.common.structured_output import ResponseFormat
 from candelabra.api.jobs import Options
 from candelabra.api.prompt.conversation import Conversation, Effort, Message, Thinking
 from candelabra.api.prompt.template_adapter import paragraphs
@@ -33,13 +33,13 @@ class ReasoningConfig(Struct):
 
 
 class TextConfig(Struct):
-    format: Format | None = None
+    format: ResponseFormat | None = None
     verbosity: Verbosity | None = None
 
 
 class OutputConfig(Struct):
     effort: Effort | None = None
-    format: Format | None = None
+    format: ResponseFormat | None = None
 
 
 class ConversationBody(CommonBody, kw_only=True):
@@ -57,19 +57,19 @@ class ConversationBody(CommonBody, kw_only=True):
     verbosity: Verbosity | None = None
     text: TextConfig | None = None
     output_config: OutputConfig | None = None
-    output_format: Format | None = None  # the name of `output_config.format` while it was in beta
+    output_format: ResponseFormat | None = None  # the name of `output_config.format` while it was in beta
 
     @property
     def omits_thinking(self) -> bool:
         return self._thinking_config().display == "omitted"
 
     def shapes(self) -> list[Shape]:
-        anthropic = (self.output_config and self.output_config.format) or Format()
+        anthropic = (self.output_config and self.output_config.format) or ResponseFormat()
         return [
             *super().shapes(),
-            *((self.text and self.text.format) or Format()).shapes("text"),
+            *((self.text and self.text.format) or ResponseFormat()).shapes("text"),
             *anthropic.shapes("output_config", always_strict=True),
-            *(self.output_format or Format()).shapes("output_format", always_strict=True),
+            *(self.output_format or ResponseFormat()).shapes("output_format", always_strict=True),
         ]
 
     def options(self) -> Options:

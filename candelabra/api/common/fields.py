@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 from msgspec import Struct
 
 from candelabra.api.common.conversation_body import OutputConfig, ReasoningConfig, TextConfig, ThinkingConfig
-from candelabra.api.common.structured_output import Format, NamedSchema, StructuredOutputs
-from candelabra.api.common.table import Refused, Table, Unread, names
+from candelabra.api.common.structured_output import NamedSchema, ResponseFormat, StructuredOutputs
+from candelabra.api.common.table import NoFields, Refused, Table, names
 
 T = TypeVar("T", bound=Struct)
 
@@ -133,7 +133,9 @@ HARMLESS = frozenset().union(
     names("return_progress stream_options timings_per_token verbose"),
 )
 
-FORMAT = Table(Format, harmless=names("name"), inner={"json_schema": Table(NamedSchema, {}, names("name"))})
+FORMAT = Table(
+    ResponseFormat, harmless=names("name"), inner={"json_schema": Table(NamedSchema, {}, names("name"))}
+)
 
 INNER: dict[str, Table[Any]] = {
     "response_format": FORMAT,
@@ -155,9 +157,9 @@ INNER: dict[str, Table[Any]] = {
     "reasoning": Table(
         ReasoningConfig, {"experimental": ({},), "mode": ("standard",)}, names("generate_summary summary")
     ),
-    "prompt_cache_options": Table(Unread, {"prewarm": (False,)}, names("comparison_response_id mode ttl")),
-    "background_options": Table(Unread, {"continuation_id": ()}, names("completion_window")),
-    "resumption": Table(Unread, {"token": ()}, names("type")),
+    "prompt_cache_options": Table(NoFields, {"prewarm": (False,)}, names("comparison_response_id mode ttl")),
+    "background_options": Table(NoFields, {"continuation_id": ()}, names("completion_window")),
+    "resumption": Table(NoFields, {"token": ()}, names("type")),
 }
 
 

@@ -18,7 +18,7 @@ class NamedSchema(Struct):
     strict: bool | None = None
 
 
-class Format(NamedSchema):
+class ResponseFormat(NamedSchema):
     """Chat has the schema under `json_schema`, and the other dialects beside `type`."""
 
     type: Literal["text", "json_object", "json_schema"] | None = None

@@ -46,5 +46,5 @@ def refuse(path: str, circumstance: str = "") -> NoReturn:
     raise RequestError(f"`{path}` is not supported {circumstance}".strip(), param, "unsupported_parameter")
 
 
-class Unread(Struct):
+class NoFields(Struct):
     """For an object of which no field is read."""

@@ -13,7 +13,7 @@ STEPS = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1}
 NOT_BRACKETS = bytes(byte for byte in range(256) if byte not in STEPS)
 
 
-class Gauge:
+class StructureCounter:
     """Follows the structure of JSON that arrives in chunks, with no Python loop over its bytes."""
 
     def __init__(self) -> None:
@@ -38,23 +38,23 @@ class Gauge:
 
 async def read_body(request: Request) -> Json:
     limits.BODY.check(int(request.headers.get("content-length", 0)))
-    body, gauge = bytearray(), Gauge()
+    body, counter = bytearray(), StructureCounter()
     async for chunk in request.stream():
         body += chunk
-        gauge.feed(chunk)
+        counter.feed(chunk)
         limits.BODY.check(len(body))
-        limits.DEPTH.check(gauge.deepest)
-        limits.CONTAINERS.check(gauge.containers)
-        limits.KEYS.check(gauge.keys)
-        limits.VALUES.check(gauge.values)
+        limits.DEPTH.check(counter.deepest)
+        limits.CONTAINERS.check(counter.containers)
+        limits.KEYS.check(counter.keys)
+        limits.VALUES.check(counter.values)
     return decode(body, "the body")
 
 
 def read_embedded(text: str, param: str) -> Json:
     """A schema that came inside a string, where `read_body` could not see into it."""
     limits.GRAMMAR.check(len(text), param)
-    (gauge := Gauge()).feed(data := text.encode())
-    limits.DEPTH.check(gauge.deepest, param)
+    (counter := StructureCounter()).feed(data := text.encode())
+    limits.DEPTH.check(counter.deepest, param)
     return decode(data, "the schema", param)
 
 

@@ -8,12 +8,12 @@ from candelabra.api.http.transport import Json
 from candelabra.api.jobs import Job, JobBuilder, prepare
 from candelabra.api.openai.chat_body import ChatBatchBody, ChatBody
 from candelabra.api.openai.fields import CHAT, CHAT_BATCH
-from candelabra.api.openai.reply import Reply
-from candelabra.api.reply.parsing.pieces import Call
+from candelabra.api.openai.reply import OpenAIReply
+from candelabra.api.reply.parsing.pieces import ParsedCall
 from candelabra.api.service import Service
 
 
-class ChatReply(Reply):
+class ChatReply(OpenAIReply):
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
@@ -51,7 +51,7 @@ class ChatReply(Reply):
             "logprobs": {"content": scores} if scores else None,
         }
 
-    def _call(self, call: Call, arguments: str) -> Json:
+    def _call(self, call: ParsedCall, arguments: str) -> Json:
         place = {"index": call.index} if self.body.stream else {}
         if call.id in self._announced:  # clients join all that they get, names too
             return place | {"function": {"arguments": arguments}}
@@ -64,23 +64,25 @@ class ChatReply(Reply):
         return {"token": tokenizer.label(token), "logprob": logprob, "bytes": list(tokenizer.piece(token))}
 
 
-def plan_chat(planner: JobBuilder, fields: Json) -> tuple[ChatBody, Job]:
+def build_chat_job(builder: JobBuilder, fields: Json) -> tuple[ChatBody, Job]:
     body = CHAT.read(fields)
-    return body, planner.chat([body.conversation(body.messages)], body.options())
+    return body, builder.chat([body.conversation(body.messages)], body.options())
 
 
-def plan_batch(planner: JobBuilder, fields: Json) -> tuple[ChatBatchBody, Job]:
+def build_batch_job(builder: JobBuilder, fields: Json) -> tuple[ChatBatchBody, Job]:
     body = CHAT_BATCH.read(fields)
     options = body.options()
-    planner.check(options, len(body.messages))  # before the work of reading too many
-    return body, planner.chat(list(map(body.conversation, body.messages)), options)
+    builder.check(options, len(body.messages))  # before the work of reading too many
+    return body, builder.chat(list(map(body.conversation, body.messages)), options)
 
 
 async def chat_completions(service: Service, request: Request, fields: Json) -> Response:
     """Reply to a conversation, in OpenAI's chat dialect."""
-    return await ChatReply(service, *await prepare(service, request, plan_chat, fields)).respond(request)
+    return await ChatReply(service, *await prepare(service, request, build_chat_job, fields)).respond(request)
 
 
 async def chat_batch(service: Service, request: Request, fields: Json) -> Response:
     """Reply to several conversations, with one choice for each."""
-    return await ChatReply(service, *await prepare(service, request, plan_batch, fields)).respond(request)
+    return await ChatReply(service, *await prepare(service, request, build_batch_job, fields)).respond(
+        request
+    )

@@ -10,7 +10,7 @@ from candelabra.api.common.conversation_body import ConversationBody
 from candelabra.api.http.transport import Json
 from candelabra.api.jobs import Options
 from candelabra.api.openai.body import Alternatives, Choices, StreamOptions
-from candelabra.api.openai.chat_messages import ChatMessage, Part, for_template, joined
+from candelabra.api.openai.chat_messages import ChatMessage, ContentPart, for_template, joined
 from candelabra.api.prompt.conversation import Conversation
 from candelabra.api.tools import Tool, ToolChoice, ToolMode, note_hosted_tools
 from candelabra.errors import RequestError
@@ -69,7 +69,7 @@ ChatMessages = Annotated[list[ChatMessage], Meta(min_length=1)]
 
 
 class ChatFields(ConversationBody, kw_only=True):
-    system: str | list[Part] | None = None
+    system: str | list[ContentPart] | None = None
     n: Choices | None = None
     logprobs: bool | None = None
     top_logprobs: Alternatives | None = None

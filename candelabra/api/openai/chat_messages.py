@@ -14,7 +14,7 @@ class ImageUrl(Struct):
     url: str
 
 
-class Part(Struct):
+class ContentPart(Struct):
     type: str
     text: str | None = None
     refusal: str | None = None
@@ -40,7 +40,7 @@ def as_url(image: str) -> str:
     return image if ":" in image else f"data:;base64,{image}"
 
 
-def joined(content: str | list[Part] | None, param: str) -> str:
+def joined(content: str | list[ContentPart] | None, param: str) -> str:
     if isinstance(content, str):
         return content
     return paragraphs(*(part.as_text(param) for part in content or ()))
@@ -58,8 +58,8 @@ class ToolCall(Struct):
 
 class ChatMessage(Struct):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: str | list[Part] | None = None
-    images: list[str | Part] | None = None  # Ollama's are strings, and OpenRouter's parts
+    content: str | list[ContentPart] | None = None
+    images: list[str | ContentPart] | None = None  # Ollama's are strings, and OpenRouter's parts
     refusal: str | None = None
     name: str | None = None
     reasoning_content: str | None = None
@@ -77,7 +77,7 @@ class ChatMessage(Struct):
         if calls and role != "assistant":
             raise RequestError("only an assistant's message can have `tool_calls`", "messages")
         parts = (
-            Part("image_base64", image_base64=image) if isinstance(image, str) else image
+            ContentPart("image_base64", image_base64=image) if isinstance(image, str) else image
             for image in self.images or ()
         )
         content, name = paragraphs(joined(list(parts), "messages"), self.words()), self.name

@@ -8,13 +8,13 @@ from candelabra.api.http.transport import Json
 from candelabra.api.jobs import Job, JobBuilder, prepare
 from candelabra.api.openai.completion_body import CompletionBody
 from candelabra.api.openai.fields import COMPLETIONS
-from candelabra.api.openai.reply import Reply
+from candelabra.api.openai.reply import OpenAIReply
 from candelabra.api.service import Service
 
 DEFAULT_MAX_TOKENS = 16  # OpenAI's. Null runs to the context's end.
 
 
-class CompletionReply(Reply):
+class CompletionReply(OpenAIReply):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
@@ -43,14 +43,14 @@ class CompletionReply(Reply):
         return alternatives
 
 
-def plan_completion(planner: JobBuilder, fields: Json) -> tuple[CompletionBody, Job]:
+def build_completion_job(builder: JobBuilder, fields: Json) -> tuple[CompletionBody, Job]:
     body = COMPLETIONS.read(fields)
     if "max_tokens" not in fields and body.n_predict is None and body.token_limit() is None:
         body.max_tokens = DEFAULT_MAX_TOKENS
-    return body, planner.raw(body.sources(), body.add_special_tokens is not False, body.options())
+    return body, builder.raw(body.sources(), body.add_special_tokens is not False, body.options())
 
 
 async def completions(service: Service, request: Request, fields: Json) -> Response:
     """Continue a text or a list of tokens."""
-    body, job = await prepare(service, request, plan_completion, fields)
+    body, job = await prepare(service, request, build_completion_job, fields)
     return await CompletionReply(service, body, job).respond(request)

@@ -10,8 +10,8 @@ from starlette.responses import Response
 from candelabra.api.common.body import CommonBody
 from candelabra.api.http.transport import Json, JsonResponse, parse
 from candelabra.api.jobs import Job, JobBuilder, prepare
-from candelabra.api.openai.chat import chat_completions, plan_chat
-from candelabra.api.openai.completions import completions, plan_completion
+from candelabra.api.openai.chat import build_chat_job, chat_completions
+from candelabra.api.openai.completions import build_completion_job, completions
 from candelabra.api.openai.fields import CHAT
 from candelabra.api.prompt.prompts import check_tokens
 from candelabra.api.prompt.tokenizer import Detokenizer
@@ -34,12 +34,12 @@ async def invocations(service: Service, request: Request, fields: Json) -> Respo
 
 async def render_chat(service: Service, request: Request, fields: Json) -> Response:
     """The tokens and the sampling options of a chat request."""
-    return JsonResponse(rendered(service, *await prepare(service, request, plan_chat, fields))[0])
+    return JsonResponse(rendered(service, *await prepare(service, request, build_chat_job, fields))[0])
 
 
 async def render_completions(service: Service, request: Request, fields: Json) -> Response:
     """The tokens and the sampling options of each prompt of a completion request."""
-    return JsonResponse(rendered(service, *await prepare(service, request, plan_completion, fields)))
+    return JsonResponse(rendered(service, *await prepare(service, request, build_completion_job, fields)))
 
 
 def rendered(service: Service, body: CommonBody, job: Job) -> list[Json]:
@@ -62,17 +62,17 @@ def rendered(service: Service, body: CommonBody, job: Job) -> list[Json]:
 async def tokenize(service: Service, request: Request, fields: Json) -> Response:
     """The tokens of a `prompt`, or of `messages` under the chat template."""
 
-    def work(planner: JobBuilder, fields: Json) -> Json:
+    def work(builder: JobBuilder, fields: Json) -> Json:
         if "messages" in fields:
             chat = CHAT.read(fields)
-            tokens = planner.prompter.chat(chat.conversation(chat.messages)).tokens
+            tokens = builder.prompt_builder.chat(chat.conversation(chat.messages)).tokens
         else:
             raw = parse(fields, TokenizeBody)
-            tokens = planner.prompter.raw(raw.prompt, raw.add_special_tokens is not False).tokens
-        spell = planner.checkpoint.tokenizer.spelling
+            tokens = builder.prompt_builder.raw(raw.prompt, raw.add_special_tokens is not False).tokens
+        spell = builder.model_files.tokenizer.spelling
         return {
             "count": len(tokens),
-            "max_model_len": planner.capacity.max_model_len,
+            "max_model_len": builder.capacity.max_model_len,
             "tokens": tokens,
             "token_strs": list(map(spell, tokens)) if fields.get("return_token_strs") else None,
         }
@@ -83,16 +83,16 @@ async def tokenize(service: Service, request: Request, fields: Json) -> Response
 async def detokenize(service: Service, request: Request, fields: Json) -> Response:
     """The text of some tokens, special ones included."""
 
-    def work(planner: JobBuilder, fields: Json) -> str:
+    def work(builder: JobBuilder, fields: Json) -> str:
         tokens = parse(fields, DetokenizeBody).tokens
-        check_tokens(tokens, planner.capacity.vocab, "tokens")
-        return "".join(map(Detokenizer(planner.checkpoint.tokenizer, skip_special=False).feed, tokens))
+        check_tokens(tokens, builder.capacity.vocab, "tokens")
+        return "".join(map(Detokenizer(builder.model_files.tokenizer, skip_special=False).feed, tokens))
 
     return JsonResponse({"prompt": await prepare(service, request, work, fields)})
 
 
 async def tokenizer_info(service: Service, request: Request) -> Response:
     """The tokenizer's named special tokens, and the chat template."""
-    checkpoint, _ = service.ready()
-    template = checkpoint.template.source if checkpoint.template else None
-    return JsonResponse(checkpoint.special_tokens | {"chat_template": template})
+    model_files, _ = service.ready()
+    template = model_files.template.source if model_files.template else None
+    return JsonResponse(model_files.special_tokens | {"chat_template": template})

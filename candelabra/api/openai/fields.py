@@ -14,7 +14,7 @@ STREAM_OPTIONS = Table(StreamOptions, harmless=names("include_obfuscation"))
 
 # An image's size is the server's to choose, whatever `detail` says. One with only a `file_id` is refused.
 PART = Table(
-    chat_messages.Part,
+    chat_messages.ContentPart,
     harmless=names("annotations cache_control detail file_id logprobs prompt_cache_breakpoint uuid"),
     inner={"image_url": Table(chat_messages.ImageUrl, harmless=names("detail"))},
 )

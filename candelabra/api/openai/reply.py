@@ -10,7 +10,7 @@ from contextlib import aclosing
 from starlette.requests import Request
 from starlette.responses import Response
 
-from candelabra.api.generation import Delta, Usage, collect, run
+from candelabra.api.generation import Delta, TokenUsage, collect, run
 from candelabra.api.http.errors import openai_error, report
 from candelabra.api.http.transport import EventStream, Json, JsonResponse, event, while_connected
 from candelabra.api.jobs import Job
@@ -20,7 +20,7 @@ from candelabra.api.openai.completion_body import CompletionBody
 from candelabra.api.service import Service
 
 
-class Reply(ABC):
+class OpenAIReply(ABC):
     id_prefix: str
     whole_object: str
     chunk_object: str
@@ -29,7 +29,7 @@ class Reply(ABC):
     def __init__(self, service: Service, body: ChatFields | CompletionBody, job: Job) -> None:
         self.body, self.job = body, job
         self._deltas = run(job, service.engine)
-        self._usage = Usage(job)
+        self._usage = TokenUsage(job)
         self._head = {
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
             "object": self.chunk_object if body.stream else self.whole_object,

@@ -8,7 +8,7 @@ from candelabra.api.tools import function_tool
 from candelabra.errors import CandelabraError, RequestError
 
 
-class Abilities(Struct, frozen=True, kw_only=True):
+class TemplateAbilities(Struct, frozen=True, kw_only=True):
     """What a template shows, as opposed to dropping, moving or refusing it.
 
     With the defaults it shows only a user and an assistant who take turns.
@@ -27,7 +27,7 @@ class Abilities(Struct, frozen=True, kw_only=True):
     no_user: bool = False
 
 
-def probe(template: ChatTemplate, with_tools: bool) -> Abilities:
+def probe(template: ChatTemplate, with_tools: bool) -> TemplateAbilities:
     """Tools change what a template does with the messages, or select another template."""
     variables = {"tools": [function_tool("probe_tool", "A tool.", None, False).spec] if with_tools else None}
 
@@ -60,7 +60,7 @@ def probe(template: ChatTemplate, with_tools: bool) -> Abilities:
             f"the chat template in {template.origin} does not show the user's message, so the model would "
             "never see it: replace the file, or give another with --chat-template"
         )
-    return Abilities(
+    return TemplateAbilities(
         tools=shows(user, words="probe_tool"),
         calls=shows(user, calling("probe_one"), words="probe_one")
         + shows(user, calling("probe_one", "probe_two"), words="probe_one probe_two"),

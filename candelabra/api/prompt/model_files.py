@@ -21,13 +21,13 @@ class ModelFiles(Struct, frozen=True, kw_only=True):
     tokenizer: Tokenizer
     special_tokens: dict[str, str]
     template: ChatTemplate | None
-    fitter: TemplateAdapter | None  # for that template
+    adapter: TemplateAdapter | None  # for that template
     variables: Json  # its defaults
     defaults: ReplyDefaults
     vision: Vision
 
 
-def read_checkpoint(folder: Path, settings: Settings, digest: str | None = None) -> ModelFiles:
+def read_model_files(folder: Path, settings: Settings, digest: str | None = None) -> ModelFiles:
     resolved = read_resolved(folder, digest)
     if resolved.tokenizer is None:
         raise CandelabraError(
@@ -43,7 +43,7 @@ def read_checkpoint(folder: Path, settings: Settings, digest: str | None = None)
         tokenizer=Tokenizer(resolved.tokenizer),
         special_tokens=resolved.special_tokens,
         template=template,
-        fitter=TemplateAdapter(template, settings.tool_format) if template else None,
+        adapter=TemplateAdapter(template, settings.tool_format) if template else None,
         variables=settings.chat_template_kwargs,
         defaults=read_defaults(resolved.generation, resolved.stop_tokens, settings.generation_config),
         vision=Vision(processor, resolved.image_token, settings),

@@ -19,7 +19,7 @@ from candelabra.api.prompt.model_files import ModelFiles
 from candelabra.api.prompt.template import ChatTemplate
 from candelabra.api.prompt.template_adapter import TemplateAdapter
 from candelabra.api.prompt.tokenizer import STRETCH
-from candelabra.api.prompt.vision import Unread, as_parts
+from candelabra.api.prompt.vision import UndecodedImage, as_parts
 from candelabra.api.reply.parsing.reply import Start
 from candelabra.comm.messages import Capacity
 from candelabra.errors import RequestError
@@ -38,7 +38,7 @@ class Prompt(Struct, frozen=True, kw_only=True):
     may_think: bool = False  # the model is known to open its reasoning by itself
     budget: int | None = None  # for the reasoning
     marks: tuple[int, ...] = ()
-    images: list[Unread] = []
+    images: list[UndecodedImage] = []
 
 
 class Rendered(NamedTuple):
@@ -50,9 +50,9 @@ class Rendered(NamedTuple):
     urls: list[str]  # of the images, in the text's order
 
 
-class Prompter:
-    def __init__(self, checkpoint: ModelFiles, capacity: Capacity) -> None:
-        self._checkpoint, self._tokenizer, self._capacity = checkpoint, checkpoint.tokenizer, capacity
+class PromptBuilder:
+    def __init__(self, model_files: ModelFiles, capacity: Capacity) -> None:
+        self._model_files, self._tokenizer, self._capacity = model_files, model_files.tokenizer, capacity
 
     def raw(self, source: str | list[int], add_special_tokens: bool) -> Prompt:
         if isinstance(source, list):
@@ -61,10 +61,10 @@ class Prompter:
         return Prompt(tokens=self._tokenizer.encode(source, add_special_tokens).ids, text=source)
 
     def chat(self, conversation: Conversation) -> Prompt:
-        template, fitter = self._checkpoint.template, self._checkpoint.fitter
-        if template is None or fitter is None:
+        template, adapter = self._model_files.template, self._model_files.adapter
+        if template is None or adapter is None:
             raise RequestError("this model has no chat template: use /v1/completions", "messages")
-        text, messages, variables, urls = self._render(conversation, template, fitter)
+        text, messages, variables, urls = self._render(conversation, template, adapter)
 
         start = start_of_reply(text, conversation)
         may_think = (
@@ -76,7 +76,7 @@ class Prompter:
 
         tokens, token_at = self._tokenizer.encode_quoted(text)
         marks = {token_at(place) for place in branch_points(template, messages, variables, text)}
-        tokens, marks, images = self._checkpoint.vision.expand(tokens, marks, urls)
+        tokens, marks, images = self._model_files.vision.expand(tokens, marks, urls)
         return Prompt(
             tokens=tokens,
             images=images,
@@ -96,13 +96,13 @@ class Prompter:
         check_tokens(prompt.tokens, self._capacity.vocab, param)
 
     def _render(
-        self, conversation: Conversation, template: ChatTemplate, fitter: TemplateAdapter
+        self, conversation: Conversation, template: ChatTemplate, adapter: TemplateAdapter
     ) -> Rendered:
         """The first fitting of the conversation from which the template drops no text."""
         quote, thinking = self._tokenizer.quote, conversation.thinking
         continues = conversation.ending == "continue"
         asked = {"enable_thinking": thinking.enabled, "reasoning_effort": thinking.effort}
-        defaults = self._checkpoint.variables | {k: value for k, value in asked.items() if value is not None}
+        defaults = self._model_files.variables | {k: value for k, value in asked.items() if value is not None}
         overrides: Json = quote(conversation.variables)
 
         def variables(tools: list[Json]) -> Json:
@@ -114,9 +114,9 @@ class Prompter:
             return template.render(messages, variables(tools), conversation.ending == "reply")
 
         has_vision = self._capacity.image_tokens > 0
-        given, all_urls = self._checkpoint.vision.take_out(conversation.messages, has_vision=has_vision)
+        given, all_urls = self._model_files.vision.take_out(conversation.messages, has_vision=has_vision)
         specs = quote([tool.spec for tool in conversation.tools])
-        for fitted, tools in fitter.fittings(list(map(self._quoted, given)), specs, continues):
+        for fitted, tools in adapter.candidates(list(map(self._quoted, given)), specs, continues):
             messages, urls = as_parts(fitted, all_urls)
             text = render(messages, tools)
             self._check_size(text, "messages")

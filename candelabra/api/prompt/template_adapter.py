@@ -7,7 +7,7 @@ from itertools import groupby
 from msgspec.structs import replace
 
 from candelabra.api.http.transport import Json
-from candelabra.api.prompt.abilities import Abilities, probe
+from candelabra.api.prompt.abilities import TemplateAbilities, probe
 from candelabra.api.prompt.conversation import Message, join_parts, past_call
 from candelabra.api.prompt.mentions import hide, hide_mentions
 from candelabra.api.prompt.template import ChatTemplate
@@ -30,9 +30,9 @@ class TemplateAdapter:
         self.syntax = syntax_for(tool_format or "hermes", template.tool_source)
         self._plain, self._with_tools = probe(template, with_tools=False), probe(template, with_tools=True)
         if tool_format is None:  # a model whose own syntax is unknown is taught Hermes', in words
-            self._plain, self._with_tools = replace(self._plain, calls=0), Abilities()
+            self._plain, self._with_tools = replace(self._plain, calls=0), TemplateAbilities()
 
-    def fittings(
+    def candidates(
         self, messages: list[Message], tools: list[Json], last_continues: bool
     ) -> Iterator[tuple[list[Message], list[Json]]]:
         """Messages and tools to give the template. Each pair asks less of it than the one before.
@@ -44,11 +44,14 @@ class TemplateAdapter:
         guide = self._guide(tools) if tools else ""
         yield hide_mentions(self._fit(messages, guide, self._plain), last_continues), []
         yield (
-            [turn | {"content": hide(turn["content"])} for turn in self._fit(messages, guide, Abilities())],
+            [
+                turn | {"content": hide(turn["content"])}
+                for turn in self._fit(messages, guide, TemplateAbilities())
+            ],
             [],
         )
 
-    def _fit(self, messages: list[Message], guide: str, can: Abilities) -> list[Message]:
+    def _fit(self, messages: list[Message], guide: str, can: TemplateAbilities) -> list[Message]:
         count = next((i for i, message in enumerate(messages) if message["role"] != "system"), len(messages))
         system = paragraphs(*(message["content"] for message in messages[:count]), guide)
         turns = [self._turn(message, can) for message in results_in_order(messages[count:])]
@@ -74,7 +77,7 @@ class TemplateAdapter:
             example=self.syntax.write([past_call("", "tool_name", {"parameter": "value"})]),
         )
 
-    def _turn(self, message: Message, can: Abilities) -> Message:
+    def _turn(self, message: Message, can: TemplateAbilities) -> Message:
         if message["role"] == "tool":
             if not can.results:
                 return {"role": "user", "content": f"{RESULT}\n{message['content']}\n{END_RESULT}"}

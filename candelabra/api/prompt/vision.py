@@ -35,7 +35,7 @@ class ProcessorConfig(Struct):
     merge_size: Positive = 2
 
 
-class Unread(Struct, frozen=True):
+class UndecodedImage(Struct, frozen=True):
     """An image in a prompt. It is decoded only once the prompt is known to fit."""
 
     start: int
@@ -76,7 +76,7 @@ class Vision:
 
     def expand(
         self, tokens: list[int], marks: set[int], urls: list[str]
-    ) -> tuple[list[int], set[int], list[Unread]]:
+    ) -> tuple[list[int], set[int], list[UndecodedImage]]:
         """Repeat each image's placeholder for each of its tokens."""
         if not urls:
             return tokens, marks, []
@@ -93,10 +93,10 @@ class Vision:
         return (
             expanded + tokens[places[-1] + 1 :],
             {mark + added[bisect_left(places, mark)] for mark in marks},
-            list(map(Unread, starts, counts, urls)),
+            list(map(UndecodedImage, starts, counts, urls)),
         )
 
-    def read(self, image: Unread, owner: bytes) -> tuple[Image, Picture]:
+    def read(self, image: UndecodedImage, owner: bytes) -> tuple[Image, Picture]:
         picture = self._pictures.read(image.url, owner)
         return Image(image.start, picture.rows, picture.columns), picture
 

@@ -13,7 +13,7 @@ from candelabra.api.http import limits
 from candelabra.api.http.transport import Json
 from candelabra.api.prompt.conversation import CLOSE, OPEN
 from candelabra.api.prompt.tokenizer import Tokenizer
-from candelabra.api.reply.calls.syntax import Syntax
+from candelabra.api.reply.calls.syntax import CallSyntax
 from candelabra.api.tools import Tool, ToolChoice
 from candelabra.errors import RequestError
 
@@ -44,10 +44,10 @@ class Shape(Struct, frozen=True):
         return regex(self.value) if self.kind == "regex" else either(map(literal, self.value))
 
 
-class Calls(Struct, frozen=True):
+class AllowedCalls(Struct, frozen=True):
     """The calls that a reply may make."""
 
-    syntax: Syntax
+    syntax: CallSyntax
     tools: list[Tool]
     choice: ToolChoice
 
@@ -65,7 +65,7 @@ class Grammar(Struct, frozen=True):
 
 
 def build_grammar(
-    tokenizer: Tokenizer, lead: Lead, shape: Shape | None, calls: Calls | None
+    tokenizer: Tokenizer, lead: Lead, shape: Shape | None, calls: AllowedCalls | None
 ) -> Grammar | None:
     if shape is None and not (calls and calls.need_grammar):
         return None
@@ -83,7 +83,7 @@ def assemble(
     tokenizer: Tokenizer,
     lead: Lead,
     shape: Shape | None,
-    calls: Calls | None,
+    calls: AllowedCalls | None,
     schemas: dict[str, Json | None],
 ) -> Grammar:
     strict = bool(shape and shape.strict) or bool(calls and any(tool.strict for tool in calls.tools))
@@ -105,7 +105,7 @@ def assemble(
     return Grammar(text, frozenset(name for name, schema in schemas.items() if schema is not None))
 
 
-def enforceable(tool: Tool, calls: Calls, tokenizer: Tokenizer) -> Json | None:
+def enforceable(tool: Tool, calls: AllowedCalls, tokenizer: Tokenizer) -> Json | None:
     """A strict tool's schema must compile. Another's is used for a forced call, if it does."""
     if not tool.strict and calls.choice.mode != "required":
         return None
@@ -121,7 +121,7 @@ def enforceable(tool: Tool, calls: Calls, tokenizer: Tokenizer) -> Json | None:
     return schema
 
 
-def strict_parameters(parameters: Json, syntax: Syntax, what: str) -> Json:
+def strict_parameters(parameters: Json, syntax: CallSyntax, what: str) -> Json:
     if keyword := syntax.unenforced_keyword(parameters):
         raise RequestError(
             f"{what} cannot be enforced: this model's calls cannot be held to `{keyword}` "
@@ -134,7 +134,7 @@ def strict_parameters(parameters: Json, syntax: Syntax, what: str) -> Json:
     return schema | {"type": "object"} if "type" in schema else schema
 
 
-def text_then_calls(lark: Lark, syntax: Syntax, body: str) -> list[str]:
+def text_then_calls(lark: Lark, syntax: CallSyntax, body: str) -> list[str]:
     """Free text, in which nothing may pass for a call, and then perhaps calls."""
     banned = [f"({ANYTHING} {either(map(literal, syntax.openers))} {ANYTHING})"]
     if syntax.bare:

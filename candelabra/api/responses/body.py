@@ -3,7 +3,7 @@
 from candelabra.api.common.conversation_body import ConversationBody
 from candelabra.api.common.table import refuse
 from candelabra.api.http.transport import Json
-from candelabra.api.openai.chat_messages import Part, joined
+from candelabra.api.openai.chat_messages import ContentPart, joined
 from candelabra.api.prompt.conversation import Conversation, Message
 from candelabra.api.responses.items import Item
 from candelabra.api.responses.tools import ResponsesTool, ResponsesToolChoice, flatten, tool_choice
@@ -13,7 +13,7 @@ from candelabra.errors import RequestError
 
 class ResponsesBody(ConversationBody, kw_only=True):
     input: str | list[Item] = []
-    system: str | list[Part] | None = None
+    system: str | list[ContentPart] | None = None
     previous_response_id: str | None = None
     store: bool | None = None
     background: bool | None = None

@@ -19,7 +19,7 @@ TOOL = Table(
 )
 TOOL.inner["tools"] = TOOL
 
-OUTPUT = replace(PART, honoured=items.Output, inner=PART.inner | {"outcome": Table(items.Outcome)})
+OUTPUT = replace(PART, honoured=items.ToolOutput, inner=PART.inner | {"outcome": Table(items.ShellOutcome)})
 ITEM = Table(
     items.Item,
     harmless=names("""acknowledged_safety_checks async caller environment execution max_output_length

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from candelabra.api.common.seal import unseal
 from candelabra.api.http.transport import Json
-from candelabra.api.openai.chat_messages import Part, joined
+from candelabra.api.openai.chat_messages import ContentPart, joined
 from candelabra.api.prompt.conversation import Message, add_to_reply, image_text, past_call, refuse_content
 from candelabra.api.prompt.template_adapter import paragraphs
 from candelabra.api.responses.client_tools import as_written
@@ -19,18 +19,18 @@ OUTPUTS = {f"{caller}_call_output" for caller in CALLERS}
 ONE_ACTION = "computer_use_preview"  # the tool `computer` takes a list of its actions
 
 
-class Outcome(Struct):
+class ShellOutcome(Struct):
     type: Literal["exit", "timeout"]
     exit_code: int | None = None
 
 
-class Output(Part, omit_defaults=True):
+class ToolOutput(ContentPart, omit_defaults=True):
     """A part of a tool's output: text, an image, or what one shell command did."""
 
     type: str = ""
     stdout: str = ""
     stderr: str = ""
-    outcome: Outcome | None = None
+    outcome: ShellOutcome | None = None
 
     def as_text(self, param: str) -> str:
         if self.type == "computer_screenshot":
@@ -48,8 +48,8 @@ class Item(Struct, omit_defaults=True):
     id: str | None = None
     status: str | None = None
     role: Literal["system", "developer", "user", "assistant"] | None = None
-    content: str | list[Part] | None = None
-    summary: list[Part] | None = None
+    content: str | list[ContentPart] | None = None
+    summary: list[ContentPart] | None = None
     encrypted_content: str | None = None
     call_id: str | None = None
     name: str | None = None
@@ -59,7 +59,7 @@ class Item(Struct, omit_defaults=True):
     action: str | Json | None = None
     actions: list[Json] | None = None
     operation: Json | None = None
-    output: str | list[Output] | Output | None = None
+    output: str | list[ToolOutput] | ToolOutput | None = None
     tools: list[ResponsesTool] | None = None
 
     @property
@@ -107,7 +107,7 @@ class Item(Struct, omit_defaults=True):
         if self.type == "tool_search_output":
             found = (f"The tool {tool.name} is available." for tool, _ in flatten(self.tools or []))
             return paragraphs(*found) or "No tool was found."
-        parts = [self.output] if isinstance(self.output, Output) else self.output or ""
+        parts = [self.output] if isinstance(self.output, ToolOutput) else self.output or ""
         text = parts if isinstance(parts, str) else paragraphs(*(part.as_text("input") for part in parts))
         if self.status == "failed":
             return f"Error: {text}"

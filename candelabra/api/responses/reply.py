@@ -17,7 +17,7 @@ from candelabra.api.reply.parsing.call_gate import whole_arguments
 from candelabra.api.reply.parsing.pieces import Piece
 from candelabra.api.responses.client_tools import call_fields
 from candelabra.api.responses.tools import INPUT, Origin
-from candelabra.api.service import Engine
+from candelabra.api.service import EngineInterface
 
 PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
 STREAMS = {"reasoning": "reasoning_text", "text": "output_text"}
@@ -79,7 +79,7 @@ def call_item(origin: Origin, text: str) -> Json:
 
 
 class ResponsesReply(BlockReply):
-    def __init__(self, response: Json, origins: dict[str, Origin], job: Job, engine: Engine) -> None:
+    def __init__(self, response: Json, origins: dict[str, Origin], job: Job, engine: EngineInterface) -> None:
         self._halt: asyncio.Future[Exception] = asyncio.Future()
         super().__init__(job, run(job, engine, self._halt))
         self._response, self._origins = response, origins

@@ -14,7 +14,7 @@ from candelabra.api.jobs import Job, JobBuilder, prepare
 from candelabra.api.responses.body import ResponsesBody
 from candelabra.api.responses.fields import RESPONSES
 from candelabra.api.responses.reply import ResponsesReply, failed, new_response
-from candelabra.api.responses.store import Store
+from candelabra.api.responses.store import ResponseStore
 from candelabra.api.responses.tools import Origin, flatten
 from candelabra.api.service import Service
 from candelabra.errors import RequestError
@@ -22,14 +22,14 @@ from candelabra.errors import RequestError
 
 class Responses:
     def __init__(self, backlog: Backlog) -> None:
-        self._store = Store(backlog)
+        self._store = ResponseStore(backlog)
         self._background: set[asyncio.Task[None]] = set()  # the loop itself holds tasks only weakly
 
     async def create(self, service: Service, request: Request, fields: Json) -> Response:
         """Reply to a conversation, in OpenAI's Responses dialect."""
         response = new_response(fields, service.model_name(fields.get("model")))
         try:
-            body, origins, history, job = await prepare(service, request, self._plan, fields)
+            body, origins, history, job = await prepare(service, request, self._build_job, fields)
         except Overflow as overflow:
             if not fields.get("stream"):
                 raise
@@ -55,15 +55,15 @@ class Responses:
         self._store.cancel(request.path_params["id"], key_of(request))
         return await self.retrieve(service, request)
 
-    def _plan(
-        self, planner: JobBuilder, fields: Json
+    def _build_job(
+        self, builder: JobBuilder, fields: Json
     ) -> tuple[ResponsesBody, dict[str, Origin], bytes | None, Job]:
         body = RESPONSES.read(fields)
         previous = body.previous_response_id
-        items = self._store.history(previous, planner.owner) if previous else []
-        items += self._store.resolve(body.items(), planner.owner)
+        items = self._store.history(previous, builder.owner) if previous else []
+        items += self._store.resolve(body.items(), builder.owner)
         tools = flatten(body.tools or [])
-        job = planner.chat([body.conversation(items, [tool for tool, _ in tools])], body.options())
+        job = builder.chat([body.conversation(items, [tool for tool, _ in tools])], body.options())
         history = None if body.store is False else msgspec.json.encode(items)
         return body, {tool.name: origin for tool, origin in tools}, history, job
 

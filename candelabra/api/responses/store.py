@@ -24,13 +24,13 @@ MAX_RESPONSES = 16384
 MAX_BYTES = 256 << 20
 
 
-class Running(Struct):
+class RunningResponse(Struct):
     key: bytes
     owner: bytes
     reply: ResponsesReply
 
 
-class Stored(Struct):
+class StoredResponse(Struct):
     """As JSON, whose size is known. Each holds its whole history, so that older ones can go."""
 
     key: bytes
@@ -44,13 +44,13 @@ class Stored(Struct):
         return len(self.history) + len(self.response) + sum(map(len, self.output.values()))
 
 
-class Store:
+class ResponseStore:
     """Only the event loop changes it. `history` and `resolve` are safe in a thread."""
 
     def __init__(self, backlog: Backlog) -> None:
         self._backlog = backlog
-        self._running: dict[str, Running] = {}  # the queue's limit bounds these
-        self._responses: dict[str, Stored] = {}
+        self._running: dict[str, RunningResponse] = {}  # the queue's limit bounds these
+        self._responses: dict[str, StoredResponse] = {}
         self._items: dict[tuple[bytes, str], bytes] = {}  # by owner and id
         self._evictable: defaultdict[bytes, deque[str]] = defaultdict(deque)  # by key, oldest first
         self._sizes: Counter[bytes] = Counter()  # of those
@@ -59,7 +59,7 @@ class Store:
         response = reply.whole()
         if background:
             self._backlog.add(response["id"], key, len(history) + len(msgspec.json.encode(response)))
-        self._running[response["id"]] = Running(key, owner, reply)
+        self._running[response["id"]] = RunningResponse(key, owner, reply)
         reply.on_end = partial(self._keep, history)
 
     def get(self, response_id: str, key: bytes) -> bytes:
@@ -110,7 +110,7 @@ class Store:
         response_id = response["id"]
         running = self._running[response_id]
         output = {item["id"]: msgspec.json.encode(item) for item in response["output"]}
-        stored = Stored(running.key, running.owner, history, msgspec.json.encode(response), output)
+        stored = StoredResponse(running.key, running.owner, history, msgspec.json.encode(response), output)
         self._responses[response_id] = stored
         self._items |= {(stored.owner, item_id): item for item_id, item in output.items()}
         del self._running[response_id]  # only now, so that a thread finds it in one place or the other

@@ -16,7 +16,7 @@ log = logging.getLogger("candelabra")
 LINE_EVERY = 5  # seconds
 
 
-class Tracker:
+class StartupProgress:
     def __init__(self, ranks: int) -> None:
         self._began = [{"starting": time.monotonic()} for _ in range(ranks)]
         self._display = Bars(ranks) if sys.stderr.isatty() else Lines()

@@ -33,7 +33,7 @@ FIRST_NOTICE, NOTICE_EVERY = 5, 30  # seconds of waiting for a node
 ANSWER = 5  # seconds that a node gets where it may be gone
 
 
-class Keeper:
+class RankActor:
     """The actor. Its rank's secret key is made here, and never leaves the node."""
 
     def __init__(self) -> None:
@@ -68,8 +68,8 @@ class Cluster:
         # Ray shows an actor only its own GPU. Its traffic is not encrypted, so the API's keys stay here.
         self.settings = replace(settings, devices=(0,) * ranks, api_keys=())
 
-    def new_keeper(self, rank: int) -> Any:
-        actor: Any = ray.remote(Keeper)
+    def new_actor(self, rank: int) -> Any:
+        actor: Any = ray.remote(RankActor)
         return actor.options(
             num_cpus=self._bundle.get("CPU", 0),
             num_gpus=self._bundle.get("GPU", 0),
@@ -87,8 +87,8 @@ class Cluster:
 class RayRanks:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
-        self._keepers = [cluster.new_keeper(rank) for rank in range(len(cluster.settings.devices))]
-        self._vitals = [Vitals() for _ in self._keepers]
+        self._actors = [cluster.new_actor(rank) for rank in range(len(cluster.settings.devices))]
+        self._vitals = [Vitals() for _ in self._actors]
         self._following: list[asyncio.Task[None]] = []
 
     async def start(self, channel: MainEnd, on_wait: Callable[[int], None]) -> None:
@@ -96,8 +96,8 @@ class RayRanks:
         log.info("the ranks are on %s", ", ".join(hosts))
         address, server_key = channel.listen_on(_own_host(), keys)
         settings = msgspec.json.encode(self._cluster.settings)
-        for rank, keeper in enumerate(self._keepers):
-            started = keeper.start.remote(settings, rank, address, server_key)
+        for rank, actor in enumerate(self._actors):
+            started = actor.start.remote(settings, rank, address, server_key)
             self._following.append(asyncio.create_task(self._follow(rank, started)))
 
     def vitals(self) -> list[Vitals]:
@@ -111,15 +111,15 @@ class RayRanks:
             task.cancel()
         try:
             if self._following:  # so that the devices are free before new ranks measure them
-                stopping = [asyncio.ensure_future(keeper.stop.remote()) for keeper in self._keepers]
+                stopping = [asyncio.ensure_future(actor.stop.remote()) for actor in self._actors]
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(asyncio.gather(*stopping, return_exceptions=True), ANSWER)
         finally:
-            for keeper in self._keepers:
-                ray.kill(keeper)
+            for actor in self._actors:
+                ray.kill(actor)
 
     async def _place(self, on_wait: Callable[[int], None]) -> list[tuple[str, str]]:
-        answers = [asyncio.create_task(self._introduce(rank)) for rank in range(len(self._keepers))]
+        answers = [asyncio.create_task(self._introduce(rank)) for rank in range(len(self._actors))]
         everyone, patience = asyncio.gather(*answers), FIRST_NOTICE
         try:
             while True:
@@ -138,11 +138,11 @@ class RayRanks:
         """Its host and its public key."""
         with _blaming(rank):
             try:
-                host, key = await self._keepers[rank].introduce.remote()
+                host, key = await self._actors[rank].introduce.remote()
             except RayError:  # Ray sends actors to a lost node until it has noticed the loss
-                ray.kill(self._keepers[rank])
-                self._keepers[rank] = self._cluster.new_keeper(rank)
-                host, key = await self._keepers[rank].introduce.remote()
+                ray.kill(self._actors[rank])
+                self._actors[rank] = self._cluster.new_actor(rank)
+                host, key = await self._actors[rank].introduce.remote()
         return host, key
 
     async def _follow(self, rank: int, started: Any) -> None:
@@ -150,7 +150,7 @@ class RayRanks:
             with _blaming(rank):
                 await started
                 while True:
-                    self._vitals[rank] = await self._keepers[rank].vitals.remote()
+                    self._vitals[rank] = await self._actors[rank].vitals.remote()
                     await asyncio.sleep(TICK)
         except RankFailure as failure:
             self._vitals[rank] = Vitals(ended=failure.cause)

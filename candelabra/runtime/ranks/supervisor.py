@@ -9,15 +9,15 @@ from typing import NoReturn
 from candelabra.comm.channel import MainEnd
 from candelabra.comm.messages import Fault, Heartbeat, Ready, Step, StepResult
 from candelabra.runtime.ranks.launcher import Ranks
-from candelabra.runtime.ranks.progress import Tracker
-from candelabra.runtime.ranks.watchdog import TICK, RankFailure, Watch
+from candelabra.runtime.ranks.progress import StartupProgress
+from candelabra.runtime.ranks.watchdog import TICK, RankFailure, Watchdog
 
 log = logging.getLogger("candelabra")
 
 
 class Supervisor:
-    def __init__(self, ranks: Ranks, watch: Watch) -> None:
-        self._ranks, self._watch, self._count = ranks, watch, len(watch.heartbeats)
+    def __init__(self, ranks: Ranks, watchdog: Watchdog) -> None:
+        self._ranks, self._watchdog, self._count = ranks, watchdog, len(watchdog.heartbeats)
         self._channel = MainEnd(self._count)
 
     async def run(
@@ -25,9 +25,9 @@ class Supervisor:
     ) -> None:
         """Runs until a rank fails, and raises its cause."""
         await self._ranks.start(self._channel, self._on_wait)
-        self._watch.reset()
-        with contextlib.closing(Tracker(self._count)) as tracker:
-            jobs = self._listen(tracker, on_ready, on_result), self._look()
+        self._watchdog.reset()
+        with contextlib.closing(StartupProgress(self._count)) as progress:
+            jobs = self._listen(progress, on_ready, on_result), self._run_watchdog()
             tasks = [asyncio.create_task(job) for job in jobs]
             try:
                 await asyncio.gather(*tasks)
@@ -37,18 +37,18 @@ class Supervisor:
 
     def send(self, step: Step) -> None:
         self._channel.send(step)
-        self._watch.sent(step)
+        self._watchdog.sent(step)
 
     async def close(self) -> None:
         self._channel.close()
         await self._ranks.close()
 
     def _on_wait(self, rank: int) -> None:
-        self._watch.heartbeats[rank] = Heartbeat("waiting for a node", 0, 0, 0)
+        self._watchdog.heartbeats[rank] = Heartbeat("waiting for a node", 0, 0, 0)
 
     async def _listen(
         self,
-        tracker: Tracker,
+        progress: StartupProgress,
         on_ready: Callable[[list[Ready]], None],
         on_result: Callable[[StepResult], None],
     ) -> NoReturn:
@@ -56,21 +56,21 @@ class Supervisor:
         while True:
             rank, report = await self._channel.receive()
             if isinstance(report, StepResult):
-                self._watch.done()
+                self._watchdog.done()
                 on_result(report)
                 await asyncio.sleep(0)  # while results are waiting, `receive` lets nothing else run
             elif isinstance(report, Fault):
                 await self._blame(rank, report)
             elif isinstance(report, Heartbeat):
-                if self._watch.hear(rank, report) and rank not in ready:
-                    tracker.update(rank, report)
+                if self._watchdog.hear(rank, report) and rank not in ready:
+                    progress.update(rank, report)
             else:
                 ready[rank] = report
-                self._watch.hear(rank, report.heartbeat)
-                tracker.update(rank, report.heartbeat)
+                self._watchdog.hear(rank, report.heartbeat)
+                progress.update(rank, report.heartbeat)
                 if len(ready) == self._count:
-                    tracker.close()
-                    for line in tracker.timings():
+                    progress.close()
+                    for line in progress.timings():
                         log.info("%s", line)
                     self._ranks.on_ready()
                     on_ready([ready[rank] for rank in sorted(ready)])
@@ -80,10 +80,10 @@ class Supervisor:
         if fault.trace:
             log.debug("%s", fault.trace)
             await asyncio.sleep(2 * TICK * (self._count > 1))
-        self._watch.check_alive(self._ranks.vitals())
+        self._watchdog.check_alive(self._ranks.vitals())
         raise RankFailure(rank, fault.cause)
 
-    async def _look(self) -> NoReturn:
+    async def _run_watchdog(self) -> NoReturn:
         while True:
             await asyncio.sleep(TICK)
-            self._watch.tick(self._ranks.vitals())
+            self._watchdog.tick(self._ranks.vitals())

@@ -44,7 +44,7 @@ class Work(NamedTuple):
     logits: int
 
 
-class Sent(NamedTuple):
+class WatchedStep(NamedTuple):
     """A step in flight."""
 
     number: int
@@ -72,7 +72,7 @@ class Pace:
         return ANY_STEP + MARGIN * min(bounds) if self._known else FIRST_STEP * max(1, work.tokens / 4096)
 
 
-class Watch:
+class Watchdog:
     def __init__(self, ranks: int) -> None:
         self._ranks, self._pace = ranks, Pace()
         self._patience = 1  # doubles with each stall in a row, in case the machine has only become slow
@@ -84,7 +84,7 @@ class Watch:
         self.silence = [0.0] * self._ranks
         self._frozen, self._cpu = [0.0] * self._ranks, [0.0] * self._ranks
         self._connecting = self._stalled = self._waited = 0.0
-        self._steps: deque[Sent] = deque()
+        self._steps: deque[WatchedStep] = deque()
 
     def hear(self, rank: int, beat: Heartbeat) -> bool:
         """False if a later one has overtaken it, as they come on two sockets."""
@@ -108,7 +108,7 @@ class Watch:
         for chunk in step.image_chunks:
             size = TOWER_TOKENS * chunk.image.rows * chunk.image.columns * (chunk.pixels is not None)
             tokens, attention = tokens + size, attention + size * (1024 + size)
-        self._steps.append(Sent(step.number, text, Work(tokens, attention, text.logits), grammar))
+        self._steps.append(WatchedStep(step.number, text, Work(tokens, attention, text.logits), grammar))
 
     def done(self) -> None:
         # MARGIN times the addition is the tick that the count may be short by.

@@ -1,7 +1,7 @@
 """Tell from a chat template how its model writes calls."""
 
 from candelabra.api.reply.calls.json_calls import Granite, Hermes, Llama, Mistral
-from candelabra.api.reply.calls.syntax import Syntax
+from candelabra.api.reply.calls.syntax import CallSyntax
 from candelabra.api.reply.calls.xml_calls import XmlCalls
 from candelabra.settings import ToolFormat
 
@@ -20,7 +20,7 @@ def recognise(template: str) -> ToolFormat | None:
     return next((name for name, signs in SIGNS.items() if all(sign in template for sign in signs)), None)
 
 
-def syntax_for(name: ToolFormat, template: str) -> Syntax:
+def syntax_for(name: ToolFormat, template: str) -> CallSyntax:
     syntaxes = {
         "qwen_xml": XmlCalls(),
         "hermes": Hermes(),

@@ -9,8 +9,8 @@ import msgspec
 from candelabra.api.grammar.lark import Lark, either, literal
 from candelabra.api.grammar.schemas import properties
 from candelabra.api.http.transport import Json
-from candelabra.api.reply.calls.syntax import CallSink, Syntax
-from candelabra.api.reply.parsing.reader import Emit, Reader, Wait
+from candelabra.api.reply.calls.syntax import CallSink, CallSyntax
+from candelabra.api.reply.parsing.reader import Emit, Parsing, Reader
 from candelabra.api.tools import NAME_LETTER
 
 NAME = re.compile(NAME_LETTER + "*")
@@ -21,32 +21,32 @@ ARGUMENT_KEYS = ("arguments", "parameters")
 CALL_KEYS = ("name", "type", "id", *ARGUMENT_KEYS)
 
 
-class JsonCalls(Syntax):
+class JsonCalls(CallSyntax):
     """Reads any of the forms, as models mix them up: an object, a list of them, or several in a row."""
 
     arguments_key = "arguments"
 
-    def read(self, reader: Reader, sink: CallSink) -> Wait[bool]:
-        yield from reader.skips(*self.openers)
-        yield from reader.span()
+    def read(self, reader: Reader, sink: CallSink) -> Parsing[bool]:
+        yield from reader.accept(*self.openers)
+        yield from reader.take_space()
         return (yield from self.read_body(reader, sink))
 
-    def read_body(self, reader: Reader, sink: CallSink) -> Wait[bool]:
-        listed = yield from reader.skips("[")
+    def read_body(self, reader: Reader, sink: CallSink) -> Parsing[bool]:
+        listed = yield from reader.accept("[")
         while True:
-            yield from reader.span()
+            yield from reader.take_space()
             if not (yield from read_object(reader, sink)):
                 return False
-            yield from reader.span()
-            yield from reader.skips(",", ";")
-            yield from reader.span()
-            if not (yield from reader.sees("{")):
+            yield from reader.take_space()
+            yield from reader.accept(",", ";")
+            yield from reader.take_space()
+            if not (yield from reader.looking_at("{")):
                 break
         if listed:
-            yield from reader.skips("]")
-            yield from reader.span()
-        yield from reader.skips("</tool_call>")
-        if reader.cut and reader.starved:
+            yield from reader.accept("]")
+            yield from reader.take_space()
+        yield from reader.accept("</tool_call>")
+        if reader.cut and reader.ran_out:
             reader.drop_rest()
         return True
 
@@ -110,14 +110,14 @@ class Mistral(Granite):
     def __init__(self, template: str) -> None:
         self._named, self._with_id = "[ARGS]" in template, "[CALL_ID]" in template
 
-    def read_body(self, reader: Reader, sink: CallSink) -> Wait[bool]:
-        if not (name := (yield from reader.span(NAME))):
+    def read_body(self, reader: Reader, sink: CallSink) -> Parsing[bool]:
+        if not (name := (yield from reader.take_run(NAME))):
             return (yield from super().read_body(reader, sink))
-        if (yield from reader.skips("[CALL_ID]")):
-            yield from reader.span(NAME)
-        if (yield from reader.skips("[ARGS]")):
-            yield from reader.span()
-        if not (yield from reader.sees("{")) or not sink.begin(name):
+        if (yield from reader.accept("[CALL_ID]")):
+            yield from reader.take_run(NAME)
+        if (yield from reader.accept("[ARGS]")):
+            yield from reader.take_space()
+        if not (yield from reader.looking_at("{")) or not sink.begin(name):
             return False
         sink.end((yield from copy_value(reader, sink.add)))
         return True
@@ -141,9 +141,9 @@ def arguments(lark: Lark, schema: Json | None) -> str:
     return lark.json({"type": "object"} | closed | (schema or {}))
 
 
-def read_object(reader: Reader, sink: CallSink) -> Wait[bool]:
+def read_object(reader: Reader, sink: CallSink) -> Parsing[bool]:
     """One call. Its arguments go out as they come if its name came first, and otherwise wait for the name."""
-    if not (yield from reader.skips("{")):
+    if not (yield from reader.accept("{")):
         return False
     name, given, whole = "", None, None
     keys: set[str] = set()
@@ -151,7 +151,7 @@ def read_object(reader: Reader, sink: CallSink) -> Wait[bool]:
         keys.add(key)
         if whole is None and sink.offered_only and key not in CALL_KEYS:
             return False
-        if key in ARGUMENT_KEYS and whole is None and name and (yield from reader.sees("{")):
+        if key in ARGUMENT_KEYS and whole is None and name and (yield from reader.looking_at("{")):
             if not sink.begin(name):
                 return False
             whole = yield from copy_value(reader, sink.add)
@@ -161,9 +161,9 @@ def read_object(reader: Reader, sink: CallSink) -> Wait[bool]:
             name = unquoted(value) or ""
         elif key in ARGUMENT_KEYS:  # some models write the object inside a string
             given = "{}" if value in ("null", '""', "[]") else unquoted(value) or value
-        yield from reader.span()
-        yield from reader.skips(",")
-    closed = yield from reader.skips("}")
+        yield from reader.take_space()
+        yield from reader.accept(",")
+    closed = yield from reader.accept("}")
     if whole is None:
         if (given is None and (sink.offered_only or not closed)) or not sink.begin(name):
             return False
@@ -175,17 +175,17 @@ def read_object(reader: Reader, sink: CallSink) -> Wait[bool]:
     return True
 
 
-def read_key(reader: Reader) -> Wait[str | None]:
-    yield from reader.span()
-    key = (yield from read_value(reader)) if (yield from reader.sees('"')) else None
-    yield from reader.span()
-    if key is None or not (yield from reader.skips(":")):
+def read_key(reader: Reader) -> Parsing[str | None]:
+    yield from reader.take_space()
+    key = (yield from read_value(reader)) if (yield from reader.looking_at('"')) else None
+    yield from reader.take_space()
+    if key is None or not (yield from reader.accept(":")):
         return None
-    yield from reader.span()
+    yield from reader.take_space()
     return unquoted(key)
 
 
-def read_value(reader: Reader) -> Wait[str | None]:
+def read_value(reader: Reader) -> Parsing[str | None]:
     parts: list[str] = []
     return "".join(parts) if (yield from copy_value(reader, parts.append)) else None
 
@@ -197,27 +197,27 @@ def unquoted(value: str) -> str | None:
         return None
 
 
-def copy_value(reader: Reader, emit: Emit) -> Wait[bool]:
+def copy_value(reader: Reader, emit: Emit) -> Parsing[bool]:
     """Pass on one JSON value, and say whether it ended. Only strings and brackets are followed."""
-    if not (yield from reader.sees('"', "{", "[")):
-        emit(scalar := (yield from reader.span(SCALAR)))
+    if not (yield from reader.looking_at('"', "{", "[")):
+        emit(scalar := (yield from reader.take_run(SCALAR)))
         return bool(scalar)
     depth = 0
-    while mark := (yield from reader.skips(*'"{[]}')):
+    while mark := (yield from reader.accept(*'"{[]}')):
         emit(mark)
         depth += (mark in "{[") - (mark in "]}")
         if mark == '"' and not (yield from copy_string(reader, emit)):
             return False
         if not depth:
             return True
-        yield from reader.copy(BETWEEN, emit)
+        yield from reader.copy_run(BETWEEN, emit)
     return False
 
 
-def copy_string(reader: Reader, emit: Emit) -> Wait[bool]:
+def copy_string(reader: Reader, emit: Emit) -> Parsing[bool]:
     """The rest of a string, with the escapes that the model forgot."""
     while True:
-        yield from reader.copy(IN_STRING, emit)
+        yield from reader.copy_run(IN_STRING, emit)
         mark = reader.take(1)
         if mark in ("", '"'):
             emit(mark)
@@ -225,4 +225,4 @@ def copy_string(reader: Reader, emit: Emit) -> Wait[bool]:
         if mark != "\\":
             emit(json.dumps(mark)[1:-1])
         elif (yield from reader.peek()):
-            emit("\\" + ((yield from reader.skips(*'"\\/bfnrtu')) or "\\"))
+            emit("\\" + ((yield from reader.accept(*'"\\/bfnrtu')) or "\\"))

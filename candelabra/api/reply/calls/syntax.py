@@ -5,8 +5,8 @@ from collections.abc import Collection
 
 from candelabra.api.grammar.lark import Lark
 from candelabra.api.http.transport import Json
-from candelabra.api.reply.parsing.pieces import Call, Piece
-from candelabra.api.reply.parsing.reader import Reader, Wait
+from candelabra.api.reply.parsing.pieces import ParsedCall, Piece
+from candelabra.api.reply.parsing.reader import Parsing, Reader
 
 
 class CallSink:
@@ -14,7 +14,7 @@ class CallSink:
         self,
         reader: Reader,
         pieces: list[Piece],
-        calls: list[Call],
+        calls: list[ParsedCall],
         schemas: dict[str, Json],
         enforced: Collection[str] = (),
         *,
@@ -29,7 +29,7 @@ class CallSink:
         """Start a call, unless this name cannot be one."""
         if not name or (self.offered_only and name not in self.schemas):
             return False
-        self.calls.append(Call(len(self.calls), name))
+        self.calls.append(ParsedCall(len(self.calls), name))
         self.add("")
         return True
 
@@ -45,14 +45,14 @@ class CallSink:
         return self._reader.since(self._claimed)
 
 
-class Syntax(ABC):
+class CallSyntax(ABC):
     openers: tuple[str, ...]  # what announces a call; the first is the proper one
     bare: tuple[str, ...] = ()  # how a call that is the whole answer may begin without one
     inner_tags: tuple[str, ...] = ()  # further markup that a tokenizer may call special
     announced = True  # whether the proper form has an opener
 
     @abstractmethod
-    def read(self, reader: Reader, sink: CallSink) -> Wait[bool]:
+    def read(self, reader: Reader, sink: CallSink) -> Parsing[bool]:
         """Read from an opener or a bare start. False if what is unclaimed then was no call after all."""
 
     @abstractmethod

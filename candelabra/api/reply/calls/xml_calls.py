@@ -19,8 +19,8 @@ from candelabra.api.grammar import schemas
 from candelabra.api.grammar.lark import Lark, either, literal
 from candelabra.api.grammar.references import follow
 from candelabra.api.http.transport import Json
-from candelabra.api.reply.calls.syntax import CallSink, Syntax
-from candelabra.api.reply.parsing.reader import Emit, Reader, Wait
+from candelabra.api.reply.calls.syntax import CallSink, CallSyntax
+from candelabra.api.reply.parsing.reader import Emit, Parsing, Reader
 from candelabra.api.tools import NAME_LETTER
 from candelabra.errors import RequestError
 
@@ -35,26 +35,26 @@ PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 INITIALS = schemas.WORDS | {"number": tuple("-0123456789"), "array": ("[",), "object": ("{",)}
 
 
-class XmlCalls(Syntax):
+class XmlCalls(CallSyntax):
     openers = (CALL,)
     inner_tags = (END_CALL,)
 
-    def read(self, reader: Reader, sink: CallSink) -> Wait[bool]:
-        yield from reader.skips(CALL)
-        yield from reader.span()
-        if not (yield from reader.skips(FUNCTION)):
+    def read(self, reader: Reader, sink: CallSink) -> Parsing[bool]:
+        yield from reader.accept(CALL)
+        yield from reader.take_space()
+        if not (yield from reader.accept(FUNCTION)):
             return False
-        name = yield from reader.span(NAME)
-        if not (yield from reader.skips(">")):
+        name = yield from reader.take_run(NAME)
+        if not (yield from reader.accept(">")):
             return False
-        yield from reader.span()
-        if not (yield from reader.sees(PARAMETER, END_FUNCTION, END_CALL)) or not sink.begin(name):
+        yield from reader.take_space()
+        if not (yield from reader.looking_at(PARAMETER, END_FUNCTION, END_CALL)) or not sink.begin(name):
             return False
         sink.end((yield from Arguments(reader, sink, name).read()))
         for closer in END_FUNCTION, END_CALL:
-            yield from reader.skips(closer)
-            yield from reader.span()
-        if reader.cut and reader.starved:
+            yield from reader.accept(closer)
+            yield from reader.take_space()
+        if reader.cut and reader.ran_out:
             reader.drop_rest()
         return True
 
@@ -141,20 +141,20 @@ class Arguments:
         self._known = schemas.properties(self._root)
         self._given: set[str] = set()
 
-    def read(self) -> Wait[bool]:
+    def read(self) -> Parsing[bool]:
         """Whether the call is whole. If not, the JSON stays open, so that no client runs half a call."""
         reader = self._reader
         self._emit("{")
-        while (yield from reader.skips(PARAMETER)):
-            key = yield from reader.span(KEY)
-            if not (yield from reader.skips(">")):
+        while (yield from reader.accept(PARAMETER)):
+            key = yield from reader.take_run(KEY)
+            if not (yield from reader.accept(">")):
                 return False
             self._emit(f"{', ' if self._given else ''}{quoted(key)}: ")
             self._given.add(key)
             if not (yield from self._value(self._schema(key))):
                 return False
-            yield from reader.span()
-        if not (yield from reader.sees(END_FUNCTION, END_CALL)):
+            yield from reader.take_space()
+        if not (yield from reader.looking_at(END_FUNCTION, END_CALL)):
             return False
         self._emit("}")
         return True
@@ -164,14 +164,14 @@ class Arguments:
             return schemas.parameter(key, self._root)
         return self._known.get(key, self._root.get("additionalProperties"))
 
-    def _value(self, schema: Any) -> Wait[bool]:
+    def _value(self, schema: Any) -> Parsing[bool]:
         reader, kinds = self._reader, schemas.kinds(schema, self._root)
         if self._enforced and schemas.spellings(schema, self._root) is None:
             kinds = set()  # the grammar had it written as JSON, even if it is a string
-        if not (yield from reader.skips("\n")) and not (yield from reader.peek()):
+        if not (yield from reader.accept("\n")) and not (yield from reader.peek()):
             return False
         initials = [word for kind in kinds for word in INITIALS.get(kind, ())]
-        if "string" in kinds and not (yield from reader.sees(*initials)):
+        if "string" in kinds and not (yield from reader.looking_at(*initials)):
             self._emit('"')
             if whole := (yield from self._text(lambda text: self._emit(quoted(text)[1:-1]))):
                 self._emit('"')
@@ -181,20 +181,22 @@ class Arguments:
             self._emit(typed("".join(parts), kinds))
         return whole
 
-    def _text(self, emit: Emit) -> Wait[bool]:
+    def _text(self, emit: Emit) -> Parsing[bool]:
         """A value's text. Models drop a newline or a closing tag, and a text may itself mention the tag."""
         reader, closers = self._reader, (END_VALUE,) if self._enforced else (END_VALUE, END_PARAMETER)
         unclosed = [f"\n{PARAMETER}{key}>" for key in self._known if key not in self._given]
         ends = closers if self._enforced else (*closers, f"\n{END_FUNCTION}\n{END_CALL}", *unclosed)
-        while (yield from reader.until(ends, emit)):
+        while (yield from reader.copy_until(ends, emit)):
             start = reader.mark()
-            if not (yield from reader.skips(*closers)):
+            if not (yield from reader.accept(*closers)):
                 return True
-            yield from reader.span()
-            reader.starved = False
-            if (yield from reader.sees(PARAMETER, END_FUNCTION, END_CALL)) or not (yield from reader.peek()):
+            yield from reader.take_space()
+            reader.ran_out = False
+            if (yield from reader.looking_at(PARAMETER, END_FUNCTION, END_CALL)) or not (
+                yield from reader.peek()
+            ):
                 return True
-            if reader.cut and reader.starved:
+            if reader.cut and reader.ran_out:
                 return True
             reader.put_back(start, reader.since(start).endswith("\n"))  # that may start the true closer
             emit(reader.since(start))

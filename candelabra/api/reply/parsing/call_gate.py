@@ -6,7 +6,7 @@ import jiter
 import msgspec
 
 from candelabra.api.http.transport import Json
-from candelabra.api.reply.parsing.pieces import Call, Piece
+from candelabra.api.reply.parsing.pieces import ParsedCall, Piece
 
 
 def whole_arguments(text: str) -> Json | None:
@@ -27,10 +27,10 @@ class CallGate:
 
     def __init__(self, eager: Collection[str], argument_types: Mapping[str, type]) -> None:
         self._eager, self._argument_types = eager, argument_types
-        self._call: Call | None = None  # the one that is being written
+        self._call: ParsedCall | None = None  # the one that is being written
         self._pieces: list[Piece] = []  # of that call
         self._passed = 0  # of those pieces
-        self.broken: Call | None = None  # once set, the reply must end
+        self.broken: ParsedCall | None = None  # once set, the reply must end
 
     def feed(self, pieces: list[Piece], last: bool) -> list[Piece]:
         passed: list[Piece] = []
@@ -48,7 +48,7 @@ class CallGate:
             self._passed = len(self._pieces)
         return passed
 
-    def _settle(self, call: Call) -> list[Piece]:
+    def _settle(self, call: ParsedCall) -> list[Piece]:
         """What is left to pass of a call that has ended."""
         arguments, held = "".join(piece.text for piece in self._pieces), self._pieces[self._passed :]
         self._call, self._pieces, self._passed = None, [], 0

@@ -10,7 +10,7 @@ from msgspec import Struct, field
 Kind = Literal["reasoning", "text", "call"]
 
 
-class Call(Struct):
+class ParsedCall(Struct):
     index: int
     name: str
     id: str = field(default_factory=lambda: secrets.token_hex(12))
@@ -22,7 +22,7 @@ class Piece(Struct, frozen=True):
 
     kind: Kind
     text: str
-    call: Call | None = None
+    call: ParsedCall | None = None
 
     @property
     def block(self) -> tuple[Kind, int | None]:

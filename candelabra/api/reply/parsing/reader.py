@@ -9,19 +9,21 @@ from collections.abc import Callable, Generator
 from typing import TypeVar
 
 T = TypeVar("T")
-Wait = Generator[None, None, T]
+Parsing = Generator[None, None, T]  # a step of a parser: it may wait for text, and then returns a T
 Emit = Callable[[str], None]
 
 SPACE = re.compile(r"\s*")
 
 
 class Reader:
+    """A cursor over a reply's text. Call the methods that return `Parsing` with `yield from`."""
+
     def __init__(self) -> None:
         self._text, self._at = "", 0
         self._taken: list[str] = []
         self.ended = False
-        self.cut = False  # it was a limit that ended the text, not the model
-        self.starved = False  # an answer would have needed text beyond the end
+        self.cut = False  # a token limit or a stop string ended the text, not the model
+        self.ran_out = False  # the text ended where the parser still needed more
 
     def add(self, text: str) -> None:
         self._text, self._at = self._text[self._at :] + text, 0
@@ -45,9 +47,11 @@ class Reader:
         self.take(len(self._text))
 
     def mark(self) -> int:
+        """The present place, for `since` and `put_back`."""
         return len(self._taken)
 
     def since(self, mark: int) -> str:
+        """All the text taken after the mark."""
         return "".join(self._taken[mark:])
 
     def take(self, count: int) -> str:
@@ -55,31 +59,32 @@ class Reader:
         self._at += len(taken)
         return taken
 
-    def peek(self) -> Wait[str]:
+    def peek(self) -> Parsing[str]:
         """The next character, or nothing at the end."""
         while self._at == len(self._text):
             if self.ended:
-                self.starved = True
+                self.ran_out = True
                 return ""
             yield
         return self._text[self._at]
 
-    def sees(self, *words: str) -> Wait[str]:
-        """The first of the words that comes next, or nothing."""
+    def looking_at(self, *words: str) -> Parsing[str]:
+        """The first of the words that comes next, without taking it. Empty if none does."""
         for word in words:
             while len(self._text) - self._at < len(word) and word.startswith(self._text[self._at :]):
                 if self.ended:
-                    self.starved = True
+                    self.ran_out = True
                     break
                 yield
             if self._text.startswith(word, self._at):
                 return word
         return ""
 
-    def skips(self, *words: str) -> Wait[str]:
-        return self.take(len((yield from self.sees(*words))))
+    def accept(self, *words: str) -> Parsing[str]:
+        """Take the first of the words that comes next, and return it. Empty if none does."""
+        return self.take(len((yield from self.looking_at(*words))))
 
-    def copy(self, run: re.Pattern[str], emit: Emit) -> Wait[None]:
+    def copy_run(self, run: re.Pattern[str], emit: Emit) -> Parsing[None]:
         """Pass on a run of characters. The pattern is one character class and a star."""
         while (yield from self.peek()):
             found = run.match(self._text, self._at)
@@ -87,17 +92,20 @@ class Reader:
                 return
             emit(self.take(len(found[0])))
 
-    def span(self, run: re.Pattern[str] = SPACE) -> Wait[str]:
+    def take_space(self) -> Parsing[str]:
+        return self.take_run(SPACE)
+
+    def take_run(self, run: re.Pattern[str]) -> Parsing[str]:
         parts: list[str] = []
-        yield from self.copy(run, parts.append)
+        yield from self.copy_run(run, parts.append)
         return "".join(parts)
 
-    def until(self, words: tuple[str, ...], emit: Emit) -> Wait[str]:
-        """Pass on all that precedes one of the words. Gives that word, unread, or nothing at the end."""
+    def copy_until(self, words: tuple[str, ...], emit: Emit) -> Parsing[str]:
+        """Pass on all that precedes one of the words. Returns that word, untaken; empty at the end."""
         initials = re.escape("".join(sorted({word[0] for word in words})))
         plain = re.compile(f"[^{initials}]*" if words else "(?s:.*)")
         while True:
-            yield from self.copy(plain, emit)
-            if (word := (yield from self.sees(*words))) or not (yield from self.peek()):
+            yield from self.copy_run(plain, emit)
+            if (word := (yield from self.looking_at(*words))) or not (yield from self.peek()):
                 return word
             emit(self.take(1))

@@ -7,9 +7,9 @@ from msgspec import Struct
 
 from candelabra.api.http.transport import Json
 from candelabra.api.prompt.conversation import CLOSE, OPEN
-from candelabra.api.reply.calls.syntax import CallSink, Syntax
-from candelabra.api.reply.parsing.pieces import Call, Kind, Piece, blocks
-from candelabra.api.reply.parsing.reader import Reader, Wait
+from candelabra.api.reply.calls.syntax import CallSink, CallSyntax
+from candelabra.api.reply.parsing.pieces import Kind, ParsedCall, Piece, blocks
+from candelabra.api.reply.parsing.reader import Parsing, Reader
 from candelabra.api.reply.stops import StopScanner
 
 NEWLINES = re.compile(r"\n*")
@@ -18,9 +18,9 @@ NEWLINES = re.compile(r"\n*")
 Start = Literal["reasoning", "undecided", "text"]
 
 
-class Rules(Struct, frozen=True, kw_only=True):
+class ParserRules(Struct, frozen=True, kw_only=True):
     start: Start = "undecided"
-    syntax: Syntax | None = None  # None: no tool may be called, so markup is only text
+    syntax: CallSyntax | None = None  # None: no tool may be called, so markup is only text
     schemas: dict[str, Json] = {}  # of each tool's arguments
     enforced: frozenset[str] = frozenset()  # the tools whose schema a grammar holds the model to
     constrained: bool = False  # a grammar waits after the reasoning, and no call may get around it
@@ -50,7 +50,7 @@ class Prose:
 
 
 class ReplyParser:
-    def __init__(self, rules: Rules) -> None:
+    def __init__(self, rules: ParserRules) -> None:
         self._rules = rules
         self._reader = Reader()
         self._pieces: list[Piece] = []
@@ -59,7 +59,7 @@ class ReplyParser:
         # A stop string is meant for the answer, unless it names the end of the reasoning.
         self._stops = StopScanner(string for string in rules.stop_strings if CLOSE in string)
         self.thinking = rules.start == "reasoning"
-        self.calls: list[Call] = []
+        self.calls: list[ParsedCall] = []
 
     @property
     def stop(self) -> str | None:
@@ -85,30 +85,32 @@ class ReplyParser:
         self._stops = StopScanner(self._rules.stop_strings)
         self._add(arrived, self._reader.ended, self._reader.cut)
 
-    def _reply(self) -> Wait[None]:
+    def _reply(self) -> Parsing[None]:
         reader = self._reader
         if self._rules.start == "undecided":  # only a tag at the very start opens reasoning
             start = reader.mark()
-            newlines = yield from reader.span(NEWLINES)
-            self.thinking = bool((yield from reader.skips(OPEN)))
+            newlines = yield from reader.take_run(NEWLINES)
+            self.thinking = bool((yield from reader.accept(OPEN)))
             if not self.thinking:
                 reader.put_back(start, len(newlines))
         if self.thinking:
-            yield from reader.span(NEWLINES)
+            yield from reader.take_run(NEWLINES)
             yield from self._think()
             self.thinking = False
-            yield from reader.span(NEWLINES)
+            yield from reader.take_run(NEWLINES)
         self._watch_all_stops()
         yield from self._answer()
 
-    def _think(self) -> Wait[None]:
+    def _think(self) -> Parsing[None]:
         syntax = None if self._rules.constrained else self._rules.syntax
         words = (CLOSE, *(syntax.openers if syntax else ()))
-        while (yield from self._reader.until(words, self._reasoning.add)):
-            if (yield from self._reader.skips(CLOSE)) or (syntax and (yield from self._last_thought(syntax))):
+        while (yield from self._reader.copy_until(words, self._reasoning.add)):
+            if (yield from self._reader.accept(CLOSE)) or (
+                syntax and (yield from self._last_thought(syntax))
+            ):
                 return
 
-    def _last_thought(self, syntax: Syntax) -> Wait[bool]:
+    def _last_thought(self, syntax: CallSyntax) -> Parsing[bool]:
         """Calls inside the reasoning count only if the reply ends with them: any other was merely weighed.
 
         Says whether the reasoning is over.
@@ -116,11 +118,11 @@ class ReplyParser:
         reader, start = self._reader, self._reader.mark()
         sink = CallSink(reader, [], [], self._rules.schemas, offered_only=True)
         clean = True
-        while clean and (yield from reader.sees(*syntax.openers)):
+        while clean and (yield from reader.looking_at(*syntax.openers)):
             clean = (yield from syntax.read(reader, sink)) or self._cut_short()
-            yield from reader.span()
-        if clean and (yield from reader.skips(CLOSE)):
-            yield from reader.span()
+            yield from reader.take_space()
+        if clean and (yield from reader.accept(CLOSE)):
+            yield from reader.take_space()
         ended = clean and not (yield from reader.peek())
         thought, closed, rest = reader.since(start).partition(CLOSE)
         if ended and (not closed or (sink.calls and sink.calls[-1].whole)):
@@ -131,40 +133,40 @@ class ReplyParser:
         reader.put_back(start, len(rest))
         return bool(closed)
 
-    def _answer(self) -> Wait[None]:
+    def _answer(self) -> Parsing[None]:
         reader, syntax = self._reader, self._rules.syntax
         if syntax and syntax.bare:
-            space = yield from reader.span()
-            bare = yield from reader.sees(*syntax.bare)
+            space = yield from reader.take_space()
+            bare = yield from reader.looking_at(*syntax.bare)
             if bare:
                 yield from self._call(syntax, space, bare=True)
             else:
                 self._text.add(space)
         if syntax and self._rules.shaped and not self.calls and not (yield from self._opens_call(syntax)):
             syntax = None
-        while (yield from reader.until(syntax.openers if syntax else (), self._text.add)) and syntax:
+        while (yield from reader.copy_until(syntax.openers if syntax else (), self._text.add)) and syntax:
             yield from self._call(syntax, "", bare=False)
         if not self.calls:
             self._text.flush()
 
-    def _opens_call(self, syntax: Syntax) -> Wait[bool]:
+    def _opens_call(self, syntax: CallSyntax) -> Parsing[bool]:
         start = self._reader.mark()
-        space = yield from self._reader.span()
-        opens = bool((yield from self._reader.sees(*syntax.openers)))
+        space = yield from self._reader.take_space()
+        opens = bool((yield from self._reader.looking_at(*syntax.openers)))
         self._reader.put_back(start, len(space))
         return opens
 
-    def _call(self, syntax: Syntax, before: str, bare: bool) -> Wait[None]:
+    def _call(self, syntax: CallSyntax, before: str, bare: bool) -> Parsing[None]:
         reader, rules, earlier = self._reader, self._rules, len(self.calls)
         sink = CallSink(reader, self._pieces, self.calls, rules.schemas, rules.enforced, offered_only=bare)
-        reader.starved = False
+        reader.ran_out = False
         if (yield from syntax.read(reader, sink)):
-            yield from reader.span()
+            yield from reader.take_space()
         elif bare or not self._cut_short():
             self._text.add((before if len(self.calls) == earlier else "") + sink.unclaimed())
 
     def _cut_short(self) -> bool:
         """Whether it was a limit that kept markup from becoming a call. Its stump is then dropped."""
-        if stump := self._reader.cut and self._reader.starved:
+        if stump := self._reader.cut and self._reader.ran_out:
             self._reader.drop_rest()
         return stump
