@@ -14,7 +14,7 @@ from candelabra.limits import USUAL_DRAFTS
 from candelabra.runtime.metrics import Metrics, Timing
 from candelabra.runtime.ranks.launcher import Ranks
 from candelabra.runtime.ranks.supervisor import Supervisor
-from candelabra.runtime.ranks.watchdog import RankFailure, Watch
+from candelabra.runtime.ranks.watchdog import RankFailure, Watchdog
 from candelabra.runtime.ranks.weight_pin import WeightPin
 from candelabra.runtime.request import Output, Request
 from candelabra.runtime.scheduling.scheduler import Scheduler
@@ -49,7 +49,7 @@ class Engine:
         self.restarts: list[Restart] = []
         self.metrics = Metrics(settings.name)
         self._settings, self._down_since = settings, 0.0
-        self._watch = Watch(len(settings.devices))
+        self._watch = Watchdog(len(settings.devices))
         self._weight_pin = WeightPin()
         self._open: dict[Sequence, tuple[asyncio.Queue[Output], Timing]] = {}
 
