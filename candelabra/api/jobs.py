@@ -12,10 +12,10 @@ from starlette.requests import Request as HttpRequest
 from candelabra.api.http import limits
 from candelabra.api.http.owner import owner_of
 from candelabra.api.http.transport import Json
-from candelabra.api.prompt.conversation import CLOSE, Conversation
+from candelabra.api.prompt.conversation import Conversation
 from candelabra.api.prompt.prompts import Prompt, PromptBuilder, check_tokens
 from candelabra.api.prompt.tokenizer import Tokenizer
-from candelabra.api.reply.grammar_builder import AllowedCalls, Grammar, Lead, Shape, build_grammar
+from candelabra.api.reply.grammar_builder import AllowedCalls, Grammar, GrammarBuilder, Lead, Shape
 from candelabra.api.reply.parsing.reply import ParserRules
 from candelabra.api.reply.sampling import SamplingOptions, choice_seed, for_kernels
 from candelabra.api.service import Service
@@ -62,12 +62,16 @@ class JobBuilder:
         self.model_files, self.capacity = service.ready()
         self.prompt_builder = PromptBuilder(self.model_files, self.capacity)
         self._tokenizer = self.model_files.tokenizer
-        self._tokens = self._grammars = self._image_tokens = 0  # the sizes of the choices so far
+        self._format = self.model_files.reply_format
+        self._grammar_builder = GrammarBuilder(self._format, self._tokenizer.added_token)
+        self._reasoning_end = self._tokenizer.added_token(self._format.reasoning.close)
+        # Totals over the choices so far, which have limits.
+        self._prompt_tokens = self._grammar_characters = self._image_tokens = 0
 
     def raw(self, sources: list[str | list[int]], add_special_tokens: bool, options: Options) -> Job:
         self.check(options, len(sources))
         options = self._with_defaults(options)
-        grammar = build_grammar(self._tokenizer, "nothing", options.shape, None)
+        grammar = self._grammar_builder.build("nothing", options.shape, None)
         prompts = (self.prompt_builder.raw(source, add_special_tokens) for source in sources)
         choices = [choice for prompt in prompts for choice in self._choices(prompt, options, grammar, None)]
         return Job(choices, options, self._tokenizer)
@@ -76,20 +80,21 @@ class JobBuilder:
         """The conversations differ only in their messages."""
         self.check(options, len(conversations))
         options = self._with_defaults(options)
-        first, adapter = conversations[0], self.model_files.adapter
+        first = conversations[0]
         tools = first.callable_tools()
-        calls = AllowedCalls(adapter.syntax, tools, first.tool_choice) if tools and adapter else None
-        if first.tools and not tools and adapter:
-            options = self._without(adapter.syntax.openers[0], options)
-        grammar_for = cache(lambda lead: build_grammar(self._tokenizer, lead, options.shape, calls))
+        calls = AllowedCalls(tools, first.tool_choice) if tools else None
+        if first.tools and not tools:
+            options = self._bar_calls(options)
+        grammar_for = cache(lambda lead: self._grammar_builder.build(lead, options.shape, calls))
         choices = []
         for conversation in conversations:
             prompt = self.prompt_builder.chat(conversation)
-            grammar = grammar_for(lead := self._lead(prompt))
+            lead = self._lead(prompt)
+            grammar = grammar_for(lead)
             rules = ParserRules(
-                # Where a grammar leaves no room for reasoning, a <think> at the start is part of the answer.
+                format=self._format,
+                # Where a grammar leaves no room for reasoning, an opening tag is part of the answer.
                 start="text" if grammar and lead == "nothing" else prompt.start or "text",
-                syntax=calls.syntax if calls else None,
                 schemas={tool.name: tool.parameters for tool in tools},
                 enforced=grammar.enforced if grammar else frozenset(),
                 constrained=grammar is not None,
@@ -124,26 +129,26 @@ class JobBuilder:
             return bias, tuple(words)
         return barred, tuple(word for word in words if len(word) > 1)
 
-    def _without(self, opener: str, options: Options) -> Options:
+    def _bar_calls(self, options: Options) -> Options:
         """Tools that may not be called stay in the prompt, for the cache. Their opener is barred instead."""
-        token = self._tokenizer.added_token(opener)
+        token = self._tokenizer.added_token(self._format.calls.openers[0])
         if token is None or token >= self.capacity.vocab or len(options.logit_bias) == MAX_LOGIT_BIAS:
             return options
         return replace(options, logit_bias=options.logit_bias | {token: -100.0})
 
     def _lead(self, prompt: Prompt) -> Lead:
-        if prompt.start == "reasoning":  # the ranks wait for its end themselves, if that is one token
-            return "reasoning" if self._tokenizer.added_token(CLOSE) is None else "gap"
+        if prompt.start == "reasoning":  # if one token ends it, the ranks start the grammar only after that
+            return "reasoning" if self._reasoning_end is None else "gap"
         return "optional reasoning" if prompt.may_think else "nothing"
 
     def _choices(
         self, prompt: Prompt, options: Options, grammar: Grammar | None, rules: ParserRules | None
     ) -> list[Choice]:
         self.prompt_builder.check(prompt)
-        self._tokens += options.n * len(prompt.tokens)
-        self._grammars += options.n * len(grammar.text) if grammar else 0
-        limits.TOKENS.check(self._tokens, "n")
-        limits.GRAMMARS.check(self._grammars, "n")
+        self._prompt_tokens += options.n * len(prompt.tokens)
+        self._grammar_characters += options.n * len(grammar.text) if grammar else 0
+        limits.TOKENS.check(self._prompt_tokens, "n")
+        limits.GRAMMARS.check(self._grammar_characters, "n")
         self._image_tokens += sum(image.tokens for image in prompt.images)
         limits.IMAGE_TOKENS.check(self._image_tokens, "messages")
         model_files, vocab = self.model_files, self.capacity.vocab
@@ -159,7 +164,7 @@ class JobBuilder:
             constraint = Constraint(
                 grammar=grammar.text if grammar else None,
                 stop_tokens=tuple(sorted(stop_tokens)),
-                reasoning_end=self._tokenizer.added_token(CLOSE) if prompt.start == "reasoning" else None,
+                reasoning_end=self._reasoning_end if prompt.start == "reasoning" else None,
                 reasoning_budget=budget,
                 bad_words=bad_words,
             )

@@ -10,6 +10,7 @@ from candelabra.api.http import access
 from candelabra.api.prompt import template
 from candelabra.api.prompt.template import ChatTemplate
 from candelabra.api.prompt.template_adapter import TemplateAdapter
+from candelabra.api.reply.format import choose_format
 from candelabra.api.service import Service
 from candelabra.errors import CandelabraError, RequestError
 from candelabra.settings import Settings
@@ -146,4 +147,4 @@ def test_a_template_reaches_nothing_and_builds_nothing_huge(source):
 def test_a_template_that_never_ends_is_stopped_at_the_start(source, monkeypatch):
     monkeypatch.setattr(template, "RENDER_SECONDS", 0.02)
     with pytest.raises(CandelabraError, match="was stopped"):
-        TemplateAdapter(ChatTemplate(source, "a test", {}), None)
+        TemplateAdapter(ChatTemplate(source, "a test", {}), choose_format(source, None))

@@ -118,7 +118,7 @@ def test_settings_override_the_files(read):
     checkpoint = read(files, generation_config=overrides, chat_template=RIGHT, tool_format="granite")
     assert (checkpoint.defaults.sampling, checkpoint.defaults.cap) == (Sampling(temperature=0.5, top_k=20), 7)
     assert checkpoint.template.render([], {}, True) == "right"
-    assert checkpoint.adapter.syntax.openers[0] == "<|tool_call|>"
+    assert checkpoint.reply_format.calls.openers[0] == "<|tool_call|>"
     for bad in {"top_p": 2}, {"num_beams": 4}, {"eos_token_id": None}:
         with pytest.raises(CandelabraError, match=f"--override-generation-config.*{next(iter(bad))}"):
             read({}, generation_config=bad)

@@ -10,7 +10,8 @@ from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 from candelabra.api.reply.calls.choose import syntax_for
-from candelabra.api.reply.grammar_builder import AllowedCalls, Shape, build_grammar
+from candelabra.api.reply.format import choose_format
+from candelabra.api.reply.grammar_builder import AllowedCalls, GrammarBuilder, Shape
 from candelabra.api.tools import ToolChoice, function_tool
 from candelabra.errors import RequestError
 from testkit.small_models.trained_conversations import assistant, call, result, tool
@@ -81,8 +82,9 @@ def test_a_damaged_call_under_a_damaged_schema(running_agent, name):
             schema = msgspec.json.decode(json.dumps(found), type=dict)
         text, rules = damaged_bytes(written, rng).decode(errors="replace"), {"schemas": {"f": schema}}
         with suppress(RequestError):
-            calls = AllowedCalls(syntax, [function_tool("f", "", schema, True)], ToolChoice())
-            grammar = build_grammar(running_agent.tokenizer, "nothing", Shape("schema", schema, ""), calls)
+            calls = AllowedCalls([function_tool("f", "", schema, True)], ToolChoice())
+            builder = GrammarBuilder(choose_format("", name), running_agent.tokenizer.added_token)
+            grammar = builder.build("nothing", Shape("schema", schema, ""), calls)
             rules["enforced"], built = grammar.enforced, built + 1
         assert parse(name, cut(text, rng), **rules) == parse(name, [text], **rules), text
     assert 10 < built < 110

@@ -11,7 +11,8 @@ from llguidance import LLMatcher, LLTokenizer
 from candelabra.api.prompt.conversation import past_call
 from candelabra.api.prompt.tokenizer import Tokenizer
 from candelabra.api.reply.calls.choose import syntax_for
-from candelabra.api.reply.grammar_builder import AllowedCalls, Shape, build_grammar
+from candelabra.api.reply.format import choose_format
+from candelabra.api.reply.grammar_builder import AllowedCalls, GrammarBuilder, Shape
 from candelabra.api.tools import ToolChoice, function_tool
 from testkit.small_models.folders import agent_tokenizer
 from testkit.small_models.small import write_tokenizer
@@ -228,8 +229,10 @@ def wander(tokenizer, vocabulary, grammar, rng):
     ("name", "template"), [(name, "") for name in FORMATS] + [("mistral", "[CALL_ID][ARGS]")]
 )
 def test_whatever_a_grammar_allows_is_read_as_valid_calls(letters, name, template):
-    syntax, tools = syntax_for(name, template), [function_tool("f", "", SCHEMA, True)]
-    grammar = build_grammar(letters[0], "nothing", None, AllowedCalls(syntax, tools, ToolChoice("required")))
+    calls = AllowedCalls([function_tool("f", "", SCHEMA, True)], ToolChoice("required"))
+    grammar = GrammarBuilder(choose_format(template, name), letters[0].added_token).build(
+        "nothing", None, calls
+    )
     for seed in range(12):
         text = wander(*letters, grammar.text, random.Random(seed))
         calls = parse(name, [text], schemas={"f": SCHEMA}, enforced=grammar.enforced)
@@ -242,11 +245,11 @@ def test_whatever_a_grammar_allows_is_read_as_valid_calls(letters, name, templat
 @pytest.mark.parametrize("name", FORMATS)
 def test_strict_calls_in_each_syntax_after_any_kind_of_reasoning(letters, name):
     (tokenizer, vocabulary), syntax = letters, syntax_for(name, "")
-    calls = AllowedCalls(syntax, [function_tool("f", "", KM, True)], ToolChoice())
+    calls = AllowedCalls([function_tool("f", "", KM, True)], ToolChoice())
     good, bad = (syntax.write([past_call("", "f", {"km": km})]) for km in (1, "x"))
     leads = {"gap": "\n\n", "reasoning": "Hm.</think>\n\n", "optional reasoning": "<think>Hm.</think>\n"}
     for lead, before in [("nothing", ""), ("optional reasoning", ""), *leads.items()]:
-        grammar = build_grammar(tokenizer, lead, None, calls).text
+        grammar = GrammarBuilder(choose_format("", name), tokenizer.added_token).build(lead, None, calls).text
         verdicts = [
             accepts(vocabulary, grammar, tokenizer.encode(before + t, False).ids) for t in (good, "No.", bad)
         ]
@@ -254,6 +257,7 @@ def test_strict_calls_in_each_syntax_after_any_kind_of_reasoning(letters, name):
 
 
 def test_reasoning_whose_end_is_no_token_is_part_of_the_grammar(server, vocabulary):
-    grammar = build_grammar(server.tokenizer, "reasoning", Shape("choice", ["yes"], ""), None).text
+    builder = GrammarBuilder(choose_format("", None), server.tokenizer.added_token)
+    grammar = builder.build("reasoning", Shape("choice", ["yes"], ""), None).text
     verdicts = [accepts(vocabulary, grammar, server.tokens(text)) for text in ("Hm.\n</think>\n\nyes", "yes")]
     assert verdicts == [True, False]

@@ -11,6 +11,7 @@ from transformers import PreTrainedTokenizerFast
 
 from candelabra.api.prompt.template import ChatTemplate
 from candelabra.api.prompt.template_adapter import TemplateAdapter
+from candelabra.api.reply.format import choose_format
 from candelabra.errors import CandelabraError
 from testkit.server.process import serve
 from testkit.small_models import small
@@ -35,7 +36,9 @@ class Bench:
     def use(self, source):
         template = ChatTemplate(source, "a test", {"bos_token": "<s>", "eos_token": "</s>"})
         checkpoint, capacity = self.server.service.ready()
-        changed = replace(checkpoint, template=template, adapter=TemplateAdapter(template, None))
+        reply_format = choose_format(source, None)
+        adapter = TemplateAdapter(template, reply_format)
+        changed = replace(checkpoint, template=template, adapter=adapter, reply_format=reply_format)
         self.server.service.ready = lambda: (changed, capacity)
 
     def prompt(self, way, *conversation, **options):
@@ -302,7 +305,7 @@ def test_the_reasoning_in_a_prefill_is_not_old(bench):
 )
 def test_a_template_that_shows_no_message_is_refused(source, tool_source):
     with pytest.raises(CandelabraError, match="in some/file does not show the user's message"):
-        TemplateAdapter(ChatTemplate(source, "some/file", {}, tool_source), None)
+        TemplateAdapter(ChatTemplate(source, "some/file", {}, tool_source), choose_format(source, None))
 
 
 def test_a_template_that_needs_a_variable_is_not_taken_for_one_that_shows_nothing(bench, way):

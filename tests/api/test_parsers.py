@@ -8,6 +8,7 @@ import pytest
 
 from candelabra.api.prompt.conversation import past_call
 from candelabra.api.reply.calls.choose import recognise, syntax_for
+from candelabra.api.reply.format import choose_format
 from candelabra.api.reply.parsing.pieces import blocks
 from candelabra.api.reply.parsing.reply import ParserRules, ReplyParser
 from tests.api.dialects import parsed, xml_call
@@ -20,7 +21,7 @@ FORMATS = ["qwen_xml", "hermes", "granite", "llama", "mistral"]
 
 def parse(name, parts, start="text", was_cut=False, schemas=SCHEMAS, **rules):
     """Each block as (kind or tool's name, text), and for a call whether it is whole."""
-    parser = ReplyParser(ParserRules(start=start, syntax=syntax_for(name, ""), schemas=schemas, **rules))
+    parser = ReplyParser(ParserRules(start=start, format=choose_format("", name), schemas=schemas, **rules))
     pieces = [piece for part in parts for piece in parser.feed(part)] + parser.feed("", True, was_cut)
     return [(b.call.name, b.text, b.call.whole) if b.call else (b.kind, b.text) for b in blocks(pieces)]
 
@@ -149,7 +150,7 @@ def test_any_output_reads_alike_in_any_cutting(name):
 def test_the_work_grows_linearly(name, head, repeated):
     def work(count):
         """Steps taken and characters held, which unlike seconds do not depend on the machine."""
-        parser = ReplyParser(ParserRules(start="reasoning", syntax=syntax_for(name, ""), schemas=SCHEMAS))
+        parser = ReplyParser(ParserRules(start="reasoning", format=choose_format("", name), schemas=SCHEMAS))
         total = [0]
         sys.setprofile(lambda *_: total.__setitem__(0, total[0] + 1))
         try:

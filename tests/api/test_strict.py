@@ -10,8 +10,8 @@ import pytest
 from llguidance import LLMatcher
 
 from candelabra.api.grammar.one_of import Overlaps
-from candelabra.api.reply.calls.choose import syntax_for
-from candelabra.api.reply.grammar_builder import AllowedCalls, Shape, build_grammar
+from candelabra.api.reply.format import choose_format
+from candelabra.api.reply.grammar_builder import AllowedCalls, GrammarBuilder, Shape
 from candelabra.api.tools import ToolChoice, function_tool
 from candelabra.errors import RequestError
 from tests.api import test_grammars
@@ -150,8 +150,9 @@ def test_a_bare_parameter_is_held_to_all_that_applies_to_it(agent, ask, allowed,
 
 @pytest.mark.parametrize(("name", "form"), [("llama", "{}"), ("granite", "[{}]")])
 def test_text_cannot_pass_for_a_call_without_an_opener(letters, name, form):
-    calls = AllowedCalls(syntax_for(name, ""), [function_tool("f", "", KM, True)], ToolChoice())
-    grammar = build_grammar(letters[0], "nothing", None, calls).text
+    calls = AllowedCalls([function_tool("f", "", KM, True)], ToolChoice())
+    builder = GrammarBuilder(choose_format("", name), letters[0].added_token)
+    grammar = builder.build("nothing", None, calls).text
 
     def is_allowed(text):
         return accepts(letters[1], grammar, [letters[0].encode(letter, False).ids[0] for letter in text])
@@ -244,10 +245,12 @@ def check_random_schemas(letters, name, seeds):
         schema = random_schema(rng, 2, name and "object") | {"$defs": {"part": random_schema(rng, 0)}}
         shape = None if name else Shape("schema", schema, "format", strict=True)
         calls = name and AllowedCalls(
-            syntax_for(name, ""), [function_tool("f", "", schema, True)], ToolChoice("required", None, False)
+            [function_tool("f", "", schema, True)], ToolChoice("required", None, False)
         )
         try:
-            grammar = build_grammar(letters[0], "nothing", shape, calls)
+            grammar = GrammarBuilder(choose_format("", name), letters[0].added_token).build(
+                "nothing", shape, calls
+            )
         except RequestError:
             continue
         validator = jsonschema.Draft202012Validator(schema, format_checker=jsonschema.FormatChecker())

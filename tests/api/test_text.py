@@ -8,9 +8,12 @@ import tokenizers
 from tokenizers import decoders, models, pre_tokenizers
 
 from candelabra.api.prompt.tokenizer import Detokenizer, Tokenizer
+from candelabra.api.reply.format import choose_format
 from candelabra.api.reply.parsing.reply import ParserRules, ReplyParser
 from candelabra.api.reply.stops import StopScanner
 from testkit.small_models.folders import GRANITE, SMOLLM, hub_folder
+
+FORMAT = choose_format("", None)
 
 
 def cut(text, rng):
@@ -54,7 +57,7 @@ def test_any_cutting_splits_reasoning_alike(thinking):
     for _ in range(3000):
         text = "".join(rng.choices(words, k=rng.randrange(9)))
         parser, parts = (
-            ReplyParser(ParserRules(start="reasoning" if thinking else "undecided")),
+            ReplyParser(ParserRules(format=FORMAT, start="reasoning" if thinking else "undecided")),
             cut(text, rng),
         )
         pieces = [
@@ -73,7 +76,7 @@ def test_in_any_cutting_a_stop_string_applies_to_the_answer_alone(thinking):
     for _ in range(1500):
         text, stop = "".join(rng.choices(words, k=rng.randrange(9))), rng.choice(["\n\n", "ab", "\na", "<"])
         parser = ReplyParser(
-            ParserRules(start="reasoning" if thinking else "undecided", stop_strings=(stop,))
+            ParserRules(format=FORMAT, start="reasoning" if thinking else "undecided", stop_strings=(stop,))
         )
         pieces, parts = [], cut(text, rng)
         for i, part in enumerate(parts, 1):
@@ -111,7 +114,7 @@ def sentencepiece(request, tmp_path):
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
     inner.decoder = decoders.Sequence(steps) if request.param == "fallback" else decoders.Metaspace()
     inner.enable_truncation(2)
-    return Tokenizer(inner.to_str())
+    return Tokenizer(inner.to_str(), never_special=FORMAT.reasoning)
 
 
 def test_sentencepiece_drops_only_the_first_space(sentencepiece):

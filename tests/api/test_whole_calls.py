@@ -8,6 +8,7 @@ import pytest
 
 from candelabra.api.prompt.conversation import past_call
 from candelabra.api.reply.calls.choose import syntax_for
+from candelabra.api.reply.format import choose_format
 from candelabra.api.reply.parsing.call_gate import CallGate
 from candelabra.api.reply.parsing.pieces import blocks
 from candelabra.api.reply.parsing.reply import ParserRules, ReplyParser
@@ -86,7 +87,9 @@ def test_in_every_syntax_and_wherever_the_text_ends(name, eager):
     syntax, rng, broken = syntax_for(name, ""), random.Random(0), 0
     written = syntax.write([past_call("", "write", ARGUMENTS)] * 2)
     for end in range(len(written) + 1):
-        parser = ReplyParser(ParserRules(syntax=syntax, schemas={"write": WRITE["function"]["parameters"]}))
+        parser = ReplyParser(
+            ParserRules(format=choose_format("", name), schemas={"write": WRITE["function"]["parameters"]})
+        )
         gate, parts, pieces = CallGate(eager, {}), cut(written[:end], rng), []
         for number, part in enumerate(parts, 1):
             last = number == len(parts)

@@ -10,6 +10,7 @@ from msgspec import Struct
 from candelabra.api.common.conversation_body import OutputConfig, ReasoningConfig, TextConfig, ThinkingConfig
 from candelabra.api.common.structured_output import NamedSchema, ResponseFormat, StructuredOutputs
 from candelabra.api.common.table import NoFields, Refused, Table, names
+from candelabra.api.reply.format import THINK_TAGS
 
 T = TypeVar("T", bound=Struct)
 
@@ -74,10 +75,10 @@ REFUSED: Refused = {
     "parse_tool_calls": (True,),
     "post_sampling_probs": (False,),
     "preserved_tokens": ([],),
-    "reasoning_budget_end_tag": ("</think>",),
-    "reasoning_budget_end_tags": (["</think>"],),
+    "reasoning_budget_end_tag": (THINK_TAGS.close,),
+    "reasoning_budget_end_tags": ([THINK_TAGS.close],),
     "reasoning_budget_message": ("",),
-    "reasoning_budget_start_tag": ("<think>",),
+    "reasoning_budget_start_tag": (THINK_TAGS.open,),
     "reasoning_format": ("auto", "deepseek"),
     "response_fields": ([],),
     "return_tokens": (False,),

@@ -67,14 +67,16 @@ def within_range(node: Any, key: str = "") -> Any:
 
 
 class Lark:
+    """A grammar that is being written. Each method that defines a rule returns the rule's name."""
+
     def __init__(self, added_token: Callable[[str], int | None], strict: bool) -> None:
-        self.added_token, self._strict = added_token, strict
+        self._added_token, self._strict = added_token, strict
         self._lines: list[str] = []
         self._size = 0
 
     def tag(self, text: str) -> str:
         """llguidance never matches an added token by its spelling, only by its id."""
-        token = self.added_token(text)
+        token = self._added_token(text)
         return literal(text) if token is None else f"<[{token}]>"
 
     def rule(self, body: str, options: str = "") -> str:

@@ -14,7 +14,6 @@ from candelabra.errors import RequestError
 Message = Json  # in the form that chat templates read
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
-OPEN, CLOSE = "<think>", "</think>"
 IMAGE = "\udbfe"  # in a message's text, an image is its URL between two of these, which no request can hold
 
 

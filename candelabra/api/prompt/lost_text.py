@@ -9,7 +9,8 @@ from collections.abc import Callable
 from typing import Any
 
 from candelabra.api.http.transport import Json
-from candelabra.api.prompt.conversation import CLOSE, OPEN, Message
+from candelabra.api.prompt.conversation import Message
+from candelabra.api.reply.format import ReasoningTags
 
 # Digits come through any filter unchanged, be it tojson, upper or trim.
 PREFIX = "73910462"
@@ -19,10 +20,10 @@ Render = Callable[[list[Message], list[Json]], str]
 
 
 def find_lost_text(
-    render: Render, messages: list[Message], tools: list[Json], last_continues: bool
+    render: Render, messages: list[Message], tools: list[Json], tags: ReasoningTags, last_continues: bool
 ) -> str | None:
-    """Words for the first text that `render` drops or cuts, if there is one."""
-    labels = Labels()
+    """A description of the first text that `render` drops or cuts, if there is one."""
+    labels = Labels(tags)
     copies = [labels.in_message(m, last_continues and m is messages[-1]) for m in messages]
     text = render(copies, list(map(labels.in_tool, tools)))
     shown = set(map(int, LABEL.findall(text)))
@@ -33,8 +34,11 @@ def find_lost_text(
 
 
 class Labels:
-    def __init__(self) -> None:
-        self.texts: list[tuple[str, str]] = []  # each after the words for its kind
+    """Makes the copy of a conversation in which each text stands between two numbers."""
+
+    def __init__(self, tags: ReasoningTags) -> None:
+        self._tags = tags
+        self.texts: list[tuple[str, str]] = []  # (what kind of text, the text)
 
     def in_message(self, message: Message, continues: bool) -> Message:
         """Reasoning may be dropped, unless it is in the message that the reply continues."""
@@ -69,9 +73,9 @@ class Labels:
 
     def _in_text(self, what: str, text: str, with_reasoning: bool) -> str:
         """Mentions of the tags are hidden by now, so those that are in view enclose reasoning."""
-        thought, closed, answer = text.rpartition(CLOSE)
+        thought, closed, answer = text.rpartition(self._tags.close)
         if with_reasoning:
-            before, opened, reasoning = thought.rpartition(OPEN)
+            before, opened, reasoning = thought.rpartition(self._tags.open)
             thought = before + opened + self._around(what, reasoning)
         return thought + closed + self._around(what, answer)
 

@@ -10,6 +10,7 @@ from candelabra.api.prompt.template import ChatTemplate
 from candelabra.api.prompt.template_adapter import TemplateAdapter
 from candelabra.api.prompt.tokenizer import Tokenizer
 from candelabra.api.prompt.vision import ProcessorConfig, Vision
+from candelabra.api.reply.format import ReplyFormat, choose_format
 from candelabra.api.reply.generation_config import ReplyDefaults, read_defaults
 from candelabra.errors import CandelabraError
 from candelabra.pretrained.cache import read_resolved
@@ -18,11 +19,14 @@ from candelabra.settings import Settings
 
 
 class ModelFiles(Struct, frozen=True, kw_only=True):
+    """A checkpoint's small files, read once at the start: all that turns requests into tokens and back."""
+
     tokenizer: Tokenizer
+    reply_format: ReplyFormat
     special_tokens: dict[str, str]
     template: ChatTemplate | None
     adapter: TemplateAdapter | None  # for that template
-    variables: Json  # its defaults
+    variables: Json  # the template's defaults
     defaults: ReplyDefaults
     vision: Vision
 
@@ -39,11 +43,13 @@ def read_model_files(folder: Path, settings: Settings, digest: str | None = None
     except msgspec.ValidationError as error:
         raise CandelabraError(f"{folder / 'preprocessor_config.json'} holds a bad value: {error}") from None
     template = choose_template(folder, resolved, settings)
+    reply_format = choose_format(template.tool_source if template else "", settings.tool_format)
     return ModelFiles(
-        tokenizer=Tokenizer(resolved.tokenizer),
+        tokenizer=Tokenizer(resolved.tokenizer, never_special=reply_format.reasoning),
+        reply_format=reply_format,
         special_tokens=resolved.special_tokens,
         template=template,
-        adapter=TemplateAdapter(template, settings.tool_format) if template else None,
+        adapter=TemplateAdapter(template, reply_format) if template else None,
         variables=settings.chat_template_kwargs,
         defaults=read_defaults(resolved.generation, resolved.stop_tokens, settings.generation_config),
         vision=Vision(processor, resolved.image_token, settings),

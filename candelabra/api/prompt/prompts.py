@@ -13,13 +13,14 @@ from msgspec import Struct
 
 from candelabra.api.http.errors import Overflow
 from candelabra.api.http.transport import Json
-from candelabra.api.prompt.conversation import CLOSE, OPEN, Conversation, Message
+from candelabra.api.prompt.conversation import Conversation, Message
 from candelabra.api.prompt.lost_text import find_lost_text
 from candelabra.api.prompt.model_files import ModelFiles
 from candelabra.api.prompt.template import ChatTemplate
 from candelabra.api.prompt.template_adapter import TemplateAdapter
 from candelabra.api.prompt.tokenizer import STRETCH
 from candelabra.api.prompt.vision import UndecodedImage, as_parts
+from candelabra.api.reply.format import ReasoningTags
 from candelabra.api.reply.parsing.reply import Start
 from candelabra.comm.messages import Capacity
 from candelabra.errors import RequestError
@@ -51,8 +52,11 @@ class Rendered(NamedTuple):
 
 
 class PromptBuilder:
+    """Makes the prompt of a raw completion or of a conversation, and checks that the model can take it."""
+
     def __init__(self, model_files: ModelFiles, capacity: Capacity) -> None:
         self._model_files, self._tokenizer, self._capacity = model_files, model_files.tokenizer, capacity
+        self._tags = model_files.reply_format.reasoning
 
     def raw(self, source: str | list[int], add_special_tokens: bool) -> Prompt:
         if isinstance(source, list):
@@ -61,21 +65,21 @@ class PromptBuilder:
         return Prompt(tokens=self._tokenizer.encode(source, add_special_tokens).ids, text=source)
 
     def chat(self, conversation: Conversation) -> Prompt:
-        template, adapter = self._model_files.template, self._model_files.adapter
-        if template is None or adapter is None:
+        adapter = self._model_files.adapter
+        if adapter is None:
             raise RequestError("this model has no chat template: use /v1/completions", "messages")
-        text, messages, variables, urls = self._render(conversation, template, adapter)
+        text, messages, variables, urls = self._render(conversation, adapter)
 
-        start = start_of_reply(text, conversation)
+        start = start_of_reply(text, conversation, self._tags)
         may_think = (
-            start == "undecided" and template.can_think and variables.get("enable_thinking") is not False
+            start == "undecided" and adapter.can_think and variables.get("enable_thinking") is not False
         )
-        budget = self._budget(conversation, template) if may_think or start == "reasoning" else None
+        budget = self._budget(conversation, adapter.template) if may_think or start == "reasoning" else None
         if may_think and budget is not None:  # a budget can count only reasoning that is sure to begin
-            text, start, may_think = f"{text}{OPEN}\n", "reasoning", False
+            text, start, may_think = text + self._tags.begin(), "reasoning", False
 
         tokens, token_at = self._tokenizer.encode_quoted(text)
-        marks = {token_at(place) for place in branch_points(template, messages, variables, text)}
+        marks = {token_at(place) for place in branch_points(adapter, messages, variables, text)}
         tokens, marks, images = self._model_files.vision.expand(tokens, marks, urls)
         return Prompt(
             tokens=tokens,
@@ -95,10 +99,8 @@ class PromptBuilder:
             raise Overflow(len(prompt.tokens), self._capacity.max_model_len, param)
         check_tokens(prompt.tokens, self._capacity.vocab, param)
 
-    def _render(
-        self, conversation: Conversation, template: ChatTemplate, adapter: TemplateAdapter
-    ) -> Rendered:
-        """The first fitting of the conversation from which the template drops no text."""
+    def _render(self, conversation: Conversation, adapter: TemplateAdapter) -> Rendered:
+        """The first of the adapter's candidates from which the template drops no text."""
         quote, thinking = self._tokenizer.quote, conversation.thinking
         continues = conversation.ending == "continue"
         asked = {"enable_thinking": thinking.enabled, "reasoning_effort": thinking.effort}
@@ -110,8 +112,8 @@ class PromptBuilder:
 
         def render(messages: list[Message], tools: list[Json]) -> str:
             if continues:
-                return continued(template, messages, variables(tools))
-            return template.render(messages, variables(tools), conversation.ending == "reply")
+                return continued(adapter, messages, variables(tools))
+            return adapter.render(messages, variables(tools), conversation.ending == "reply")
 
         has_vision = self._capacity.image_tokens > 0
         given, all_urls = self._model_files.vision.take_out(conversation.messages, has_vision=has_vision)
@@ -120,7 +122,7 @@ class PromptBuilder:
             messages, urls = as_parts(fitted, all_urls)
             text = render(messages, tools)
             self._check_size(text, "messages")
-            if (lost := find_lost_text(render, messages, tools, continues)) is None:
+            if (lost := find_lost_text(render, messages, tools, self._tags, continues)) is None:
                 return Rendered(text, messages, variables(tools), urls)
         raise RequestError(
             f"this model's chat template cannot show {lost}, so the model would not see it", "messages"
@@ -143,10 +145,11 @@ class PromptBuilder:
                 raise Overflow(least, window, param, exact=False)
 
     def _budget(self, conversation: Conversation, template: ChatTemplate) -> int | None:
-        thinking = conversation.thinking
-        if self._tokenizer.added_token(CLOSE) is None:
+        """The most tokens of reasoning. The ranks enforce it by forcing the closing tag's token."""
+        thinking, close = conversation.thinking, self._tags.close
+        if self._tokenizer.added_token(close) is None:
             if thinking.budget is not None:
-                raise RequestError(f"a thinking budget needs a tokenizer in which {CLOSE} is one token")
+                raise RequestError(f"a thinking budget needs a tokenizer in which {close} is one token")
             return None
         if thinking.budget is not None or "reasoning_effort" in template.source:
             return thinking.budget
@@ -159,26 +162,26 @@ def check_tokens(tokens: Collection[int], vocab: int, param: str) -> None:
             raise RequestError(f"token id {token} is outside the vocabulary, 0 to {vocab - 1}", param)
 
 
-def continued(template: ChatTemplate, messages: list[Message], variables: Json) -> str:
+def continued(adapter: TemplateAdapter, messages: list[Message], variables: Json) -> str:
     """The conversation up to the end of its last message's words."""
     content, tail = messages[-1]["content"], PLACEHOLDER + " "
     end = tail if isinstance(content, str) else [{"type": "text", "text": tail}]
     last = messages[-1] | {"content": content + end}
-    text, found, rest = template.render([*messages[:-1], last], variables, False).partition(PLACEHOLDER)
+    text, found, rest = adapter.render([*messages[:-1], last], variables, False).partition(PLACEHOLDER)
     if not found:
         raise RequestError("the chat template does not show the last message, so it cannot go on", "messages")
     # A template that took the space after the placeholder would have trimmed the message's own, too.
     return text if rest.startswith(" ") else text.rstrip()
 
 
-def start_of_reply(text: str, conversation: Conversation) -> Start:
-    if text.rstrip().endswith(OPEN):
+def start_of_reply(text: str, conversation: Conversation, tags: ReasoningTags) -> Start:
+    if text.rstrip().endswith(tags.open):
         return "reasoning"
-    return "text" if conversation.ending == "continue" or text.rstrip().endswith(CLOSE) else "undecided"
+    return "text" if conversation.ending == "continue" or text.rstrip().endswith(tags.close) else "undecided"
 
 
 def branch_points(
-    template: ChatTemplate, messages: list[Message], variables: Json, text: str
+    adapter: TemplateAdapter, messages: list[Message], variables: Json, text: str
 ) -> Iterator[int]:
     """Where later prompts will part from `text`. Rendering two such prompts finds that for any template."""
     user = {"role": "user", "content": PLACEHOLDER}
@@ -189,7 +192,7 @@ def branch_points(
         others.append([*system, user])  # another conversation of the same agent
     for other in others:
         with suppress(RequestError):  # marks are only hints
-            yield shared_length(text, template.render(other, variables, add_generation_prompt=True))
+            yield shared_length(text, adapter.render(other, variables, add_generation_prompt=True))
 
 
 def shared_length(one: str, other: str) -> int:

@@ -14,8 +14,7 @@ from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from candelabra.api.http.transport import Json
-from candelabra.api.prompt.conversation import OPEN, Message
-from candelabra.api.prompt.mentions import reveal_mentions
+from candelabra.api.prompt.conversation import Message
 from candelabra.errors import CandelabraError, RequestError
 
 RENDER_SECONDS = 5.0  # of CPU time
@@ -96,7 +95,6 @@ class ChatTemplate:
         self, source: str, origin: str, special_tokens: dict[str, str], tool_source: str | None = None
     ) -> None:
         self.source, self.tool_source, self.origin = source, tool_source or source, origin
-        self.can_think = "enable_thinking" in source and OPEN in source
         self._plain = compile_template(source, origin, special_tokens)
         self._with_tools = (
             compile_template(tool_source, origin, special_tokens) if tool_source else self._plain
@@ -106,10 +104,9 @@ class ChatTemplate:
         template = self._with_tools if variables.get("tools") else self._plain
         given = {"messages": messages, "add_generation_prompt": add_generation_prompt}
         try:
-            text = template.render(variables | given | {DEADLINE: time.thread_time() + RENDER_SECONDS})
+            return template.render(variables | given | {DEADLINE: time.thread_time() + RENDER_SECONDS})
         except Runaway:
             raise
         except Exception as error:  # odd messages can make a template fail in any way
             cause = str(error).encode(errors="replace").decode()  # it may repeat a quoted special token
             raise RequestError(f"the chat template refused these messages: {cause}", "messages") from None
-        return reveal_mentions(text)

@@ -9,10 +9,9 @@ from msgspec.structs import replace
 from candelabra.api.http.transport import Json
 from candelabra.api.prompt.abilities import TemplateAbilities, probe
 from candelabra.api.prompt.conversation import Message, join_parts, past_call
-from candelabra.api.prompt.mentions import hide, hide_mentions
+from candelabra.api.prompt.mentions import hide, hide_mentions, reveal
 from candelabra.api.prompt.template import ChatTemplate
-from candelabra.api.reply.calls.choose import recognise, syntax_for
-from candelabra.settings import ToolFormat
+from candelabra.api.reply.format import ReplyFormat
 
 TOOL_GUIDE = """You can call these tools:
 
@@ -25,11 +24,16 @@ RESULT, END_RESULT = "<tool_response>", "</tool_response>"
 
 
 class TemplateAdapter:
-    def __init__(self, template: ChatTemplate, tool_format: ToolFormat | None) -> None:
-        tool_format = tool_format or recognise(template.tool_source)
-        self.syntax = syntax_for(tool_format or "hermes", template.tool_source)
+    """Stands between a conversation and the chat template, so that the model sees all of the conversation."""
+
+    def __init__(self, template: ChatTemplate, reply_format: ReplyFormat) -> None:
+        self.template = template
+        self._tags, self._syntax = reply_format.reasoning, reply_format.calls
+        self.can_think = "enable_thinking" in template.source and self._tags.open in template.source
         self._plain, self._with_tools = probe(template, with_tools=False), probe(template, with_tools=True)
-        if tool_format is None:  # a model whose own syntax is unknown is taught Hermes', in words
+        if (
+            not reply_format.native_calls
+        ):  # the template's own way to show tools and calls would contradict ours
             self._plain, self._with_tools = replace(self._plain, calls=0), TemplateAbilities()
 
     def candidates(
@@ -39,17 +43,17 @@ class TemplateAdapter:
 
         The first nearly always serves. The others are for a text that is dropped in a way no probe foresaw.
         """
+        tags = self._tags
         if tools and self._with_tools.tools:
-            yield hide_mentions(self._fit(messages, "", self._with_tools), last_continues), tools
+            yield hide_mentions(self._fit(messages, "", self._with_tools), tags, last_continues), tools
         guide = self._guide(tools) if tools else ""
-        yield hide_mentions(self._fit(messages, guide, self._plain), last_continues), []
-        yield (
-            [
-                turn | {"content": hide(turn["content"])}
-                for turn in self._fit(messages, guide, TemplateAbilities())
-            ],
-            [],
-        )
+        yield hide_mentions(self._fit(messages, guide, self._plain), tags, last_continues), []
+        plain_turns = self._fit(messages, guide, TemplateAbilities())
+        yield [turn | {"content": hide(turn["content"], tags)} for turn in plain_turns], []
+
+    def render(self, messages: list[Message], variables: Json, add_generation_prompt: bool) -> str:
+        """The prompt for the messages of a candidate, with the tags that it hid put back."""
+        return reveal(self.template.render(messages, variables, add_generation_prompt), self._tags)
 
     def _fit(self, messages: list[Message], guide: str, can: TemplateAbilities) -> list[Message]:
         count = next((i for i, message in enumerate(messages) if message["role"] != "system"), len(messages))
@@ -74,22 +78,22 @@ class TemplateAdapter:
     def _guide(self, tools: list[Json]) -> str:
         return TOOL_GUIDE.format(
             tools="\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools),
-            example=self.syntax.write([past_call("", "tool_name", {"parameter": "value"})]),
+            example=self._syntax.write([past_call("", "tool_name", {"parameter": "value"})]),
         )
 
     def _turn(self, message: Message, can: TemplateAbilities) -> Message:
         if message["role"] == "tool":
             if not can.results:
                 return {"role": "user", "content": f"{RESULT}\n{message['content']}\n{END_RESULT}"}
-            return message | {"tool_call_id": self.syntax.call_id(message.get("tool_call_id", ""))}
+            return message | {"tool_call_id": self._syntax.call_id(message.get("tool_call_id", ""))}
         if not (calls := message.get("tool_calls")):
             return message
         if min(len(calls), 2) <= can.calls and (can.text_with_calls or not message["content"].strip()):
             return message | {
-                "tool_calls": [call | {"id": self.syntax.call_id(call["id"])} for call in calls]
+                "tool_calls": [call | {"id": self._syntax.call_id(call["id"])} for call in calls]
             }
         rest = {key: value for key, value in message.items() if key != "tool_calls"}
-        return rest | {"content": paragraphs(message["content"], self.syntax.write(calls))}
+        return rest | {"content": paragraphs(message["content"], self._syntax.write(calls))}
 
 
 def paragraphs(*texts: str) -> str:

@@ -10,8 +10,6 @@ from typing import Any
 
 import tokenizers
 
-from candelabra.api.prompt.conversation import CLOSE, OPEN
-
 SURROGATES = 0xD800
 STRETCH = 1 << 16  # characters that one call may hold the GIL for
 TAG = re.compile(r"<.+>|\[.+\]")  # as opposed to an added word or run of blanks
@@ -35,18 +33,22 @@ def starts_of(spellings: Collection[str]) -> re.Pattern[str]:
 
 
 class Tokenizer:
-    def __init__(self, source: str) -> None:
-        """`source` is the text of a tokenizer.json."""
+    """A checkpoint's tokenizer, which can also encode a special token's spelling as ordinary text."""
+
+    def __init__(self, source: str, never_special: Collection[str] = ()) -> None:
+        """`source` is the text of a tokenizer.json.
+
+        `never_special` has the reasoning tags: the parser must see them, even if the file calls them special.
+        """
         self._inner = tokenizers.Tokenizer.from_str(source)
         self._inner.no_truncation()
         self._inner.no_padding()
         self._added = self._inner.get_added_tokens_decoder()
         self._byte_level = self._join(["a", "Ġ"]) == "a "
-        # The reasoning parser must see its tags, even where a tokenizer calls them special.
         self.special = frozenset(
             token
             for token, added in self._added.items()
-            if added.special and added.content not in (OPEN, CLOSE)
+            if added.special and added.content not in never_special
         )
         self.longest_token: int = max(map(len, self._inner.get_vocab()), default=1)  # in characters
         self.piece = cache(self._piece)

@@ -1,6 +1,7 @@
 """Turn a demand on a reply's form, or on its calls, into a grammar that is known to compile."""
 
 import re
+from collections.abc import Callable
 from typing import Any, Literal
 
 from llguidance import LLMatcher, LLParserLimits
@@ -11,17 +12,16 @@ from candelabra.api.grammar.schemas import as_list
 from candelabra.api.grammar.strict import strict_schema
 from candelabra.api.http import limits
 from candelabra.api.http.transport import Json
-from candelabra.api.prompt.conversation import CLOSE, OPEN
-from candelabra.api.prompt.tokenizer import Tokenizer
 from candelabra.api.reply.calls.syntax import CallSyntax
+from candelabra.api.reply.format import ReplyFormat
 from candelabra.api.tools import Tool, ToolChoice
 from candelabra.errors import RequestError
 
-GAP = r"/\n{1,2}/?"  # after the reasoning
+GAP = r"/\n{1,2}/?"  # the newlines after the reasoning
 # Text that the parser could take for a call without an opener. It also reads a call whose first key is
-# `type` or `id`, one whose keys are spelled with escapes, and one that follows reasoning.
+# `type` or `id`, and one whose keys are spelled with escapes.
 BARE_CALL = (
-    r'/(\n*<think>(?s:.*)<\/think>)?\s*(\[\s*)?\{\s*"'
+    r'/\s*(\[\s*)?\{\s*"'
     r'((name|arguments|parameters)"|[a-z]*\\u|(type|id)"(?s:.*)("(arguments|parameters)"|\\u00[67]))(?s:.*)/'
 )
 
@@ -30,7 +30,7 @@ Lead = Literal["nothing", "gap", "reasoning", "optional reasoning"]
 
 
 class Shape(Struct, frozen=True):
-    """What the text of a reply must be."""
+    """Structured output: what the text of a reply must be."""
 
     kind: Literal["schema", "regex", "choice"]
     value: Any
@@ -47,7 +47,6 @@ class Shape(Struct, frozen=True):
 class AllowedCalls(Struct, frozen=True):
     """The calls that a reply may make."""
 
-    syntax: CallSyntax
     tools: list[Tool]
     choice: ToolChoice
 
@@ -64,61 +63,89 @@ class Grammar(Struct, frozen=True):
     enforced: frozenset[str]  # the tools whose schemas are in it
 
 
-def build_grammar(
-    tokenizer: Tokenizer, lead: Lead, shape: Shape | None, calls: AllowedCalls | None
-) -> Grammar | None:
-    if shape is None and not (calls and calls.need_grammar):
-        return None
-    schemas = {tool.name: enforceable(tool, calls, tokenizer) for tool in calls.tools} if calls else {}
-    try:
-        return assemble(tokenizer, lead, shape, calls, schemas)
-    except RequestError:  # together the schemas may be too large, and only the strict ones are promised
-        strict = schemas | {tool.name: None for tool in calls.tools if not tool.strict} if calls else {}
-        if strict == schemas:
-            raise
-        return assemble(tokenizer, lead, shape, calls, strict)
+class GrammarBuilder:
+    """Writes the grammar of a whole reply in one model's format: reasoning, then text or calls."""
 
+    def __init__(self, reply_format: ReplyFormat, added_token: Callable[[str], int | None]) -> None:
+        """`added_token` gives the id of a tag that the tokenizer has as one token."""
+        self._tags, self._syntax = reply_format.reasoning, reply_format.calls
+        self._added_token = added_token
 
-def assemble(
-    tokenizer: Tokenizer,
-    lead: Lead,
-    shape: Shape | None,
-    calls: AllowedCalls | None,
-    schemas: dict[str, Json | None],
-) -> Grammar:
-    strict = bool(shape and shape.strict) or bool(calls and any(tool.strict for tool in calls.tools))
-    lark, options = Lark(tokenizer.added_token, strict), []
-    required = calls and calls.choice.mode == "required"
-    if shape and not required:
-        options.append(shape.grammar(lark))
-        check(lark.finish(options[0]), f"`{shape.param}`", shape.param)
-    if calls:
-        syntax = calls.syntax
-        body = syntax.grammar(lark, schemas, calls.choice.parallel)
-        if required or shape:
-            options.append(f"{lark.tag(syntax.openers[0])} {body}" if syntax.announced else body)
-        else:
-            options += text_then_calls(lark, syntax, body)
-    text = lark.finish(f"{lead_in(lark, lead)} {either(options)}")
-    if calls:
-        check(text, "the tools", "tools")
-    return Grammar(text, frozenset(name for name, schema in schemas.items() if schema is not None))
+    def build(self, lead: Lead, shape: Shape | None, calls: AllowedCalls | None) -> Grammar | None:
+        """None if the request demands nothing of the reply."""
+        if shape is None and not (calls and calls.need_grammar):
+            return None
+        if calls is None:
+            return self._assemble(lead, shape, None, {})
+        schemas = {tool.name: self._enforceable_schema(tool, calls.choice) for tool in calls.tools}
+        try:
+            return self._assemble(lead, shape, calls, schemas)
+        except RequestError:  # together the schemas may be too large, and only the strict ones are promised
+            only_strict = schemas | {tool.name: None for tool in calls.tools if not tool.strict}
+            if only_strict == schemas:
+                raise
+            return self._assemble(lead, shape, calls, only_strict)
 
+    def _assemble(
+        self, lead: Lead, shape: Shape | None, calls: AllowedCalls | None, schemas: dict[str, Json | None]
+    ) -> Grammar:
+        strict = bool(shape and shape.strict) or bool(calls and any(tool.strict for tool in calls.tools))
+        lark, syntax = Lark(self._added_token, strict), self._syntax
+        answers = []
+        required = calls and calls.choice.mode == "required"
+        if shape and not required:
+            answers.append(shape.grammar(lark))
+            check(lark.finish(answers[0]), f"`{shape.param}`", shape.param)
+        if calls:
+            body = syntax.grammar(lark, schemas, calls.choice.parallel)
+            if required or shape:
+                answers.append(f"{lark.tag(syntax.openers[0])} {body}" if syntax.announced else body)
+            else:
+                answers += self._text_then_calls(lark, body)
+        text = lark.finish(f"{self._lead(lark, lead)} {either(answers)}")
+        if calls:
+            check(text, "the tools", "tools")
+        return Grammar(text, frozenset(name for name, schema in schemas.items() if schema is not None))
 
-def enforceable(tool: Tool, calls: AllowedCalls, tokenizer: Tokenizer) -> Json | None:
-    """A strict tool's schema must compile. Another's is used for a forced call, if it does."""
-    if not tool.strict and calls.choice.mode != "required":
-        return None
-    lark, what = Lark(tokenizer.added_token, tool.strict), f"the schema of the tool {tool.name!r}"
-    schema = strict_parameters(tool.parameters, calls.syntax, what) if tool.strict else tool.parameters
-    try:
-        forms = lark.json(schema), calls.syntax.grammar(lark, {tool.name: schema}, False)
-        check(lark.finish(either(forms)), what, "tools")
-    except RequestError:
-        if tool.strict:
-            raise
-        return None
-    return schema
+    def _enforceable_schema(self, tool: Tool, choice: ToolChoice) -> Json | None:
+        """A strict tool's schema must compile. Another's is used for a forced call, if it does."""
+        if not tool.strict and choice.mode != "required":
+            return None
+        lark, what = Lark(self._added_token, tool.strict), f"the schema of the tool {tool.name!r}"
+        schema = strict_parameters(tool.parameters, self._syntax, what) if tool.strict else tool.parameters
+        try:
+            forms = lark.json(schema), self._syntax.grammar(lark, {tool.name: schema}, False)
+            check(lark.finish(either(forms)), what, "tools")
+        except RequestError:
+            if tool.strict:
+                raise
+            return None
+        return schema
+
+    def _text_then_calls(self, lark: Lark, body: str) -> list[str]:
+        """Free text, in which nothing may pass for a call, and then perhaps calls."""
+        syntax = self._syntax
+        banned = [f"({ANYTHING} {either(map(literal, syntax.openers))} {ANYTHING})"]
+        if syntax.bare:  # the parser would also find such a call after text that looks like reasoning
+            reasoning = rf"/\n*/ {literal(self._tags.open)} {ANYTHING} {literal(self._tags.close)}"
+            banned.append(f"(({reasoning})? {BARE_CALL})")
+        if (
+            not syntax.announced
+        ):  # the lexer is greedy: text would take the gap, and then no call could follow
+            banned.append(r"/\n(?s:.*)/")
+        prose = lark.terminal(" & ".join(["/(?s:.+)/", *(f"~{pattern}" for pattern in banned)]))
+        if not syntax.announced:
+            return [f"{prose}?", body]
+        opener = syntax.openers[0]
+        head = lark.up_to(opener) if self._added_token(opener) is None else f"{prose}? {lark.tag(opener)}"
+        return [f"{prose}?", f"{head} {body}"]
+
+    def _lead(self, lark: Lark, lead: Lead) -> str:
+        if lead in ("nothing", "gap"):
+            return GAP if lead == "gap" else ""
+        close = self._tags.close
+        rest = lark.up_to(close) if self._added_token(close) is None else f"{ANYTHING} {lark.tag(close)}"
+        return f"{rest} {GAP}" if lead == "reasoning" else f"({lark.tag(self._tags.open)} {rest} {GAP})?"
 
 
 def strict_parameters(parameters: Json, syntax: CallSyntax, what: str) -> Json:
@@ -132,28 +159,6 @@ def strict_parameters(parameters: Json, syntax: CallSyntax, what: str) -> Json:
     if "object" not in as_list(schema.get("type", "object")):
         raise RequestError(f"{what} cannot be enforced: the `type` of arguments must be object", "tools")
     return schema | {"type": "object"} if "type" in schema else schema
-
-
-def text_then_calls(lark: Lark, syntax: CallSyntax, body: str) -> list[str]:
-    """Free text, in which nothing may pass for a call, and then perhaps calls."""
-    banned = [f"({ANYTHING} {either(map(literal, syntax.openers))} {ANYTHING})"]
-    if syntax.bare:
-        banned.append(BARE_CALL)
-    if not syntax.announced:  # the lexer is greedy: text would take the gap, and then no call could follow
-        banned.append(r"/\n(?s:.*)/")
-    prose = lark.terminal(" & ".join(["/(?s:.+)/", *(f"~{pattern}" for pattern in banned)]))
-    if not syntax.announced:
-        return [f"{prose}?", body]
-    opener = syntax.openers[0]
-    head = lark.up_to(opener) if lark.added_token(opener) is None else f"{prose}? {lark.tag(opener)}"
-    return [f"{prose}?", f"{head} {body}"]
-
-
-def lead_in(lark: Lark, lead: Lead) -> str:
-    if lead in ("nothing", "gap"):
-        return GAP if lead == "gap" else ""
-    rest = lark.up_to(CLOSE) if lark.added_token(CLOSE) is None else f"{ANYTHING} {lark.tag(CLOSE)}"
-    return f"{rest} {GAP}" if lead == "reasoning" else f"({lark.tag(OPEN)} {rest} {GAP})?"
 
 
 def check(grammar: str, what: str, param: str) -> None:

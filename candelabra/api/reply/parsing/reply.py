@@ -6,8 +6,8 @@ from typing import Literal
 from msgspec import Struct
 
 from candelabra.api.http.transport import Json
-from candelabra.api.prompt.conversation import CLOSE, OPEN
 from candelabra.api.reply.calls.syntax import CallSink, CallSyntax
+from candelabra.api.reply.format import ReplyFormat
 from candelabra.api.reply.parsing.pieces import Kind, ParsedCall, Piece, blocks
 from candelabra.api.reply.parsing.reader import Parsing, Reader
 from candelabra.api.reply.stops import StopScanner
@@ -19,16 +19,23 @@ Start = Literal["reasoning", "undecided", "text"]
 
 
 class ParserRules(Struct, frozen=True, kw_only=True):
+    """What the parser must know of the model and the request to read one reply."""
+
+    format: ReplyFormat
     start: Start = "undecided"
-    syntax: CallSyntax | None = None  # None: no tool may be called, so markup is only text
-    schemas: dict[str, Json] = {}  # of each tool's arguments
+    schemas: dict[str, Json] = {}  # of the arguments of each tool that may be called
     enforced: frozenset[str] = frozenset()  # the tools whose schema a grammar holds the model to
-    constrained: bool = False  # a grammar waits after the reasoning, and no call may get around it
-    shaped: bool = False  # the answer is either calls or a text of some shape, which may mention any markup
-    parallel: bool = True
+    constrained: bool = False  # a grammar applies after the reasoning, so no call inside the reasoning counts
+    shaped: bool = False  # the answer is either calls or structured output, which may mention any markup
+    parallel: bool = True  # whether there may be several calls
     stop_strings: tuple[str, ...] = ()
     eager: frozenset[str] = frozenset()  # the tools whose calls go out before they are known to be whole
-    argument_types: dict[str, type] = {}  # of the tools whose calls have no form for other arguments
+    argument_types: dict[str, type] = {}  # by tool; a call whose arguments do not convert to it is not whole
+
+    @property
+    def syntax(self) -> CallSyntax | None:
+        """None if no tool may be called, so that the markup of a call is only text."""
+        return self.format.calls if self.schemas else None
 
 
 class Prose:
@@ -50,14 +57,16 @@ class Prose:
 
 
 class ReplyParser:
+    """Splits a reply's text, as it arrives, into pieces of reasoning, text and calls."""
+
     def __init__(self, rules: ParserRules) -> None:
-        self._rules = rules
+        self._rules, self._tags = rules, rules.format.reasoning
         self._reader = Reader()
         self._pieces: list[Piece] = []
         self._reasoning, self._text = Prose("reasoning", self._pieces), Prose("text", self._pieces)
-        self._steps = self._reply()
+        self._steps = self._read_reply()
         # A stop string is meant for the answer, unless it names the end of the reasoning.
-        self._stops = StopScanner(string for string in rules.stop_strings if CLOSE in string)
+        self._stops = StopScanner(string for string in rules.stop_strings if self._tags.close in string)
         self.thinking = rules.start == "reasoning"
         self.calls: list[ParsedCall] = []
 
@@ -85,35 +94,35 @@ class ReplyParser:
         self._stops = StopScanner(self._rules.stop_strings)
         self._add(arrived, self._reader.ended, self._reader.cut)
 
-    def _reply(self) -> Parsing[None]:
+    def _read_reply(self) -> Parsing[None]:
         reader = self._reader
         if self._rules.start == "undecided":  # only a tag at the very start opens reasoning
             start = reader.mark()
             newlines = yield from reader.take_run(NEWLINES)
-            self.thinking = bool((yield from reader.accept(OPEN)))
+            self.thinking = bool((yield from reader.accept(self._tags.open)))
             if not self.thinking:
                 reader.put_back(start, len(newlines))
         if self.thinking:
             yield from reader.take_run(NEWLINES)
-            yield from self._think()
+            yield from self._read_reasoning()
             self.thinking = False
             yield from reader.take_run(NEWLINES)
         self._watch_all_stops()
-        yield from self._answer()
+        yield from self._read_answer()
 
-    def _think(self) -> Parsing[None]:
+    def _read_reasoning(self) -> Parsing[None]:
         syntax = None if self._rules.constrained else self._rules.syntax
-        words = (CLOSE, *(syntax.openers if syntax else ()))
+        words = (self._tags.close, *(syntax.openers if syntax else ()))
         while (yield from self._reader.copy_until(words, self._reasoning.add)):
-            if (yield from self._reader.accept(CLOSE)) or (
-                syntax and (yield from self._last_thought(syntax))
-            ):
+            if (yield from self._reader.accept(self._tags.close)):
+                return
+            if syntax and (yield from self._calls_in_reasoning(syntax)):
                 return
 
-    def _last_thought(self, syntax: CallSyntax) -> Parsing[bool]:
-        """Calls inside the reasoning count only if the reply ends with them: any other was merely weighed.
+    def _calls_in_reasoning(self, syntax: CallSyntax) -> Parsing[bool]:
+        """Read calls that stand inside the reasoning, and say whether the reasoning is over.
 
-        Says whether the reasoning is over.
+        They count only if the reply ends with them. Otherwise the model was only considering them.
         """
         reader, start = self._reader, self._reader.mark()
         sink = CallSink(reader, [], [], self._rules.schemas, offered_only=True)
@@ -121,10 +130,10 @@ class ReplyParser:
         while clean and (yield from reader.looking_at(*syntax.openers)):
             clean = (yield from syntax.read(reader, sink)) or self._cut_short()
             yield from reader.take_space()
-        if clean and (yield from reader.accept(CLOSE)):
+        if clean and (yield from reader.accept(self._tags.close)):
             yield from reader.take_space()
         ended = clean and not (yield from reader.peek())
-        thought, closed, rest = reader.since(start).partition(CLOSE)
+        thought, closed, rest = reader.since(start).partition(self._tags.close)
         if ended and (not closed or (sink.calls and sink.calls[-1].whole)):
             self._pieces += sink.pieces
             self.calls += sink.calls
@@ -133,19 +142,19 @@ class ReplyParser:
         reader.put_back(start, len(rest))
         return bool(closed)
 
-    def _answer(self) -> Parsing[None]:
+    def _read_answer(self) -> Parsing[None]:
         reader, syntax = self._reader, self._rules.syntax
         if syntax and syntax.bare:
             space = yield from reader.take_space()
             bare = yield from reader.looking_at(*syntax.bare)
             if bare:
-                yield from self._call(syntax, space, bare=True)
+                yield from self._read_call(syntax, space, bare=True)
             else:
                 self._text.add(space)
         if syntax and self._rules.shaped and not self.calls and not (yield from self._opens_call(syntax)):
             syntax = None
         while (yield from reader.copy_until(syntax.openers if syntax else (), self._text.add)) and syntax:
-            yield from self._call(syntax, "", bare=False)
+            yield from self._read_call(syntax, "", bare=False)
         if not self.calls:
             self._text.flush()
 
@@ -156,7 +165,7 @@ class ReplyParser:
         self._reader.put_back(start, len(space))
         return opens
 
-    def _call(self, syntax: CallSyntax, before: str, bare: bool) -> Parsing[None]:
+    def _read_call(self, syntax: CallSyntax, before: str, bare: bool) -> Parsing[None]:
         reader, rules, earlier = self._reader, self._rules, len(self.calls)
         sink = CallSink(reader, self._pieces, self.calls, rules.schemas, rules.enforced, offered_only=bare)
         reader.ran_out = False
@@ -166,7 +175,8 @@ class ReplyParser:
             self._text.add((before if len(self.calls) == earlier else "") + sink.unclaimed())
 
     def _cut_short(self) -> bool:
-        """Whether it was a limit that kept markup from becoming a call. Its stump is then dropped."""
-        if stump := self._reader.cut and self._reader.ran_out:
+        """Whether a limit ended the reply in the middle of a call's markup. That markup is then dropped."""
+        cut_short = self._reader.cut and self._reader.ran_out
+        if cut_short:
             self._reader.drop_rest()
-        return stump
+        return cut_short
