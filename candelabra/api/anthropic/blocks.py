@@ -12,10 +12,10 @@ from candelabra.api.prompt.conversation import (
     Message,
     add_to_reply,
     image_text,
+    paragraphs,
     past_call,
     refuse_content,
 )
-from candelabra.api.prompt.template_adapter import paragraphs
 
 REMINDER = "<system-reminder>"
 

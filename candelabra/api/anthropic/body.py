@@ -10,8 +10,7 @@ from candelabra.api.anthropic.blocks import ContentBlock, Turn, as_blocks, for_t
 from candelabra.api.anthropic.tools import MessagesTool, MessagesToolChoice, functions
 from candelabra.api.common.conversation_body import ConversationBody
 from candelabra.api.jobs import Options
-from candelabra.api.prompt.conversation import Conversation
-from candelabra.api.prompt.template_adapter import paragraphs
+from candelabra.api.prompt.conversation import Conversation, paragraphs
 from candelabra.errors import RequestError
 
 # Claude Code starts its system prompt with a line that keeps changing, which would spoil the cache.

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from candelabra.api.anthropic.client_tools import arguments_of
 from candelabra.api.http.transport import Json
-from candelabra.api.prompt.template_adapter import paragraphs
+from candelabra.api.prompt.conversation import paragraphs
 from candelabra.api.tools import (
     Tool,
     ToolChoice,

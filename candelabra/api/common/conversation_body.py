@@ -8,8 +8,14 @@ from msgspec.structs import replace
 from candelabra.api.common.body import CommonBody, Unlimited, least
 from candelabra.api.common.structured_output import ResponseFormat
 from candelabra.api.jobs import Options
-from candelabra.api.prompt.conversation import Conversation, Effort, Message, Thinking
-from candelabra.api.prompt.template_adapter import paragraphs
+from candelabra.api.prompt.conversation import (
+    Conversation,
+    Effort,
+    Message,
+    Thinking,
+    paragraphs,
+    split_system,
+)
 from candelabra.api.reply.grammar_builder import Shape
 from candelabra.api.reply.sampling import Budget
 from candelabra.api.tools import Tool, ToolChoice
@@ -85,12 +91,12 @@ class ConversationBody(CommonBody, kw_only=True):
         ending: Literal["reply", "continue", "none"] = "reply",
     ) -> Conversation:
         """The dialect's own parts, with all that the common fields add to them."""
-        count = next((i for i, message in enumerate(messages) if message["role"] != "system"), len(messages))
+        leading, turns = split_system(messages)
         before, after = paragraphs(system, self.instructions or ""), self._notes()
         context = self._reasoning_config().context
         variables = {} if context in (None, "auto") else {"preserve_thinking": context == "all_turns"}
         return Conversation(
-            messages=[*as_system(before), *messages[:count], *as_system(after), *messages[count:]],
+            messages=[*as_system(before), *leading, *as_system(after), *turns],
             tools=tools,
             tool_choice=replace(choice, parallel=choice.parallel and self.parallel_tool_calls is not False),
             thinking=self._thinking(),

@@ -5,8 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from candelabra.api.http.transport import Json
-from candelabra.api.prompt.conversation import Message, image_text, past_call, refuse_content
-from candelabra.api.prompt.template_adapter import paragraphs
+from candelabra.api.prompt.conversation import Message, image_text, paragraphs, past_call, refuse_content
 from candelabra.errors import RequestError
 
 

@@ -2,8 +2,10 @@
 
 from msgspec import Struct
 
+from candelabra.api.http.transport import Json
 from candelabra.api.prompt.conversation import Message, past_call
 from candelabra.api.prompt.template import ChatTemplate, Runaway
+from candelabra.api.reply.format import ReasoningTags
 from candelabra.api.tools import function_tool
 from candelabra.errors import CandelabraError, RequestError
 
@@ -14,30 +16,46 @@ class TemplateAbilities(Struct, frozen=True, kw_only=True):
     With the defaults it shows only a user and an assistant who take turns.
     """
 
-    tools: bool = False
+    tools: bool = False  # their definitions
     calls: int = 0  # in one turn: none, one, or any number (2)
     text_with_calls: bool = False
-    results: bool = False
+    reasoning_in_text: bool = False  # it drops `reasoning_content`, but shows reasoning that is in the text
+    results: bool = False  # messages of the role `tool`
     user_after_result: bool = False  # with no answer of the assistant's between them
-    system: bool = False
+    system: bool = False  # a system message at the start
     lasting_system: bool = False  # also when the last message is not the user's
-    late_system: bool = False
-    reply_first: bool = False
+    late_system: bool = False  # one after the first turn
+    reply_first: bool = False  # a conversation that the assistant begins
     repeats: bool = False  # two turns of one side in a row
-    no_user: bool = False
+    no_user: bool = False  # a conversation with no message of the user's
 
 
-def probe(template: ChatTemplate, with_tools: bool) -> TemplateAbilities:
-    """Tools change what a template does with the messages, or select another template."""
+def can_think(template: ChatTemplate, tags: ReasoningTags) -> bool:
+    return "enable_thinking" in template.source and tags.open in template.source
+
+
+def closes_reasoning_when_off(template: ChatTemplate, tags: ReasoningTags) -> bool:
+    """Whether the template turns thinking off by ending the prompt with empty reasoning."""
+    prompt = try_render(template, [{"role": "user", "content": "probe_user"}], {"enable_thinking": False})
+    return prompt is not None and prompt.rstrip().endswith(tags.close)
+
+
+def try_render(template: ChatTemplate, messages: list[Message], variables: Json) -> str | None:
+    """None if the template refuses the messages."""
+    try:
+        return template.render(messages, variables, add_generation_prompt=True)
+    except Runaway:
+        raise
+    except RequestError:
+        return None
+
+
+def probe(template: ChatTemplate, tags: ReasoningTags, with_tools: bool) -> TemplateAbilities:
+    """Probe both with and without tools: they change what a template does, or select another template."""
     variables = {"tools": [function_tool("probe_tool", "A tool.", None, False).spec] if with_tools else None}
 
     def render(*messages: Message) -> str | None:
-        try:
-            return template.render(list(messages), variables, add_generation_prompt=True)
-        except Runaway:
-            raise
-        except RequestError:
-            return None
+        return try_render(template, list(messages), variables)
 
     def shows(*messages: Message, words: str = "") -> bool:
         """Whether the words, or else the contents, appear in their order."""
@@ -54,7 +72,9 @@ def probe(template: ChatTemplate, with_tools: bool) -> TemplateAbilities:
     system, user, assistant = ({"role": r, "content": f"probe_{r}"} for r in ("system", "user", "assistant"))
     again = user | {"content": "probe_again"}
     result = {"role": "tool", "content": "probe_result", "tool_call_id": "abcdefghi"}
-    # One that raises an error may only need a request's variables, and it tells each client so.
+    thought_apart = assistant | {"reasoning_content": "probe_thought"}
+    thought_in_text = assistant | {"content": tags.write("probe_thought")}
+    # A template that raises an error may only need a request's variables, and it tells each client so.
     if render(user) is not None and not shows(user) and not shows(system, user, words=user["content"]):
         raise CandelabraError(
             f"the chat template in {template.origin} does not show the user's message, so the model would "
@@ -65,6 +85,9 @@ def probe(template: ChatTemplate, with_tools: bool) -> TemplateAbilities:
         calls=shows(user, calling("probe_one"), words="probe_one")
         + shows(user, calling("probe_one", "probe_two"), words="probe_one probe_two"),
         text_with_calls=shows(user, calling("probe_one", text="probe_text")),
+        reasoning_in_text=can_think(template, tags)
+        and shows(user, thought_in_text, result, words="probe_thought")
+        and not shows(user, thought_apart, result, words="probe_thought"),
         results=shows(user, calling("probe_one"), result),
         user_after_result=shows(user, calling("probe_one"), result, again),
         system=shows(system, user),

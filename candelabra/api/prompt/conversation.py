@@ -1,6 +1,6 @@
 """A conversation, as every dialect states it once its own spelling is gone."""
 
-from collections.abc import Iterable
+from itertools import takewhile
 from typing import Literal, NoReturn
 
 import jiter
@@ -106,13 +106,20 @@ def image_text(url: object, param: str) -> str:
     return IMAGE + url + IMAGE
 
 
-def join_parts(between: str, texts: Iterable[str]) -> str:
-    """A template sets an image apart by itself, so nothing goes beside one."""
+def paragraphs(*texts: str) -> str:
+    """Join texts by blank lines. A template sets an image apart by itself, so none goes beside an image."""
     pieces: list[str] = []
-    for text in texts:
-        apart = pieces and not pieces[-1].endswith(IMAGE) and not text.startswith(IMAGE)
-        pieces += [between, text] if apart else [text]
+    for text in filter(None, texts):
+        if pieces and not pieces[-1].endswith(IMAGE) and not text.startswith(IMAGE):
+            pieces.append("\n\n")
+        pieces.append(text)
     return "".join(pieces)
+
+
+def split_system(messages: list[Message]) -> tuple[list[Message], list[Message]]:
+    """The system messages at the start, and the rest."""
+    leading = list(takewhile(lambda message: message["role"] == "system", messages))
+    return leading, messages[len(leading) :]
 
 
 def refuse_content(kind: str, param: str) -> NoReturn:

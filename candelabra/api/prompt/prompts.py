@@ -6,14 +6,13 @@ This work is slow for long inputs: call it from a thread.
 from bisect import bisect_left
 from collections.abc import Collection, Iterator
 from contextlib import suppress
-from itertools import takewhile
 from typing import NamedTuple
 
 from msgspec import Struct
 
 from candelabra.api.http.errors import Overflow
 from candelabra.api.http.transport import Json
-from candelabra.api.prompt.conversation import Conversation, Message
+from candelabra.api.prompt.conversation import Conversation, Message, split_system
 from candelabra.api.prompt.lost_text import find_lost_text
 from candelabra.api.prompt.model_files import ModelFiles
 from candelabra.api.prompt.template import ChatTemplate
@@ -71,9 +70,7 @@ class PromptBuilder:
         text, messages, variables, urls = self._render(conversation, adapter)
 
         start = start_of_reply(text, conversation, self._tags)
-        may_think = (
-            start == "undecided" and adapter.can_think and variables.get("enable_thinking") is not False
-        )
+        may_think = start == "undecided" and is_free_to_think(adapter, conversation, variables)
         budget = self._budget(conversation, adapter.template) if may_think or start == "reasoning" else None
         if may_think and budget is not None:  # a budget can count only reasoning that is sure to begin
             text, start, may_think = text + self._tags.begin(), "reasoning", False
@@ -180,6 +177,16 @@ def start_of_reply(text: str, conversation: Conversation, tags: ReasoningTags) -
     return "text" if conversation.ending == "continue" or text.rstrip().endswith(tags.close) else "undecided"
 
 
+def is_free_to_think(adapter: TemplateAdapter, conversation: Conversation, variables: Json) -> bool:
+    """For a prompt that neither opens nor closes the reasoning: whether the model is expected to open it."""
+    if not adapter.can_think:
+        return False
+    if variables.get("enable_thinking") is not False:
+        return True
+    # Such a template would have closed the reasoning, had a message not overruled the switch.
+    return adapter.closes_reasoning_when_off and conversation.ending == "reply"
+
+
 def branch_points(
     adapter: TemplateAdapter, messages: list[Message], variables: Json, text: str
 ) -> Iterator[int]:
@@ -187,7 +194,7 @@ def branch_points(
     user = {"role": "user", "content": PLACEHOLDER}
     reply = {"role": "assistant", "content": PLACEHOLDER, "reasoning_content": PLACEHOLDER}
     others = [[*messages, reply, user]]  # the next turn, for which many templates drop this one's reasoning
-    system = list(takewhile(lambda message: message["role"] == "system", messages))
+    system, _ = split_system(messages)
     if system or variables.get("tools"):
         others.append([*system, user])  # another conversation of the same agent
     for other in others:

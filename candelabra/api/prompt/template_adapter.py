@@ -7,8 +7,8 @@ from itertools import groupby
 from msgspec.structs import replace
 
 from candelabra.api.http.transport import Json
-from candelabra.api.prompt.abilities import TemplateAbilities, probe
-from candelabra.api.prompt.conversation import Message, join_parts, past_call
+from candelabra.api.prompt.abilities import TemplateAbilities, can_think, closes_reasoning_when_off, probe
+from candelabra.api.prompt.conversation import Message, paragraphs, past_call, split_system
 from candelabra.api.prompt.mentions import hide, hide_mentions, reveal
 from candelabra.api.prompt.template import ChatTemplate
 from candelabra.api.reply.format import ReplyFormat
@@ -29,8 +29,10 @@ class TemplateAdapter:
     def __init__(self, template: ChatTemplate, reply_format: ReplyFormat) -> None:
         self.template = template
         self._tags, self._syntax = reply_format.reasoning, reply_format.calls
-        self.can_think = "enable_thinking" in template.source and self._tags.open in template.source
-        self._plain, self._with_tools = probe(template, with_tools=False), probe(template, with_tools=True)
+        self.can_think = can_think(template, self._tags)
+        self.closes_reasoning_when_off = closes_reasoning_when_off(template, self._tags)
+        self._plain = probe(template, self._tags, with_tools=False)
+        self._with_tools = probe(template, self._tags, with_tools=True)
         if (
             not reply_format.native_calls
         ):  # the template's own way to show tools and calls would contradict ours
@@ -56,16 +58,20 @@ class TemplateAdapter:
         return reveal(self.template.render(messages, variables, add_generation_prompt), self._tags)
 
     def _fit(self, messages: list[Message], guide: str, can: TemplateAbilities) -> list[Message]:
-        count = next((i for i, message in enumerate(messages) if message["role"] != "system"), len(messages))
-        system = paragraphs(*(message["content"] for message in messages[:count]), guide)
-        turns = [self._turn(message, can) for message in results_in_order(messages[count:])]
+        """Rewrite whatever the template cannot show. `guide` tells of the tools, in the system message."""
+        leading, turns = split_system(messages)
+        system = paragraphs(*(message["content"] for message in leading), guide)
+        turns = results_in_order(turns)
+        if can.reasoning_in_text:
+            turns = self._with_reasoning_in_text(turns)
+        turns = [self._fit_tool_use(turn, can) for turn in turns]
         if not can.late_system:
             turns = notes_in_place(turns)
         first = turns[0]["role"] if turns else None
         bad_start = first == "tool" or (first != "user" and not can.reply_first)
         if bad_start or not (can.no_user or any(map(is_question, turns))):
             turns.insert(0, empty("user"))
-        if count or guide:
+        if leading or guide:
             turns.insert(0, {"role": "system" if can.system else "user", "content": system})
         if not can.repeats:
             turns = alternating(turns)
@@ -81,7 +87,20 @@ class TemplateAdapter:
             example=self._syntax.write([past_call("", "tool_name", {"parameter": "value"})]),
         )
 
-    def _turn(self, message: Message, can: TemplateAbilities) -> Message:
+    def _with_reasoning_in_text(self, messages: list[Message]) -> list[Message]:
+        """A model that is in the middle of a tool loop must see why it made its calls."""
+        last_user = max((i for i, message in enumerate(messages) if message["role"] == "user"), default=-1)
+        turns = messages[: last_user + 1]
+        for message in messages[last_user + 1 :]:
+            if "tool_calls" in message and "reasoning_content" in message:
+                reasoning = self._tags.write(hide(message["reasoning_content"], self._tags))
+                text = paragraphs(reasoning, message["content"])
+                message = without(message, "reasoning_content") | {"content": text}
+            turns.append(message)
+        return turns
+
+    def _fit_tool_use(self, message: Message, can: TemplateAbilities) -> Message:
+        """Calls and results that the template would drop are written into the text."""
         if message["role"] == "tool":
             if not can.results:
                 return {"role": "user", "content": f"{RESULT}\n{message['content']}\n{END_RESULT}"}
@@ -92,12 +111,12 @@ class TemplateAdapter:
             return message | {
                 "tool_calls": [call | {"id": self._syntax.call_id(call["id"])} for call in calls]
             }
-        rest = {key: value for key, value in message.items() if key != "tool_calls"}
-        return rest | {"content": paragraphs(message["content"], self._syntax.write(calls))}
+        text = paragraphs(message["content"], self._syntax.write(calls))
+        return without(message, "tool_calls") | {"content": text}
 
 
-def paragraphs(*texts: str) -> str:
-    return join_parts("\n\n", filter(None, texts))
+def without(message: Message, key: str) -> Message:
+    return {name: value for name, value in message.items() if name != key}
 
 
 def empty(role: str) -> Message:

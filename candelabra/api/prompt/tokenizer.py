@@ -10,9 +10,10 @@ from typing import Any
 
 import tokenizers
 
-SURROGATES = 0xD800
+SURROGATES = 0xD800  # the first stand-in; see `Tokenizer.quote`
 STRETCH = 1 << 16  # characters that one call may hold the GIL for
 TAG = re.compile(r"<.+>|\[.+\]")  # as opposed to an added word or run of blanks
+ESCAPE = re.compile(r"\\\\|\\u(d8[0-9a-f]{2})")  # in a repr: a backslash, or a stand-in
 FALLBACK_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
 
 
@@ -30,6 +31,13 @@ def starts_of(spellings: Collection[str]) -> re.Pattern[str]:
     """Matches the first character of each spelling."""
     starts = (f"{re.escape(spelling[0])}(?={re.escape(spelling[1:])})" for spelling in spellings)
     return re.compile("|".join(starts) or "(?!)")
+
+
+class QuotedText(str):
+    """Text with stand-ins. Some templates print a tool as a Python dict, which would escape them."""
+
+    def __repr__(self) -> str:
+        return ESCAPE.sub(lambda found: chr(int(found[1], 16)) if found[1] else found[0], super().__repr__())
 
 
 class Tokenizer:
@@ -76,10 +84,12 @@ class Tokenizer:
     def quote(self, value: Any) -> Any:
         """A copy of JSON data in which the spelling of a special token will be encoded as ordinary text.
 
-        Until `encode_quoted`, half a surrogate pair stands for its first character. No request can hold one.
+        Until `encode_quoted`, its first character is replaced by a stand-in: half a surrogate pair, which no
+        request can hold.
         """
         if isinstance(value, str):
-            return self._quote_text(value, self._special_start)
+            quoted = self._quote_text(value, self._special_start)
+            return value if quoted == value else QuotedText(quoted)
         if isinstance(value, dict):
             return {self.quote(key): self.quote(item) for key, item in value.items()}
         return [self.quote(item) for item in value] if isinstance(value, list) else value

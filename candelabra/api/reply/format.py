@@ -25,7 +25,7 @@ class ReasoningTags(NamedTuple):
 
     def write(self, reasoning: str) -> str:
         """Past reasoning as the model wrote it, for a template that leaves it out."""
-        return f"{self.begin()}{reasoning}\n{self.close}\n"
+        return f"{self.begin()}{reasoning}\n{self.close}"
 
 
 THINK_TAGS = ReasoningTags("<think>", "</think>")

@@ -7,8 +7,14 @@ from msgspec import Struct
 from candelabra.api.common.seal import unseal
 from candelabra.api.http.transport import Json
 from candelabra.api.openai.chat_messages import ContentPart, joined
-from candelabra.api.prompt.conversation import Message, add_to_reply, image_text, past_call, refuse_content
-from candelabra.api.prompt.template_adapter import paragraphs
+from candelabra.api.prompt.conversation import (
+    Message,
+    add_to_reply,
+    image_text,
+    paragraphs,
+    past_call,
+    refuse_content,
+)
 from candelabra.api.responses.client_tools import as_written
 from candelabra.api.responses.tools import INPUT, ResponsesTool, flat_name, flatten
 from candelabra.errors import RequestError

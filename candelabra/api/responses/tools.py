@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from candelabra.api.http import limits
 from candelabra.api.http.transport import Json
-from candelabra.api.prompt.template_adapter import paragraphs
+from candelabra.api.prompt.conversation import paragraphs
 from candelabra.api.responses.client_tools import ARGUMENTS
 from candelabra.api.tools import (
     Tool,
