@@ -11,7 +11,7 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from candelabra import hub
+from candelabra import hub, system
 from candelabra.cli.values import size
 from candelabra.comm.messages import Capacity, Launch
 from candelabra.errors import CandelabraError
@@ -74,7 +74,7 @@ def _ask_checkers(settings: Settings, assumed: tuple[int, int] | None) -> list[F
     with tempfile.TemporaryDirectory(prefix="candelabra-") as directory, ThreadPoolExecutor(count) as pool:
         pipe = subprocess.PIPE
         checkers = [
-            subprocess.Popen(command, stdin=pipe, stdout=pipe, bufsize=0, start_new_session=True)
+            subprocess.Popen(command, stdin=pipe, stdout=pipe, bufsize=0, **system.OWN_PROCESS_GROUP)
             for _ in range(count)
         ]
         try:

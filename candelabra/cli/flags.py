@@ -2,17 +2,15 @@
 
 import argparse
 import re
-from pathlib import Path
 from typing import Any, get_args
 
-from candelabra import hub
+from candelabra import hub, system
 from candelabra.cli import keys, values, vllm
 from candelabra.errors import CandelabraError
 from candelabra.files import read_json
 from candelabra.limits import USUAL_DRAFTS
 from candelabra.settings import Isq, Settings
 
-GPU_DRIVERS = ("/dev/nvidiactl", "/dev/dxg")  # Linux, WSL2
 USUAL = Settings(model="")
 DTYPES = {"auto": None, "half": "float16", "float16": "float16", "bfloat16": "bfloat16"}
 COUNT: dict[str, Any] = {"type": values.positive, "metavar": "N"}
@@ -118,7 +116,7 @@ def make_settings(args: argparse.Namespace) -> Settings:
         raise CandelabraError("Ray picks the GPUs, so give --tensor-parallel-size in place of --d")
     if args.ray_address and not re.fullmatch(r"auto|[^/]+:\d+", args.ray_address):
         raise CandelabraError(f"--ray-address takes HOST:PORT or auto, not {args.ray_address!r}")
-    cpu = args.cpu or not (args.devices or args.ray_address or any(Path(d).exists() for d in GPU_DRIVERS))
+    cpu = args.cpu or not (args.devices or args.ray_address or system.has_gpu_driver())
     devices = args.devices or tuple(range(args.ranks or 1))
     if not cpu and len(set(devices)) < len(devices):
         raise CandelabraError("--d names a GPU twice; each rank needs its own")

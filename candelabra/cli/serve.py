@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import signal
 import socket
 import threading
 import time
@@ -16,7 +15,7 @@ from typing import TypeVar
 import uvicorn
 from msgspec.structs import replace
 
-from candelabra import hub
+from candelabra import hub, system
 from candelabra.api.app import create_app
 from candelabra.api.http.transport import race
 from candelabra.api.service import Service
@@ -54,8 +53,7 @@ async def _serve(settings: Settings, listener: socket.socket) -> None:
     model = asyncio.create_task(_run_model(settings, service, engine, url))
     signals: asyncio.Queue[None] = asyncio.Queue()
     stopping = asyncio.create_task(_stop_on_signal(service, http, answering, signals))
-    for number in signal.SIGINT, signal.SIGTERM:
-        asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, None)
+    system.on_stop_signal(lambda: signals.put_nowait(None))
     try:
         await asyncio.wait([answering, model, stopping], return_when=asyncio.FIRST_COMPLETED)
         stopping.cancel()

@@ -13,6 +13,7 @@ import msgspec
 import zmq
 import zmq.asyncio
 
+from candelabra import system
 from candelabra.comm.messages import Launch, Report, Step
 
 
@@ -135,7 +136,7 @@ def rendezvous(launch: Launch) -> Rendezvous:
 
 
 def _address(directory: Path) -> str:
-    return f"ipc://{directory / 'channel'}"
+    return system.local_socket_address(directory / "channel")
 
 
 def _connect(launch: Launch, mark: str) -> zmq.Socket[bytes]:

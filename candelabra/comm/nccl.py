@@ -1,7 +1,6 @@
 """Collectives between GPUs, through CuPy's binding. They go on torch's stream, so a graph can hold them."""
 
 import os
-import shutil
 import time
 import warnings
 from collections.abc import Callable
@@ -11,11 +10,12 @@ import psutil
 import torch
 from torch import Tensor
 
+from candelabra import system
 from candelabra.comm.channel import Rendezvous
 from candelabra.errors import CandelabraError
 from candelabra.units import show_size
 
-SHARED_MEMORY = 256 << 20  # with less free than this, NCCL may have run out of it. Docker gives 64 MiB
+ENOUGH_SHARED_MEMORY = 256 << 20  # with less free, NCCL may have run out of it. Docker gives 64 MiB
 
 
 class Nccl:
@@ -23,7 +23,8 @@ class Nccl:
         """`gpu` must be the thread's current device. Returns once all ranks have come."""
         self.rank, self.size, self._gpu = rank, size, gpu
         # Left to itself, NCCL listens on an interface of its choice, and on a fixed port for monitors.
-        if interface := "lo" if isinstance(place, Path) else _interface_of(place.own_host):
+        interface = system.LOOPBACK_INTERFACE if isinstance(place, Path) else _interface_of(place.own_host)
+        if interface:
             os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
         os.environ.setdefault("NCCL_RAS_ENABLE", "0")
         # Between cards without peer access, NCCL's usual way to share host memory fails under Ray and on some
@@ -66,7 +67,7 @@ class Nccl:
         remedy = "try NCCL_P2P_DISABLE=1"
         if os.environ["NCCL_CUMEM_HOST_ENABLE"] != "0":
             remedy = "try NCCL_CUMEM_HOST_ENABLE=0"
-        elif (free := shutil.disk_usage("/dev/shm").free) < SHARED_MEMORY:
+        elif (free := system.free_shared_memory()) < ENOUGH_SHARED_MEMORY:
             remedy = f"/dev/shm has only {show_size(free)} free, so give a container `--shm-size=1g`"
         return CandelabraError(
             f"NCCL failed on GPU {self._gpu}: {error}. NCCL_DEBUG=INFO shows why; {remedy}"

@@ -1,12 +1,12 @@
 """Collectives for the CPU ranks of one machine. They are kernels, so they run inside a recorded step."""
 
 import mmap
-import os
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from candelabra import system
 from candelabra.errors import CandelabraError
 from candelabra.ops.cpu.backend import CpuOps
 
@@ -24,7 +24,7 @@ class SharedMemory:
         length = HEADER + 2 * size * ROOM * 4
         with open(directory / "mailboxes", "a+b") as file:
             try:
-                os.posix_fallocate(file.fileno(), 0, length)  # or a full disk would be a SIGBUS later
+                system.reserve_space(file, length)
             except OSError as error:
                 raise CandelabraError(
                     f"no {length >> 20} MiB of shared memory in {directory}: {error}"

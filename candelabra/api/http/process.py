@@ -1,13 +1,13 @@
 """Fit the process to thousands of connections, and to threads that work beside the event loop."""
 
 import logging
-import resource
 import sys
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from starlette.applications import Starlette
 
+from candelabra import system
 from candelabra.api.http import limits
 
 log = logging.getLogger(__name__)
@@ -18,14 +18,11 @@ SWITCH_SECONDS = 50e-6
 
 
 def allow_requests() -> int:
-    """How many can be open. A quarter of the files is kept for the ranks, health checks and refusals."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if soft < (wanted := 8 * limits.REQUESTS.most):
-        soft = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
-    most = min(limits.REQUESTS.most, soft * 3 // 4)
+    """How many requests can be open. A quarter of the files is kept for ranks, probes and refusals."""
+    open_files = system.raise_open_file_limit(8 * limits.REQUESTS.most)
+    most = min(limits.REQUESTS.most, open_files * 3 // 4)
     if most < limits.REQUESTS.most:
-        log.warning("only %d requests can be open at once, as `ulimit -Hn` allows %d files", most, soft)
+        log.warning("only %d requests can be open at once, as `ulimit -Hn` allows %d files", most, open_files)
     return most
 
 

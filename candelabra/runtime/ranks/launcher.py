@@ -3,19 +3,16 @@
 import asyncio
 import contextlib
 import logging
-import os
 import shutil
-import signal
 import subprocess
 import sys
-import tempfile
 from collections.abc import Callable
-from pathlib import Path
 from typing import Protocol
 
 import msgspec
 import psutil
 
+from candelabra import system
 from candelabra.comm.channel import MainEnd
 from candelabra.comm.messages import Launch
 from candelabra.runtime.ranks.watchdog import Vitals
@@ -44,8 +41,8 @@ class Daemon:
     """One rank's process. It ends when the process that made it does."""
 
     def __init__(self, launch: Launch) -> None:
-        # In a session of its own, so that Ctrl-C reaches the main process alone. The pipe is its lifeline.
-        self._process = subprocess.Popen(DAEMON, stdin=subprocess.PIPE, bufsize=0, start_new_session=True)
+        # Ctrl-C must reach the main process alone. The rank exits when the pipe to its stdin closes.
+        self._process = subprocess.Popen(DAEMON, stdin=subprocess.PIPE, bufsize=0, **system.OWN_PROCESS_GROUP)
         self._seen = psutil.Process(self._process.pid)
         assert self._process.stdin
         self._lifeline = self._process.stdin
@@ -55,7 +52,7 @@ class Daemon:
     def vitals(self) -> Vitals:
         code = self._process.poll()
         if code is not None:
-            return Vitals(ended=f"its process {_describe_exit(code)}")
+            return Vitals(ended=f"its process {system.describe_exit(code)}")
         with self._seen.oneshot():
             return Vitals(sum(self._seen.cpu_times()[:2]), self._seen.status() == psutil.STATUS_STOPPED)
 
@@ -74,7 +71,7 @@ class Daemon:
 class LocalRanks:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._directory = _private_directory()
+        self._directory = system.make_private_directory()  # for the channel and the CPU collectives
         self._daemons: list[Daemon] = []
 
     async def start(self, channel: MainEnd, on_wait: Callable[[int], None]) -> None:
@@ -95,17 +92,3 @@ class LocalRanks:
         shutil.rmtree(self._directory, ignore_errors=True)
         for daemon in self._daemons:
             await daemon.wait()
-
-
-def _private_directory() -> Path:
-    """In memory if possible, as the CPU collectives map a file there. The path of a socket must be short."""
-    places = [place for place in ("/dev/shm", "/tmp") if os.access(place, os.W_OK)]
-    return Path(tempfile.mkdtemp(prefix="candelabra-", dir=places[0] if places else None))
-
-
-def _describe_exit(code: int) -> str:
-    if code >= 0:
-        return f"exited with status {code}"
-    if code == -signal.SIGKILL:
-        return "was ended by SIGKILL (which the system sends when it runs out of memory)"
-    return f"was ended by signal {-code} ({signal.strsignal(-code)})"
