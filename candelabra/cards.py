@@ -9,6 +9,7 @@ import sys
 from collections.abc import Container, Sequence
 from typing import NamedTuple
 
+from candelabra import system
 from candelabra.errors import CandelabraError
 
 # From cuda.h
@@ -49,7 +50,7 @@ class NoDriver(CandelabraError):
 def find_cards() -> list[Card]:
     """The driver numbers them as torch does, CUDA_VISIBLE_DEVICES included."""
     try:
-        library = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+        library = ctypes.CDLL(system.CUDA_DRIVER)
     except OSError:
         raise NoDriver(
             "no NVIDIA driver is installed: install one, give a container `--gpus all`, or run with --cpu"

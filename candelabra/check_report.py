@@ -7,7 +7,6 @@ printed or measured is there, however it ends. Results are lines of JSON among t
 import json
 import os
 import re
-import signal
 import subprocess
 import sys
 import time
@@ -16,6 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from candelabra import system
 from candelabra.errors import CandelabraError
 
 Outcome = Literal["passed", "timed", "skipped", "FAILED"]
@@ -109,7 +109,7 @@ class Report:
                 stdout=log,
                 stderr=log,
                 env=environment,
-                start_new_session=True,
+                **system.OWN_PROCESS_GROUP,
             )
         assert process.stdin
         with suppress(BrokenPipeError):
@@ -130,8 +130,7 @@ def _wait(processes: list[Process], seconds: float, independent: bool) -> list[i
 def _end(processes: list[Process]) -> None:
     """With whatever they started. One that is stuck in the driver can outlive its kill, and is left."""
     for process in processes:
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
+        system.kill_process_group(process.pid)
     for process in processes:
         with suppress(subprocess.TimeoutExpired):
             process.communicate(timeout=GRACE)

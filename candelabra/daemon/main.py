@@ -1,10 +1,8 @@
 """A rank's process: heartbeat, start-up, then one step after another until the main process is gone."""
 
-import ctypes
 import gc
 import os
 import shutil
-import signal
 import sys
 import threading
 import time
@@ -15,17 +13,17 @@ from typing import NoReturn
 import msgspec
 from msgspec.structs import replace
 
-from candelabra import hub
+from candelabra import hub, system
 from candelabra.comm.channel import RankEnd
 from candelabra.comm.messages import Fault, Launch, StepResult
 from candelabra.daemon.status import Status
 from candelabra.errors import CandelabraError, summarize
 
-PR_SET_PDEATHSIG = 1
-
 
 def main() -> NoReturn:
-    _leave_signals_to_parent()
+    # A service manager signals every process at once, and requests need their ranks while they drain.
+    system.ignore_stop_signals()
+    system.resume_when_parent_ends()
     launch = msgspec.json.decode(sys.stdin.buffer.readline(), type=Launch)
     channel = RankEnd(launch)
     status = Status(channel.send)
@@ -89,14 +87,6 @@ def _beat(channel: RankEnd, status: Status) -> None:
     while True:
         channel.send(status.heartbeat())
         time.sleep(1 if status.phase == "serving" else 0.1)
-
-
-def _leave_signals_to_parent() -> None:
-    # A service manager signals every process at once, and requests need their ranks while they drain.
-    for number in signal.SIGINT, signal.SIGTERM:
-        signal.signal(number, signal.SIG_IGN)
-    if sys.platform == "linux":  # a rank that is stopped must wake up to see that its parent is gone
-        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGCONT)
 
 
 def _exit_with_parent(directory: str) -> None:

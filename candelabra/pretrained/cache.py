@@ -11,6 +11,7 @@ from pathlib import Path
 
 import msgspec
 
+from candelabra import system
 from candelabra.errors import CandelabraError
 from candelabra.files import cache_folder
 from candelabra.pretrained.resolved import Resolved, SmallFiles, digest_of, read_small_files
@@ -75,7 +76,7 @@ def _run_resolver(folder: Path, files: SmallFiles) -> Resolved:
             capture_output=True,
             timeout=TIME_LIMIT,
             env=os.environ | {"HF_HUB_OFFLINE": "1"},
-            start_new_session=True,  # Ctrl-C is for the main process alone
+            **system.OWN_PROCESS_GROUP,  # Ctrl-C is for the main process alone
         )
     except subprocess.TimeoutExpired:
         raise CandelabraError(f"transformers did not finish reading {folder} in {TIME_LIMIT} s") from None

@@ -2,18 +2,16 @@
 
 import platform
 from importlib import metadata
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
-from candelabra import __version__
+from candelabra import __version__, system
 from candelabra.cards import CUDA, Card, find_card, usable_cuda
 from candelabra.errors import CandelabraError, summarize
 from candelabra.ops.cuda.driver import Gpu
 from candelabra.ops.cuda.nvrtc import find_nvrtc
 
-DRIVER_RELEASE = Path("/proc/driver/nvidia/version")  # WSL has none
 GPU_PACKAGES = (
     *("torch", "cupy-cuda12x", "cupy-cuda13x", "nvidia-nccl-cu12", "nvidia-nccl-cu13"),
     *(f"nvidia-{name}{end}" for name in ("cuda-nvrtc", "cuda-runtime", "cublas") for end in ("", "-cu12")),
@@ -88,7 +86,7 @@ def describe_software() -> str:
     packages = [
         f"{name} {each.version}" for name in GPU_PACKAGES for each in metadata.distributions(name=name)
     ]
-    driver = DRIVER_RELEASE.read_text().splitlines()[:1] if DRIVER_RELEASE.exists() else []
+    driver = [release] if (release := system.gpu_driver_release()) else []
     return ", ".join([f"candelabra {__version__}", f"Python {platform.python_version()}", *packages, *driver])
 
 

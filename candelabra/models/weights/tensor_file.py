@@ -4,7 +4,6 @@ The safetensors package does not say where a tensor lies, and takes 30 microseco
 a hundred thousand tensors in batches needs their offsets.
 """
 
-import contextlib
 import mmap
 import os
 import warnings
@@ -17,6 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from candelabra import system
 from candelabra.arithmetic import ceil_div
 from candelabra.errors import CandelabraError
 from candelabra.files import refuse_lfs_pointer
@@ -58,8 +58,7 @@ class TensorFile:
             raise CandelabraError(f"cannot read {path}: {error.strerror}") from None
         except ValueError:
             raise self._damaged("it is empty") from None
-        with contextlib.suppress(AttributeError, OSError):
-            self.data.madvise(mmap.MADV_HUGEPAGE)
+        system.prefer_huge_pages(self.data)
         refuse_lfs_pointer(path, self.data[:64])
         if self.data[:4] == b"GGUF":
             raise CandelabraError(f"{path} is a GGUF file, whatever its name; Candelabra reads safetensors")
@@ -119,7 +118,7 @@ class TensorFile:
 
     def release(self) -> None:
         """The pages read so far stop counting as this process's memory. Views stay valid."""
-        self.data.madvise(mmap.MADV_DONTNEED)
+        system.release_pages(self.data)
 
     def _damaged(self, cause: str) -> CandelabraError:
         return CandelabraError(f"{self.path} is truncated or damaged ({cause}): download it again")

@@ -4,6 +4,8 @@ import ctypes
 from functools import cache
 from importlib.resources import files
 
+from candelabra import system
+
 
 def usable_isas() -> list[str]:
     """The builds that can run here, best first. Empty if the package was installed without a compiler."""
@@ -17,7 +19,7 @@ def usable_isas() -> list[str]:
 
 @cache
 def load(isa: str) -> ctypes.CDLL | None:
-    path = files("candelabra.ops.cpu") / f"libkernels_{isa}.so"
+    path = files("candelabra.ops.cpu") / f"libkernels_{isa}{system.LIBRARY_SUFFIX}"
     if not path.is_file():
         return None
     library = ctypes.CDLL(str(path))

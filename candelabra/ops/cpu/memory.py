@@ -1,12 +1,10 @@
 """Memory in huge pages where the system grants them: a step streams through every weight, and with small
 pages it would stall on a page-table walk every 4 KB."""
 
-import contextlib
-import mmap
-
 import torch
 from torch import Tensor
 
+from candelabra import system
 from candelabra.arithmetic import ceil_div
 
 BLOCK = 256 << 20  # address space only; a page costs memory once it is touched
@@ -29,7 +27,6 @@ class Arena:
 
 
 def _map(size: int) -> Tensor:
-    block = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-    with contextlib.suppress(AttributeError, OSError):
-        block.madvise(mmap.MADV_HUGEPAGE)
+    block = system.map_private_memory(size)
+    system.prefer_huge_pages(block)
     return torch.frombuffer(block, dtype=torch.uint8)
