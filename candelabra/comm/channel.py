@@ -5,7 +5,6 @@ encrypted by CURVE and open only to the ranks' keys.
 """
 
 import threading
-import time
 from collections.abc import Callable, Collection
 from pathlib import Path
 
@@ -17,14 +16,16 @@ from candelabra import system
 from candelabra.comm.messages import Launch, Report, Step
 
 
-class Note(msgspec.Struct, tag=True):
-    """Leaves a value with the main process, or without one, asks for it."""
+class StoreRequest(msgspec.Struct, tag=True):
+    """Puts a value in the rendezvous store, or with no value asks for one. The answer is the stored value."""
 
     key: str
     value: bytes | None = None
 
 
 class KeyAllowList:
+    """Tells ZeroMQ's authenticator which public keys may connect."""
+
     def __init__(self, keys: Collection[str]) -> None:
         self._keys = keys
 
@@ -33,33 +34,37 @@ class KeyAllowList:
 
 
 def new_keys() -> tuple[str, str]:
-    """Public and secret."""
+    """A CURVE key pair: public, then secret."""
     public, secret = zmq.curve_keypair()
     return public.decode(), secret.decode()
 
 
 class MainEnd:
-    """Sends each step to every rank, and hears from all of them."""
+    """The main process's end. It sends each step to every rank, and hears from all of them."""
 
     def __init__(self, ranks: int) -> None:
-        self._names = [str(rank).encode() for rank in range(ranks)]
-        self._encoder, self._decoder = msgspec.msgpack.Encoder(), msgspec.msgpack.Decoder(Report | Note)
+        self._names = [_socket_name(rank, "steps") for rank in range(ranks)]
+        self._encoder, self._decoder = (
+            msgspec.msgpack.Encoder(),
+            msgspec.msgpack.Decoder(Report | StoreRequest),
+        )
         self._context = zmq.asyncio.Context()
         self._socket = self._context.socket(zmq.ROUTER)
-        self._notes: dict[str, bytes] = {}
-        self._stop_guard: Callable[[], None] = lambda: None
+        self._store: dict[str, bytes] = {}
+        self._stop_authenticator: Callable[[], None] = lambda: None
 
     def listen_in(self, directory: Path) -> None:
+        """For ranks on this machine."""
         self._socket.bind(_address(directory))
 
     def listen_on(self, host: str, keys: Collection[str]) -> tuple[str, str]:
         """For the holders of these public keys alone. Returns the address, and this end's public key."""
         from zmq.auth.asyncio import AsyncioAuthenticator
 
-        guard = AsyncioAuthenticator(self._context)
-        guard.configure_curve_callback(credentials_provider=KeyAllowList(keys))
-        guard.start()
-        self._stop_guard = guard.stop
+        authenticator = AsyncioAuthenticator(self._context)
+        authenticator.configure_curve_callback(credentials_provider=KeyAllowList(keys))
+        authenticator.start()
+        self._stop_authenticator = authenticator.stop
         public, secret = new_keys()
         self._socket.curve_server, self._socket.curve_secretkey = True, secret.encode()
         self._socket.ipv6 = ":" in host
@@ -72,30 +77,31 @@ class MainEnd:
             self._socket.send_multipart([name, data])  # a router never blocks
 
     async def receive(self) -> tuple[int, Report]:
+        """The next report, and its rank. Requests to the rendezvous store are answered meanwhile."""
         while True:
             name, data = await self._socket.recv_multipart()
-            message: Report | Note = self._decoder.decode(data)
-            if not isinstance(message, Note):
-                return int(name.rstrip(b"+")), message
+            message: Report | StoreRequest = self._decoder.decode(data)
+            if not isinstance(message, StoreRequest):
+                return int(name.partition(b"/")[0]), message
             if message.value is not None:
-                self._notes[message.key] = message.value
-            self._socket.send_multipart([name, self._encoder.encode(self._notes.get(message.key))])
+                self._store[message.key] = message.value
+            self._socket.send_multipart([name, self._encoder.encode(self._store.get(message.key))])
 
     def close(self) -> None:
-        self._stop_guard()
+        self._stop_authenticator()
         self._context.destroy(linger=0)
 
 
 class RankEnd:
-    """A socket belongs to one thread, so the heartbeat has one of its own."""
+    """A rank's end. A ZeroMQ socket belongs to one thread, so the heartbeat's thread has its own."""
 
     def __init__(self, launch: Launch) -> None:
         self._decoder = msgspec.msgpack.Decoder(Step)
-        self._steps, self._beats = _connect(launch, ""), _connect(launch, "+")
+        self._steps, self._heartbeats = connect(launch, "steps"), connect(launch, "heartbeats")
         self._owner = threading.current_thread()
 
     def send(self, report: Report) -> None:
-        socket = self._steps if threading.current_thread() is self._owner else self._beats
+        socket = self._steps if threading.current_thread() is self._owner else self._heartbeats
         socket.send(msgspec.msgpack.encode(report))
 
     def has_step(self) -> bool:
@@ -105,43 +111,18 @@ class RankEnd:
         return self._decoder.decode(self._steps.recv())
 
 
-class RendezvousStore:
-    """Where ranks that share no directory find each other: the main process keeps notes for them."""
-
-    def __init__(self, launch: Launch) -> None:
-        assert launch.link
-        self.own_host = launch.link.own_host
-        self._socket = _connect(launch, "?")
-
-    def put(self, key: str, value: bytes) -> None:
-        self._exchange(Note(key, value))
-
-    def get(self, key: str) -> bytes:
-        """Waits for it."""
-        while (value := self._exchange(Note(key))) is None:
-            time.sleep(0.02)
-        return value
-
-    def _exchange(self, note: Note) -> bytes | None:
-        self._socket.send(msgspec.msgpack.encode(note))
-        value: bytes | None = msgspec.msgpack.decode(self._socket.recv())
-        return value
-
-
-Rendezvous = Path | RendezvousStore
-
-
-def rendezvous(launch: Launch) -> Rendezvous:
-    return RendezvousStore(launch) if launch.link else Path(launch.directory)
+def _socket_name(rank: int, purpose: str) -> bytes:
+    return f"{rank}/{purpose}".encode()
 
 
 def _address(directory: Path) -> str:
     return system.local_socket_address(directory / "channel")
 
 
-def _connect(launch: Launch, mark: str) -> zmq.Socket[bytes]:
+def connect(launch: Launch, purpose: str) -> zmq.Socket[bytes]:
+    """A rank's socket to the main process. Each of its sockets needs another `purpose`."""
     socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
-    socket.routing_id, socket.linger = f"{launch.rank}{mark}".encode(), 0
+    socket.routing_id, socket.linger = _socket_name(launch.rank, purpose), 0
     if link := launch.link:
         socket.curve_serverkey = link.server_key.encode()
         socket.curve_publickey, socket.curve_secretkey = link.public_key.encode(), link.secret_key.encode()

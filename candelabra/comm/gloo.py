@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._C._distributed_c10d import FileStore, Store
 
-from candelabra.comm.channel import Rendezvous, RendezvousStore
+from candelabra.comm.rendezvous import Rendezvous, RendezvousStore
 
 
 class GlooStore(Store):

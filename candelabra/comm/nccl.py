@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from candelabra import system
-from candelabra.comm.channel import Rendezvous
+from candelabra.comm.rendezvous import Rendezvous
 from candelabra.errors import CandelabraError
 from candelabra.units import show_size
 

@@ -10,9 +10,10 @@ import zmq
 from msgspec.structs import replace
 from zmq.utils.monitor import recv_monitor_message
 
-from candelabra.comm.channel import MainEnd, RankEnd, RendezvousStore, new_keys
+from candelabra.comm.channel import MainEnd, RankEnd, new_keys
 from candelabra.comm.gloo import Gloo
 from candelabra.comm.messages import Fault, Launch, Link, Step
+from candelabra.comm.rendezvous import RendezvousStore
 from candelabra.ops.cpu.backend import CpuOps
 from candelabra.settings import Settings
 

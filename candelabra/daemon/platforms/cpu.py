@@ -4,9 +4,9 @@ from pathlib import Path
 
 import torch
 
-from candelabra.comm.channel import Rendezvous
 from candelabra.comm.collectives import Collectives
 from candelabra.comm.gloo import Gloo
+from candelabra.comm.rendezvous import Rendezvous
 from candelabra.comm.shared_memory import SharedMemory
 from candelabra.daemon.memory.meta_ops import ShapeOps
 from candelabra.daemon.platforms import host
