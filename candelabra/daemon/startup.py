@@ -5,9 +5,9 @@ from pathlib import Path
 import torch
 from msgspec.structs import replace
 
-from candelabra.comm.channel import rendezvous
 from candelabra.comm.collectives import Alone, Collectives
 from candelabra.comm.messages import Launch, Ready
+from candelabra.comm.rendezvous import rendezvous
 from candelabra.daemon.memory import cache_split
 from candelabra.daemon.memory.headers import Headers
 from candelabra.daemon.memory.planner import HALVINGS, Plan, Planner

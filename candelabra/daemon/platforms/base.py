@@ -2,8 +2,8 @@
 
 from typing import Protocol
 
-from candelabra.comm.channel import Rendezvous
 from candelabra.comm.collectives import Collectives
+from candelabra.comm.rendezvous import Rendezvous
 from candelabra.daemon.step.runner import Runner
 from candelabra.ops.interface import Ops, Program
 from candelabra.settings import Settings

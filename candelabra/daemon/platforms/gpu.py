@@ -4,9 +4,9 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from candelabra.comm.channel import Rendezvous
 from candelabra.comm.collectives import Collectives
 from candelabra.comm.nccl import Nccl
+from candelabra.comm.rendezvous import Rendezvous
 from candelabra.daemon.platforms import host
 from candelabra.daemon.platforms.graph_check import find_graph_fault
 from candelabra.daemon.platforms.libraries import describe_software
