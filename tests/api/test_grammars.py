@@ -137,6 +137,11 @@ def test_a_chain_of_references_cannot_overflow_the_stack(agent, clients, nesting
         ({"const": {"minimum": [1 - 2**63]}}, 400),
         ({"type": "integer", "allOf": [{"minimum": -1e30}, {"maximum": -(2**63)}]}, 400),
         ({"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1, "default": 2**63 - 1}, 200),
+        (
+            {"properties": {name: {"type": "integer", "maximum": 2**63 - 1} for name in ("enum", "const")}},
+            200,
+        ),
+        ({"properties": {"properties": {"enum": [-(2**63)]}}}, 400),
     ],
 )
 def test_numbers_at_the_ends_of_int64_cannot_overflow_the_stack(agent, clients, number, status):

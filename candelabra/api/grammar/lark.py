@@ -17,7 +17,12 @@ ANYTHING = "/(?s:.*)/"
 JSON_SPACE = r"[ \n\t]{1,40}"
 # llguidance squeezes a schema's numbers into int64, and at the least of those it ends the process.
 LARGEST = 9 * 10**18
-LOWER_BOUNDS, UPPER_BOUNDS = ("minimum", "exclusiveMinimum"), ("max", "exclusiveMaximum")
+LOWER_BOUNDS, UPPER_BOUNDS = (
+    ("minimum", "exclusiveMinimum"),
+    ("max", "exclusiveMaximum"),
+)  # prefixes of keywords
+DATA_KEYWORDS = ("const", "enum")
+NAMING_KEYWORDS = ("properties", "patternProperties", "$defs", "definitions")  # each maps names to schemas
 
 
 def literal(text: str) -> str:
@@ -40,7 +45,7 @@ def without_notes(node: Any) -> Any:
     if not isinstance(node, dict):
         return node
     return {
-        key: value if key in ("const", "enum") else without_notes(value)
+        key: value if key in DATA_KEYWORDS else without_notes(value)
         for key, value in node.items()
         if not is_note(key, value)
     }
@@ -54,11 +59,18 @@ def is_note(key: str, value: Any) -> bool:
 
 
 def within_range(node: Any, key: str = "") -> Any:
-    """Narrows bounds that lie past `LARGEST`, as those of int64 do, and refuses such a number elsewhere."""
+    """Narrows bounds that lie past `LARGEST`, as those of int64 do, and refuses such a number elsewhere.
+
+    `key` is the keyword that the node stands under.
+    """
     if isinstance(node, list):
         return [within_range(item, key) for item in node]
-    if isinstance(node, dict):  # in a `const`, a key is only data
-        return {k: within_range(v, key if key in ("const", "enum") else k) for k, v in node.items()}
+    if isinstance(node, dict):
+        if key in DATA_KEYWORDS:  # its keys are only data
+            return {name: within_range(value, key) for name, value in node.items()}
+        if key in NAMING_KEYWORDS:  # its keys are only names, even one such as "enum"
+            return {name: within_range(value) for name, value in node.items()}
+        return {keyword: within_range(value, keyword) for keyword, value in node.items()}
     if not isinstance(node, int | float) or abs(node) <= LARGEST:
         return node
     if key in ("default", "examples") or key.startswith(UPPER_BOUNDS if node > 0 else LOWER_BOUNDS):

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from copy import deepcopy
 from typing import Any
 
-from candelabra.api.grammar.lark import LARGEST
+from candelabra.api.grammar.lark import LARGEST, NAMING_KEYWORDS
 from candelabra.api.grammar.one_of import Overlaps
 from candelabra.api.grammar.references import follow
 from candelabra.api.grammar.schemas import as_list
@@ -23,7 +23,6 @@ UNSUPPORTED = {
 }
 IN_PLACE = ("allOf", "anyOf", "oneOf")
 HOLD_SCHEMAS = (*IN_PLACE, "items", "prefixItems", "additionalItems", "additionalProperties")
-NAME_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 
 EXACT = 2**53  # llguidance computes in float64, which skips integers from here on
 
@@ -62,7 +61,10 @@ def subschemas(root: Json) -> Iterator[Json]:
         yield node
         waiting += [inner for key in HOLD_SCHEMAS for inner in as_list(node.get(key))]
         waiting += [
-            inner for key in NAME_SCHEMAS if isinstance(node.get(key), dict) for inner in node[key].values()
+            inner
+            for key in NAMING_KEYWORDS
+            if isinstance(node.get(key), dict)
+            for inner in node[key].values()
         ]
         if isinstance(reference := node.get("$ref"), str):
             waiting.append(follow(reference, root))
