@@ -1,4 +1,4 @@
-"""The table of routes, and what stands before them."""
+"""The table of routes, and the checks that come before them."""
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException

@@ -18,14 +18,16 @@ MAX_POLL_SECONDS = 300.0  # the most that it adds for a client that polls slowly
 
 @dataclass(slots=True)
 class BacklogEntry:
-    key: bytes
-    size: int
+    key: bytes  # the API key's digest
+    size: int  # in bytes
     running: bool = True
     last_poll: float = field(default_factory=time.monotonic)
     poll_interval: float = 0  # the longest so far
 
 
 class Backlog:
+    """Counts the unfetched responses of each API key, and refuses a new one if there is no room."""
+
     def __init__(self, shared: bool) -> None:
         """`shared` says whether the server has several keys."""
         self._shared = shared
@@ -81,4 +83,5 @@ class Backlog:
     def _fits(self, used: Counter[bytes], key: bytes, amount: int, most: int) -> bool:
         """One of several keys must leave as much free as it holds, so there is always room for the next."""
         free = most - used.total() - amount
-        return free >= (used[key] + amount if self._shared else 0)
+        held = used[key] + amount
+        return free >= held if self._shared else free >= 0

@@ -27,7 +27,7 @@ Deltas = AsyncGenerator["Delta", None]
 Finish = Literal["stop", "length", "tool_calls", "broken_call"]
 
 LONGEST_CHARACTER = 4  # in bytes, and so in tokens
-BURST = 32  # tokens that a reader may catch up on before the others get a turn
+BURST = 32  # queued tokens that one stream may handle before the event loop serves the others
 
 
 class GenerationError(CandelabraError):
@@ -44,16 +44,16 @@ class Delta(Struct, kw_only=True):
     """What one choice has gained. A whole choice is the sum of its deltas."""
 
     index: int
-    first: bool = False
+    first: bool = False  # of its choice
     pieces: list[Piece] = []
-    echoed: list[Token] = []
+    echoed: list[Token] = []  # the prompt's, with `echo`
     tokens: list[Token] = []
-    reasoning_tokens: int = 0  # of those
+    reasoning_tokens: int = 0  # how many of `tokens` are reasoning
     finish: Finish | None = None
     stop: str | int | None = None  # the string or token that ended it
     cached_tokens: int = 0
-    drafted: int = 0  # tokens, so far
-    accepted: int = 0
+    drafted: int = 0  # draft tokens since the choice began
+    accepted: int = 0  # of those
 
     def text(self, kind: Kind = "text") -> str:
         return "".join([piece.text for piece in self.pieces if piece.kind == kind])
@@ -92,18 +92,19 @@ class DeltaWriter:
         self._one_call = rules and not rules.parallel
         self._first = True
         self._offset = 0
-        # Such a reply goes on from the prompt's very bytes: with a space, or in the middle of a character.
+        # Such a reply continues the prompt's text, so it may begin with a space, or inside a character.
         if not rules or rules.constrained or rules.start == "text":
             for token in self._prompt.tokens[-LONGEST_CHARACTER:]:
                 self._detokenizer.feed(token)
 
     def echo(self, output: Output) -> Delta:
+        """The prompt itself as a choice's first delta."""
         detokenizer = Detokenizer(self._job.tokenizer, skip_special=False)
         pieces = [detokenizer.feed(token) for token in self._prompt.tokens]
         text = "".join(pieces) if self._prompt.text is None else self._prompt.text
         scores = iter([None, *output.prompt_logprobs])
         delta = self._begin(output)
-        self._offset = len(text) - sum(map(len, pieces))  # below zero by a BOS that the text never had
+        self._offset = len(text) - sum(map(len, pieces))  # negative if the tokenizer added a BOS
         for token, piece in zip(self._prompt.tokens, pieces, strict=True):
             delta.echoed.append(Token(token, max(self._offset, 0), next(scores, None)))
             self._offset += len(piece)
@@ -117,8 +118,10 @@ class DeltaWriter:
         delta.tokens.append(Token(output.token, self._offset, output.logprobs))
         text = "" if output.finish == "stop" else self._detokenizer.feed(output.token)
         self._offset += len(text)
-        if output.finish:
-            delta.finish, delta.stop = ("stop", output.token) if output.finish == "stop" else ("length", None)
+        if output.finish == "stop":
+            delta.finish, delta.stop = "stop", output.token
+        elif output.finish:
+            delta.finish = "length"
         if self._parser:
             self._parse(self._parser, text, delta)
             self._check_calls(self._parser, delta)
@@ -172,26 +175,29 @@ def run(job: Job, engine: EngineInterface, halt: asyncio.Future[Exception] | Non
 
 
 async def follow(job: Job, index: int, engine: EngineInterface) -> Deltas:
+    """The deltas of one choice."""
     writer, count = DeltaWriter(job, index), 0
     async with aclosing(engine.generate(job.choices[index].request)) as outputs:
         async for output in outputs:
             if output.finish == "error":
                 raise GenerationError(output.error)
-            if not count and job.options.echo:
+            if count == 0 and job.options.echo:
                 if (delta := await asyncio.to_thread(writer.echo, output)).finish:
                     break
                 yield delta
             if (delta := writer.write(output)).finish:
                 break
             yield delta
-            if not (count := count + 1) % BURST:
+            count += 1
+            if count % BURST == 0:
                 await asyncio.sleep(0)
         else:
             raise GenerationError("the engine ended the reply early")
-    yield delta  # only now, so that the engine need not wait for the reader
+    yield delta  # after the engine's stream has closed, so that a slow client does not hold it open
 
 
 async def merge(streams: list[Deltas], halt: asyncio.Future[Exception] | None) -> Deltas:
+    """The deltas of several choices, in the order in which they arrive."""
     queue: asyncio.Queue[Delta | Exception] = asyncio.Queue(len(streams))
 
     async def forward(stream: Deltas) -> None:
@@ -204,20 +210,20 @@ async def merge(streams: list[Deltas], halt: asyncio.Future[Exception] | None) -
 
     async def interrupt(halt: asyncio.Future[Exception]) -> None:
         error = await asyncio.shield(halt)
-        for task in tasks[:-1]:  # at once, as the reader may have stalled
+        for task in forwarders:  # at once, as the client may have stopped reading
             task.cancel()
         await queue.put(error)
 
-    tasks = [asyncio.create_task(forward(stream)) for stream in streams]
-    if halt is not None:
-        tasks.append(asyncio.create_task(interrupt(halt)))
+    forwarders = [asyncio.create_task(forward(stream)) for stream in streams]
+    tasks = forwarders if halt is None else [*forwarders, asyncio.create_task(interrupt(halt))]
     try:
         unfinished = len(streams)
         while unfinished:
             item = await queue.get()
             if isinstance(item, Exception):
                 raise item
-            unfinished -= item.finish is not None
+            if item.finish:
+                unfinished -= 1
             yield item
     finally:
         for task in tasks:

@@ -28,6 +28,8 @@ BARRED = -1e9  # a bias that no temperature or penalty makes up for
 
 
 class Options(Struct, frozen=True, kw_only=True):
+    """How to generate, whichever dialect asked for it."""
+
     sampling: SamplingOptions
     max_tokens: int | None = None
     n: int = 1
@@ -37,26 +39,32 @@ class Options(Struct, frozen=True, kw_only=True):
     stop_tokens: frozenset[int] = frozenset()
     ignore_eos: bool = False
     skip_special_tokens: bool = True
-    logprobs: int | None = None
-    echo: bool = False
-    shape: Shape | None = None
+    logprobs: int | None = None  # how many alternatives to report beside each token
+    echo: bool = False  # repeat the prompt before the reply
+    shape: Shape | None = None  # structured output
     stream: bool = False
     show_reasoning: bool = True
 
 
 class Choice(Struct, frozen=True):
+    """One of a job's replies: what the engine runs for it, and how its text is parsed."""
+
     prompt: Prompt
     request: Request
     rules: ParserRules | None  # None leaves the reply unparsed
 
 
 class Job(Struct, frozen=True):
+    """All the work of one HTTP request, checked and ready to run."""
+
     choices: list[Choice]  # `n` in a row for each prompt
     options: Options
     tokenizer: Tokenizer
 
 
 class JobBuilder:
+    """Turns one HTTP request's prompts and options into a job. It is slow: use it through `prepare`."""
+
     def __init__(self, service: Service, owner: bytes) -> None:
         self.owner = owner
         self.model_files, self.capacity = service.ready()
@@ -69,6 +77,7 @@ class JobBuilder:
         self._prompt_tokens = self._grammar_characters = self._image_tokens = 0
 
     def raw(self, sources: list[str | list[int]], add_special_tokens: bool, options: Options) -> Job:
+        """For completions, whose prompts are texts or token ids."""
         self.check(options, len(sources))
         options = self._with_defaults(options)
         grammar = self._grammar_builder.build("nothing", options.shape, None)
@@ -122,7 +131,10 @@ class JobBuilder:
         )
 
     def _bar_bad_words(self, bias: dict[int, float]) -> tuple[dict[int, float], tuple[tuple[int, ...], ...]]:
-        """The biases, and the words left for a mask. Masks hold up each step: single tokens get a bias."""
+        """The logit biases, and the bad words that still need a mask.
+
+        A mask holds up each step, so a word of one token gets a bias instead, if there is room for it.
+        """
         words = [word for word in self.model_files.defaults.bad_words if max(word) < self.capacity.vocab]
         barred = bias | {word[0]: BARRED for word in words if len(word) == 1}
         if len(barred) > MAX_LOGIT_BIAS:
@@ -130,13 +142,14 @@ class JobBuilder:
         return barred, tuple(word for word in words if len(word) > 1)
 
     def _bar_calls(self, options: Options) -> Options:
-        """Tools that may not be called stay in the prompt, for the cache. Their opener is barred instead."""
+        """Tools that may not be called stay in the prompt, for the cache. The opening tag is barred."""
         token = self._tokenizer.added_token(self._format.calls.openers[0])
         if token is None or token >= self.capacity.vocab or len(options.logit_bias) == MAX_LOGIT_BIAS:
             return options
         return replace(options, logit_bias=options.logit_bias | {token: -100.0})
 
     def _lead(self, prompt: Prompt) -> Lead:
+        """What the grammar must allow before the answer."""
         if prompt.start == "reasoning":  # if one token ends it, the ranks start the grammar only after that
             return "reasoning" if self._reasoning_end is None else "gap"
         return "optional reasoning" if prompt.may_think else "nothing"
@@ -144,6 +157,7 @@ class JobBuilder:
     def _choices(
         self, prompt: Prompt, options: Options, grammar: Grammar | None, rules: ParserRules | None
     ) -> list[Choice]:
+        """The `n` choices of one prompt. They differ only in their seeds."""
         self.prompt_builder.check(prompt)
         self._prompt_tokens += options.n * len(prompt.tokens)
         self._grammar_characters += options.n * len(grammar.text) if grammar else 0
@@ -152,7 +166,8 @@ class JobBuilder:
         self._image_tokens += sum(image.tokens for image in prompt.images)
         limits.IMAGE_TOKENS.check(self._image_tokens, "messages")
         model_files, vocab = self.model_files, self.capacity.vocab
-        caps = self.capacity.max_model_len - len(prompt.tokens), options.max_tokens, model_files.defaults.cap
+        room = self.capacity.max_model_len - len(prompt.tokens)
+        caps = room, options.max_tokens, model_files.defaults.cap
         max_tokens = max(1, min(cap for cap in caps if cap is not None))
         stop_tokens = options.stop_tokens
         if grammar or not options.ignore_eos:  # nothing else can follow a grammar's end

@@ -1,4 +1,4 @@
-"""The state behind the routes: the engine, the checkpoint's text files, and whether both are ready."""
+"""The state behind the routes: the engine, the model's small files, and whether both are ready."""
 
 from asyncio import Event
 from collections.abc import AsyncGenerator
@@ -14,6 +14,8 @@ from candelabra.settings import Settings
 
 
 class MetricsInterface(Protocol):
+    """As much of the runtime's metrics as HTTP needs."""
+
     def render(self) -> bytes: ...
 
 
@@ -36,6 +38,8 @@ class EngineInterface(Protocol):
 
 
 class Service:
+    """What every route shares: the settings, the engine, the model's files and the count of open requests."""
+
     def __init__(self, settings: Settings, engine: EngineInterface) -> None:
         self.settings = settings
         self.engine = engine

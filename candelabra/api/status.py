@@ -41,11 +41,9 @@ async def health(service: Service, request: Request) -> Response:
         return progress(service, "loading")
     if service.draining:
         return JsonResponse({"status": "draining"}, 503)
-    return (
-        JsonResponse({"status": "ready"})
-        if service.engine.ready.is_set()
-        else progress(service, "recovering")
-    )
+    if not service.engine.ready.is_set():
+        return progress(service, "recovering")
+    return JsonResponse({"status": "ready"})
 
 
 def progress(service: Service, status: str) -> Response:

@@ -20,6 +20,8 @@ NAME_LETTER = r'[^\s<>"\\{}\[\]]'  # any other would end the name in some model'
 
 
 class Tool(Struct, frozen=True):
+    """A function that the model may call."""
+
     name: str
     parameters: Json
     strict: bool
@@ -37,6 +39,8 @@ class Tool(Struct, frozen=True):
 
 
 class ToolChoice(Struct, frozen=True):
+    """Whether the model may or must call a tool, which ones, and whether several at once."""
+
     mode: ToolMode = "auto"
     names: tuple[str, ...] | None = None  # the only tools that may be called
     parallel: bool = True

@@ -60,7 +60,8 @@ def bench(args: argparse.Namespace) -> None:
 
 
 def medians(rounds: list[Figures]) -> Figures:
-    return Figures(*map(median, zip(*map(astuple, rounds), strict=True)))
+    columns = zip(*(astuple(figures) for figures in rounds), strict=True)
+    return Figures(*(median(column) for column in columns))
 
 
 def _key(args: argparse.Namespace) -> str | None:

@@ -1,4 +1,4 @@
-"""`candelabra check`: run each rank's preflight in a process of its own, and print the memory plan."""
+"""`candelabra check`: plan each rank's memory in a process of its own, and print the plan."""
 
 import argparse
 import re
@@ -93,7 +93,7 @@ def _ask_checkers(settings: Settings, assumed: tuple[int, int] | None) -> list[F
 
 def _ask(checker: subprocess.Popen[bytes], launch: Launch) -> Findings:
     assert checker.stdin and checker.stdout
-    checker.stdin.write(msgspec.json.encode(launch) + b"\n")  # the pipe stays open as a lifeline
+    checker.stdin.write(msgspec.json.encode(launch) + b"\n")  # it exits if the pipe closes, so keep it open
     if answer := checker.stdout.readline():
         return msgspec.json.decode(answer, type=Findings)
     return Findings(error=f"rank {launch.rank}: its process ended with status {checker.wait()}")

@@ -36,4 +36,4 @@ async def wait_for_fetches(backlog: Backlog) -> None:
 
 
 def show_results(backlog: Backlog) -> str:
-    return f"{len(backlog)} background result{'s' * (len(backlog) != 1)}"
+    return "1 background result" if len(backlog) == 1 else f"{len(backlog)} background results"

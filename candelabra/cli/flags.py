@@ -11,7 +11,7 @@ from candelabra.files import read_json
 from candelabra.limits import USUAL_DRAFTS
 from candelabra.settings import Isq, Settings
 
-USUAL = Settings(model="")
+DEFAULTS = Settings(model="")
 DTYPES = {"auto": None, "half": "float16", "float16": "float16", "bfloat16": "bfloat16"}
 COUNT: dict[str, Any] = {"type": values.positive, "metavar": "N"}
 TOKENS: dict[str, Any] = {"type": values.tokens, "metavar": "N"}
@@ -58,7 +58,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add(
         "--lookup",
         **DRAFTS,
-        default=USUAL.lookup_drafts,
+        default=DEFAULTS.lookup_drafts,
         help="most drafts from the context (default: %(default)s)",
     )
 
@@ -94,7 +94,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add(
         "--max-restarts",
         type=values.whole,
-        default=USUAL.max_restarts,
+        default=DEFAULTS.max_restarts,
         metavar="N",
         help="in 10 minutes (default: %(default)s)",
     )
@@ -134,7 +134,7 @@ def make_settings(args: argparse.Namespace) -> Settings:
         cuda_graph=not args.disable_cuda_graph,
         self_check=not args.disable_self_check,
         dtype=dtype,
-        gpu_memory_utilization=args.gpu_memory_utilization or USUAL.gpu_memory_utilization,
+        gpu_memory_utilization=args.gpu_memory_utilization or DEFAULTS.gpu_memory_utilization,
         isq=args.isq,
         fp8_cache=args.kv_cache_dtype != "auto",
         yarn_factor=args.yarn_scaling_factor,
@@ -171,4 +171,4 @@ def idle_flags(settings: Settings) -> list[str]:
         "--gpu-memory-utilization": "gpu_memory_utilization",
     }
     idle = for_gpus if settings.cpu else {"--threads": "threads", "--cpu-kernels": "kernels"}
-    return [flag for flag, field in idle.items() if getattr(settings, field) != getattr(USUAL, field)]
+    return [flag for flag, field in idle.items() if getattr(settings, field) != getattr(DEFAULTS, field)]

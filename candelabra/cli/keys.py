@@ -41,7 +41,7 @@ def in_file(name: str) -> list[str]:
         raise ArgumentTypeError(f"{path}: {error}") from None
 
 
-# The first that holds a key counts. vLLM takes its variable whole, so its clients hold any comma in it.
+# The first that holds a key counts. vLLM reads its variable as one key, commas included.
 VARIABLES = {"CANDELABRA_API_KEY": listed, "VLLM_API_KEY": single}
 
 
@@ -54,12 +54,13 @@ def from_variables(variables: dict[str, str]) -> list[str]:
     """A variable that is set but empty is usually a secret that failed to arrive, so that is an error."""
     if not variables:
         return []
-    name = max(variables, key=lambda name: bool(_trimmed(variables[name])))
+    filled = [name for name, text in variables.items() if _trimmed(text)]
+    name = next(iter(filled or variables))
     try:
         keys = VARIABLES[name](variables[name])
     except ArgumentTypeError as error:
         raise CandelabraError(f"{name}: {error}. Give it a key, or unset it to use none") from None
-    log.info("using %d API key%s from %s", len(keys), "s" * (len(keys) != 1), name)
+    log.info("using %d API key%s from %s", len(keys), "" if len(keys) == 1 else "s", name)
     return keys
 
 

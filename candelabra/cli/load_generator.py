@@ -45,6 +45,8 @@ class Figures:
 
 
 class Client:
+    """Sends completion requests to one server, and times the replies."""
+
     def __init__(self, url: str, model: str | None = None, key: str | None = None) -> None:
         if not url.startswith(("http://", "https://")):
             raise CandelabraError(f"{url!r} is not a URL such as http://127.0.0.1:8000")
@@ -65,7 +67,7 @@ class Client:
         rates = [
             (r.tokens - 1) / (r.arrivals[-1] - r.arrivals[0])
             for r in replies
-            if r.tokens > 1 < len(r.arrivals)
+            if r.tokens > 1 and len(r.arrivals) > 1
         ]
         return Figures(
             streams=len(replies),
@@ -86,11 +88,13 @@ class Client:
         lines = self._fetch("/completions", json.dumps(body).encode())
         arrivals, usage = [], None
         for arrival, line in lines:
-            if line.startswith(b"data:") and line[5:].strip() != b"[DONE]":
-                chunk = self._parse(line[5:])
+            field, _, data = line.partition(b":")
+            if field == b"data" and data.strip() != b"[DONE]":
+                chunk = self._parse(data)
                 if chunk.get("error"):
                     raise CandelabraError(f"{self._url} failed in mid-reply: {chunk['error']}")
-                arrivals += [arrival] * any(choice.get("text") for choice in chunk.get("choices") or [])
+                if any(choice.get("text") for choice in chunk.get("choices") or []):
+                    arrivals.append(arrival)
                 usage = chunk.get("usage") or usage
         if not usage:
             raise CandelabraError(
@@ -107,6 +111,7 @@ class Client:
         return str(models[0]["id"])
 
     def _fetch(self, path: str, body: bytes | None = None) -> list[tuple[float, bytes]]:
+        """The lines of the answer, each with the time at which it came."""
         try:
             request = urllib.request.Request(self._url + path, body, {"Content-Type": "application/json"})
             if self._key:  # a header holds bytes, and a redirect must not take the key to another server
@@ -117,7 +122,8 @@ class Client:
         except urllib.error.HTTPError as error:
             text = error.read(4096).decode(errors="replace")
             text = text.replace(self._key, "KEY") if self._key else text  # some servers repeat a wrong one
-            advice = ". Give a key with --api-key or --api-key-file" * (error.code == 401 and not self._key)
+            lacks_key = error.code == 401 and not self._key
+            advice = ". Give a key with --api-key or --api-key-file" if lacks_key else ""
             raise CandelabraError(f"{self._url}{path} answered {error.code}: {text[:300]}{advice}") from None
         except (OSError, HTTPException, ValueError) as error:
             raise CandelabraError(f"cannot reach {self._url}: {getattr(error, 'reason', error)}") from None

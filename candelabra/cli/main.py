@@ -32,7 +32,10 @@ def main() -> NoReturn:
     if command == "check":
         add_check_flags(parser)
         add_run_flags(parser)
-    (add_bench_flags if command == "bench" else add_flags)(parser)
+    if command == "bench":
+        add_bench_flags(parser)
+    else:
+        add_flags(parser)
     args = parser.read(words)
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
     log.setLevel(logging.DEBUG if getattr(args, "verbose", False) else logging.INFO)

@@ -28,7 +28,7 @@ from candelabra.settings import Settings
 
 log = logging.getLogger("candelabra")
 T = TypeVar("T")
-LAST_WORDS = 2  # seconds
+CLOSING_SECONDS = 2  # for the last answers to go out when the server stops
 
 
 class HttpServer(uvicorn.Server):
@@ -66,7 +66,7 @@ async def _serve(settings: Settings, listener: socket.socket) -> None:
             await model
     finally:
         http.should_exit = True
-        await asyncio.wait([answering], timeout=LAST_WORDS)  # open requests have their error by now
+        await asyncio.wait([answering], timeout=CLOSING_SECONDS)  # open requests have their error by now
         if service.backlog:
             log.warning("stopping with %s that no client has fetched", show_results(service.backlog))
 
@@ -87,6 +87,7 @@ async def _stop_on_signal(
 
 
 async def _run_model(settings: Settings, service: Service, engine: Engine, url: str) -> None:
+    """Fetch the model if need be, and run the engine until it fails for good or is cancelled."""
     started = time.monotonic()
     folder = Path(settings.model)
     if not folder.is_absolute():
@@ -111,6 +112,7 @@ async def _run_model(settings: Settings, service: Service, engine: Engine, url: 
 
 
 def _launcher(settings: Settings, folder: Path, digest: str) -> Callable[[], Ranks]:
+    """What makes the ranks, at the first start and at each restart."""
     if not settings.ray_address:
         return partial(LocalRanks, replace(settings, model=str(folder), digest=digest))
     from candelabra.runtime.ranks.ray_launcher import Cluster, RayRanks

@@ -12,6 +12,8 @@ from candelabra.files import read_text
 from candelabra.limits import MAX_DRAFTS
 from candelabra.units import parse_size
 
+COUNT_SUFFIXES = {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
+
 
 def size(text: str) -> int:
     try:
@@ -42,9 +44,7 @@ def tokens(text: str) -> int | None:
     if text in ("auto", "-1"):
         return None
     if match := re.fullmatch(r"(\d+(?:\.\d+)?)([kKmM])", text):
-        return positive(
-            str(int(float(match[1]) * {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}[match[2]]))
-        )
+        return positive(str(int(float(match[1]) * COUNT_SUFFIXES[match[2]])))
     return positive(text)
 
 

@@ -18,6 +18,8 @@ Changes = dict[str, Any]  # to the values of our own flags
 
 
 class Flag(NamedTuple):
+    """One of vLLM's flags. `read` turns its value into changes to our own flags."""
+
     read: Callable[[Any], Changes | None]  # None: it means nothing here
     nargs: int | None = None  # None is one value
 
@@ -119,6 +121,8 @@ FLAGS = {
 
 
 class Translate(argparse.Action):
+    """Applies a `Flag`, which argparse holds as `const`."""
+
     def __call__(
         self, parser: argparse.ArgumentParser, args: argparse.Namespace, value: Any, flag: str | None = None
     ) -> None:

@@ -17,7 +17,7 @@ class Collectives(Protocol):
 
 
 class Alone:
-    """For a single rank, and for a rank that only makes a dry run."""
+    """Collectives that do nothing: for a single rank, and for a rank that only makes a dry run."""
 
     def __init__(self, rank: int = 0, size: int = 1) -> None:
         self.rank, self.size = rank, size

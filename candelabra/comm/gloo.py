@@ -12,7 +12,7 @@ from candelabra.comm.rendezvous import Rendezvous, RendezvousStore
 
 
 class GlooStore(Store):
-    """As much of torch's store as Gloo uses."""
+    """The rendezvous store behind as much of torch's interface as Gloo uses."""
 
     def __init__(self, store: RendezvousStore) -> None:
         super().__init__()
@@ -30,6 +30,8 @@ class GlooStore(Store):
 
 
 class Gloo:
+    """For the reference kernels, and for CPU ranks on several machines."""
+
     def __init__(
         self,
         place: Rendezvous,

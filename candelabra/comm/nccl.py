@@ -19,6 +19,8 @@ ENOUGH_SHARED_MEMORY = 256 << 20  # with less free, NCCL may have run out of it.
 
 
 class Nccl:
+    """One rank's NCCL communicator."""
+
     def __init__(self, place: Rendezvous, rank: int, size: int, gpu: int) -> None:
         """`gpu` must be the thread's current device. Returns once all ranks have come."""
         self.rank, self.size, self._gpu = rank, size, gpu
@@ -75,6 +77,7 @@ class Nccl:
 
 
 def _share_id(place: Rendezvous, rank: int, make: Callable[[], bytes]) -> bytes:
+    """The communicator's id, which rank 0 makes and the others wait for."""
     if not isinstance(place, Path):
         if rank == 0:
             place.put("nccl", make())

@@ -16,12 +16,12 @@ SPIN = 100  # microseconds to wait for the others before sleeping
 
 
 class SharedMemory:
-    """See `ops/cpu/csrc/collectives.cpp`."""
+    """Ranks exchange tensors through a file that all of them map. See `ops/cpu/csrc/collectives.cpp`."""
 
     def __init__(self, ops: CpuOps, directory: Path, rank: int, size: int, crowded: bool = False) -> None:
         """`crowded`: there are fewer cores than threads, so the rank waited for may need this one's core."""
         self.rank, self.size, self._ops = rank, size, ops
-        length = HEADER + 2 * size * ROOM * 4
+        length = HEADER + 2 * size * ROOM * torch.float32.itemsize  # two mailboxes for each rank
         with open(directory / "mailboxes", "a+b") as file:
             try:
                 system.reserve_space(file, length)

@@ -21,6 +21,8 @@ REMINDER = "<system-reminder>"
 
 
 class BlockSource(Struct):
+    """Where an image or a document block has its content."""
+
     type: str
     data: str | None = None
     media_type: str | None = None

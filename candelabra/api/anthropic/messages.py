@@ -35,6 +35,8 @@ DELTAS = {
 
 
 class MessagesReply(BlockReply):
+    """A reply as Anthropic's message, or as the events that build it."""
+
     def __init__(self, service: Service, body: MessagesBody, job: Job) -> None:
         super().__init__(job, run(job, service.engine))
         self._head = {

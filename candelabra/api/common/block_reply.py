@@ -15,7 +15,11 @@ from candelabra.api.reply.parsing.pieces import Piece, blocks
 
 
 class BlockReply(ABC):
-    """Each hook gives the events of a stream and builds up the plain reply, so the two cannot differ."""
+    """A reply as a series of blocks of reasoning, text or a call.
+
+    Each abstract method yields the events of a stream and also builds up the plain reply, so the two cannot
+    differ.
+    """
 
     def __init__(self, job: Job, deltas: Deltas) -> None:
         self._deltas = deltas

@@ -19,7 +19,7 @@ Unlimited = Annotated[int, Meta(ge=-1)]  # llama.cpp writes -1 for "no limit"
 
 
 class CommonBody(SamplingOptions, kw_only=True):
-    """Clients send null for a field that they leave unset, so every optional field takes it."""
+    """The fields of every request that generates. Clients send null for an unset field, so each takes it."""
 
     model: str | None = None
     stream: bool | None = None

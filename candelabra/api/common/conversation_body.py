@@ -49,6 +49,8 @@ class OutputConfig(Struct):
 
 
 class ConversationBody(CommonBody, kw_only=True):
+    """Adds the fields for reasoning, tools and the template, under every name that some client uses."""
+
     instructions: str | None = None
     parallel_tool_calls: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None

@@ -14,6 +14,7 @@ from candelabra.api.reply.format import THINK_TAGS
 
 T = TypeVar("T", bound=Struct)
 
+# A field is refused unless it is null or has one of the values listed, which ask for what happens anyway.
 REFUSED: Refused = {
     # OpenAI
     "audio": (),
@@ -114,6 +115,7 @@ REFUSED: Refused = {
     "top_logprobs": (0,),
 }
 
+# These are accepted and ignored.
 HARMLESS = frozenset().union(
     # Accounts, billing, routing and records
     names("""access_programs betas billing_policy diagnostics fallback_credit_token fallbacks inference_geo

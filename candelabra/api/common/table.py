@@ -8,11 +8,11 @@ from candelabra.api.http.transport import Json, parse
 from candelabra.errors import RequestError
 
 T = TypeVar("T")
-Refused = dict[str, tuple[Any, ...]]  # each field with the values, besides null, that ask for nothing
+Refused = dict[str, tuple[Any, ...]]  # each field with the values, besides null, that are still accepted
 
 
 class Table(Struct, Generic[T]):
-    """For one kind of object. A field that it lacks is let through, as clients add new ones every week."""
+    """The fields of one kind of JSON object. An unknown field is let through, as clients keep adding some."""
 
     honoured: type[T]  # the struct whose fields are read
     refused: Refused = {}

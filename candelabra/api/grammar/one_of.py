@@ -19,7 +19,10 @@ Bound = tuple[float, int]  # a number, and 1 or -1 for "just above" or "just bel
 
 
 class Overlaps:
-    """Each demand that is left unread lets more values match, so a doubt always counts as an overlap."""
+    """Decides whether a value might match two options of a `oneOf`.
+
+    A keyword that it does not read only lets more values match, so a doubt always counts as an overlap.
+    """
 
     def __init__(self, root: Json) -> None:
         self._root, self._steps = root, 0

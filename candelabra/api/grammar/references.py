@@ -15,7 +15,7 @@ INDEX = re.compile("[0-9]{1,9}")
 
 
 def follow(reference: str, root: Json) -> Any:
-    """None, unless it is a plain path from the root."""
+    """The schema that a `$ref` leads to. None, unless it is a plain path from the root."""
     start, *steps = unquote(reference).split("/")
     node: Any = root if start == "#" else None
     for step in steps:
@@ -38,7 +38,7 @@ def objects(value: Any) -> Iterator[tuple[int, Json]]:
 
 
 def references(schema: Any) -> dict[str, int]:
-    """Each with the depth of its deepest place."""
+    """Each `$ref` in a schema, with the depth of its deepest place."""
     return {node["$ref"]: depth for depth, node in objects(schema) if isinstance(node.get("$ref"), str)}
 
 
@@ -54,13 +54,18 @@ def greatest_depth(schema: Json) -> int:
     inner = {reference: references(target) for reference, target in targets.items()}
     graph = {reference: set(found) for reference, found in inner.items()}
     costs = {reference: max(found.values(), default=0) for reference, found in inner.items()}
+    # A chain runs towards the cycles, passes each of their nodes at most once, and leads away from them.
     tails, graph = peel(graph, costs)
     heads, cycles = peel(graph, costs)
     return max(places.values(), default=0) + heads + sum(map(costs.__getitem__, cycles)) + tails
 
 
 def peel(graph: Graph, costs: dict[str, int]) -> tuple[int, Graph]:
-    """The dearest path among the nodes that lead to no cycle, and the others, with their edges reversed."""
+    """Remove the nodes that lead to no cycle.
+
+    Returns the cost of the costliest path among them, and the remaining graph with its edges reversed. So
+    a second call removes the nodes that no cycle leads to.
+    """
     order = TopologicalSorter(graph)
     with suppress(CycleError):
         order.prepare()

@@ -1,4 +1,4 @@
-"""What a JSON schema says about a value that is written without quotes. The schema may be nonsense."""
+"""Read what a JSON schema says about a value. The schema comes from a client, and may be nonsense."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -35,10 +35,13 @@ def branches(schema: Any, root: Json) -> Iterator[Json]:
 
 
 def as_list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [] if value is None else [value]
+    if value is None:
+        return []
+    return value if isinstance(value, list) else [value]
 
 
 def listed(node: Json) -> list[Any]:
+    """The values of a `const` or an `enum`."""
     return [node["const"]] if "const" in node else as_list(node.get("enum"))
 
 
@@ -55,7 +58,9 @@ def parameter(key: str, root: Json) -> Any:
     found = [demand for node in branches(root, root) if (demand := property_of(node, key)) is not True]
     if any(demand is False for demand in found):
         return False
-    return {"allOf": found} if len(found) > 1 else found[0] if found else True
+    if len(found) > 1:
+        return {"allOf": found}
+    return found[0] if found else True
 
 
 def property_of(node: Json, key: str) -> Any:
@@ -77,7 +82,10 @@ def kinds(schema: Any, root: Json) -> set[str]:
 
 
 def spellings(schema: Any, root: Json) -> list[str | None] | None:
-    """The bare texts that satisfy a schema, with None for "any". No list if it takes JSON to say which."""
+    """The texts without quotes that satisfy a schema, where None in the list stands for any text.
+
+    None in place of the list means that the value must be written as JSON.
+    """
     found: list[str | None] = [None] if schema is True else []
     for node in branches(schema, root):
         keys, values = node.keys() - NOTES, listed(node)
@@ -99,7 +107,8 @@ def lists_words(node: Json) -> bool:
     values, types = listed(node), set(map(str, as_list(node.get("type"))))
     texts = [value for value in values if isinstance(value, str)]
     used = {KINDS[type(value)] for value in values}
-    if {"enum", "const"} <= node.keys() or not used <= (types or used) <= {"string", "null"}:
+    allowed = types or used
+    if ("enum" in node and "const" in node) or not used <= allowed or not allowed <= {"string", "null"}:
         return False
     if "null" in types - used and any(text.strip() in WORDS["null"] for text in texts):
         return False
@@ -115,6 +124,7 @@ def detached(schema: Any, root: Json) -> Json:
 
 
 def rebased(node: Any) -> Any:
+    """A copy whose references lead into `$defs.root`."""
     if isinstance(node, list):
         return [rebased(item) for item in node]
     if not isinstance(node, dict):

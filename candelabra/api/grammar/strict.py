@@ -41,7 +41,8 @@ def strict_schema(schema: Json, what: str, param: str) -> Json:
     """A copy from which llguidance makes a grammar that allows only what `schema` does."""
     schema = deepcopy(schema)
     nodes = list(subschemas(schema))
-    for keyword, reason in faults(schema, nodes):
+    if fault := next(faults(schema, nodes), None):
+        keyword, reason = fault
         raise RequestError(f"{what} cannot be enforced: `{keyword}` {reason}", param)
     for node in nodes:
         if rules := FORMAT_RULES.get(str(node.get("format"))):

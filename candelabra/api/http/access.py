@@ -23,6 +23,8 @@ PRIVATE_NAME = re.compile(
 
 
 class Guard(ABC):
+    """Middleware that may refuse a request before any route sees it."""
+
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
 
@@ -31,12 +33,16 @@ class Guard(ABC):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
-        if scope["type"] == "http" and (refusal := await self.refusal(request := Request(scope))):
-            app = await error_response(request, refusal)
+        if scope["type"] == "http":
+            request = Request(scope)
+            if refusal := await self.refusal(request):
+                app = await error_response(request, refusal)
         await app(scope, receive, send)
 
 
 class KeyCheck(Guard):
+    """Demands an API key, and notes which one it was: see owner.py."""
+
     def __init__(self, app: ASGIApp, keys: Collection[str], open_paths: Collection[str]) -> None:
         super().__init__(app)
         self._open_paths = open_paths
@@ -47,8 +53,8 @@ class KeyCheck(Guard):
         given = bearer.strip(" ") if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")
         offers = [digest(key.encode("latin-1")) for key in given if key]  # back to the bytes that were sent
         if valid := {key for offer in offers for key in self._keys if hmac.compare_digest(offer, key)}:
-            # Two valid keys are an owner of their own. One may be a proxy's, which all its users share, and
-            # nothing tells which.
+            # A request with two valid keys shares nothing with either. One of them may be a proxy's, which
+            # all its users share, and nothing tells which.
             request.scope["api_key"] = digest(b"".join(sorted(valid)))
             return None
         if request.scope["path"] in self._open_paths:
@@ -58,10 +64,11 @@ class KeyCheck(Guard):
 
 
 class OriginCheck(Guard):
-    """Any page can make a browser post to this machine, and then `Origin` names the page.
+    """Keeps a stranger's web page from using a server that has no key.
 
-    A page can also have its own name resolve to this machine. Then only `Host` gives it away. On an address
-    that other machines reach, programs call the server by any name, so there only browsers are held to it.
+    Any page can make a browser post to this machine, and then `Origin` names the page. A page can also have
+    its own name resolve to this machine (DNS rebinding), and then only `Host` gives it away. On an address
+    that other machines reach, programs call the server by any name, so there only browsers get that check.
     """
 
     def __init__(self, app: ASGIApp, bound_to: str, origins: Collection[str]) -> None:
@@ -71,7 +78,8 @@ class OriginCheck(Guard):
 
     async def refusal(self, request: Request) -> HTTPException | None:
         host, origin = request.headers.get("host", ""), request.headers.get("origin")
-        if (self._local or is_from_browser(request)) and not await self._is_ours(name := name_in(host)):
+        name = name_in(host)
+        if (self._local or is_from_browser(request)) and not await self._is_ours(name):
             return HTTPException(
                 403,
                 f"this server has no API key, and was called by the public name {name}. Call it as localhost "
@@ -113,6 +121,7 @@ def digest(key: bytes) -> bytes:
 
 
 def name_in(host: str) -> str:
+    """A `Host` header without its port or a final dot."""
     return re.sub(r"\.?(:\d*)?$", "", host.lower())
 
 

@@ -9,12 +9,12 @@ from candelabra.api.http import limits
 from candelabra.api.http.transport import Json
 from candelabra.errors import RequestError
 
-STEPS = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1}
-NOT_BRACKETS = bytes(byte for byte in range(256) if byte not in STEPS)
+DEPTH_CHANGES = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1}
+NOT_BRACKETS = bytes(byte for byte in range(256) if byte not in DEPTH_CHANGES)
 
 
 class StructureCounter:
-    """Follows the structure of JSON that arrives in chunks, with no Python loop over its bytes."""
+    """Counts the nesting, containers, keys and values of JSON as it arrives, with no loop over its bytes."""
 
     def __init__(self) -> None:
         self.deepest = self.containers = self.keys = 0
@@ -22,13 +22,16 @@ class StructureCounter:
         self._depth, self._in_string, self._escape = 0, False, b""
 
     def feed(self, chunk: bytes) -> None:
+        # With the escaped backslashes and quotes gone, every quote that is left begins or ends a string.
         text = (self._escape + chunk).replace(b"\\\\", b"").replace(b'\\"', b"")
-        self._escape = b"\\" * text.endswith(b"\\")
+        self._escape = b"\\" if text.endswith(b"\\") else b""  # it applies to the next chunk's first byte
         parts = text.split(b'"')
-        outside = b"".join(parts[self._in_string :: 2])
-        self._in_string ^= len(parts) % 2 == 0
+        outside = b"".join(parts[1::2] if self._in_string else parts[::2])
+        quotes = len(parts) - 1
+        if quotes % 2:
+            self._in_string = not self._in_string
         brackets = outside.translate(None, NOT_BRACKETS)
-        depths = list(accumulate(map(STEPS.__getitem__, brackets), initial=self._depth))
+        depths = list(accumulate(map(DEPTH_CHANGES.__getitem__, brackets), initial=self._depth))
         self._depth, self.deepest = depths[-1], max(self.deepest, max(depths))
         opened = brackets.count(b"[") + brackets.count(b"{")
         self.containers += opened
@@ -53,7 +56,8 @@ async def read_body(request: Request) -> Json:
 def read_embedded(text: str, param: str) -> Json:
     """A schema that came inside a string, where `read_body` could not see into it."""
     limits.GRAMMAR.check(len(text), param)
-    (counter := StructureCounter()).feed(data := text.encode())
+    data, counter = text.encode(), StructureCounter()
+    counter.feed(data)
     limits.DEPTH.check(counter.deepest, param)
     return decode(data, "the schema", param)
 

@@ -6,6 +6,8 @@ from candelabra.errors import RequestError
 
 
 class Limit(Struct):
+    """The most of something that the server takes, and the HTTP status of a refusal."""
+
     most: int
     what: str
     status: int = 400

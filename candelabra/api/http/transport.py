@@ -23,6 +23,7 @@ KEEP_ALIVE_SECONDS = 5.0
 
 
 def parse(fields: Json, shape: type[T]) -> T:
+    """The fields as a struct. An error names the field at fault."""
     try:
         return msgspec.convert(fields, shape, str_keys=True)
     except msgspec.ValidationError as error:
@@ -31,6 +32,7 @@ def parse(fields: Json, shape: type[T]) -> T:
 
 
 def event(data: Json, named: bool = False) -> bytes:
+    """One server-sent event."""
     name = f"event: {data['type']}\n".encode() if named else b""
     return name + b"data: " + msgspec.json.encode(data) + b"\n\n"
 

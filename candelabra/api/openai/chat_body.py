@@ -69,6 +69,8 @@ ChatMessages = Annotated[list[ChatMessage], Meta(min_length=1)]
 
 
 class ChatFields(ConversationBody, kw_only=True):
+    """All of a chat request but `messages`, which a batch has in another shape."""
+
     system: str | list[ContentPart] | None = None
     n: Choices | None = None
     logprobs: bool | None = None

@@ -14,6 +14,8 @@ class ImageUrl(Struct):
 
 
 class ContentPart(Struct):
+    """A part of a message: text or an image."""
+
     type: str
     text: str | None = None
     refusal: str | None = None

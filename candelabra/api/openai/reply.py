@@ -21,6 +21,8 @@ from candelabra.api.service import Service
 
 
 class OpenAIReply(ABC):
+    """Runs a job and writes its deltas in OpenAI's shapes. A subclass gives the fields of a choice."""
+
     id_prefix: str
     whole_object: str
     chunk_object: str

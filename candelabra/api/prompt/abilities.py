@@ -17,7 +17,7 @@ class TemplateAbilities(Struct, frozen=True, kw_only=True):
     """
 
     tools: bool = False  # their definitions
-    calls: int = 0  # in one turn: none, one, or any number (2)
+    calls: int = 0  # how many it shows in one turn: 0, 1, or 2 for any number
     text_with_calls: bool = False
     reasoning_in_text: bool = False  # it drops `reasoning_content`, but shows reasoning that is in the text
     results: bool = False  # messages of the role `tool`
@@ -80,10 +80,12 @@ def probe(template: ChatTemplate, tags: ReasoningTags, with_tools: bool) -> Temp
             f"the chat template in {template.origin} does not show the user's message, so the model would "
             "never see it: replace the file, or give another with --chat-template"
         )
+    shows_one_call = shows(user, calling("probe_one"), words="probe_one")
+    shows_two_calls = shows(user, calling("probe_one", "probe_two"), words="probe_one probe_two")
+    shows_first_call = shows(calling("probe_one"), user, words="probe_one")
     return TemplateAbilities(
         tools=shows(user, words="probe_tool"),
-        calls=shows(user, calling("probe_one"), words="probe_one")
-        + shows(user, calling("probe_one", "probe_two"), words="probe_one probe_two"),
+        calls=int(shows_one_call) + int(shows_two_calls),
         text_with_calls=shows(user, calling("probe_one", text="probe_text")),
         reasoning_in_text=can_think(template, tags)
         and shows(user, thought_in_text, result, words="probe_thought")
@@ -94,9 +96,7 @@ def probe(template: ChatTemplate, tags: ReasoningTags, with_tools: bool) -> Temp
         lasting_system=shows(system, user, assistant),
         late_system=shows(user, assistant, system, again) and shows(user, system),
         # Given tools, Llama's template takes the first message for the user's, and shows only its text.
-        reply_first=shows(assistant, user)
-        and shows(calling("probe_one"), user, words="probe_one")
-        == shows(user, calling("probe_one"), words="probe_one"),
+        reply_first=shows(assistant, user) and shows_first_call == shows_one_call,
         repeats=shows(user, again),
         no_user=shows(system),
     )

@@ -1,4 +1,4 @@
-"""A conversation, as every dialect states it once its own spelling is gone."""
+"""The one form of a conversation, into which every dialect translates its own."""
 
 from itertools import takewhile
 from typing import Literal, NoReturn
@@ -14,22 +14,21 @@ from candelabra.errors import RequestError
 Message = Json  # in the form that chat templates read
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
-IMAGE = "\udbfe"  # in a message's text, an image is its URL between two of these, which no request can hold
+# In a message's text, an image is its URL between two of these. No request can hold half a surrogate pair.
+IMAGE = "\udbfe"
 
 
 class Thinking(Struct, frozen=True):
-    """None leaves each to the template."""
+    """What a request asks of the reasoning. None leaves a setting to the template."""
 
     enabled: bool | None = None
     effort: Effort | None = None
     budget: int | None = None  # in tokens
 
-    @staticmethod
-    def with_effort(effort: Effort | None, budget: int | None) -> "Thinking":
-        return Thinking(None if effort is None else effort != "none", effort, budget)
-
 
 class Conversation(Struct, frozen=True, kw_only=True):
+    """All that goes into a chat prompt."""
+
     messages: list[Message]
     tools: list[Tool] = []
     tool_choice: ToolChoice = ToolChoice()
@@ -91,7 +90,11 @@ def add_to_reply(
 
 
 def extend(turn: Message, key: str, more: str) -> None:
-    """Python extends a string in place only while nothing else holds it. Copies would take quadratic time."""
+    """Append to a text of the turn.
+
+    The text is taken out first: Python extends a string in place only while nothing else holds it, and
+    copies would take quadratic time.
+    """
     text, turn[key] = turn.get(key, ""), ""
     ends = text[-1:], more[:1]
     if all(end.strip() and end != IMAGE for end in ends):  # or else two words would fuse into one

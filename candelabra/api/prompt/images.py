@@ -24,10 +24,10 @@ FORMATS = "PNG", "JPEG", "WEBP", "GIF"
 MOST_PIXELS = 8192 * 8192  # before scaling; a small file can claim any size
 MOST_ASPECT = 200
 CACHE_BYTES = 256 << 20
-HEADER = 1 << 17  # characters of a URL; a photo's EXIF data comes before its size
+HEADER = 1 << 17  # characters of a URL that should hold the size; a photo's EXIF data comes first
 DATA_URL = re.compile(r"data:([^,]{0,200});base64,", re.IGNORECASE)
 
-Name = tuple[bytes, bytes]  # the owner, and the URL's hash
+CacheKey = tuple[bytes, bytes]  # the owner, and the URL's hash
 
 warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # our own limit is lower
 
@@ -36,7 +36,7 @@ class Scale(Struct, frozen=True):
     """How Qwen's image processor chooses a size."""
 
     side: int  # of a token, in pixels
-    least: int  # pixels
+    least: int  # area, in pixels
     most: int
 
     def grid(self, height: int, width: int) -> tuple[int, int]:
@@ -57,16 +57,16 @@ class Scale(Struct, frozen=True):
 
 
 class Pictures:
-    """An agent sends its images again at each turn, so the latest are kept.
+    """Decodes and scales images, and keeps the latest, as an agent sends its images again at each turn.
 
     Each owner has its own copy, or the time that a request takes would tell who else has sent an image.
     """
 
     def __init__(self, scale: Scale) -> None:
         self._scale = scale
-        self._kept: OrderedDict[Name, Picture] = OrderedDict()  # least recent first
+        self._kept: OrderedDict[CacheKey, Picture] = OrderedDict()  # least recent first
         self._size = 0
-        self._keeping = threading.Lock()
+        self._lock = threading.Lock()
         self._decoding = threading.Semaphore(2)  # the largest image takes most of a gigabyte meanwhile
 
     def count_tokens(self, url: str) -> int:
@@ -77,27 +77,30 @@ class Pictures:
             return math.prod(self._scale.grid(image.height, image.width))
 
     def read(self, url: str, owner: bytes = b"") -> Picture:
-        name = owner, _hash(url.encode())
-        if picture := self._find(name):
+        key = owner, _hash(url.encode())
+        if picture := self._find(key):
             return picture
         with self._decoding, _opened(url) as file:
             image, side = _as_seen(file), self._scale.side
             rows, columns = self._scale.grid(image.height, image.width)
             pixels = image.resize((columns * side, rows * side), Image.Resampling.BICUBIC).tobytes()
-        picture = Picture(pixels, rows, columns, int.from_bytes(_hash(pixels)) << 32 | rows)
-        self._keep(name, picture)
+        # The same bytes in another shape are another image, so the prefix cache's key has the rows too.
+        content_key = int.from_bytes(_hash(pixels)) << 32 | rows
+        picture = Picture(pixels, rows, columns, content_key)
+        self._keep(key, picture)
         return picture
 
-    def _find(self, name: Name) -> Picture | None:
-        with self._keeping:
-            if name in self._kept:
-                self._kept.move_to_end(name)
-            return self._kept.get(name)
+    def _find(self, key: CacheKey) -> Picture | None:
+        with self._lock:
+            if key in self._kept:
+                self._kept.move_to_end(key)
+            return self._kept.get(key)
 
-    def _keep(self, name: Name, picture: Picture) -> None:
-        with self._keeping:
-            self._size += len(picture.pixels) * (name not in self._kept)
-            self._kept[name] = picture
+    def _keep(self, key: CacheKey, picture: Picture) -> None:
+        with self._lock:
+            if key not in self._kept:
+                self._size += len(picture.pixels)
+            self._kept[key] = picture
             while self._size > CACHE_BYTES:
                 self._size -= len(self._kept.popitem(last=False)[1].pixels)
 

@@ -28,7 +28,7 @@ def find_lost_text(
     text = render(copies, list(map(labels.in_tool, tools)))
     shown = set(map(int, LABEL.findall(text)))
     for number, (what, lost) in enumerate(labels.texts):
-        if not {2 * number, 2 * number + 1} <= shown:
+        if 2 * number not in shown or 2 * number + 1 not in shown:  # the labels before and after it
             return f"{what} {lost.strip()[:60]!r}"
     return None
 
@@ -80,7 +80,7 @@ class Labels:
         return thought + closed + self._around(what, answer)
 
     def _in_call(self, call: Json) -> Json:
-        """A template may look the name up, so that stays. One more argument stands for the call."""
+        """A template may look a tool's name up, so that gets no label. An extra argument stands for it."""
         function = call["function"]
         arguments = {
             key: self._around("the argument", value) if isinstance(value, str) else value

@@ -25,19 +25,22 @@ from candelabra.comm.messages import Capacity
 from candelabra.errors import RequestError
 
 PLACEHOLDER = "\udbff"  # half a surrogate pair, which no request can hold
-ALWAYS_COUNTED = 1 << 20  # characters
+SURELY_SMALL = 1 << 20  # characters; a text up to this size is tokenized at once
+CHARACTERS_PER_TOKEN = 6  # more than most texts have
 
-# For a template that knows no levels of effort. The higher ones have no limit.
+# Thinking budgets in tokens, for a template that knows no levels of effort. Higher levels have no limit.
 EFFORT_BUDGETS = {"minimal": 256, "low": 2048, "medium": 8192}
 
 
 class Prompt(Struct, frozen=True, kw_only=True):
+    """A prompt's tokens, and what they imply for the reply."""
+
     tokens: list[int]
     text: str | None = None  # of a raw prompt that came as text
     start: Start | None = None  # of the reply; None if it merely continues a raw prompt
     may_think: bool = False  # the model is known to open its reasoning by itself
     budget: int | None = None  # for the reasoning
-    marks: tuple[int, ...] = ()
+    marks: tuple[int, ...] = ()  # where later prompts will branch off, so that a snapshot there pays
     images: list[UndecodedImage] = []
 
 
@@ -88,7 +91,7 @@ class PromptBuilder:
         )
 
     def check(self, prompt: Prompt) -> None:
-        """Whether the engine can reply to it. One that is only counted need not pass."""
+        """Raise unless the engine can reply to it. A prompt whose tokens are only counted need not pass."""
         param = "prompt" if prompt.start is None else "messages"
         if not prompt.tokens:
             raise RequestError("the prompt is empty", param)
@@ -126,7 +129,7 @@ class PromptBuilder:
         )
 
     def _quoted(self, message: Message) -> Message:
-        """A client may write the model's tags on purpose. In a tool's result, they are a stranger's."""
+        """A client may write the model's tags on purpose. In a tool's untrusted result, they stay text."""
         if message["role"] == "tool":
             message = message | {"content": self._tokenizer.quote_tags(message["content"])}
         quoted: Message = self._tokenizer.quote(message)
@@ -135,7 +138,9 @@ class PromptBuilder:
     def _check_size(self, text: str, param: str) -> None:
         # Tokenizing takes a hundred times the text's memory, so a long one is first counted in stretches.
         window, least = self._capacity.max_model_len, 0
-        for start in range(0, len(text), STRETCH) if len(text) > max(ALWAYS_COUNTED, 6 * window) else ():
+        if len(text) <= max(SURELY_SMALL, CHARACTERS_PER_TOKEN * window):
+            return
+        for start in range(0, len(text), STRETCH):
             tokens, _ = self._tokenizer.encode_quoted(text[start : start + STRETCH])
             least += len(tokens) - self._tokenizer.longest_token  # a cut may split a token into that many
             if least > window:
@@ -160,7 +165,7 @@ def check_tokens(tokens: Collection[int], vocab: int, param: str) -> None:
 
 
 def continued(adapter: TemplateAdapter, messages: list[Message], variables: Json) -> str:
-    """The conversation up to the end of its last message's words."""
+    """The prompt for a reply that continues the last message: all that precedes a placeholder at its end."""
     content, tail = messages[-1]["content"], PLACEHOLDER + " "
     end = tail if isinstance(content, str) else [{"type": "text", "text": tail}]
     last = messages[-1] | {"content": content + end}
@@ -172,6 +177,7 @@ def continued(adapter: TemplateAdapter, messages: list[Message], variables: Json
 
 
 def start_of_reply(text: str, conversation: Conversation, tags: ReasoningTags) -> Start:
+    """Whether the prompt leaves the model inside its reasoning, past it, or free to open some."""
     if text.rstrip().endswith(tags.open):
         return "reasoning"
     return "text" if conversation.ending == "continue" or text.rstrip().endswith(tags.close) else "undecided"
@@ -203,4 +209,5 @@ def branch_points(
 
 
 def shared_length(one: str, other: str) -> int:
+    """The length of the common prefix, found by binary search, as a loop over characters would be slow."""
     return bisect_left(range(len(one)), True, key=lambda index: not other.startswith(one[: index + 1]))

@@ -1,4 +1,4 @@
-"""Render a checkpoint's chat template as transformers does. A template is a stranger's code: sandbox it."""
+"""Render a checkpoint's chat template as transformers does. It is untrusted, so it is sandboxed."""
 
 import json
 import time
@@ -19,11 +19,11 @@ from candelabra.errors import CandelabraError, RequestError
 
 RENDER_SECONDS = 5.0  # of CPU time
 LARGEST_PRODUCT = 1 << 20  # in items, or in bits
-DEADLINE = "the deadline"  # a variable that no template can name
+DEADLINE = "the deadline"  # a variable; the space keeps any template from naming it
 
 
 class Runaway(RequestError):
-    pass
+    """A template has run for too long."""
 
 
 class Sandbox(ImmutableSandboxedEnvironment):
@@ -42,7 +42,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         return super().call_binop(context, operator, left, right)
 
     def timed(self, source: str) -> nodes.Template:
-        """Whatever can repeat starts with a look at the clock."""
+        """Parse a template, and put a check of the deadline into every loop, macro and block."""
         self.filters["check_deadline"] = check_deadline
         tree = self.parse(source)
         repeatable: list[Any] = [*tree.find_all((nodes.For, nodes.Macro, nodes.CallBlock, nodes.Block))]
@@ -89,7 +89,7 @@ def compile_template(source: str, origin: str, special_tokens: dict[str, str]) -
 
 
 class ChatTemplate:
-    """Some checkpoints have a second template, `tool_source`, for conversations with tools."""
+    """A compiled chat template. Some checkpoints have a second source for conversations with tools."""
 
     def __init__(
         self, source: str, origin: str, special_tokens: dict[str, str], tool_source: str | None = None

@@ -66,7 +66,7 @@ class TemplateAdapter:
             turns = self._with_reasoning_in_text(turns)
         turns = [self._fit_tool_use(turn, can) for turn in turns]
         if not can.late_system:
-            turns = notes_in_place(turns)
+            turns = merge_late_system_messages(turns)
         first = turns[0]["role"] if turns else None
         bad_start = first == "tool" or (first != "user" and not can.reply_first)
         if bad_start or not (can.no_user or any(map(is_question, turns))):
@@ -124,7 +124,7 @@ def empty(role: str) -> Message:
 
 
 def is_question(message: Message) -> bool:
-    """Qwen's templates take a user's message in the tags of a result for a result."""
+    """Whether it is the user's own. Qwen's templates take one in the tags of a result for a tool's."""
     text = message["content"].strip()
     return message["role"] == "user" and not (text.startswith(RESULT) and text.endswith(END_RESULT))
 
@@ -142,7 +142,7 @@ def results_in_order(messages: list[Message]) -> list[Message]:
     return ordered
 
 
-def notes_in_place(messages: list[Message]) -> list[Message]:
+def merge_late_system_messages(messages: list[Message]) -> list[Message]:
     """Put each late system message into the turn before it.
 
     At the top it would spoil the cache. As a user's turn it would make a template drop the reasoning so far.
@@ -164,7 +164,7 @@ def alternating(messages: list[Message]) -> list[Message]:
     """Join neighbours of one role, for a template that wants the two sides to take turns."""
 
     def side(numbered: tuple[int, Message]) -> object:
-        number, message = numbered
+        number, message = numbered  # calls and results get a key of their own, so they are never joined
         return number if message["role"] == "tool" or "tool_calls" in message else message["role"]
 
     runs = ([message for _, message in run] for _, run in groupby(enumerate(messages), side))

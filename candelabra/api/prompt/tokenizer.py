@@ -52,7 +52,7 @@ class Tokenizer:
         self._inner.no_truncation()
         self._inner.no_padding()
         self._added = self._inner.get_added_tokens_decoder()
-        self._byte_level = self._join(["a", "Ġ"]) == "a "
+        self._byte_level = self._join(["a", "Ġ"]) == "a "  # such a vocabulary spells a space as Ġ
         self.special = frozenset(
             token
             for token, added in self._added.items()
@@ -63,6 +63,7 @@ class Tokenizer:
         self.spelling: Callable[[int], str | None] = self._inner.id_to_token
         self.added_token = {added.content: token for token, added in self._added.items()}.get
 
+        # For `quote`: each character that begins a tag gets a stand-in.
         specials = {self._added[token].content for token in self.special}
         tags = specials | {added.content for added in self._added.values() if TAG.fullmatch(added.content)}
         self._special_start, self._tag_start = starts_of(specials), starts_of(tags)
@@ -177,7 +178,7 @@ class Detokenizer:
         if special and self._skip_special and token not in self._keep:
             return ""
         data = self._unfinished + self._tokenizer.piece(token, self._first)
-        self._first &= special
+        self._first = self._first and special  # a special token does not begin the text
         text, used = codecs.utf_8_decode(data, "replace", False)
         self._unfinished = data[used:]
         return text

@@ -21,13 +21,15 @@ Positive = Annotated[int, Meta(ge=1)]
 
 
 class Areas(Struct):
-    """Whatever their names say. The defaults are Qwen3.5's."""
+    """An image's least and greatest area in pixels, despite the names. The defaults are Qwen3.5's."""
 
     shortest_edge: Positive = 256 * 256
     longest_edge: Positive = 4096 * 4096
 
 
 class ProcessorConfig(Struct):
+    """What is read of preprocessor_config.json."""
+
     size: Areas | None = None
     min_pixels: Positive | None = None  # the older names
     max_pixels: Positive | None = None
@@ -44,6 +46,8 @@ class UndecodedImage(Struct, frozen=True):
 
 
 class Vision:
+    """Takes the images out of a conversation, makes room for them in its tokens, and decodes them."""
+
     def __init__(self, processor: ProcessorConfig, token: int | None, settings: Settings) -> None:
         """`token` is the placeholder that the template writes for an image."""
         areas = processor.size or Areas()
@@ -85,6 +89,7 @@ class Vision:
             raise RequestError(f"the chat template shows {len(places)} of {len(urls)} images", "messages")
         counts = [self._pictures.count_tokens(url) for url in urls]
         limits.TOKENS.check(sum(counts), "messages")
+        # added[i] is how many tokens the first i images add to the prompt.
         added = list(accumulate((count - 1 for count in counts), initial=0))
         expanded: list[int] = []
         for after, place, count in zip([-1, *places], places, counts, strict=False):
@@ -113,6 +118,5 @@ def as_parts(messages: list[Message], urls: list[str]) -> tuple[list[Message], l
             elif piece:
                 yield {"type": "text", "text": piece}
 
-    return [
-        m | {"content": list(parts(m["content"]))} if IMAGE in m["content"] else m for m in messages
-    ], shown
+    messages = [m | {"content": list(parts(m["content"]))} if IMAGE in m["content"] else m for m in messages]
+    return messages, shown

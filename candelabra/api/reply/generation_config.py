@@ -7,6 +7,7 @@ import msgspec
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
+from candelabra.api.grammar.schemas import as_list
 from candelabra.api.http.transport import Json
 from candelabra.api.reply.sampling import MaxTokens, SamplingOptions
 from candelabra.comm.messages import Sampling
@@ -18,7 +19,7 @@ Token = Annotated[int, Meta(ge=0)]
 Word = Annotated[tuple[Token, ...], Meta(min_length=1)]
 StopString = Annotated[str, Meta(min_length=1)]
 
-# These would change a reply, and we lack them. Each has the value that asks for nothing.
+# These would change a reply, and we lack them. Each maps to the value that turns it off.
 # transformers' other entries are about its own speed and outputs, or have an effect only beside one of these.
 UNSUPPORTED: dict[str, Any] = {
     **dict.fromkeys(["num_beams", "typical_p", "encoder_repetition_penalty", "guidance_scale"], 1),
@@ -31,6 +32,8 @@ UNSUPPORTED: dict[str, Any] = {
 
 
 class GenerationConfig(SamplingOptions):
+    """The entries of generation_config.json that are honoured."""
+
     do_sample: bool | None = None
     eos_token_id: int | list[int] | None = None
     max_new_tokens: MaxTokens | None = None
@@ -44,10 +47,12 @@ class GenerationConfig(SamplingOptions):
 
 
 class Overrides(GenerationConfig, forbid_unknown_fields=True):
-    pass
+    """The same from the flag, where an unknown entry is an error."""
 
 
 class ReplyDefaults(Struct, frozen=True, kw_only=True):
+    """What holds for every reply, unless its request says otherwise."""
+
     sampling: Sampling
     stop_tokens: frozenset[int]
     stop_strings: tuple[str, ...]
@@ -57,7 +62,7 @@ class ReplyDefaults(Struct, frozen=True, kw_only=True):
 
 
 def read_defaults(stated: Json, stop_tokens: list[int], given: Json) -> ReplyDefaults:
-    """`stated` is by the checkpoint and `given` by the flag, where null removes an entry of the former."""
+    """`stated` comes from the checkpoint and `given` from the flag. A null in `given` removes an entry."""
     if given.get("eos_token_id", []) is None:
         raise CandelabraError(f"{FLAG} can add an `eos_token_id`, but cannot remove the checkpoint's")
     overrides = _convert({name: value for name, value in given.items() if value is not None}, Overrides, FLAG)
@@ -74,21 +79,17 @@ def read_defaults(stated: Json, stop_tokens: list[int], given: Json) -> ReplyDef
     if overrides.do_sample:
         own.do_sample = True
     both = _convert(stated | given, GenerationConfig, FLAG)
-    stop_tokens = [*stop_tokens, *_listed(overrides.eos_token_id)]
+    stop_tokens = [*stop_tokens, *as_list(overrides.eos_token_id)]
     # As in transformers, a bad word cannot take away the end of a reply.
     words = [word for word in both.bad_words_ids or [] if word not in [(token,) for token in stop_tokens]]
     return ReplyDefaults(
         sampling=overrides.over(own.over(Sampling())),
         stop_tokens=frozenset(stop_tokens),
-        stop_strings=tuple(_listed(both.stop_strings)),
+        stop_strings=tuple(as_list(both.stop_strings)),
         bad_words=(*words, *((token,) for token in both.suppress_tokens or [])),
         max_tokens=both.max_new_tokens,
         cap=overrides.max_new_tokens,
     )
-
-
-def _listed(value: Any) -> list[Any]:
-    return [] if value is None else value if isinstance(value, list) else [value]
 
 
 def _convert(fields: Json, shape: type[GenerationConfig], origin: str) -> GenerationConfig:

@@ -162,6 +162,7 @@ def strict_parameters(parameters: Json, syntax: CallSyntax, what: str) -> Json:
 
 
 def check(grammar: str, what: str, param: str) -> None:
+    """Compile it here, so that a bad grammar is a 400 and never reaches a rank."""
     most = LLParserLimits(max_grammar_size=limits.SYMBOLS.most)
     failed, messages = LLMatcher.validate_grammar_with_warnings(grammar, limits=most)
     if failed:  # the message points into our grammar, which the client never saw

@@ -12,7 +12,7 @@ def stop_strings(given: str | list[str] | None, param: str) -> tuple[str, ...]:
     return strings
 
 
-class Matcher:
+class StringMatcher:
     """Knuth-Morris-Pratt for one string. Its table grows only as far as the text has matched."""
 
     def __init__(self, string: str) -> None:
@@ -29,7 +29,7 @@ class Matcher:
     def _advance(self, matched: int, character: str) -> int:
         while matched and self.string[matched] != character:
             matched = self._borders[matched]
-        return matched + (self.string[matched] == character)
+        return matched + 1 if self.string[matched] == character else matched
 
 
 class StopScanner:
@@ -39,7 +39,9 @@ class StopScanner:
     """
 
     def __init__(self, strings: Iterable[str]) -> None:
-        self._matchers = [Matcher(string) for string in sorted(strings, key=len, reverse=True) if string]
+        self._matchers = [
+            StringMatcher(string) for string in sorted(strings, key=len, reverse=True) if string
+        ]
         self.held = ""
         self.found: str | None = None  # once set, feed no more
 

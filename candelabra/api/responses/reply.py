@@ -41,7 +41,7 @@ ECHOED: Json = {
 
 
 class Cancelled(Exception):
-    pass
+    """Ends the deltas of a response that was cancelled."""
 
 
 def new_response(fields: Json, model: str) -> Json:
@@ -79,6 +79,8 @@ def call_item(origin: Origin, text: str) -> Json:
 
 
 class ResponsesReply(BlockReply):
+    """A reply as a response object, or as the events that build it. It can be cancelled from outside."""
+
     def __init__(self, response: Json, origins: dict[str, Origin], job: Job, engine: EngineInterface) -> None:
         self._halt: asyncio.Future[Exception] = asyncio.Future()
         super().__init__(job, run(job, engine, self._halt))

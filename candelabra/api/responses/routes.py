@@ -21,6 +21,8 @@ from candelabra.errors import RequestError
 
 
 class Responses:
+    """The routes, which share one store."""
+
     def __init__(self, backlog: Backlog) -> None:
         self._store = ResponseStore(backlog)
         self._background: set[asyncio.Task[None]] = set()  # the loop itself holds tasks only weakly

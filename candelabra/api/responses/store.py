@@ -19,7 +19,7 @@ from candelabra.api.responses.items import Item
 from candelabra.api.responses.reply import ResponsesReply
 from candelabra.errors import RequestError
 
-# Of responses whose client has had them. The backlog has its own room.
+# Limits on the responses that a client has received. Those not yet fetched count against the backlog's.
 MAX_RESPONSES = 16384
 MAX_BYTES = 256 << 20
 
@@ -31,7 +31,7 @@ class RunningResponse(Struct):
 
 
 class StoredResponse(Struct):
-    """As JSON, whose size is known. Each holds its whole history, so that older ones can go."""
+    """A finished response, as JSON, whose size is known. It has its whole history, so older ones can go."""
 
     key: bytes
     owner: bytes
@@ -45,7 +45,10 @@ class StoredResponse(Struct):
 
 
 class ResponseStore:
-    """Only the event loop changes it. `history` and `resolve` are safe in a thread."""
+    """Running and finished responses.
+
+    Only the event loop changes it. A thread may call `history` and `resolve`.
+    """
 
     def __init__(self, backlog: Backlog) -> None:
         self._backlog = backlog
@@ -53,7 +56,7 @@ class ResponseStore:
         self._responses: dict[str, StoredResponse] = {}
         self._items: dict[tuple[bytes, str], bytes] = {}  # by owner and id
         self._evictable: defaultdict[bytes, deque[str]] = defaultdict(deque)  # by key, oldest first
-        self._sizes: Counter[bytes] = Counter()  # of those
+        self._sizes: Counter[bytes] = Counter()  # by key, of the evictable ones
 
     def add(self, reply: ResponsesReply, history: bytes, key: bytes, owner: bytes, background: bool) -> None:
         response = reply.whole()
@@ -101,7 +104,8 @@ class ResponseStore:
             if not item.is_reference:
                 yield item
             elif stored := self._items.get((owner, item.id or "")):
-                limits.BODY.check(size := size + len(stored), "input")
+                size += len(stored)
+                limits.BODY.check(size, "input")
                 yield msgspec.json.decode(stored, type=Item)
             else:
                 raise NotStored(f"no item {item.id!r} is stored: send the item itself", "input")

@@ -104,7 +104,7 @@ class ResponsesToolChoice(ResponsesTool):
 
 
 class Origin(Struct, frozen=True):
-    """How the client knows a function."""
+    """The name, namespace and type under which the client knows a function that the model sees."""
 
     name: str
     namespace: str | None = None
@@ -116,6 +116,7 @@ def flat_name(name: str, namespace: str | None) -> str:
 
 
 def flatten(tools: list[ResponsesTool]) -> list[tuple[Tool, Origin]]:
+    """Every tool that the client runs, as a plain function, out of its namespace."""
     hosted = set()
 
     def walk(tools: list[ResponsesTool], group: ResponsesTool | None) -> Iterator[tuple[Tool, Origin]]:

@@ -25,6 +25,8 @@ NO_KERNELS = (
 
 
 class CpuPlatform:
+    """Chooses a CPU rank's kernels, threads and collectives, and says how much memory it may plan with."""
+
     max_num_seqs = 32
     max_num_batched_tokens = 512
     cache_share = 0.25  # the machine has other work too
@@ -36,7 +38,7 @@ class CpuPlatform:
         kernels = usable[0] if settings.kernels == "auto" else settings.kernels
         if kernels not in usable:
             raise CandelabraError(f"the {kernels} kernels cannot run here; these can: {', '.join(usable)}")
-        # Torch's pool spins: beside ours, or on a busy machine, it costs far more than it gives.
+        # Torch's idle threads spin. Beside our own pool, or on a busy machine, they cost more than they give.
         torch.set_num_threads(threads if kernels == "reference" else 1)
         self.ops: Ops = ReferenceOps() if kernels == "reference" else CpuOps(threads, kernels)
         self.notices = [NO_KERNELS] if usable == ["reference"] else []
@@ -54,7 +56,7 @@ class CpuPlatform:
 
     def describe_room(self, settings: Settings) -> str:
         ranks = len(settings.devices)
-        return "in main memory" + f" for each of {ranks} ranks" * (ranks > 1)
+        return f"in main memory for each of {ranks} ranks" if ranks > 1 else "in main memory"
 
     def stand_in(self) -> Ops:
         return ShapeOps()  # type: ignore[abstract]
@@ -66,9 +68,8 @@ class CpuPlatform:
         pass
 
     def dry_run(self, runner: Runner) -> None:
-        runner.ops.record(
-            runner.dry_run_program(runner.largest_step)
-        )  # sizes the buffers, and computes nothing
+        # Recording sizes the buffers, and computes nothing.
+        runner.ops.record(runner.dry_run_program(runner.largest_step))
 
     def warm_up(self, runner: Runner) -> None:
         self.dry_run(runner)

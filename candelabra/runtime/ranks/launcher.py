@@ -43,18 +43,19 @@ class Daemon:
     def __init__(self, launch: Launch) -> None:
         # Ctrl-C must reach the main process alone. The rank exits when the pipe to its stdin closes.
         self._process = subprocess.Popen(DAEMON, stdin=subprocess.PIPE, bufsize=0, **system.OWN_PROCESS_GROUP)
-        self._seen = psutil.Process(self._process.pid)
+        self._stats = psutil.Process(self._process.pid)
         assert self._process.stdin
         self._lifeline = self._process.stdin
-        with contextlib.suppress(BrokenPipeError):  # the watch will say why
+        with contextlib.suppress(BrokenPipeError):  # the watchdog will say why
             self._lifeline.write(msgspec.json.encode(launch) + b"\n")
 
     def vitals(self) -> Vitals:
         code = self._process.poll()
         if code is not None:
             return Vitals(ended=f"its process {system.describe_exit(code)}")
-        with self._seen.oneshot():
-            return Vitals(sum(self._seen.cpu_times()[:2]), self._seen.status() == psutil.STATUS_STOPPED)
+        with self._stats.oneshot():
+            times = self._stats.cpu_times()
+            return Vitals(times.user + times.system, self._stats.status() == psutil.STATUS_STOPPED)
 
     def kill(self) -> None:
         self._process.kill()
@@ -69,6 +70,8 @@ class Daemon:
 
 
 class LocalRanks:
+    """Ranks as child processes on this machine."""
+
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._directory = system.make_private_directory()  # for the channel and the CPU collectives
@@ -83,7 +86,7 @@ class LocalRanks:
         return [daemon.vitals() for daemon in self._daemons]
 
     def on_ready(self) -> None:
-        # All is connected and mapped. Without the names, even SIGKILL leaves nothing behind.
+        # The ranks have opened all their files. Deleted now, none is left behind even after SIGKILL.
         shutil.rmtree(self._directory, ignore_errors=True)
 
     async def close(self) -> None:

@@ -17,9 +17,11 @@ LINE_EVERY = 5  # seconds
 
 
 class StartupProgress:
+    """Shows the ranks' phases as they start, and remembers when each began."""
+
     def __init__(self, ranks: int) -> None:
         self._began = [{"starting": time.monotonic()} for _ in range(ranks)]
-        self._display = Bars(ranks) if sys.stderr.isatty() else Lines()
+        self._display = BarDisplay(ranks) if sys.stderr.isatty() else LineDisplay()
         self.close = self._display.close
 
     def update(self, rank: int, beat: Heartbeat) -> None:
@@ -32,7 +34,7 @@ class StartupProgress:
             yield f"rank {rank} spent: {', '.join(spans)}"
 
 
-class Bars:
+class BarDisplay:
     def __init__(self, ranks: int) -> None:
         label = TextColumn("rank {task.fields[rank]}  {task.description:<11}")
         columns = label, BarColumn(), DownloadColumn(binary_units=True), TimeElapsedColumn()
@@ -49,7 +51,7 @@ class Bars:
         self._bars.stop()
 
 
-class Lines:
+class LineDisplay:
     def __init__(self) -> None:
         self._shown: dict[int, tuple[str, float]] = {}
 

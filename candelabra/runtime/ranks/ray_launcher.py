@@ -30,11 +30,11 @@ except ImportError:
 
 log = logging.getLogger("candelabra")
 FIRST_NOTICE, NOTICE_EVERY = 5, 30  # seconds of waiting for a node
-ANSWER = 5  # seconds that a node gets where it may be gone
+ANSWER_TIMEOUT = 5  # seconds to wait for a node that may be gone
 
 
 class RankActor:
-    """The actor. Its rank's secret key is made here, and never leaves the node."""
+    """Holds one rank's process on its node. The rank's secret key is made here, and never leaves the node."""
 
     def __init__(self) -> None:
         self._keys = new_keys()
@@ -85,6 +85,8 @@ class Cluster:
 
 
 class RayRanks:
+    """Ranks on the nodes of a cluster, each held by an actor."""
+
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         self._actors = [cluster.new_actor(rank) for rank in range(len(cluster.settings.devices))]
@@ -113,12 +115,13 @@ class RayRanks:
             if self._following:  # so that the devices are free before new ranks measure them
                 stopping = [asyncio.ensure_future(actor.stop.remote()) for actor in self._actors]
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(asyncio.gather(*stopping, return_exceptions=True), ANSWER)
+                    await asyncio.wait_for(asyncio.gather(*stopping, return_exceptions=True), ANSWER_TIMEOUT)
         finally:
             for actor in self._actors:
                 ray.kill(actor)
 
     async def _place(self, on_wait: Callable[[int], None]) -> list[tuple[str, str]]:
+        """Wait until every rank has a node. Returns each one's host and public key."""
         answers = [asyncio.create_task(self._introduce(rank)) for rank in range(len(self._actors))]
         everyone, patience = asyncio.gather(*answers), FIRST_NOTICE
         try:
@@ -146,6 +149,7 @@ class RayRanks:
         return host, key
 
     async def _follow(self, rank: int, started: Any) -> None:
+        """Keep a rank's vitals up to date."""
         try:
             with _blaming(rank):
                 await started
@@ -175,7 +179,7 @@ def _join(address: str) -> None:
     try:
         if address != "auto":  # Ray would try for minutes
             host, _, port = address.rpartition(":")
-            socket.create_connection((host.strip("[]"), int(port)), ANSWER).close()
+            socket.create_connection((host.strip("[]"), int(port)), ANSWER_TIMEOUT).close()
         ray.init(address, logging_level=logging.ERROR)
     except Exception as error:  # Ray raises many kinds
         raise CandelabraError(

@@ -16,6 +16,8 @@ log = logging.getLogger("candelabra")
 
 
 class Supervisor:
+    """Runs one start of the ranks: it passes steps and results, and feeds the watchdog."""
+
     def __init__(self, ranks: Ranks, watchdog: Watchdog) -> None:
         self._ranks, self._watchdog, self._count = ranks, watchdog, len(watchdog.heartbeats)
         self._channel = MainEnd(self._count)
@@ -79,7 +81,8 @@ class Supervisor:
         """A rank that died is the cause of what the others report, and its death may show a moment later."""
         if fault.trace:
             log.debug("%s", fault.trace)
-            await asyncio.sleep(2 * TICK * (self._count > 1))
+            if self._count > 1:
+                await asyncio.sleep(2 * TICK)
         self._watchdog.check_alive(self._ranks.vitals())
         raise RankFailure(rank, fault.cause)
 

@@ -9,14 +9,18 @@ from candelabra.errors import CandelabraError
 from candelabra.limits import CONNECTING, CONNECTING_ADVICE, SLOW_CONNECTING
 
 log = logging.getLogger("candelabra")
-TICK = 0.25  # seconds, as are all limits here
+# All times here are in seconds.
+TICK = 0.25
 SILENCE = 5  # without a heartbeat or any work from a rank that is serving
 LONG_SILENCE = 120  # a library that is loading or computing may hold up the heartbeat's thread
 STALLED_START = 1800  # in which no rank loads a byte or enters a phase
-FIRST_STEP = 600
-ANY_STEP, MARGIN = 10, 20  # later steps get the one, plus the other times what their work should take
+FIRST_STEP = 600  # for each FIRST_STEP_TOKENS, as no earlier step tells the pace
+FIRST_STEP_TOKENS = 4096
+ANY_STEP = 10  # a later step gets this long, plus MARGIN times what its work should take
+MARGIN = 20
 GRAMMAR = 120  # more, for a step that compiles one
-TOWER_TOKENS = 4  # of text, that cost no less than the vision tower does for one token of an image
+TOWER_TOKENS = 4  # the vision tower costs at most this many tokens of text for each token of an image
+BASE_CONTEXT = 1024  # added to each context, so that a short one does not make a longer one look far costlier
 PHASES = get_args(Phase)
 
 
@@ -40,17 +44,17 @@ class Work(NamedTuple):
     """What a step's cost grows with."""
 
     tokens: int
-    attention: int
-    logits: int
+    attention: int  # pairs of a token and its context
+    logits: int  # rows of logits
 
 
 class WatchedStep(NamedTuple):
     """A step in flight."""
 
     number: int
-    text: Work  # the tower says nothing of the decoder's pace, so only this is remembered
-    work: Work
-    grammar: bool
+    text: Work  # without images, whose cost is only an upper bound; later steps are judged by this
+    work: Work  # with images; the step itself is judged by this
+    grammar: bool  # whether it may compile one
 
 
 class Pace:
@@ -64,15 +68,20 @@ class Pace:
         self._known = [max([step, *self._known[:1]], key=lambda known: known[0].tokens), step]
 
     def allow(self, work: Work) -> float:
-        # A cost grows no faster than the measure that grew most.
+        """The seconds after which a step counts as stuck."""
+        if not self._known:
+            return FIRST_STEP * max(1, work.tokens / FIRST_STEP_TOKENS)
+        # Against a known step, the time grows at most as much as the measure of work that grew most.
         bounds = (
             seconds * max(1, *(new / old for new, old in zip(work, known, strict=True)))
             for known, seconds in self._known
         )
-        return ANY_STEP + MARGIN * min(bounds) if self._known else FIRST_STEP * max(1, work.tokens / 4096)
+        return ANY_STEP + MARGIN * min(bounds)
 
 
 class Watchdog:
+    """Follows the ranks' heartbeats, processes and steps, and raises RankFailure when one is overdue."""
+
     def __init__(self, ranks: int) -> None:
         self._ranks, self._pace = ranks, Pace()
         self._patience = 1  # doubles with each stall in a row, in case the machine has only become slow
@@ -81,13 +90,16 @@ class Watchdog:
     def reset(self) -> None:
         """For new ranks."""
         self.heartbeats = [Heartbeat("starting", 0, 0, 0) for _ in range(self._ranks)]
-        self.silence = [0.0] * self._ranks
-        self._frozen, self._cpu = [0.0] * self._ranks, [0.0] * self._ranks
-        self._connecting = self._stalled = self._waited = 0.0
+        self.silence = [0.0] * self._ranks  # since each rank's last heartbeat
+        self._frozen = [0.0] * self._ranks  # how much of that it was stopped, or used no CPU while serving
+        self._cpu = [0.0] * self._ranks  # its CPU time at the last tick
+        self._connecting = 0.0  # spent in the first all-reduce
+        self._stalled = 0.0  # since a starting rank last made progress
+        self._waited = 0.0  # for the oldest step in flight
         self._steps: deque[WatchedStep] = deque()
 
     def hear(self, rank: int, beat: Heartbeat) -> bool:
-        """False if a later one has overtaken it, as they come on two sockets."""
+        """Note a heartbeat. False if it is stale: they come on two sockets, so one can overtake another."""
         last = self.heartbeats[rank]
         self.silence[rank] = self._frozen[rank] = 0
         if PHASES.index(beat.phase) < PHASES.index(last.phase):
@@ -101,17 +113,20 @@ class Watchdog:
         tokens = attention = logits = 0
         for advance in step.advances:
             tokens += len(advance.tokens)
-            attention += len(advance.tokens) * (1024 + advance.start)
+            attention += len(advance.tokens) * (BASE_CONTEXT + advance.start)
             logits += len(advance.targets)
         grammar = any(admit.sampling.constraint for admit in step.admits)
         text = Work(tokens, attention, max(1, logits))
         for chunk in step.image_chunks:
-            size = TOWER_TOKENS * chunk.image.rows * chunk.image.columns * (chunk.pixels is not None)
-            tokens, attention = tokens + size, attention + size * (1024 + size)
+            if chunk.pixels is not None:  # otherwise an earlier step has encoded the image
+                size = TOWER_TOKENS * chunk.image.rows * chunk.image.columns
+                tokens += size
+                attention += size * (BASE_CONTEXT + size)
         self._steps.append(WatchedStep(step.number, text, Work(tokens, attention, text.logits), grammar))
 
     def done(self) -> None:
-        # MARGIN times the addition is the tick that the count may be short by.
+        """The oldest step in flight has finished."""
+        # Counting in ticks can miss up to one. `Pace` multiplies by MARGIN, so this addition allows for it.
         self._pace.note(self._steps.popleft().text, self._waited + TICK / MARGIN)
         self._waited, self._patience = 0, 1
 
@@ -141,8 +156,10 @@ class Watchdog:
     def _check_start(self) -> None:
         phases = [beat.phase for beat in self.heartbeats]
         behind = min(phases, key=PHASES.index)
-        self._connecting += TICK * (behind == "connecting")
-        self._stalled += TICK * (behind != "serving")
+        if behind == "connecting":
+            self._connecting += TICK
+        if behind != "serving":
+            self._stalled += TICK
         if behind == "connecting" and self._connecting == SLOW_CONNECTING:
             log.warning("the first all-reduce is slow, and gets %d s. %s", CONNECTING, CONNECTING_ADVICE)
         if self._connecting > CONNECTING:
@@ -154,7 +171,8 @@ class Watchdog:
     def _check_step(self) -> None:
         self._waited += TICK
         number, _, work, grammar = self._steps[0]
-        if self._waited > self._pace.allow(work) * self._patience + GRAMMAR * grammar:
+        allowed = self._pace.allow(work) * self._patience + (GRAMMAR if grammar else 0)
+        if self._waited > allowed:
             self._patience *= 2
             rank = min(range(self._ranks), key=lambda rank: self.heartbeats[rank].step)
             who = "it, or a rank that it waits for," if self._ranks > 1 else "it"

@@ -5,7 +5,7 @@ from candelabra.api.reply.calls.syntax import CallSyntax
 from candelabra.api.reply.calls.xml_calls import XmlCalls
 from candelabra.settings import ToolFormat
 
-# The first whose signs are all in the template.
+# A template has the first syntax whose signs are all in its source.
 SIGNS: dict[ToolFormat, tuple[str, ...]] = {
     "qwen_xml": ("<tool_call>", "<function=", "<parameter="),
     "granite": ("<|tool_call|>",),

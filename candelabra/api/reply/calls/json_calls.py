@@ -56,6 +56,8 @@ class JsonCalls(CallSyntax):
         return json.dumps(fields, ensure_ascii=False)
 
     def any_object(self, lark: Lark, tools: dict[str, Json | None]) -> str:
+        """A rule for one call to any of the tools."""
+
         def call(name: str, schema: Json | None) -> str:
             head = literal(f'{{"name": "{name}", "{self.arguments_key}":')
             return f'{head} " " {arguments(lark, schema)} "}}"'
@@ -64,6 +66,8 @@ class JsonCalls(CallSyntax):
 
 
 class Hermes(JsonCalls):
+    """`<tool_call>{"name": ..., "arguments": {...}}</tool_call>` for each call."""
+
     openers = ("<tool_call>",)
     inner_tags = ("</tool_call>",)
 
@@ -76,6 +80,8 @@ class Hermes(JsonCalls):
 
 
 class Granite(JsonCalls):
+    """`<|tool_call|>[{"name": ..., "arguments": {...}}, ...]`"""
+
     openers: tuple[str, ...] = ("<|tool_call|>", "<tool_call>")  # Granite 3.1 writes either, or neither
     bare: tuple[str, ...] = ("[",)
 
@@ -88,6 +94,8 @@ class Granite(JsonCalls):
 
 
 class Llama(JsonCalls):
+    """`{"name": ..., "parameters": {...}}` as the whole answer."""
+
     openers = ("<|python_tag|>",)
     bare = ("{",)
     announced = False
@@ -125,7 +133,8 @@ class Mistral(Granite):
     def grammar(self, lark: Lark, tools: dict[str, Json | None], parallel: bool) -> str:
         if not self._named:
             return super().grammar(lark, tools, parallel)
-        middle = f"({lark.tag('[CALL_ID]')} /[a-zA-Z0-9]{{9}}/)? " * self._with_id + lark.tag("[ARGS]")
+        call_id = f"({lark.tag('[CALL_ID]')} /[a-zA-Z0-9]{{9}}/)? " if self._with_id else ""
+        middle = call_id + lark.tag("[ARGS]")
         call = lark.rule(either(f"{literal(name)} {middle} {arguments(lark, tools[name])}" for name in tools))
         return f"{call} ({lark.tag('[TOOL_CALLS]')} {call})*" if parallel else call
 
@@ -145,7 +154,9 @@ def read_object(reader: Reader, sink: CallSink) -> Parsing[bool]:
     """One call. Its arguments go out as they come if its name came first, and otherwise wait for the name."""
     if not (yield from reader.accept("{")):
         return False
-    name, given, whole = "", None, None
+    name = ""
+    given: str | None = None  # arguments that could not go out as they came
+    whole: bool | None = None  # None until the arguments have gone out
     keys: set[str] = set()
     while key := (yield from read_key(reader)):
         keys.add(key)
@@ -205,8 +216,11 @@ def copy_value(reader: Reader, emit: Emit) -> Parsing[bool]:
     depth = 0
     while mark := (yield from reader.accept(*'"{[]}')):
         emit(mark)
-        depth += (mark in "{[") - (mark in "]}")
-        if mark == '"' and not (yield from copy_string(reader, emit)):
+        if mark in "{[":
+            depth += 1
+        elif mark in "]}":
+            depth -= 1
+        elif not (yield from copy_string(reader, emit)):
             return False
         if not depth:
             return True
@@ -225,4 +239,5 @@ def copy_string(reader: Reader, emit: Emit) -> Parsing[bool]:
         if mark != "\\":
             emit(json.dumps(mark)[1:-1])
         elif (yield from reader.peek()):
-            emit("\\" + ((yield from reader.accept(*'"\\/bfnrtu')) or "\\"))
+            escaped = yield from reader.accept(*'"\\/bfnrtu')
+            emit("\\" + (escaped or "\\"))  # a backslash that escapes nothing stands for itself

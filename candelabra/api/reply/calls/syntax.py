@@ -10,6 +10,8 @@ from candelabra.api.reply.parsing.reader import Parsing, Reader
 
 
 class CallSink:
+    """Collects the calls that a syntax reads, as pieces of the reply."""
+
     def __init__(
         self,
         reader: Reader,
@@ -22,7 +24,8 @@ class CallSink:
     ) -> None:
         self._reader, self._claimed = reader, reader.mark()
         self.pieces, self.calls, self.schemas, self.enforced = pieces, calls, schemas, enforced
-        # Where markup is unmistakable, even a call to no such tool goes out: the client tells the model so.
+        # False where the markup is unmistakable: a call to an unknown tool then goes out, for the client to
+        # tell the model so.
         self.offered_only = offered_only
 
     def begin(self, name: str) -> bool:
@@ -46,14 +49,16 @@ class CallSink:
 
 
 class CallSyntax(ABC):
-    openers: tuple[str, ...]  # what announces a call; the first is the proper one
-    bare: tuple[str, ...] = ()  # how a call that is the whole answer may begin without one
+    """One way to write tool calls. It reads them from a reply, writes past ones, and has their grammar."""
+
+    openers: tuple[str, ...]  # the tags that announce a call; the first is the one that we write
+    bare: tuple[str, ...] = ()  # how a call may begin without an opener, if it is the whole answer
     inner_tags: tuple[str, ...] = ()  # further markup that a tokenizer may call special
-    announced = True  # whether the proper form has an opener
+    announced = True  # whether the model is trained to write an opener
 
     @abstractmethod
     def read(self, reader: Reader, sink: CallSink) -> Parsing[bool]:
-        """Read from an opener or a bare start. False if what is unclaimed then was no call after all."""
+        """Read calls from an opener or a bare start. False if `sink.unclaimed()` turned out to be text."""
 
     @abstractmethod
     def write(self, calls: list[Json]) -> str:
@@ -64,7 +69,7 @@ class CallSyntax(ABC):
         """What follows the first opener. A tool without a schema takes any arguments."""
 
     def unenforced_keyword(self, parameters: Json) -> str | None:
-        """One that `grammar` would pass over, although llguidance enforces it in JSON."""
+        """A keyword of the schema that `grammar` would ignore, although llguidance enforces it in JSON."""
         return None
 
     def call_id(self, given: str) -> str:

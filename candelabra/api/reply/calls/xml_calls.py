@@ -32,6 +32,7 @@ END_VALUE = "\n" + END_PARAMETER
 NAME = re.compile(NAME_LETTER + "*")
 KEY = re.compile(r"[^<>\n]*")
 PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
+# How a value of each kind, other than a string, can begin.
 INITIALS = schemas.WORDS | {"number": tuple("-0123456789"), "array": ("[",), "object": ("{",)}
 
 
@@ -50,7 +51,7 @@ class XmlCalls(CallSyntax):
         yield from reader.take_space()
         if not (yield from reader.looking_at(PARAMETER, END_FUNCTION, END_CALL)) or not sink.begin(name):
             return False
-        sink.end((yield from Arguments(reader, sink, name).read()))
+        sink.end((yield from ArgumentReader(reader, sink, name).read()))
         for closer in END_FUNCTION, END_CALL:
             yield from reader.accept(closer)
             yield from reader.take_space()
@@ -118,9 +119,8 @@ class XmlCalls(CallSyntax):
         keys = required.union(schemas.properties(parameters))
         for node in nodes:
             least, most, reference = node.get("minProperties"), node.get("maxProperties"), node.get("$ref")
-            faults = {
-                key: key in node for key in ("anyOf", "oneOf", "enum", "const", "patternProperties")
-            } | {
+            faults = {key: key in node for key in ("anyOf", "oneOf", "enum", "const", "patternProperties")}
+            faults |= {
                 "type": "object" not in schemas.as_list(node.get("type", "object")),
                 "minProperties": isinstance(least, int) and least > len(required),
                 "maxProperties": isinstance(most, int) and (most < len(keys) or not keys),
@@ -131,7 +131,7 @@ class XmlCalls(CallSyntax):
         return None
 
 
-class Arguments:
+class ArgumentReader:
     """Turns a call's parameters into JSON. A string goes out as it comes, any other value once whole."""
 
     def __init__(self, reader: Reader, sink: CallSink, name: str) -> None:
@@ -198,7 +198,8 @@ class Arguments:
                 return True
             if reader.cut and reader.ran_out:
                 return True
-            reader.put_back(start, reader.since(start).endswith("\n"))  # that may start the true closer
+            # The value only mentions the tag. A newline after the mention may begin the true closer.
+            reader.put_back(start, 1 if reader.since(start).endswith("\n") else 0)
             emit(reader.since(start))
         return False
 

@@ -29,7 +29,7 @@ class CallGate:
         self._eager, self._argument_types = eager, argument_types
         self._call: ParsedCall | None = None  # the one that is being written
         self._pieces: list[Piece] = []  # of that call
-        self._passed = 0  # of those pieces
+        self._passed = 0  # how many of those have gone out
         self.broken: ParsedCall | None = None  # once set, the reply must end
 
     def feed(self, pieces: list[Piece], last: bool) -> list[Piece]:
@@ -40,7 +40,10 @@ class CallGate:
                 if self.broken:
                     return passed
             self._call = piece.call
-            (self._pieces if piece.call else passed).append(piece)
+            if piece.call:
+                self._pieces.append(piece)
+            else:
+                passed.append(piece)
         if self._call and (last or self._call.whole):
             passed += self._settle(self._call)
         elif self._call and self._call.name in self._eager and not self._pieces[-1].text.endswith("}"):

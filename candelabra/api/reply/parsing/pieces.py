@@ -11,6 +11,8 @@ Kind = Literal["reasoning", "text", "call"]
 
 
 class ParsedCall(Struct):
+    """A tool call in a reply. Its arguments are the text of the pieces that refer to it."""
+
     index: int
     name: str
     id: str = field(default_factory=lambda: secrets.token_hex(12))
@@ -18,7 +20,7 @@ class ParsedCall(Struct):
 
 
 class Piece(Struct, frozen=True):
-    """A call's first piece is empty, and the others are fragments of its arguments' JSON."""
+    """A stretch of reasoning, text or a call. A call's first piece is empty, and the rest hold its JSON."""
 
     kind: Kind
     text: str
@@ -26,7 +28,7 @@ class Piece(Struct, frozen=True):
 
     @property
     def block(self) -> tuple[Kind, int | None]:
-        """Neighbours for which this is equal continue one another."""
+        """Neighbouring pieces with the same value belong to one block."""
         return self.kind, self.call.index if self.call else None
 
 
