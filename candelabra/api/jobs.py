@@ -9,15 +9,15 @@ from msgspec import Struct
 from msgspec.structs import replace
 from starlette.requests import Request as HttpRequest
 
-from candelabra.api.grammar.builder import Calls, Grammar, Lead, Shape, build_grammar
 from candelabra.api.http import limits
 from candelabra.api.http.owner import owner_of
 from candelabra.api.http.transport import Json
-from candelabra.api.prompt.conversation import CLOSE, Conversation
-from candelabra.api.prompt.prompts import Prompt, Prompter, check_tokens
-from candelabra.api.prompt.sampling import SamplingOptions, choice_seed, for_kernels
+from candelabra.api.prompt.conversation import Conversation
+from candelabra.api.prompt.prompts import Prompt, PromptBuilder, check_tokens
 from candelabra.api.prompt.tokenizer import Tokenizer
-from candelabra.api.reply.parsing.reply import Rules
+from candelabra.api.reply.grammar_builder import AllowedCalls, Grammar, GrammarBuilder, Lead, Shape
+from candelabra.api.reply.parsing.reply import ParserRules
+from candelabra.api.reply.sampling import SamplingOptions, choice_seed, for_kernels
 from candelabra.api.service import Service
 from candelabra.comm.messages import Constraint
 from candelabra.limits import MAX_LOGIT_BIAS
@@ -28,6 +28,8 @@ BARRED = -1e9  # a bias that no temperature or penalty makes up for
 
 
 class Options(Struct, frozen=True, kw_only=True):
+    """How to generate, whichever dialect asked for it."""
+
     sampling: SamplingOptions
     max_tokens: int | None = None
     n: int = 1
@@ -37,38 +39,49 @@ class Options(Struct, frozen=True, kw_only=True):
     stop_tokens: frozenset[int] = frozenset()
     ignore_eos: bool = False
     skip_special_tokens: bool = True
-    logprobs: int | None = None
-    echo: bool = False
-    shape: Shape | None = None
+    logprobs: int | None = None  # how many alternatives to report beside each token
+    echo: bool = False  # repeat the prompt before the reply
+    shape: Shape | None = None  # structured output
     stream: bool = False
     show_reasoning: bool = True
 
 
 class Choice(Struct, frozen=True):
+    """One of a job's replies: what the engine runs for it, and how its text is parsed."""
+
     prompt: Prompt
     request: Request
-    rules: Rules | None  # None leaves the reply unparsed
+    rules: ParserRules | None  # None leaves the reply unparsed
 
 
 class Job(Struct, frozen=True):
+    """All the work of one HTTP request, checked and ready to run."""
+
     choices: list[Choice]  # `n` in a row for each prompt
     options: Options
     tokenizer: Tokenizer
 
 
 class JobBuilder:
+    """Turns one HTTP request's prompts and options into a job. It is slow: use it through `prepare`."""
+
     def __init__(self, service: Service, owner: bytes) -> None:
         self.owner = owner
-        self.checkpoint, self.capacity = service.ready()
-        self.prompter = Prompter(self.checkpoint, self.capacity)
-        self._tokenizer = self.checkpoint.tokenizer
-        self._tokens = self._grammars = self._image_tokens = 0  # the sizes of the choices so far
+        self.model_files, self.capacity = service.ready()
+        self.prompt_builder = PromptBuilder(self.model_files, self.capacity)
+        self._tokenizer = self.model_files.tokenizer
+        self._format = self.model_files.reply_format
+        self._grammar_builder = GrammarBuilder(self._format, self._tokenizer.added_token)
+        self._reasoning_end = self._tokenizer.added_token(self._format.reasoning.close)
+        # Totals over the choices so far, which have limits.
+        self._prompt_tokens = self._grammar_characters = self._image_tokens = 0
 
     def raw(self, sources: list[str | list[int]], add_special_tokens: bool, options: Options) -> Job:
+        """For completions, whose prompts are texts or token ids."""
         self.check(options, len(sources))
         options = self._with_defaults(options)
-        grammar = build_grammar(self._tokenizer, "nothing", options.shape, None)
-        prompts = (self.prompter.raw(source, add_special_tokens) for source in sources)
+        grammar = self._grammar_builder.build("nothing", options.shape, None)
+        prompts = (self.prompt_builder.raw(source, add_special_tokens) for source in sources)
         choices = [choice for prompt in prompts for choice in self._choices(prompt, options, grammar, None)]
         return Job(choices, options, self._tokenizer)
 
@@ -76,20 +89,21 @@ class JobBuilder:
         """The conversations differ only in their messages."""
         self.check(options, len(conversations))
         options = self._with_defaults(options)
-        first, fitter = conversations[0], self.checkpoint.fitter
+        first = conversations[0]
         tools = first.callable_tools()
-        calls = Calls(fitter.syntax, tools, first.tool_choice) if tools and fitter else None
-        if first.tools and not tools and fitter:
-            options = self._without(fitter.syntax.openers[0], options)
-        grammar_for = cache(lambda lead: build_grammar(self._tokenizer, lead, options.shape, calls))
+        calls = AllowedCalls(tools, first.tool_choice) if tools else None
+        if first.tools and not tools:
+            options = self._bar_calls(options)
+        grammar_for = cache(lambda lead: self._grammar_builder.build(lead, options.shape, calls))
         choices = []
         for conversation in conversations:
-            prompt = self.prompter.chat(conversation)
-            grammar = grammar_for(lead := self._lead(prompt))
-            rules = Rules(
-                # Where a grammar leaves no room for reasoning, a <think> at the start is part of the answer.
+            prompt = self.prompt_builder.chat(conversation)
+            lead = self._lead(prompt)
+            grammar = grammar_for(lead)
+            rules = ParserRules(
+                format=self._format,
+                # Where a grammar leaves no room for reasoning, an opening tag is part of the answer.
                 start="text" if grammar and lead == "nothing" else prompt.start or "text",
-                syntax=calls.syntax if calls else None,
                 schemas={tool.name: tool.parameters for tool in tools},
                 enforced=grammar.enforced if grammar else frozenset(),
                 constrained=grammar is not None,
@@ -109,7 +123,7 @@ class JobBuilder:
         check_tokens(options.stop_tokens, self.capacity.vocab, "stop_token_ids")
 
     def _with_defaults(self, options: Options) -> Options:
-        defaults = self.checkpoint.defaults
+        defaults = self.model_files.defaults
         return replace(
             options,
             max_tokens=defaults.max_tokens if options.max_tokens is None else options.max_tokens,
@@ -117,41 +131,47 @@ class JobBuilder:
         )
 
     def _bar_bad_words(self, bias: dict[int, float]) -> tuple[dict[int, float], tuple[tuple[int, ...], ...]]:
-        """The biases, and the words left for a mask. Masks hold up each step: single tokens get a bias."""
-        words = [word for word in self.checkpoint.defaults.bad_words if max(word) < self.capacity.vocab]
+        """The logit biases, and the bad words that still need a mask.
+
+        A mask holds up each step, so a word of one token gets a bias instead, if there is room for it.
+        """
+        words = [word for word in self.model_files.defaults.bad_words if max(word) < self.capacity.vocab]
         barred = bias | {word[0]: BARRED for word in words if len(word) == 1}
         if len(barred) > MAX_LOGIT_BIAS:
             return bias, tuple(words)
         return barred, tuple(word for word in words if len(word) > 1)
 
-    def _without(self, opener: str, options: Options) -> Options:
-        """Tools that may not be called stay in the prompt, for the cache. Their opener is barred instead."""
-        token = self._tokenizer.added_token(opener)
+    def _bar_calls(self, options: Options) -> Options:
+        """Tools that may not be called stay in the prompt, for the cache. The opening tag is barred."""
+        token = self._tokenizer.added_token(self._format.calls.openers[0])
         if token is None or token >= self.capacity.vocab or len(options.logit_bias) == MAX_LOGIT_BIAS:
             return options
         return replace(options, logit_bias=options.logit_bias | {token: -100.0})
 
     def _lead(self, prompt: Prompt) -> Lead:
-        if prompt.start == "reasoning":  # the ranks wait for its end themselves, if that is one token
-            return "reasoning" if self._tokenizer.added_token(CLOSE) is None else "gap"
+        """What the grammar must allow before the answer."""
+        if prompt.start == "reasoning":  # if one token ends it, the ranks start the grammar only after that
+            return "reasoning" if self._reasoning_end is None else "gap"
         return "optional reasoning" if prompt.may_think else "nothing"
 
     def _choices(
-        self, prompt: Prompt, options: Options, grammar: Grammar | None, rules: Rules | None
+        self, prompt: Prompt, options: Options, grammar: Grammar | None, rules: ParserRules | None
     ) -> list[Choice]:
-        self.prompter.check(prompt)
-        self._tokens += options.n * len(prompt.tokens)
-        self._grammars += options.n * len(grammar.text) if grammar else 0
-        limits.TOKENS.check(self._tokens, "n")
-        limits.GRAMMARS.check(self._grammars, "n")
+        """The `n` choices of one prompt. They differ only in their seeds."""
+        self.prompt_builder.check(prompt)
+        self._prompt_tokens += options.n * len(prompt.tokens)
+        self._grammar_characters += options.n * len(grammar.text) if grammar else 0
+        limits.TOKENS.check(self._prompt_tokens, "n")
+        limits.GRAMMARS.check(self._grammar_characters, "n")
         self._image_tokens += sum(image.tokens for image in prompt.images)
         limits.IMAGE_TOKENS.check(self._image_tokens, "messages")
-        checkpoint, vocab = self.checkpoint, self.capacity.vocab
-        caps = self.capacity.max_model_len - len(prompt.tokens), options.max_tokens, checkpoint.defaults.cap
+        model_files, vocab = self.model_files, self.capacity.vocab
+        room = self.capacity.max_model_len - len(prompt.tokens)
+        caps = room, options.max_tokens, model_files.defaults.cap
         max_tokens = max(1, min(cap for cap in caps if cap is not None))
         stop_tokens = options.stop_tokens
         if grammar or not options.ignore_eos:  # nothing else can follow a grammar's end
-            stop_tokens |= {token for token in checkpoint.defaults.stop_tokens if 0 <= token < vocab}
+            stop_tokens |= {token for token in model_files.defaults.stop_tokens if 0 <= token < vocab}
         constraint = None
         budget = prompt.budget if prompt.budget is not None and prompt.budget < max_tokens else None
         logit_bias, bad_words = self._bar_bad_words(options.logit_bias)
@@ -159,12 +179,12 @@ class JobBuilder:
             constraint = Constraint(
                 grammar=grammar.text if grammar else None,
                 stop_tokens=tuple(sorted(stop_tokens)),
-                reasoning_end=self._tokenizer.added_token(CLOSE) if prompt.start == "reasoning" else None,
+                reasoning_end=self._reasoning_end if prompt.start == "reasoning" else None,
                 reasoning_budget=budget,
                 bad_words=bad_words,
             )
         sampling = replace(
-            for_kernels(options.sampling.over(checkpoint.defaults.sampling), vocab),
+            for_kernels(options.sampling.over(model_files.defaults.sampling), vocab),
             logit_bias=logit_bias,
             logprobs=None if options.logprobs is None else min(options.logprobs, vocab),
             constraint=constraint,
@@ -176,7 +196,7 @@ class JobBuilder:
             stop_tokens=stop_tokens,
             score_prompt=options.echo and options.logprobs is not None,
             marks=prompt.marks,
-            images=tuple(checkpoint.vision.read(image, self.owner) for image in prompt.images),
+            images=tuple(model_files.vision.read(image, self.owner) for image in prompt.images),
         )
         seeded = (replace(sampling, seed=choice_seed(options.seed, number)) for number in range(options.n))
         return [Choice(prompt, replace(request, sampling=sampling), rules) for sampling in seeded]

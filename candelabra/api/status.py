@@ -7,9 +7,9 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from candelabra import __version__
-from candelabra.api.http.errors import speaks_anthropic
+from candelabra.api.http.errors import Failed, Loading, speaks_anthropic
 from candelabra.api.http.transport import Json, JsonResponse
-from candelabra.api.service import Failed, Loading, Service
+from candelabra.api.service import Service
 
 STARTED = int(time.time())
 
@@ -41,11 +41,9 @@ async def health(service: Service, request: Request) -> Response:
         return progress(service, "loading")
     if service.draining:
         return JsonResponse({"status": "draining"}, 503)
-    return (
-        JsonResponse({"status": "ready"})
-        if service.engine.ready.is_set()
-        else progress(service, "recovering")
-    )
+    if not service.engine.ready.is_set():
+        return progress(service, "recovering")
+    return JsonResponse({"status": "ready"})
 
 
 def progress(service: Service, status: str) -> Response:

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 
-from candelabra.api.responses.backlog import Backlog
+from candelabra.api.backlog import Backlog
 from candelabra.api.service import Service
 from candelabra.runtime.engine import show_requests
 
@@ -36,4 +36,4 @@ async def wait_for_fetches(backlog: Backlog) -> None:
 
 
 def show_results(backlog: Backlog) -> str:
-    return f"{len(backlog)} background result{'s' * (len(backlog) != 1)}"
+    return "1 background result" if len(backlog) == 1 else f"{len(backlog)} background results"

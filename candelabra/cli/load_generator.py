@@ -23,7 +23,7 @@ WORDS = (
 
 
 @dataclass(frozen=True)
-class Reply:
+class TimedReply:
     sent: float
     arrivals: list[float]  # of the chunks that held text
     prompt_tokens: int
@@ -45,6 +45,8 @@ class Figures:
 
 
 class Client:
+    """Sends completion requests to one server, and times the replies."""
+
     def __init__(self, url: str, model: str | None = None, key: str | None = None) -> None:
         if not url.startswith(("http://", "https://")):
             raise CandelabraError(f"{url!r} is not a URL such as http://127.0.0.1:8000")
@@ -65,7 +67,7 @@ class Client:
         rates = [
             (r.tokens - 1) / (r.arrivals[-1] - r.arrivals[0])
             for r in replies
-            if r.tokens > 1 < len(r.arrivals)
+            if r.tokens > 1 and len(r.arrivals) > 1
         ]
         return Figures(
             streams=len(replies),
@@ -78,7 +80,7 @@ class Client:
             throughput=sum(r.tokens for r in replies) / (max(r.arrivals[-1] for r in replies) - start),
         )
 
-    def _complete(self, prompt: str, reply_tokens: int, options: dict[str, Any]) -> Reply:
+    def _complete(self, prompt: str, reply_tokens: int, options: dict[str, Any]) -> TimedReply:
         body = {"model": self.model, "prompt": prompt, "max_tokens": reply_tokens, "temperature": 0}
         body |= {"ignore_eos": True, "stream": True, "stream_options": {"include_usage": True}} | options
         sent = time.perf_counter()
@@ -86,17 +88,21 @@ class Client:
         lines = self._fetch("/completions", json.dumps(body).encode())
         arrivals, usage = [], None
         for arrival, line in lines:
-            if line.startswith(b"data:") and line[5:].strip() != b"[DONE]":
-                chunk = self._parse(line[5:])
+            field, _, data = line.partition(b":")
+            if field == b"data" and data.strip() != b"[DONE]":
+                chunk = self._parse(data)
                 if chunk.get("error"):
                     raise CandelabraError(f"{self._url} failed in mid-reply: {chunk['error']}")
-                arrivals += [arrival] * any(choice.get("text") for choice in chunk.get("choices") or [])
+                if any(choice.get("text") for choice in chunk.get("choices") or []):
+                    arrivals.append(arrival)
                 usage = chunk.get("usage") or usage
         if not usage:
             raise CandelabraError(
                 f"{self._url} does not report `usage` in a stream, so tokens cannot be counted"
             )
-        return Reply(sent, arrivals or [lines[-1][0]], usage["prompt_tokens"], usage["completion_tokens"])
+        return TimedReply(
+            sent, arrivals or [lines[-1][0]], usage["prompt_tokens"], usage["completion_tokens"]
+        )
 
     def _first_model(self) -> str:
         models = self._parse(b"".join(line for _, line in self._fetch("/models"))).get("data")
@@ -105,6 +111,7 @@ class Client:
         return str(models[0]["id"])
 
     def _fetch(self, path: str, body: bytes | None = None) -> list[tuple[float, bytes]]:
+        """The lines of the answer, each with the time at which it came."""
         try:
             request = urllib.request.Request(self._url + path, body, {"Content-Type": "application/json"})
             if self._key:  # a header holds bytes, and a redirect must not take the key to another server
@@ -115,7 +122,8 @@ class Client:
         except urllib.error.HTTPError as error:
             text = error.read(4096).decode(errors="replace")
             text = text.replace(self._key, "KEY") if self._key else text  # some servers repeat a wrong one
-            advice = ". Give a key with --api-key or --api-key-file" * (error.code == 401 and not self._key)
+            lacks_key = error.code == 401 and not self._key
+            advice = ". Give a key with --api-key or --api-key-file" if lacks_key else ""
             raise CandelabraError(f"{self._url}{path} answered {error.code}: {text[:300]}{advice}") from None
         except (OSError, HTTPException, ValueError) as error:
             raise CandelabraError(f"cannot reach {self._url}: {getattr(error, 'reason', error)}") from None

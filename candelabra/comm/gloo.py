@@ -8,11 +8,11 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._C._distributed_c10d import FileStore, Store
 
-from candelabra.comm.channel import Rendezvous, RendezvousStore
+from candelabra.comm.rendezvous import Rendezvous, RendezvousStore
 
 
-class BoardStore(Store):
-    """As much of torch's store as Gloo uses."""
+class GlooStore(Store):
+    """The rendezvous store behind as much of torch's interface as Gloo uses."""
 
     def __init__(self, store: RendezvousStore) -> None:
         super().__init__()
@@ -30,6 +30,8 @@ class BoardStore(Store):
 
 
 class Gloo:
+    """For the reference kernels, and for CPU ranks on several machines."""
+
     def __init__(
         self,
         place: Rendezvous,
@@ -45,7 +47,7 @@ class Gloo:
         options._devices = [
             gloo.create_device(hostname="127.0.0.1" if isinstance(place, Path) else place.own_host)
         ]
-        self._store = FileStore(str(place / "gloo"), -1) if isinstance(place, Path) else BoardStore(place)
+        self._store = FileStore(str(place / "gloo"), -1) if isinstance(place, Path) else GlooStore(place)
         self._group = gloo(self._store, rank, size, options)
 
     def all_reduce(self, x: Tensor) -> None:

@@ -1,13 +1,13 @@
 """Collectives for the CPU ranks of one machine. They are kernels, so they run inside a recorded step."""
 
 import mmap
-import os
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from candelabra import system
 from candelabra.errors import CandelabraError
 from candelabra.ops.cpu.backend import CpuOps
 
@@ -29,15 +29,15 @@ class _Group(NamedTuple):
 
 
 class SharedMemory:
-    """See `ops/cpu/csrc/collectives.cpp`."""
+    """Ranks exchange tensors through a file that all of them map. See `ops/cpu/csrc/collectives.cpp`."""
 
     def __init__(self, ops: CpuOps, directory: Path, rank: int, size: int, crowded: bool = False) -> None:
         """`crowded`: there are fewer cores than threads, so the rank waited for may need this one's core."""
         self.rank, self.size, self._ops = rank, size, ops
-        length = HEADER + 2 * size * ROOM * 4
+        length = HEADER + 2 * size * ROOM * torch.float32.itemsize  # two mailboxes for each rank
         with open(directory / "mailboxes", "a+b") as file:
             try:
-                os.posix_fallocate(file.fileno(), 0, length)  # or a full disk would be a SIGBUS later
+                system.reserve_space(file, length)
             except OSError as error:
                 raise CandelabraError(
                     f"no {length >> 20} MiB of shared memory in {directory}: {error}"

@@ -8,11 +8,12 @@ import jsonschema
 import pytest
 from llguidance import LLMatcher, LLTokenizer
 
-from candelabra.api.grammar.builder import Calls, Shape, build_grammar
 from candelabra.api.prompt.conversation import past_call
 from candelabra.api.prompt.tokenizer import Tokenizer
-from candelabra.api.prompt.tools import ToolChoice, function_tool
 from candelabra.api.reply.calls.choose import syntax_for
+from candelabra.api.reply.format import choose_format
+from candelabra.api.reply.grammar_builder import AllowedCalls, GrammarBuilder, Shape
+from candelabra.api.tools import ToolChoice, function_tool
 from testkit.small_models.folders import agent_tokenizer
 from testkit.small_models.small import write_tokenizer
 from testkit.small_models.trained_conversations import tool
@@ -136,6 +137,11 @@ def test_a_chain_of_references_cannot_overflow_the_stack(agent, clients, nesting
         ({"const": {"minimum": [1 - 2**63]}}, 400),
         ({"type": "integer", "allOf": [{"minimum": -1e30}, {"maximum": -(2**63)}]}, 400),
         ({"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1, "default": 2**63 - 1}, 200),
+        (
+            {"properties": {name: {"type": "integer", "maximum": 2**63 - 1} for name in ("enum", "const")}},
+            200,
+        ),
+        ({"properties": {"properties": {"enum": [-(2**63)]}}}, 400),
     ],
 )
 def test_numbers_at_the_ends_of_int64_cannot_overflow_the_stack(agent, clients, number, status):
@@ -228,8 +234,10 @@ def wander(tokenizer, vocabulary, grammar, rng):
     ("name", "template"), [(name, "") for name in FORMATS] + [("mistral", "[CALL_ID][ARGS]")]
 )
 def test_whatever_a_grammar_allows_is_read_as_valid_calls(letters, name, template):
-    syntax, tools = syntax_for(name, template), [function_tool("f", "", SCHEMA, True)]
-    grammar = build_grammar(letters[0], "nothing", None, Calls(syntax, tools, ToolChoice("required")))
+    calls = AllowedCalls([function_tool("f", "", SCHEMA, True)], ToolChoice("required"))
+    grammar = GrammarBuilder(choose_format(template, name), letters[0].added_token).build(
+        "nothing", None, calls
+    )
     for seed in range(12):
         text = wander(*letters, grammar.text, random.Random(seed))
         calls = parse(name, [text], schemas={"f": SCHEMA}, enforced=grammar.enforced)
@@ -242,11 +250,11 @@ def test_whatever_a_grammar_allows_is_read_as_valid_calls(letters, name, templat
 @pytest.mark.parametrize("name", FORMATS)
 def test_strict_calls_in_each_syntax_after_any_kind_of_reasoning(letters, name):
     (tokenizer, vocabulary), syntax = letters, syntax_for(name, "")
-    calls = Calls(syntax, [function_tool("f", "", KM, True)], ToolChoice())
+    calls = AllowedCalls([function_tool("f", "", KM, True)], ToolChoice())
     good, bad = (syntax.write([past_call("", "f", {"km": km})]) for km in (1, "x"))
     leads = {"gap": "\n\n", "reasoning": "Hm.</think>\n\n", "optional reasoning": "<think>Hm.</think>\n"}
     for lead, before in [("nothing", ""), ("optional reasoning", ""), *leads.items()]:
-        grammar = build_grammar(tokenizer, lead, None, calls).text
+        grammar = GrammarBuilder(choose_format("", name), tokenizer.added_token).build(lead, None, calls).text
         verdicts = [
             accepts(vocabulary, grammar, tokenizer.encode(before + t, False).ids) for t in (good, "No.", bad)
         ]
@@ -254,6 +262,7 @@ def test_strict_calls_in_each_syntax_after_any_kind_of_reasoning(letters, name):
 
 
 def test_reasoning_whose_end_is_no_token_is_part_of_the_grammar(server, vocabulary):
-    grammar = build_grammar(server.tokenizer, "reasoning", Shape("choice", ["yes"], ""), None).text
+    builder = GrammarBuilder(choose_format("", None), server.tokenizer.added_token)
+    grammar = builder.build("reasoning", Shape("choice", ["yes"], ""), None).text
     verdicts = [accepts(vocabulary, grammar, server.tokens(text)) for text in ("Hm.\n</think>\n\nyes", "yes")]
     assert verdicts == [True, False]

@@ -4,12 +4,12 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from candelabra.api.common.formats import Format, StructuredOutputs, Words, only_shape
+from candelabra.api.common.structured_output import ResponseFormat, StructuredOutputs, Words, only_shape
 from candelabra.api.common.table import refuse
-from candelabra.api.grammar.builder import Shape
 from candelabra.api.http.transport import Json
 from candelabra.api.jobs import Options
-from candelabra.api.prompt.sampling import MaxTokens, RepetitionPenalty, SamplingOptions
+from candelabra.api.reply.grammar_builder import Shape
+from candelabra.api.reply.sampling import MaxTokens, RepetitionPenalty, SamplingOptions
 from candelabra.api.reply.stops import stop_strings
 from candelabra.errors import RequestError
 from candelabra.limits import MAX_LOGIT_BIAS
@@ -19,7 +19,7 @@ Unlimited = Annotated[int, Meta(ge=-1)]  # llama.cpp writes -1 for "no limit"
 
 
 class CommonBody(SamplingOptions, kw_only=True):
-    """Clients send null for a field that they leave unset, so every optional field takes it."""
+    """The fields of every request that generates. Clients send null for an unset field, so each takes it."""
 
     model: str | None = None
     stream: bool | None = None
@@ -39,7 +39,7 @@ class CommonBody(SamplingOptions, kw_only=True):
     ignore_eos: bool | None = None
     min_tokens: int | None = None
     skip_special_tokens: bool | None = None
-    response_format: Format | None = None
+    response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
     guided_json: Json | str | None = None
     guided_regex: str | None = None
@@ -66,7 +66,7 @@ class CommonBody(SamplingOptions, kw_only=True):
 
     def shapes(self) -> list[Shape]:
         return [
-            *(self.response_format or Format()).shapes("response_format"),
+            *(self.response_format or ResponseFormat()).shapes("response_format"),
             *(self.structured_outputs or StructuredOutputs()).shapes("structured_outputs"),
             *StructuredOutputs(json=self.guided_json).shapes("guided_json"),
             *StructuredOutputs(regex=self.guided_regex).shapes("guided_regex"),

@@ -6,13 +6,19 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from candelabra.api.common.body import CommonBody, Unlimited, least
-from candelabra.api.common.formats import Format
-from candelabra.api.grammar.builder import Shape
+from candelabra.api.common.structured_output import ResponseFormat
 from candelabra.api.jobs import Options
-from candelabra.api.prompt.conversation import Conversation, Effort, Message, Thinking
-from candelabra.api.prompt.sampling import Budget
-from candelabra.api.prompt.template_adapter import paragraphs
-from candelabra.api.prompt.tools import Tool, ToolChoice
+from candelabra.api.prompt.conversation import (
+    Conversation,
+    Effort,
+    Message,
+    Thinking,
+    paragraphs,
+    split_system,
+)
+from candelabra.api.reply.grammar_builder import Shape
+from candelabra.api.reply.sampling import Budget
+from candelabra.api.tools import Tool, ToolChoice
 
 Verbosity = Literal["low", "medium", "high"]
 VERBOSITY_NOTES = {"low": "Keep your answers brief.", "high": "Give thorough, detailed answers."}
@@ -33,16 +39,18 @@ class ReasoningConfig(Struct):
 
 
 class TextConfig(Struct):
-    format: Format | None = None
+    format: ResponseFormat | None = None
     verbosity: Verbosity | None = None
 
 
 class OutputConfig(Struct):
     effort: Effort | None = None
-    format: Format | None = None
+    format: ResponseFormat | None = None
 
 
 class ConversationBody(CommonBody, kw_only=True):
+    """Adds the fields for reasoning, tools and the template, under every name that some client uses."""
+
     instructions: str | None = None
     parallel_tool_calls: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
@@ -57,19 +65,19 @@ class ConversationBody(CommonBody, kw_only=True):
     verbosity: Verbosity | None = None
     text: TextConfig | None = None
     output_config: OutputConfig | None = None
-    output_format: Format | None = None  # the name of `output_config.format` while it was in beta
+    output_format: ResponseFormat | None = None  # the name of `output_config.format` while it was in beta
 
     @property
     def omits_thinking(self) -> bool:
         return self._thinking_config().display == "omitted"
 
     def shapes(self) -> list[Shape]:
-        anthropic = (self.output_config and self.output_config.format) or Format()
+        anthropic = (self.output_config and self.output_config.format) or ResponseFormat()
         return [
             *super().shapes(),
-            *((self.text and self.text.format) or Format()).shapes("text"),
+            *((self.text and self.text.format) or ResponseFormat()).shapes("text"),
             *anthropic.shapes("output_config", always_strict=True),
-            *(self.output_format or Format()).shapes("output_format", always_strict=True),
+            *(self.output_format or ResponseFormat()).shapes("output_format", always_strict=True),
         ]
 
     def options(self) -> Options:
@@ -85,12 +93,12 @@ class ConversationBody(CommonBody, kw_only=True):
         ending: Literal["reply", "continue", "none"] = "reply",
     ) -> Conversation:
         """The dialect's own parts, with all that the common fields add to them."""
-        count = next((i for i, message in enumerate(messages) if message["role"] != "system"), len(messages))
+        leading, turns = split_system(messages)
         before, after = paragraphs(system, self.instructions or ""), self._notes()
         context = self._reasoning_config().context
         variables = {} if context in (None, "auto") else {"preserve_thinking": context == "all_turns"}
         return Conversation(
-            messages=[*as_system(before), *messages[:count], *as_system(after), *messages[count:]],
+            messages=[*as_system(before), *leading, *as_system(after), *turns],
             tools=tools,
             tool_choice=replace(choice, parallel=choice.parallel and self.parallel_tool_calls is not False),
             thinking=self._thinking(),

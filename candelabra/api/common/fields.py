@@ -8,11 +8,13 @@ from typing import Any, TypeVar
 from msgspec import Struct
 
 from candelabra.api.common.conversation_body import OutputConfig, ReasoningConfig, TextConfig, ThinkingConfig
-from candelabra.api.common.formats import Format, NamedSchema, StructuredOutputs
-from candelabra.api.common.table import Refused, Table, Unread, names
+from candelabra.api.common.structured_output import NamedSchema, ResponseFormat, StructuredOutputs
+from candelabra.api.common.table import NoFields, Refused, Table, names
+from candelabra.api.reply.format import THINK_TAGS
 
 T = TypeVar("T", bound=Struct)
 
+# A field is refused unless it is null or has one of the values listed, which ask for what happens anyway.
 REFUSED: Refused = {
     # OpenAI
     "audio": (),
@@ -74,10 +76,10 @@ REFUSED: Refused = {
     "parse_tool_calls": (True,),
     "post_sampling_probs": (False,),
     "preserved_tokens": ([],),
-    "reasoning_budget_end_tag": ("</think>",),
-    "reasoning_budget_end_tags": (["</think>"],),
+    "reasoning_budget_end_tag": (THINK_TAGS.close,),
+    "reasoning_budget_end_tags": ([THINK_TAGS.close],),
     "reasoning_budget_message": ("",),
-    "reasoning_budget_start_tag": ("<think>",),
+    "reasoning_budget_start_tag": (THINK_TAGS.open,),
     "reasoning_format": ("auto", "deepseek"),
     "response_fields": ([],),
     "return_tokens": (False,),
@@ -113,6 +115,7 @@ REFUSED: Refused = {
     "top_logprobs": (0,),
 }
 
+# These are accepted and ignored.
 HARMLESS = frozenset().union(
     # Accounts, billing, routing and records
     names("""access_programs betas billing_policy diagnostics fallback_credit_token fallbacks inference_geo
@@ -133,7 +136,9 @@ HARMLESS = frozenset().union(
     names("return_progress stream_options timings_per_token verbose"),
 )
 
-FORMAT = Table(Format, harmless=names("name"), inner={"json_schema": Table(NamedSchema, {}, names("name"))})
+FORMAT = Table(
+    ResponseFormat, harmless=names("name"), inner={"json_schema": Table(NamedSchema, {}, names("name"))}
+)
 
 INNER: dict[str, Table[Any]] = {
     "response_format": FORMAT,
@@ -155,9 +160,9 @@ INNER: dict[str, Table[Any]] = {
     "reasoning": Table(
         ReasoningConfig, {"experimental": ({},), "mode": ("standard",)}, names("generate_summary summary")
     ),
-    "prompt_cache_options": Table(Unread, {"prewarm": (False,)}, names("comparison_response_id mode ttl")),
-    "background_options": Table(Unread, {"continuation_id": ()}, names("completion_window")),
-    "resumption": Table(Unread, {"token": ()}, names("type")),
+    "prompt_cache_options": Table(NoFields, {"prewarm": (False,)}, names("comparison_response_id mode ttl")),
+    "background_options": Table(NoFields, {"continuation_id": ()}, names("completion_window")),
+    "resumption": Table(NoFields, {"token": ()}, names("type")),
 }
 
 

@@ -8,8 +8,8 @@ from itertools import combinations, product
 from typing import Any
 
 from candelabra.api.grammar.references import follow
+from candelabra.api.grammar.schemas import KINDS, as_list, listed, property_of
 from candelabra.api.http.transport import Json
-from candelabra.api.reply.calls.schemas import KINDS, as_list, listed, property_of
 
 MOST_STEPS = 200_000  # for one schema; a proof that takes more, or goes deeper, is given up
 MOST_DEPTH = 8
@@ -19,7 +19,10 @@ Bound = tuple[float, int]  # a number, and 1 or -1 for "just above" or "just bel
 
 
 class Overlaps:
-    """Each demand that is left unread lets more values match, so a doubt always counts as an overlap."""
+    """Decides whether a value might match two options of a `oneOf`.
+
+    A keyword that it does not read only lets more values match, so a doubt always counts as an overlap.
+    """
 
     def __init__(self, root: Json) -> None:
         self._root, self._steps = root, 0

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from copy import deepcopy
 from typing import Any
 
-from candelabra.api.grammar.lark import LARGEST
+from candelabra.api.grammar.lark import LARGEST, NAMING_KEYWORDS
 from candelabra.api.grammar.one_of import Overlaps
 from candelabra.api.grammar.references import follow
+from candelabra.api.grammar.schemas import as_list
 from candelabra.api.http.transport import Json
-from candelabra.api.reply.calls.schemas import as_list
 from candelabra.errors import RequestError
 
 # llguidance ignores each of these under a `$schema` whose draft lacks it.
@@ -23,7 +23,6 @@ UNSUPPORTED = {
 }
 IN_PLACE = ("allOf", "anyOf", "oneOf")
 HOLD_SCHEMAS = (*IN_PLACE, "items", "prefixItems", "additionalItems", "additionalProperties")
-NAME_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 
 EXACT = 2**53  # llguidance computes in float64, which skips integers from here on
 
@@ -42,7 +41,8 @@ def strict_schema(schema: Json, what: str, param: str) -> Json:
     """A copy from which llguidance makes a grammar that allows only what `schema` does."""
     schema = deepcopy(schema)
     nodes = list(subschemas(schema))
-    for keyword, reason in faults(schema, nodes):
+    if fault := next(faults(schema, nodes), None):
+        keyword, reason = fault
         raise RequestError(f"{what} cannot be enforced: `{keyword}` {reason}", param)
     for node in nodes:
         if rules := FORMAT_RULES.get(str(node.get("format"))):
@@ -62,7 +62,10 @@ def subschemas(root: Json) -> Iterator[Json]:
         yield node
         waiting += [inner for key in HOLD_SCHEMAS for inner in as_list(node.get(key))]
         waiting += [
-            inner for key in NAME_SCHEMAS if isinstance(node.get(key), dict) for inner in node[key].values()
+            inner
+            for key in NAMING_KEYWORDS
+            if isinstance(node.get(key), dict)
+            for inner in node[key].values()
         ]
         if isinstance(reference := node.get("$ref"), str):
             waiting.append(follow(reference, root))

@@ -10,9 +10,9 @@ from candelabra.api.common.conversation_body import ConversationBody
 from candelabra.api.http.transport import Json
 from candelabra.api.jobs import Options
 from candelabra.api.openai.body import Alternatives, Choices, StreamOptions
-from candelabra.api.openai.chat_messages import ChatMessage, Part, for_template, joined
+from candelabra.api.openai.chat_messages import ChatMessage, ContentPart, for_template, joined
 from candelabra.api.prompt.conversation import Conversation
-from candelabra.api.prompt.tools import Tool, ToolChoice, ToolMode, note_hosted_tools
+from candelabra.api.tools import Tool, ToolChoice, ToolMode, note_hosted_tools
 from candelabra.errors import RequestError
 
 
@@ -69,7 +69,9 @@ ChatMessages = Annotated[list[ChatMessage], Meta(min_length=1)]
 
 
 class ChatFields(ConversationBody, kw_only=True):
-    system: str | list[Part] | None = None
+    """All of a chat request but `messages`, which a batch has in another shape."""
+
+    system: str | list[ContentPart] | None = None
     n: Choices | None = None
     logprobs: bool | None = None
     top_logprobs: Alternatives | None = None

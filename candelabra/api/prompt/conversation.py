@@ -1,6 +1,6 @@
-"""A conversation, as every dialect states it once its own spelling is gone."""
+"""The one form of a conversation, into which every dialect translates its own."""
 
-from collections.abc import Iterable
+from itertools import takewhile
 from typing import Literal, NoReturn
 
 import jiter
@@ -8,29 +8,27 @@ from msgspec import Struct
 
 from candelabra.api.http import limits
 from candelabra.api.http.transport import Json
-from candelabra.api.prompt.tools import Tool, ToolChoice
+from candelabra.api.tools import Tool, ToolChoice
 from candelabra.errors import RequestError
 
 Message = Json  # in the form that chat templates read
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
-OPEN, CLOSE = "<think>", "</think>"
-IMAGE = "\udbfe"  # in a message's text, an image is its URL between two of these, which no request can hold
+# In a message's text, an image is its URL between two of these. No request can hold half a surrogate pair.
+IMAGE = "\udbfe"
 
 
 class Thinking(Struct, frozen=True):
-    """None leaves each to the template."""
+    """What a request asks of the reasoning. None leaves a setting to the template."""
 
     enabled: bool | None = None
     effort: Effort | None = None
     budget: int | None = None  # in tokens
 
-    @staticmethod
-    def with_effort(effort: Effort | None, budget: int | None) -> "Thinking":
-        return Thinking(None if effort is None else effort != "none", effort, budget)
-
 
 class Conversation(Struct, frozen=True, kw_only=True):
+    """All that goes into a chat prompt."""
+
     messages: list[Message]
     tools: list[Tool] = []
     tool_choice: ToolChoice = ToolChoice()
@@ -92,7 +90,11 @@ def add_to_reply(
 
 
 def extend(turn: Message, key: str, more: str) -> None:
-    """Python extends a string in place only while nothing else holds it. Copies would take quadratic time."""
+    """Append to a text of the turn.
+
+    The text is taken out first: Python extends a string in place only while nothing else holds it, and
+    copies would take quadratic time.
+    """
     text, turn[key] = turn.get(key, ""), ""
     ends = text[-1:], more[:1]
     if all(end.strip() and end != IMAGE for end in ends):  # or else two words would fuse into one
@@ -107,13 +109,20 @@ def image_text(url: object, param: str) -> str:
     return IMAGE + url + IMAGE
 
 
-def join_parts(between: str, texts: Iterable[str]) -> str:
-    """A template sets an image apart by itself, so nothing goes beside one."""
+def paragraphs(*texts: str) -> str:
+    """Join texts by blank lines. A template sets an image apart by itself, so none goes beside an image."""
     pieces: list[str] = []
-    for text in texts:
-        apart = pieces and not pieces[-1].endswith(IMAGE) and not text.startswith(IMAGE)
-        pieces += [between, text] if apart else [text]
+    for text in filter(None, texts):
+        if pieces and not pieces[-1].endswith(IMAGE) and not text.startswith(IMAGE):
+            pieces.append("\n\n")
+        pieces.append(text)
     return "".join(pieces)
+
+
+def split_system(messages: list[Message]) -> tuple[list[Message], list[Message]]:
+    """The system messages at the start, and the rest."""
+    leading = list(takewhile(lambda message: message["role"] == "system", messages))
+    return leading, messages[len(leading) :]
 
 
 def refuse_content(kind: str, param: str) -> NoReturn:

@@ -9,7 +9,8 @@ from collections.abc import Callable
 from typing import Any
 
 from candelabra.api.http.transport import Json
-from candelabra.api.prompt.conversation import CLOSE, OPEN, Message
+from candelabra.api.prompt.conversation import Message
+from candelabra.api.reply.format import ReasoningTags
 
 # Digits come through any filter unchanged, be it tojson, upper or trim.
 PREFIX = "73910462"
@@ -19,22 +20,25 @@ Render = Callable[[list[Message], list[Json]], str]
 
 
 def find_lost_text(
-    render: Render, messages: list[Message], tools: list[Json], last_continues: bool
+    render: Render, messages: list[Message], tools: list[Json], tags: ReasoningTags, last_continues: bool
 ) -> str | None:
-    """Words for the first text that `render` drops or cuts, if there is one."""
-    labels = Labels()
+    """A description of the first text that `render` drops or cuts, if there is one."""
+    labels = Labels(tags)
     copies = [labels.in_message(m, last_continues and m is messages[-1]) for m in messages]
     text = render(copies, list(map(labels.in_tool, tools)))
     shown = set(map(int, LABEL.findall(text)))
     for number, (what, lost) in enumerate(labels.texts):
-        if not {2 * number, 2 * number + 1} <= shown:
+        if 2 * number not in shown or 2 * number + 1 not in shown:  # the labels before and after it
             return f"{what} {lost.strip()[:60]!r}"
     return None
 
 
 class Labels:
-    def __init__(self) -> None:
-        self.texts: list[tuple[str, str]] = []  # each after the words for its kind
+    """Makes the copy of a conversation in which each text stands between two numbers."""
+
+    def __init__(self, tags: ReasoningTags) -> None:
+        self._tags = tags
+        self.texts: list[tuple[str, str]] = []  # (what kind of text, the text)
 
     def in_message(self, message: Message, continues: bool) -> Message:
         """Reasoning may be dropped, unless it is in the message that the reply continues."""
@@ -69,14 +73,14 @@ class Labels:
 
     def _in_text(self, what: str, text: str, with_reasoning: bool) -> str:
         """Mentions of the tags are hidden by now, so those that are in view enclose reasoning."""
-        thought, closed, answer = text.rpartition(CLOSE)
+        thought, closed, answer = text.rpartition(self._tags.close)
         if with_reasoning:
-            before, opened, reasoning = thought.rpartition(OPEN)
+            before, opened, reasoning = thought.rpartition(self._tags.open)
             thought = before + opened + self._around(what, reasoning)
         return thought + closed + self._around(what, answer)
 
     def _in_call(self, call: Json) -> Json:
-        """A template may look the name up, so that stays. One more argument stands for the call."""
+        """A template may look a tool's name up, so that gets no label. An extra argument stands for it."""
         function = call["function"]
         arguments = {
             key: self._around("the argument", value) if isinstance(value, str) else value

@@ -1,4 +1,4 @@
-"""Render a checkpoint's chat template as transformers does. A template is a stranger's code: sandbox it."""
+"""Render a checkpoint's chat template as transformers does. It is untrusted, so it is sandboxed."""
 
 import json
 import time
@@ -14,17 +14,16 @@ from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from candelabra.api.http.transport import Json
-from candelabra.api.prompt.conversation import OPEN, Message
-from candelabra.api.prompt.mentions import reveal_mentions
+from candelabra.api.prompt.conversation import Message
 from candelabra.errors import CandelabraError, RequestError
 
 RENDER_SECONDS = 5.0  # of CPU time
 LARGEST_PRODUCT = 1 << 20  # in items, or in bits
-DEADLINE = "the deadline"  # a variable that no template can name
+DEADLINE = "the deadline"  # a variable; the space keeps any template from naming it
 
 
 class Runaway(RequestError):
-    pass
+    """A template has run for too long."""
 
 
 class Sandbox(ImmutableSandboxedEnvironment):
@@ -43,7 +42,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         return super().call_binop(context, operator, left, right)
 
     def timed(self, source: str) -> nodes.Template:
-        """Whatever can repeat starts with a look at the clock."""
+        """Parse a template, and put a check of the deadline into every loop, macro and block."""
         self.filters["check_deadline"] = check_deadline
         tree = self.parse(source)
         repeatable: list[Any] = [*tree.find_all((nodes.For, nodes.Macro, nodes.CallBlock, nodes.Block))]
@@ -90,13 +89,12 @@ def compile_template(source: str, origin: str, special_tokens: dict[str, str]) -
 
 
 class ChatTemplate:
-    """Some checkpoints have a second template, `tool_source`, for conversations with tools."""
+    """A compiled chat template. Some checkpoints have a second source for conversations with tools."""
 
     def __init__(
         self, source: str, origin: str, special_tokens: dict[str, str], tool_source: str | None = None
     ) -> None:
         self.source, self.tool_source, self.origin = source, tool_source or source, origin
-        self.can_think = "enable_thinking" in source and OPEN in source
         self._plain = compile_template(source, origin, special_tokens)
         self._with_tools = (
             compile_template(tool_source, origin, special_tokens) if tool_source else self._plain
@@ -106,10 +104,9 @@ class ChatTemplate:
         template = self._with_tools if variables.get("tools") else self._plain
         given = {"messages": messages, "add_generation_prompt": add_generation_prompt}
         try:
-            text = template.render(variables | given | {DEADLINE: time.thread_time() + RENDER_SECONDS})
+            return template.render(variables | given | {DEADLINE: time.thread_time() + RENDER_SECONDS})
         except Runaway:
             raise
         except Exception as error:  # odd messages can make a template fail in any way
             cause = str(error).encode(errors="replace").decode()  # it may repeat a quoted special token
             raise RequestError(f"the chat template refused these messages: {cause}", "messages") from None
-        return reveal_mentions(text)

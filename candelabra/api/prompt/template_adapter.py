@@ -7,12 +7,11 @@ from itertools import groupby
 from msgspec.structs import replace
 
 from candelabra.api.http.transport import Json
-from candelabra.api.prompt.abilities import Abilities, probe
-from candelabra.api.prompt.conversation import Message, join_parts, past_call
-from candelabra.api.prompt.mentions import hide, hide_mentions
+from candelabra.api.prompt.abilities import TemplateAbilities, can_think, closes_reasoning_when_off, probe
+from candelabra.api.prompt.conversation import Message, paragraphs, past_call, split_system
+from candelabra.api.prompt.mentions import hide, hide_mentions, reveal
 from candelabra.api.prompt.template import ChatTemplate
-from candelabra.api.reply.calls.choose import recognise, syntax_for
-from candelabra.settings import ToolFormat
+from candelabra.api.reply.format import ReplyFormat
 
 TOOL_GUIDE = """You can call these tools:
 
@@ -25,40 +24,54 @@ RESULT, END_RESULT = "<tool_response>", "</tool_response>"
 
 
 class TemplateAdapter:
-    def __init__(self, template: ChatTemplate, tool_format: ToolFormat | None) -> None:
-        tool_format = tool_format or recognise(template.tool_source)
-        self.syntax = syntax_for(tool_format or "hermes", template.tool_source)
-        self._plain, self._with_tools = probe(template, with_tools=False), probe(template, with_tools=True)
-        if tool_format is None:  # a model whose own syntax is unknown is taught Hermes', in words
-            self._plain, self._with_tools = replace(self._plain, calls=0), Abilities()
+    """Stands between a conversation and the chat template, so that the model sees all of the conversation."""
 
-    def fittings(
+    def __init__(self, template: ChatTemplate, reply_format: ReplyFormat) -> None:
+        self.template = template
+        self._tags, self._syntax = reply_format.reasoning, reply_format.calls
+        self.can_think = can_think(template, self._tags)
+        self.closes_reasoning_when_off = closes_reasoning_when_off(template, self._tags)
+        self._plain = probe(template, self._tags, with_tools=False)
+        self._with_tools = probe(template, self._tags, with_tools=True)
+        if (
+            not reply_format.native_calls
+        ):  # the template's own way to show tools and calls would contradict ours
+            self._plain, self._with_tools = replace(self._plain, calls=0), TemplateAbilities()
+
+    def candidates(
         self, messages: list[Message], tools: list[Json], last_continues: bool
     ) -> Iterator[tuple[list[Message], list[Json]]]:
         """Messages and tools to give the template. Each pair asks less of it than the one before.
 
         The first nearly always serves. The others are for a text that is dropped in a way no probe foresaw.
         """
+        tags = self._tags
         if tools and self._with_tools.tools:
-            yield hide_mentions(self._fit(messages, "", self._with_tools), last_continues), tools
+            yield hide_mentions(self._fit(messages, "", self._with_tools), tags, last_continues), tools
         guide = self._guide(tools) if tools else ""
-        yield hide_mentions(self._fit(messages, guide, self._plain), last_continues), []
-        yield (
-            [turn | {"content": hide(turn["content"])} for turn in self._fit(messages, guide, Abilities())],
-            [],
-        )
+        yield hide_mentions(self._fit(messages, guide, self._plain), tags, last_continues), []
+        plain_turns = self._fit(messages, guide, TemplateAbilities())
+        yield [turn | {"content": hide(turn["content"], tags)} for turn in plain_turns], []
 
-    def _fit(self, messages: list[Message], guide: str, can: Abilities) -> list[Message]:
-        count = next((i for i, message in enumerate(messages) if message["role"] != "system"), len(messages))
-        system = paragraphs(*(message["content"] for message in messages[:count]), guide)
-        turns = [self._turn(message, can) for message in results_in_order(messages[count:])]
+    def render(self, messages: list[Message], variables: Json, add_generation_prompt: bool) -> str:
+        """The prompt for the messages of a candidate, with the tags that it hid put back."""
+        return reveal(self.template.render(messages, variables, add_generation_prompt), self._tags)
+
+    def _fit(self, messages: list[Message], guide: str, can: TemplateAbilities) -> list[Message]:
+        """Rewrite whatever the template cannot show. `guide` tells of the tools, in the system message."""
+        leading, turns = split_system(messages)
+        system = paragraphs(*(message["content"] for message in leading), guide)
+        turns = results_in_order(turns)
+        if can.reasoning_in_text:
+            turns = self._with_reasoning_in_text(turns)
+        turns = [self._fit_tool_use(turn, can) for turn in turns]
         if not can.late_system:
-            turns = notes_in_place(turns)
+            turns = merge_late_system_messages(turns)
         first = turns[0]["role"] if turns else None
         bad_start = first == "tool" or (first != "user" and not can.reply_first)
         if bad_start or not (can.no_user or any(map(is_question, turns))):
             turns.insert(0, empty("user"))
-        if count or guide:
+        if leading or guide:
             turns.insert(0, {"role": "system" if can.system else "user", "content": system})
         if not can.repeats:
             turns = alternating(turns)
@@ -71,26 +84,39 @@ class TemplateAdapter:
     def _guide(self, tools: list[Json]) -> str:
         return TOOL_GUIDE.format(
             tools="\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools),
-            example=self.syntax.write([past_call("", "tool_name", {"parameter": "value"})]),
+            example=self._syntax.write([past_call("", "tool_name", {"parameter": "value"})]),
         )
 
-    def _turn(self, message: Message, can: Abilities) -> Message:
+    def _with_reasoning_in_text(self, messages: list[Message]) -> list[Message]:
+        """A model that is in the middle of a tool loop must see why it made its calls."""
+        last_user = max((i for i, message in enumerate(messages) if message["role"] == "user"), default=-1)
+        turns = messages[: last_user + 1]
+        for message in messages[last_user + 1 :]:
+            if "tool_calls" in message and "reasoning_content" in message:
+                reasoning = self._tags.write(hide(message["reasoning_content"], self._tags))
+                text = paragraphs(reasoning, message["content"])
+                message = without(message, "reasoning_content") | {"content": text}
+            turns.append(message)
+        return turns
+
+    def _fit_tool_use(self, message: Message, can: TemplateAbilities) -> Message:
+        """Calls and results that the template would drop are written into the text."""
         if message["role"] == "tool":
             if not can.results:
                 return {"role": "user", "content": f"{RESULT}\n{message['content']}\n{END_RESULT}"}
-            return message | {"tool_call_id": self.syntax.call_id(message.get("tool_call_id", ""))}
+            return message | {"tool_call_id": self._syntax.call_id(message.get("tool_call_id", ""))}
         if not (calls := message.get("tool_calls")):
             return message
         if min(len(calls), 2) <= can.calls and (can.text_with_calls or not message["content"].strip()):
             return message | {
-                "tool_calls": [call | {"id": self.syntax.call_id(call["id"])} for call in calls]
+                "tool_calls": [call | {"id": self._syntax.call_id(call["id"])} for call in calls]
             }
-        rest = {key: value for key, value in message.items() if key != "tool_calls"}
-        return rest | {"content": paragraphs(message["content"], self.syntax.write(calls))}
+        text = paragraphs(message["content"], self._syntax.write(calls))
+        return without(message, "tool_calls") | {"content": text}
 
 
-def paragraphs(*texts: str) -> str:
-    return join_parts("\n\n", filter(None, texts))
+def without(message: Message, key: str) -> Message:
+    return {name: value for name, value in message.items() if name != key}
 
 
 def empty(role: str) -> Message:
@@ -98,7 +124,7 @@ def empty(role: str) -> Message:
 
 
 def is_question(message: Message) -> bool:
-    """Qwen's templates take a user's message in the tags of a result for a result."""
+    """Whether it is the user's own. Qwen's templates take one in the tags of a result for a tool's."""
     text = message["content"].strip()
     return message["role"] == "user" and not (text.startswith(RESULT) and text.endswith(END_RESULT))
 
@@ -116,7 +142,7 @@ def results_in_order(messages: list[Message]) -> list[Message]:
     return ordered
 
 
-def notes_in_place(messages: list[Message]) -> list[Message]:
+def merge_late_system_messages(messages: list[Message]) -> list[Message]:
     """Put each late system message into the turn before it.
 
     At the top it would spoil the cache. As a user's turn it would make a template drop the reasoning so far.
@@ -138,7 +164,7 @@ def alternating(messages: list[Message]) -> list[Message]:
     """Join neighbours of one role, for a template that wants the two sides to take turns."""
 
     def side(numbered: tuple[int, Message]) -> object:
-        number, message = numbered
+        number, message = numbered  # calls and results get a key of their own, so they are never joined
         return number if message["role"] == "tool" or "tool_calls" in message else message["role"]
 
     runs = ([message for _, message in run] for _, run in groupby(enumerate(messages), side))

@@ -10,11 +10,10 @@ from typing import Any
 
 import tokenizers
 
-from candelabra.api.prompt.conversation import CLOSE, OPEN
-
-SURROGATES = 0xD800
+SURROGATES = 0xD800  # the first stand-in; see `Tokenizer.quote`
 STRETCH = 1 << 16  # characters that one call may hold the GIL for
 TAG = re.compile(r"<.+>|\[.+\]")  # as opposed to an added word or run of blanks
+ESCAPE = re.compile(r"\\\\|\\u(d8[0-9a-f]{2})")  # in a repr: a backslash, or a stand-in
 FALLBACK_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
 
 
@@ -34,25 +33,37 @@ def starts_of(spellings: Collection[str]) -> re.Pattern[str]:
     return re.compile("|".join(starts) or "(?!)")
 
 
+class QuotedText(str):
+    """Text with stand-ins. Some templates print a tool as a Python dict, which would escape them."""
+
+    def __repr__(self) -> str:
+        return ESCAPE.sub(lambda found: chr(int(found[1], 16)) if found[1] else found[0], super().__repr__())
+
+
 class Tokenizer:
-    def __init__(self, source: str) -> None:
-        """`source` is the text of a tokenizer.json."""
+    """A checkpoint's tokenizer, which can also encode a special token's spelling as ordinary text."""
+
+    def __init__(self, source: str, never_special: Collection[str] = ()) -> None:
+        """`source` is the text of a tokenizer.json.
+
+        `never_special` has the reasoning tags: the parser must see them, even if the file calls them special.
+        """
         self._inner = tokenizers.Tokenizer.from_str(source)
         self._inner.no_truncation()
         self._inner.no_padding()
         self._added = self._inner.get_added_tokens_decoder()
-        self._byte_level = self._join(["a", "Ġ"]) == "a "
-        # The reasoning parser must see its tags, even where a tokenizer calls them special.
+        self._byte_level = self._join(["a", "Ġ"]) == "a "  # such a vocabulary spells a space as Ġ
         self.special = frozenset(
             token
             for token, added in self._added.items()
-            if added.special and added.content not in (OPEN, CLOSE)
+            if added.special and added.content not in never_special
         )
         self.longest_token: int = max(map(len, self._inner.get_vocab()), default=1)  # in characters
         self.piece = cache(self._piece)
         self.spelling: Callable[[int], str | None] = self._inner.id_to_token
         self.added_token = {added.content: token for token, added in self._added.items()}.get
 
+        # For `quote`: each character that begins a tag gets a stand-in.
         specials = {self._added[token].content for token in self.special}
         tags = specials | {added.content for added in self._added.values() if TAG.fullmatch(added.content)}
         self._special_start, self._tag_start = starts_of(specials), starts_of(tags)
@@ -74,10 +85,12 @@ class Tokenizer:
     def quote(self, value: Any) -> Any:
         """A copy of JSON data in which the spelling of a special token will be encoded as ordinary text.
 
-        Until `encode_quoted`, half a surrogate pair stands for its first character. No request can hold one.
+        Until `encode_quoted`, its first character is replaced by a stand-in: half a surrogate pair, which no
+        request can hold.
         """
         if isinstance(value, str):
-            return self._quote_text(value, self._special_start)
+            quoted = self._quote_text(value, self._special_start)
+            return value if quoted == value else QuotedText(quoted)
         if isinstance(value, dict):
             return {self.quote(key): self.quote(item) for key, item in value.items()}
         return [self.quote(item) for item in value] if isinstance(value, list) else value
@@ -165,7 +178,7 @@ class Detokenizer:
         if special and self._skip_special and token not in self._keep:
             return ""
         data = self._unfinished + self._tokenizer.piece(token, self._first)
-        self._first &= special
+        self._first = self._first and special  # a special token does not begin the text
         text, used = codecs.utf_8_decode(data, "replace", False)
         self._unfinished = data[used:]
         return text

@@ -7,17 +7,17 @@ import uuid
 from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import aclosing
 
+from candelabra.api.common.block_reply import BlockReply
 from candelabra.api.common.seal import seal
+from candelabra.api.generation import Delta, run
 from candelabra.api.http.errors import describe, report
 from candelabra.api.http.transport import Json
 from candelabra.api.jobs import Job
-from candelabra.api.reply.block_reply import BlockReply
-from candelabra.api.reply.generation import Delta, run
 from candelabra.api.reply.parsing.call_gate import whole_arguments
 from candelabra.api.reply.parsing.pieces import Piece
 from candelabra.api.responses.client_tools import call_fields
 from candelabra.api.responses.tools import INPUT, Origin
-from candelabra.api.service import Engine
+from candelabra.api.service import EngineInterface
 
 PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
 STREAMS = {"reasoning": "reasoning_text", "text": "output_text"}
@@ -41,7 +41,7 @@ ECHOED: Json = {
 
 
 class Cancelled(Exception):
-    pass
+    """Ends the deltas of a response that was cancelled."""
 
 
 def new_response(fields: Json, model: str) -> Json:
@@ -79,7 +79,9 @@ def call_item(origin: Origin, text: str) -> Json:
 
 
 class ResponsesReply(BlockReply):
-    def __init__(self, response: Json, origins: dict[str, Origin], job: Job, engine: Engine) -> None:
+    """A reply as a response object, or as the events that build it. It can be cancelled from outside."""
+
+    def __init__(self, response: Json, origins: dict[str, Origin], job: Job, engine: EngineInterface) -> None:
         self._halt: asyncio.Future[Exception] = asyncio.Future()
         super().__init__(job, run(job, engine, self._halt))
         self._response, self._origins = response, origins

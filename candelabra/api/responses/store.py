@@ -11,27 +11,27 @@ from functools import partial
 import msgspec
 from msgspec import Struct
 
+from candelabra.api.backlog import Backlog
 from candelabra.api.http import limits
 from candelabra.api.http.errors import NotStored
 from candelabra.api.http.transport import Json
-from candelabra.api.responses.backlog import Backlog
 from candelabra.api.responses.items import Item
 from candelabra.api.responses.reply import ResponsesReply
 from candelabra.errors import RequestError
 
-# Of responses whose client has had them. The backlog has its own room.
+# Limits on the responses that a client has received. Those not yet fetched count against the backlog's.
 MAX_RESPONSES = 16384
 MAX_BYTES = 256 << 20
 
 
-class Running(Struct):
+class RunningResponse(Struct):
     key: bytes
     owner: bytes
     reply: ResponsesReply
 
 
-class Stored(Struct):
-    """As JSON, whose size is known. Each holds its whole history, so that older ones can go."""
+class StoredResponse(Struct):
+    """A finished response, as JSON, whose size is known. It has its whole history, so older ones can go."""
 
     key: bytes
     owner: bytes
@@ -44,22 +44,25 @@ class Stored(Struct):
         return len(self.history) + len(self.response) + sum(map(len, self.output.values()))
 
 
-class Store:
-    """Only the event loop changes it. `history` and `resolve` are safe in a thread."""
+class ResponseStore:
+    """Running and finished responses.
+
+    Only the event loop changes it. A thread may call `history` and `resolve`.
+    """
 
     def __init__(self, backlog: Backlog) -> None:
         self._backlog = backlog
-        self._running: dict[str, Running] = {}  # the queue's limit bounds these
-        self._responses: dict[str, Stored] = {}
+        self._running: dict[str, RunningResponse] = {}  # the queue's limit bounds these
+        self._responses: dict[str, StoredResponse] = {}
         self._items: dict[tuple[bytes, str], bytes] = {}  # by owner and id
         self._evictable: defaultdict[bytes, deque[str]] = defaultdict(deque)  # by key, oldest first
-        self._sizes: Counter[bytes] = Counter()  # of those
+        self._sizes: Counter[bytes] = Counter()  # by key, of the evictable ones
 
     def add(self, reply: ResponsesReply, history: bytes, key: bytes, owner: bytes, background: bool) -> None:
         response = reply.whole()
         if background:
             self._backlog.add(response["id"], key, len(history) + len(msgspec.json.encode(response)))
-        self._running[response["id"]] = Running(key, owner, reply)
+        self._running[response["id"]] = RunningResponse(key, owner, reply)
         reply.on_end = partial(self._keep, history)
 
     def get(self, response_id: str, key: bytes) -> bytes:
@@ -101,7 +104,8 @@ class Store:
             if not item.is_reference:
                 yield item
             elif stored := self._items.get((owner, item.id or "")):
-                limits.BODY.check(size := size + len(stored), "input")
+                size += len(stored)
+                limits.BODY.check(size, "input")
                 yield msgspec.json.decode(stored, type=Item)
             else:
                 raise NotStored(f"no item {item.id!r} is stored: send the item itself", "input")
@@ -110,7 +114,7 @@ class Store:
         response_id = response["id"]
         running = self._running[response_id]
         output = {item["id"]: msgspec.json.encode(item) for item in response["output"]}
-        stored = Stored(running.key, running.owner, history, msgspec.json.encode(response), output)
+        stored = StoredResponse(running.key, running.owner, history, msgspec.json.encode(response), output)
         self._responses[response_id] = stored
         self._items |= {(stored.owner, item_id): item for item_id, item in output.items()}
         del self._running[response_id]  # only now, so that a thread finds it in one place or the other

@@ -9,8 +9,9 @@ from msgspec.structs import replace
 
 from candelabra.api.http import limits
 from candelabra.api.http.transport import Json
-from candelabra.api.prompt.template_adapter import paragraphs
-from candelabra.api.prompt.tools import (
+from candelabra.api.prompt.conversation import paragraphs
+from candelabra.api.responses.client_tools import ARGUMENTS
+from candelabra.api.tools import (
     Tool,
     ToolChoice,
     ToolMode,
@@ -20,7 +21,6 @@ from candelabra.api.prompt.tools import (
     note_hosted_tools,
     refuse_tool,
 )
-from candelabra.api.responses.client_tools import ARGUMENTS
 
 # A custom tool takes free text, which the model writes as this one parameter.
 INPUT = "input"
@@ -104,7 +104,7 @@ class ResponsesToolChoice(ResponsesTool):
 
 
 class Origin(Struct, frozen=True):
-    """How the client knows a function."""
+    """The name, namespace and type under which the client knows a function that the model sees."""
 
     name: str
     namespace: str | None = None
@@ -116,6 +116,7 @@ def flat_name(name: str, namespace: str | None) -> str:
 
 
 def flatten(tools: list[ResponsesTool]) -> list[tuple[Tool, Origin]]:
+    """Every tool that the client runs, as a plain function, out of its namespace."""
     hosted = set()
 
     def walk(tools: list[ResponsesTool], group: ResponsesTool | None) -> Iterator[tuple[Tool, Origin]]:

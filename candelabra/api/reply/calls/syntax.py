@@ -5,16 +5,18 @@ from collections.abc import Collection
 
 from candelabra.api.grammar.lark import Lark
 from candelabra.api.http.transport import Json
-from candelabra.api.reply.parsing.pieces import Call, Piece
-from candelabra.api.reply.parsing.reader import Reader, Wait
+from candelabra.api.reply.parsing.pieces import ParsedCall, Piece
+from candelabra.api.reply.parsing.reader import Parsing, Reader
 
 
 class CallSink:
+    """Collects the calls that a syntax reads, as pieces of the reply."""
+
     def __init__(
         self,
         reader: Reader,
         pieces: list[Piece],
-        calls: list[Call],
+        calls: list[ParsedCall],
         schemas: dict[str, Json],
         enforced: Collection[str] = (),
         *,
@@ -22,14 +24,15 @@ class CallSink:
     ) -> None:
         self._reader, self._claimed = reader, reader.mark()
         self.pieces, self.calls, self.schemas, self.enforced = pieces, calls, schemas, enforced
-        # Where markup is unmistakable, even a call to no such tool goes out: the client tells the model so.
+        # False where the markup is unmistakable: a call to an unknown tool then goes out, for the client to
+        # tell the model so.
         self.offered_only = offered_only
 
     def begin(self, name: str) -> bool:
         """Start a call, unless this name cannot be one."""
         if not name or (self.offered_only and name not in self.schemas):
             return False
-        self.calls.append(Call(len(self.calls), name))
+        self.calls.append(ParsedCall(len(self.calls), name))
         self.add("")
         return True
 
@@ -45,15 +48,17 @@ class CallSink:
         return self._reader.since(self._claimed)
 
 
-class Syntax(ABC):
-    openers: tuple[str, ...]  # what announces a call; the first is the proper one
-    bare: tuple[str, ...] = ()  # how a call that is the whole answer may begin without one
+class CallSyntax(ABC):
+    """One way to write tool calls. It reads them from a reply, writes past ones, and has their grammar."""
+
+    openers: tuple[str, ...]  # the tags that announce a call; the first is the one that we write
+    bare: tuple[str, ...] = ()  # how a call may begin without an opener, if it is the whole answer
     inner_tags: tuple[str, ...] = ()  # further markup that a tokenizer may call special
-    announced = True  # whether the proper form has an opener
+    announced = True  # whether the model is trained to write an opener
 
     @abstractmethod
-    def read(self, reader: Reader, sink: CallSink) -> Wait[bool]:
-        """Read from an opener or a bare start. False if what is unclaimed then was no call after all."""
+    def read(self, reader: Reader, sink: CallSink) -> Parsing[bool]:
+        """Read calls from an opener or a bare start. False if `sink.unclaimed()` turned out to be text."""
 
     @abstractmethod
     def write(self, calls: list[Json]) -> str:
@@ -64,7 +69,7 @@ class Syntax(ABC):
         """What follows the first opener. A tool without a schema takes any arguments."""
 
     def unenforced_keyword(self, parameters: Json) -> str | None:
-        """One that `grammar` would pass over, although llguidance enforces it in JSON."""
+        """A keyword of the schema that `grammar` would ignore, although llguidance enforces it in JSON."""
         return None
 
     def call_id(self, given: str) -> str:

@@ -8,7 +8,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from candelabra.api.http import limits
-from candelabra.errors import RequestError
+from candelabra.api.http.errors import BacklogFull
 
 MAX_RESPONSES = 2 * limits.QUEUE.most  # a full queue of them must fit in one key's share
 MAX_BYTES = 256 << 20
@@ -16,24 +16,22 @@ GRACE_SECONDS = 30.0  # the least that a stopping server waits for a result to b
 MAX_POLL_SECONDS = 300.0  # the most that it adds for a client that polls slowly
 
 
-class BacklogFull(RequestError):
-    """The same request will work once earlier results have been fetched."""
-
-
 @dataclass(slots=True)
-class Entry:
-    key: bytes
-    size: int
+class BacklogEntry:
+    key: bytes  # the API key's digest
+    size: int  # in bytes
     running: bool = True
     last_poll: float = field(default_factory=time.monotonic)
     poll_interval: float = 0  # the longest so far
 
 
 class Backlog:
+    """Counts the unfetched responses of each API key, and refuses a new one if there is no room."""
+
     def __init__(self, shared: bool) -> None:
         """`shared` says whether the server has several keys."""
         self._shared = shared
-        self._entries: dict[str, Entry] = {}  # by the response's id
+        self._entries: dict[str, BacklogEntry] = {}  # by the response's id
         self._counts: Counter[bytes] = Counter()  # by key
         self._sizes: Counter[bytes] = Counter()
 
@@ -63,7 +61,7 @@ class Backlog:
                 "background",
                 "limit_exceeded",
             )
-        self._entries[response_id] = Entry(key, size)
+        self._entries[response_id] = BacklogEntry(key, size)
         self._counts[key] += 1
         self._sizes[key] += size
 
@@ -85,4 +83,5 @@ class Backlog:
     def _fits(self, used: Counter[bytes], key: bytes, amount: int, most: int) -> bool:
         """One of several keys must leave as much free as it holds, so there is always room for the next."""
         free = most - used.total() - amount
-        return free >= (used[key] + amount if self._shared else 0)
+        held = used[key] + amount
+        return free >= held if self._shared else free >= 0

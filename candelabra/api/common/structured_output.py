@@ -4,9 +4,9 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from candelabra.api.grammar.builder import Shape
 from candelabra.api.http.body import read_embedded
 from candelabra.api.http.transport import Json
+from candelabra.api.reply.grammar_builder import Shape
 from candelabra.errors import RequestError
 
 Words = Annotated[list[str], Meta(min_length=1)]
@@ -18,7 +18,7 @@ class NamedSchema(Struct):
     strict: bool | None = None
 
 
-class Format(NamedSchema):
+class ResponseFormat(NamedSchema):
     """Chat has the schema under `json_schema`, and the other dialects beside `type`."""
 
     type: Literal["text", "json_object", "json_schema"] | None = None

@@ -7,20 +7,24 @@ from contextlib import aclosing
 from starlette.requests import Request
 from starlette.responses import Response
 
+from candelabra.api.generation import Delta, Deltas, TokenUsage
 from candelabra.api.http.transport import EventStream, Json, JsonResponse, event, while_connected
 from candelabra.api.jobs import Job
-from candelabra.api.reply.generation import Delta, Deltas, Usage
 from candelabra.api.reply.parsing.call_gate import whole_arguments
 from candelabra.api.reply.parsing.pieces import Piece, blocks
 
 
 class BlockReply(ABC):
-    """Each hook gives the events of a stream and builds up the plain reply, so the two cannot differ."""
+    """A reply as a series of blocks of reasoning, text or a call.
+
+    Each abstract method yields the events of a stream and also builds up the plain reply, so the two cannot
+    differ.
+    """
 
     def __init__(self, job: Job, deltas: Deltas) -> None:
         self._deltas = deltas
         self._open: list[Piece] = []
-        self.usage = Usage(job)
+        self.usage = TokenUsage(job)
 
     @abstractmethod
     def start(self) -> Iterator[Json]: ...

@@ -1,0 +1,170 @@
+"""Turn a demand on a reply's form, or on its calls, into a grammar that is known to compile."""
+
+import re
+from collections.abc import Callable
+from typing import Any, Literal
+
+from llguidance import LLMatcher, LLParserLimits
+from msgspec import Struct
+
+from candelabra.api.grammar.lark import ANYTHING, Lark, either, literal, regex
+from candelabra.api.grammar.schemas import as_list
+from candelabra.api.grammar.strict import strict_schema
+from candelabra.api.http import limits
+from candelabra.api.http.transport import Json
+from candelabra.api.reply.calls.syntax import CallSyntax
+from candelabra.api.reply.format import ReplyFormat
+from candelabra.api.tools import Tool, ToolChoice
+from candelabra.errors import RequestError
+
+GAP = r"/\n{1,2}/?"  # the newlines after the reasoning
+# Text that the parser could take for a call without an opener. It also reads a call whose first key is
+# `type` or `id`, and one whose keys are spelled with escapes.
+BARE_CALL = (
+    r'/\s*(\[\s*)?\{\s*"'
+    r'((name|arguments|parameters)"|[a-z]*\\u|(type|id)"(?s:.*)("(arguments|parameters)"|\\u00[67]))(?s:.*)/'
+)
+
+# What the grammar must allow before the answer: nothing, the gap, the rest of the reasoning, or all of it.
+Lead = Literal["nothing", "gap", "reasoning", "optional reasoning"]
+
+
+class Shape(Struct, frozen=True):
+    """Structured output: what the text of a reply must be."""
+
+    kind: Literal["schema", "regex", "choice"]
+    value: Any
+    param: str  # the field that asked
+    strict: bool = False  # the client wants every keyword of the schema enforced, or an error
+
+    def grammar(self, lark: Lark) -> str:
+        if self.kind == "schema":
+            what = f"`{self.param}`"
+            return lark.json(strict_schema(self.value, what, self.param) if self.strict else self.value)
+        return regex(self.value) if self.kind == "regex" else either(map(literal, self.value))
+
+
+class AllowedCalls(Struct, frozen=True):
+    """The calls that a reply may make."""
+
+    tools: list[Tool]
+    choice: ToolChoice
+
+    @property
+    def need_grammar(self) -> bool:
+        choice = self.choice
+        return (
+            choice.mode == "required" or choice.names is not None or any(tool.strict for tool in self.tools)
+        )
+
+
+class Grammar(Struct, frozen=True):
+    text: str
+    enforced: frozenset[str]  # the tools whose schemas are in it
+
+
+class GrammarBuilder:
+    """Writes the grammar of a whole reply in one model's format: reasoning, then text or calls."""
+
+    def __init__(self, reply_format: ReplyFormat, added_token: Callable[[str], int | None]) -> None:
+        """`added_token` gives the id of a tag that the tokenizer has as one token."""
+        self._tags, self._syntax = reply_format.reasoning, reply_format.calls
+        self._added_token = added_token
+
+    def build(self, lead: Lead, shape: Shape | None, calls: AllowedCalls | None) -> Grammar | None:
+        """None if the request demands nothing of the reply."""
+        if shape is None and not (calls and calls.need_grammar):
+            return None
+        if calls is None:
+            return self._assemble(lead, shape, None, {})
+        schemas = {tool.name: self._enforceable_schema(tool, calls.choice) for tool in calls.tools}
+        try:
+            return self._assemble(lead, shape, calls, schemas)
+        except RequestError:  # together the schemas may be too large, and only the strict ones are promised
+            only_strict = schemas | {tool.name: None for tool in calls.tools if not tool.strict}
+            if only_strict == schemas:
+                raise
+            return self._assemble(lead, shape, calls, only_strict)
+
+    def _assemble(
+        self, lead: Lead, shape: Shape | None, calls: AllowedCalls | None, schemas: dict[str, Json | None]
+    ) -> Grammar:
+        strict = bool(shape and shape.strict) or bool(calls and any(tool.strict for tool in calls.tools))
+        lark, syntax = Lark(self._added_token, strict), self._syntax
+        answers = []
+        required = calls and calls.choice.mode == "required"
+        if shape and not required:
+            answers.append(shape.grammar(lark))
+            check(lark.finish(answers[0]), f"`{shape.param}`", shape.param)
+        if calls:
+            body = syntax.grammar(lark, schemas, calls.choice.parallel)
+            if required or shape:
+                answers.append(f"{lark.tag(syntax.openers[0])} {body}" if syntax.announced else body)
+            else:
+                answers += self._text_then_calls(lark, body)
+        text = lark.finish(f"{self._lead(lark, lead)} {either(answers)}")
+        if calls:
+            check(text, "the tools", "tools")
+        return Grammar(text, frozenset(name for name, schema in schemas.items() if schema is not None))
+
+    def _enforceable_schema(self, tool: Tool, choice: ToolChoice) -> Json | None:
+        """A strict tool's schema must compile. Another's is used for a forced call, if it does."""
+        if not tool.strict and choice.mode != "required":
+            return None
+        lark, what = Lark(self._added_token, tool.strict), f"the schema of the tool {tool.name!r}"
+        schema = strict_parameters(tool.parameters, self._syntax, what) if tool.strict else tool.parameters
+        try:
+            forms = lark.json(schema), self._syntax.grammar(lark, {tool.name: schema}, False)
+            check(lark.finish(either(forms)), what, "tools")
+        except RequestError:
+            if tool.strict:
+                raise
+            return None
+        return schema
+
+    def _text_then_calls(self, lark: Lark, body: str) -> list[str]:
+        """Free text, in which nothing may pass for a call, and then perhaps calls."""
+        syntax = self._syntax
+        banned = [f"({ANYTHING} {either(map(literal, syntax.openers))} {ANYTHING})"]
+        if syntax.bare:  # the parser would also find such a call after text that looks like reasoning
+            reasoning = rf"/\n*/ {literal(self._tags.open)} {ANYTHING} {literal(self._tags.close)}"
+            banned.append(f"(({reasoning})? {BARE_CALL})")
+        if (
+            not syntax.announced
+        ):  # the lexer is greedy: text would take the gap, and then no call could follow
+            banned.append(r"/\n(?s:.*)/")
+        prose = lark.terminal(" & ".join(["/(?s:.+)/", *(f"~{pattern}" for pattern in banned)]))
+        if not syntax.announced:
+            return [f"{prose}?", body]
+        opener = syntax.openers[0]
+        head = lark.up_to(opener) if self._added_token(opener) is None else f"{prose}? {lark.tag(opener)}"
+        return [f"{prose}?", f"{head} {body}"]
+
+    def _lead(self, lark: Lark, lead: Lead) -> str:
+        if lead in ("nothing", "gap"):
+            return GAP if lead == "gap" else ""
+        close = self._tags.close
+        rest = lark.up_to(close) if self._added_token(close) is None else f"{ANYTHING} {lark.tag(close)}"
+        return f"{rest} {GAP}" if lead == "reasoning" else f"({lark.tag(self._tags.open)} {rest} {GAP})?"
+
+
+def strict_parameters(parameters: Json, syntax: CallSyntax, what: str) -> Json:
+    if keyword := syntax.unenforced_keyword(parameters):
+        raise RequestError(
+            f"{what} cannot be enforced: this model's calls cannot be held to `{keyword}` "
+            "where it applies to the arguments as a whole",
+            "tools",
+        )
+    schema = strict_schema(parameters, what, "tools")
+    if "object" not in as_list(schema.get("type", "object")):
+        raise RequestError(f"{what} cannot be enforced: the `type` of arguments must be object", "tools")
+    return schema | {"type": "object"} if "type" in schema else schema
+
+
+def check(grammar: str, what: str, param: str) -> None:
+    """Compile it here, so that a bad grammar is a 400 and never reaches a rank."""
+    most = LLParserLimits(max_grammar_size=limits.SYMBOLS.most)
+    failed, messages = LLMatcher.validate_grammar_with_warnings(grammar, limits=most)
+    if failed:  # the message points into our grammar, which the client never saw
+        cause = re.sub(r"^at \d+\(\d+\): |\n +\d+ \| (?s:.*)", "", messages[0]).strip()
+        raise RequestError(f"{what} cannot be enforced: {cause[:500]}", param)
