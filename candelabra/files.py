@@ -1,4 +1,4 @@
-"""Read small files however an editor saved them, and say what a folder holds instead of a checkpoint."""
+"""Read small files however an editor saved them."""
 
 import json
 import os
@@ -9,7 +9,6 @@ from typing import Any
 from candelabra.errors import CandelabraError
 
 LFS_POINTER = b"version https://git-lfs"
-UNFINISHED = ("*.incomplete", "*.part", "*.crdownload", "*.aria2", ".cache/huggingface/download/*.incomplete")
 
 
 def cache_folder() -> Path:
@@ -58,21 +57,3 @@ def decode_json(data: bytes, path: Path) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise CandelabraError(f"{path} should hold a JSON object")
     return value
-
-
-def explain_absence(folder: Path) -> str:
-    """What the folder holds in place of a checkpoint, as the end of a message."""
-    for pattern in UNFINISHED:
-        for path in folder.glob(pattern):
-            return f"; {path.name} shows that its download is unfinished"
-    return other_format([path.name for path in folder.iterdir()])
-
-
-def other_format(names: list[str]) -> str:
-    if "adapter_config.json" in names:
-        return "; it is an adapter, which must be merged into its base model first"
-    for ending, kind in (".gguf", "GGUF"), (".bin", "pickle"), (".pth", "pickle"):
-        for name in sorted(names):
-            if name.lower().endswith(ending):
-                return f"; {name} is a {kind} file, and Candelabra reads only safetensors"
-    return ""

@@ -16,17 +16,24 @@ from pathlib import Path
 from typing import Any
 
 from candelabra.errors import CandelabraError
-from candelabra.files import explain_absence, other_format
 from candelabra.pretrained.cache import read_resolved
 from candelabra.pretrained.resolved import ADDED_TOKENS, TOKENIZER, USUAL_FILES, VOCABULARY_FILES
 from candelabra.units import show_size
-from candelabra.weight_files import ADAPTER_CONFIG, INDEX, SINGLE, choose_weights, indexed_files
+from candelabra.weight_files import (
+    ADAPTER_CONFIG,
+    INDEX,
+    SINGLE,
+    choose_weights,
+    explain_absence,
+    indexed_files,
+    other_format,
+)
 
 log = logging.getLogger("candelabra")
 CONNECTIONS = 8
-LINE_EVERY = 5  # seconds
-BUSY = 429, 500, 502, 503, 504
-PAUSES = 1, 2, 4, 8, 16  # seconds
+LINE_EVERY = 5  # seconds between lines of progress, where there is no terminal
+BUSY = 429, 500, 502, 503, 504  # HTTP statuses that are worth another try
+PAUSES = 1, 2, 4, 8, 16  # seconds before each further try
 
 
 def local_folder(path: str) -> Path:
@@ -86,7 +93,7 @@ def _download_small_files(name: str, revision: str | None) -> Path:
 
 
 def _snapshot(name: str, revision: str | None, patterns: list[str]) -> Path:
-    """Where the hub is busy, the library asks again for a file, but not for the list of files."""
+    """Fetch the files that match. On a busy hub the library retries a file, but not the list of files."""
     from huggingface_hub import errors, snapshot_download
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
@@ -109,8 +116,8 @@ def _snapshot(name: str, revision: str | None, patterns: list[str]) -> Path:
 
 def _has_weights(folder: Path) -> bool:
     """Whether the cache alone shows that it is whole, so that the model starts without a network."""
-    choices = indexed_files(folder) or [SINGLE], [SINGLE]
-    return any(all((folder / file).exists() for file in files) for files in choices)
+    shards = indexed_files(folder) or [SINGLE]
+    return (folder / SINGLE).exists() or all((folder / shard).exists() for shard in shards)
 
 
 def _list_files(name: str, folder: Path) -> dict[str, int]:
@@ -131,8 +138,8 @@ def _download_weights(name: str, folder: Path) -> None:
     missing = [file for file in shards if not (folder / file).exists()]
     if not missing:
         return
-    read_resolved(folder)  # a checkpoint that transformers refuses is not worth its gigabytes
-    meters: dict[str, list[Any]] = {file: [] for file in missing}  # a download by Xet has two
+    read_resolved(folder)  # fail now, and not after gigabytes, if transformers refuses the checkpoint
+    meters: dict[str, list[Any]] = {file: [] for file in missing}  # each file's progress bars; Xet makes two
 
     def fetch(file: str) -> None:
         class Meter(tqdm):  # type: ignore[type-arg]

@@ -1,16 +1,17 @@
-"""Which files hold a checkpoint's weights. A folder that could mean two models is refused."""
+"""Which files hold a checkpoint's weights, or why none do. A folder that could mean two models is refused."""
 
 import re
 from collections.abc import Collection
 from pathlib import Path
 
 from candelabra.errors import CandelabraError
-from candelabra.files import explain_absence, read_json
+from candelabra.files import read_json
 
 INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 SHARD = re.compile(r"model(\.safetensors)?-\d+-of-\d+\.safetensors")
-LONGEST_NAME = 255 - len(".aria2")  # bytes
+LONGEST_NAME = 255 - len(".aria2")  # bytes; `weight_files` looks for a name with that ending added
+UNFINISHED = ("*.incomplete", "*.part", "*.crdownload", "*.aria2", ".cache/huggingface/download/*.incomplete")
 
 
 def indexed_files(folder: Path) -> list[str] | None:
@@ -62,3 +63,22 @@ def weight_files(folder: Path) -> list[Path]:
         if path.with_name(f"{path.name}.aria2").exists():
             raise CandelabraError(f"{path} is still being downloaded by aria2: finish the download")
     return paths
+
+
+def explain_absence(folder: Path) -> str:
+    """What the folder holds in place of a checkpoint, as the end of a message."""
+    for pattern in UNFINISHED:
+        for path in folder.glob(pattern):
+            return f"; {path.name} shows that its download is unfinished"
+    return other_format([path.name for path in folder.iterdir()])
+
+
+def other_format(names: list[str]) -> str:
+    """What these files are if they are a model that we do not read, as the end of a message."""
+    if ADAPTER_CONFIG in names:
+        return "; it is an adapter, which must be merged into its base model first"
+    for ending, kind in (".gguf", "GGUF"), (".bin", "pickle"), (".pth", "pickle"):
+        for name in sorted(names):
+            if name.lower().endswith(ending):
+                return f"; {name} is a {kind} file, and Candelabra reads only safetensors"
+    return ""

@@ -17,7 +17,6 @@ from candelabra.check_report import announce, verdict
 from candelabra.comm.messages import Capacity, Launch, Ready
 from candelabra.daemon import startup, timing
 from candelabra.daemon.check import exit_with_parent
-from candelabra.daemon.memory.headers import read_shapes
 from candelabra.daemon.memory.planner import Planner
 from candelabra.daemon.platforms.gpu import GpuPlatform
 from candelabra.daemon.platforms.libraries import describe_software
@@ -25,6 +24,8 @@ from candelabra.daemon.status import Status
 from candelabra.daemon.step.runner import Runner
 from candelabra.errors import CandelabraError, summarize
 from candelabra.models.config import read_config
+from candelabra.models.weights.generated import Generated
+from candelabra.models.weights.shapes import read_shapes
 
 
 def check_kernels(launch: Launch, platform: GpuPlatform) -> None:
@@ -68,29 +69,28 @@ def check_graphs(launch: Launch, platform: GpuPlatform) -> None:
 def time_steps(launch: Launch, platform: GpuPlatform) -> None:
     runner, ready = _load_generated(launch, platform)
     for what, is_finite, figures in timing.time_steps(runner, _least_capacity(runner, ready.capacity)):
-        if launch.rank == 0:
-            announce(
-                "timed" if is_finite else "FAILED", what + ", with NaN logits" * (not is_finite), figures
-            )
+        if launch.rank == 0 and is_finite:
+            announce("timed", what, figures)
+        elif launch.rank == 0:
+            announce("FAILED", f"{what}, with NaN logits", figures)
     startup.barrier(runner.ops, runner.model.group)
 
 
 def _load_generated(launch: Launch, platform: GpuPlatform) -> tuple[Runner, Ready]:
-    """A server's start, but for the weights and the vision tower."""
+    """Start as a server does, but with random weights and no vision tower."""
     launch = replace(launch, settings=replace(launch.settings, max_images=0))
     folder = Path(launch.settings.model)
     config = read_config(folder, launch.settings.yarn_factor)
     shapes = read_shapes(folder, config)
     status = Status(lambda beat: print(f"rank {launch.rank}: {beat.phase}"))
-    runner, ready = startup.load(
-        launch, status, Planner(platform, config, shapes), shapes.on(platform.ops.device)
-    )
+    weights = Generated(config, platform.ops.device, saved=shapes.saved)
+    runner, ready = startup.load(launch, status, Planner(platform, config, shapes), weights)
     print(f"rank {launch.rank}: {ready.device}; {ready.capacity}", *ready.notices, sep="\n")
     return runner, ready
 
 
 def _least_capacity(runner: Runner, own: Capacity) -> Capacity:
-    """Shards are unequal, and so is what fits beside them."""
+    """The smallest of each limit over the ranks. Shards are unequal, and so is what fits beside them."""
     group = runner.model.group
     limits = runner.ops.upload(torch.tensor(astuple(own)).expand(group.size, -1))
     group.all_gather(limits)

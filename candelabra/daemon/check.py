@@ -10,7 +10,7 @@ import msgspec
 
 from candelabra.comm.messages import Launch
 from candelabra.daemon import startup
-from candelabra.daemon.memory.headers import Headers, read_shapes
+from candelabra.daemon.memory.advice import refusal
 from candelabra.daemon.memory.planner import Plan, Planner
 from candelabra.daemon.platforms.base import Platform
 from candelabra.daemon.platforms.gpu import GpuPlatform
@@ -18,6 +18,7 @@ from candelabra.daemon.step.runner import Runner
 from candelabra.errors import CandelabraError
 from candelabra.limits import CONNECTING, CONNECTING_ADVICE
 from candelabra.models.config import read_config
+from candelabra.models.weights.shapes import read_shapes
 from candelabra.ops.cuda.compiler import compile_variants
 from candelabra.ops.cuda.driver import AbsentGpu
 from candelabra.ops.interface import Program
@@ -27,12 +28,17 @@ NO_ANSWER = f"the first all-reduce did not return in {CONNECTING} s. {CONNECTING
 
 
 class AssumedPlatform(GpuPlatform):
+    """A card that the user described and this machine lacks. Its kernels are compiled, but not loaded."""
+
     def prepare(self, stand_in: Runner, barrier: Program) -> None:
         compile_variants((kernel.variant for kernel in self._kernels[stand_in.ops]), self._gpu.arch)
 
 
 class Checker:
+    """Goes through a rank's start-up as far as the memory plan and the kernels, and reads no weight."""
+
     def __init__(self, launch: Launch, assumed: list[int]) -> None:
+        """`assumed` is the architecture and the bytes of a card to plan for, or empty for real devices."""
         self._launch, self._assumed = launch, assumed
         self._findings: dict[str, Any] = {"plans": {}, "notices": []}  # the fields of cli.check.Findings
         self._output = os.dup(1)
@@ -45,18 +51,19 @@ class Checker:
             platform = self._open()
             self._findings["notices"] += platform.notices
             shapes = read_shapes(Path(settings.model), config)
-            if not isinstance(shapes, Headers):
+            if shapes.saved is None:
                 self._findings["notices"].append(NO_WEIGHTS)
             planner = Planner(platform, config, shapes)
-            alone = self._assumed or settings.cpu  # there is no other checker
-            plans = dict(enumerate(planner.plan_all(settings))) if alone else self._plan_own(planner)
+            # Real cards have a checker each. Otherwise this one plans for all ranks.
+            is_alone = self._assumed or settings.cpu
+            plans = dict(enumerate(planner.plan_all(settings))) if is_alone else self._plan_own(planner)
             for rank, plan in plans.items():
                 self._findings["plans"][rank] = _describe(platform, plan)
             for rank, plan in plans.items():
                 if not plan.fits:
-                    self._answer(f"rank {rank}: {planner.refusal(settings, plan)}")
+                    self._answer(f"rank {rank}: {refusal(planner, settings, plan)}")
             for plan in plans.values():
-                platform.prepare(plan.footprint.runner, lambda: None)  # other checkers may have stopped
+                platform.prepare(plan.footprint.runner, lambda: None)  # no barrier: others may have stopped
         except CandelabraError as error:
             self._answer(f"rank {launch.rank}: {error}")
         self._answer()
@@ -87,6 +94,7 @@ def _describe(platform: Platform, plan: Plan) -> dict[str, object]:
 
 
 def exit_with_parent() -> NoReturn:
+    """Standard input is a pipe from the parent, which closes however that ends."""
     while os.read(0, 1):
         pass
     os._exit(0)

@@ -45,7 +45,7 @@ def main() -> NoReturn:
 
 
 def _find_model(launch: Launch, status: Status) -> Launch:
-    """This machine need not share any file with the main process."""
+    """For a rank that Ray started, on a machine that may share no file with the main process."""
     model = launch.settings.model
     if Path(model).is_absolute():
         folder = hub.local_folder(model)
@@ -56,7 +56,9 @@ def _find_model(launch: Launch, status: Status) -> Launch:
 
 
 def _serve(launch: Launch, channel: RankEnd, status: Status) -> NoReturn:
-    gc.disable()  # torch's many objects are never garbage, and each pass over them is as long as ten steps
+    # Importing torch makes many objects that are never garbage. Hide them from the collector, whose every
+    # pass over them would take as long as ten steps.
+    gc.disable()
     from candelabra.daemon.startup import start  # torch takes a second to import: the heartbeat goes first
 
     gc.freeze()
@@ -73,16 +75,18 @@ def _serve(launch: Launch, channel: RankEnd, status: Status) -> NoReturn:
         if launch.rank == 0:
             channel.send(result)
 
-    flight = None
+    running = None
     while True:
-        while flight and not flight.done() and not channel.has_step():
-            pass  # whichever comes first; the wait is as short as a step
-        if flight and flight.done():
-            report(flight.result)
-            flight = None
-        before, flight = flight, runner.launch(channel.receive())
-        if before:
-            report(before.result)
+        while running and not running.done() and not channel.has_step():
+            pass  # spin until the step ends or the next arrives; that is no longer than one step
+        if running and running.done():
+            report(running.result)
+            running = None
+        # Queue the next step before waiting for the last one's result, so that the device is never idle.
+        queued = runner.launch(channel.receive())
+        if running:
+            report(running.result)
+        running = queued
 
 
 def _beat(channel: RankEnd, status: Status) -> None:

@@ -9,7 +9,7 @@ from candelabra.comm.channel import rendezvous
 from candelabra.comm.collectives import Alone, Collectives
 from candelabra.comm.messages import Launch, Ready
 from candelabra.daemon.memory import cache_split
-from candelabra.daemon.memory.headers import Headers
+from candelabra.daemon.memory.advice import refusal
 from candelabra.daemon.memory.planner import HALVINGS, Plan, Planner
 from candelabra.daemon.platforms.base import Platform
 from candelabra.daemon.platforms.cpu import CpuPlatform
@@ -23,9 +23,11 @@ from candelabra.errors import CandelabraError
 from candelabra.models.config import make_config
 from candelabra.models.decoder import Decoder
 from candelabra.models.weights.loader import Loader
-from candelabra.models.weights.source import Files, Source
+from candelabra.models.weights.saved import SavedWeights
+from candelabra.models.weights.shapes import Shapes
+from candelabra.models.weights.source import WeightSource
 from candelabra.ops.interface import Ops
-from candelabra.pretrained.cache import read_resolved
+from candelabra.pretrained.sources import open_source
 from candelabra.settings import Settings
 from candelabra.units import show_size
 
@@ -39,20 +41,21 @@ def open_platform(launch: Launch) -> Platform:
 
 def start(launch: Launch, status: Status) -> tuple[Runner, Ready]:
     status.phase = "checking"
-    folder = Path(launch.settings.model)
-    resolved = read_resolved(folder, launch.settings.digest)
-    config = make_config(resolved, folder, launch.settings.yarn_factor)
+    source = open_source(Path(launch.settings.model))
+    resolved = source.resolve(launch.settings.digest)
+    config = make_config(resolved, source.path, launch.settings.yarn_factor)
     guides = Guides(resolved.tokenizer, config.vocab) if resolved.tokenizer else None
     platform = open_platform(launch)
-    files = Files(folder, config)
-    status.progress = lambda: (files.checkpoint.visited, files.checkpoint.total)
-    runner, ready = load(launch, status, Planner(platform, config, Headers(config, files)), files, guides)
-    return runner, replace(ready, weights=files.checkpoint.fingerprint())
+    weights = SavedWeights(source, config)
+    status.progress = lambda: (weights.used_bytes, weights.total_bytes)
+    runner, ready = load(launch, status, Planner(platform, config, Shapes(config, weights)), weights, guides)
+    return runner, replace(ready, weights=weights.fingerprint())
 
 
 def load(
-    launch: Launch, status: Status, planner: Planner, source: Source, guides: Guides | None = None
+    launch: Launch, status: Status, planner: Planner, source: WeightSource, guides: Guides | None = None
 ) -> tuple[Runner, Ready]:
+    """All of start-up that does not depend on where the weights come from."""
     settings, platform, ops = launch.settings, planner.platform, planner.platform.ops
     if settings.fp8_cache:
         ops.kv_dtype = torch.float8_e4m3fn
@@ -61,7 +64,7 @@ def load(
     status.phase = "preparing"
     planned = agree(planner, settings, group)
     if not planned.fits:
-        raise planner.refusal(settings, planned)
+        raise refusal(planner, settings, planned)
     platform.prepare(planned.footprint.runner, lambda: barrier(ops, group))
     platform.check_kernels(planned.footprint.runner)
     barrier(ops, group)  # no rank reads a weight unless all have come this far
@@ -107,8 +110,7 @@ def barrier(ops: Ops, group: Collectives) -> None:
 def agree(planner: Planner, settings: Settings, group: Collectives) -> Plan:
     """This rank's plan, with steps of the size that the tightest rank chose: all must warm up alike."""
     planned = planner.plan(settings, group.rank)
-    votes = sum_over_ranks(
-        planner.platform.ops, group, [float(planned.halvings > n) for n in range(HALVINGS)]
-    )
-    halvings = sum(map(bool, votes))
+    # Collectives can only add. So each rank votes for every halving that it needs, and one vote is enough.
+    needed = [float(planned.halvings > n) for n in range(HALVINGS)]
+    halvings = sum(votes > 0 for votes in sum_over_ranks(planner.platform.ops, group, needed))
     return planned if halvings == planned.halvings else planner.plan_with(settings, group.rank, halvings)

@@ -1,1 +1,1 @@
-"""What a checkpoint's small files mean: config, tokenizer, templates and generation defaults."""
+"""A saved model, read without torch: what its small files mean, and where its tensors lie."""

@@ -32,9 +32,10 @@ def read_resolved(folder: Path, digest: str | None = None) -> Resolved:
 
 
 def resolve_once(folder: Path, files: SmallFiles, entry: Path) -> Resolved:
+    """`entry` is the file of the cache that holds the result, or is to."""
     if kept := _read(entry):
         return kept
-    from filelock import FileLock  # a warm start does without
+    from filelock import FileLock  # imported late, as only a model's first start needs it
 
     # The main process and the ranks all ask at once: one resolves, and the others wait for it.
     # Where the cache cannot be written, each resolves for itself.
@@ -50,7 +51,7 @@ def resolve_once(folder: Path, files: SmallFiles, entry: Path) -> Resolved:
 
 
 def _entry(digest: str) -> Path:
-    """Another release of the libraries, or of this package, may understand the same files differently."""
+    """The cache's file. Its name covers the libraries and this code, which decide what the files mean."""
     key = hashlib.sha256(f"{digest} {version('transformers')} {version('tokenizers')}".encode())
     for source in sorted(Path(__file__).parent.glob("*.py")):
         key.update(source.read_bytes())

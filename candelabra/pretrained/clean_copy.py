@@ -1,6 +1,6 @@
 """A copy of a checkpoint's small files, for transformers to read.
 
-It holds the very bytes that the result is kept by, none of the checkpoint's code, and only plain UTF-8:
+It is made from the same bytes as the cache's key, and holds none of the checkpoint's code. It is plain UTF-8:
 transformers cannot read a file that an editor saved with a byte-order mark or as UTF-16.
 """
 
@@ -14,6 +14,8 @@ from candelabra.pretrained.resolved import Json, SmallFiles
 
 
 class CleanCopy:
+    """Writes `files` into `folder`. Errors name the `original` folder, as the user knows only that."""
+
     def __init__(self, original: Path, files: SmallFiles, folder: Path) -> None:
         self.original, self.folder = original, folder
         self.json: dict[str, Json] = {}  # each JSON file, as it is written

@@ -14,9 +14,10 @@ TOKENIZER_FILES = TOKENIZER, *VOCABULARY_FILES, TOKENIZER_CONFIG, "special_token
 def load_tokenizer(copy: CleanCopy, config: Any) -> Any:
     if not copy.names & {TOKENIZER, *VOCABULARY_FILES}:  # transformers would make one with no words
         return None
-    halves = {"vocab.json", "merges.txt"}
-    for missing in halves - copy.names if copy.names & set(VOCABULARY_FILES) <= halves else ():
-        copy.require(TOKENIZER in copy.names, missing, f"it is missing, and so is {TOKENIZER}")
+    pair = {"vocab.json", "merges.txt"}
+    if copy.names & {TOKENIZER, *VOCABULARY_FILES} <= pair:  # there is nothing else, so both are needed
+        for name in pair:
+            copy.require(name in copy.names, name, f"it is missing, and so is {TOKENIZER}")
     if config.model_type == "qwen3_5_text":  # transformers repairs the pattern of every other Qwen3.5
         config = transformers.AutoConfig.for_model("qwen3_5")
     with copy.blaming(*TOKENIZER_FILES):
@@ -65,6 +66,7 @@ def find_templates(copy: CleanCopy, tokenizer: Any) -> dict[str, Template]:
 
 
 def _named(held: Any, copy: CleanCopy, file: str) -> dict[str, str]:
+    """The templates by name, from any of the forms that a `chat_template` entry has."""
     if isinstance(held, list):  # the processor leaves this older form as it is
         held = {each["name"]: each["template"] for each in held}
     named = held if isinstance(held, dict) else {"default": held or ""}

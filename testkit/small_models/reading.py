@@ -10,8 +10,9 @@ from candelabra.comm.collectives import Alone
 from candelabra.models.config import read_config
 from candelabra.models.decoder import Decoder
 from candelabra.models.weights.loader import Loader
-from candelabra.models.weights.source import Files
+from candelabra.models.weights.saved import SavedWeights
 from candelabra.ops.reference.backend import ReferenceOps
+from candelabra.pretrained.sources import open_source
 
 HIDDEN = 192
 CONFIG = {
@@ -46,12 +47,14 @@ def llama_tensors():
 
 def loader(folder, rank=0, ranks=1, ops=None, **options):
     config = read_config(folder)
-    return Loader(config, Files(folder, config), ops or ReferenceOps(), rank, ranks, **options)
+    return Loader(
+        config, SavedWeights(open_source(folder), config), ops or ReferenceOps(), rank, ranks, **options
+    )
 
 
 def load_model(load, drafts=0):
     model = Decoder(load, Alone(), drafts)
-    load.source.checkpoint.finish()
+    load.source.finish()
     return model
 
 

@@ -9,10 +9,12 @@ from math import prod
 import torch
 
 from candelabra.models.config import read_config
+from candelabra.models.weights.formats.matrix_tensors import MatrixTensors
 from candelabra.models.weights.loader import Loader
-from candelabra.models.weights.source import Files
-from candelabra.models.weights.tensor_file import DTYPES
+from candelabra.models.weights.saved import SavedWeights
+from candelabra.models.weights.tensors import DTYPES
 from candelabra.ops.reference.backend import ReferenceOps
+from candelabra.pretrained.sources import open_source
 from testkit.small_models.reading import load_model
 
 TARGETS = ["Qwen3.5-35B-A3B-GPTQ-Int4", "Qwen3.6-27B-FP8", "Qwen3.6-27B-NVFP4", "Qwen3.6-27B-int4-AutoRound"]
@@ -109,6 +111,29 @@ def write(target, folder, layers=None, sparse=False, written=()):
     return len(homes), filled
 
 
+class DryTensors(MatrixTensors):
+    """For sparse files. Names, types and shapes are checked as ever, but none of the file's data is read."""
+
+    def read(self, suffix, *shape, **options):
+        """Every row holds the values that `write` would begin the tensor with."""
+        whole, dtype = self.open(suffix, *shape, **options), self._source.info(self._names(suffix)[0]).dtype
+        values = torch.frombuffer(pool(suffix, dtype), dtype=whole.dtype)
+        return values[: whole.shape[-1]].expand(whole.shape) if whole.dim() else values[0]
+
+    def fetch(self, suffix, view):
+        return view.to("meta")
+
+
+class DryWeights(SavedWeights):
+    """The codes of its matrices are on `meta`."""
+
+    def matrix_tensors(self, module, stack):
+        return DryTensors(self._source, module, stack)
+
+    def read_ahead(self, module, rank, ranks):
+        pass
+
+
 def dry_load(folder, rank, ranks):
     """The bytes of one rank's matrices, the draft head's included.
 
@@ -117,6 +142,6 @@ def dry_load(folder, rank, ranks):
     config, ops = read_config(folder), ReferenceOps()
     config = replace(config, family=replace(config.family, unused=("model.visual.",)))
     ops.device, ops.pack = torch.device("meta"), list
-    load = Loader(config, Files(folder, config, dry=True), ops, rank, ranks)
+    load = Loader(config, DryWeights(open_source(folder), config), ops, rank, ranks)
     load_model(load, drafts=1)
     return load.weight_bytes

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from candelabra.cli.flags import add_flags, make_settings
 from candelabra.comm.collectives import Alone
 from candelabra.daemon.memory import cache_split
-from candelabra.daemon.memory.headers import Headers
+from candelabra.daemon.memory.advice import refusal
 from candelabra.daemon.memory.meta_ops import Ledger
 from candelabra.daemon.memory.planner import Planner
 from candelabra.daemon.platforms import host
@@ -22,10 +22,11 @@ from candelabra.daemon.startup import agree
 from candelabra.daemon.step.runner import Runner
 from candelabra.models.config import read_config
 from candelabra.models.decoder import Decoder
-from candelabra.models.weights.generated import Generated
 from candelabra.models.weights.loader import Loader
-from candelabra.models.weights.source import Files
+from candelabra.models.weights.saved import SavedWeights
+from candelabra.models.weights.shapes import Shapes
 from candelabra.ops.cuda.driver import AbsentGpu
+from candelabra.pretrained.sources import open_source
 from candelabra.settings import Settings
 from testkit.server.emulated_platform import EmulatedPlatform
 from testkit.small_models import reading, small, writers
@@ -86,10 +87,10 @@ def assert_predicted(folder, kind, ranks=1, isq=None, drafts=0):
     rank = ranks - 1
     settings = Settings(model=str(folder), devices=tuple(range(ranks)), isq=isq, threads=1)
     config, platform = read_config(folder), kind(settings, rank)
-    files = Files(folder, config)
-    planner = Planner(platform, config, Headers(config, files))
+    weights = SavedWeights(open_source(folder), config)
+    planner = Planner(platform, config, Shapes(config, weights))
     predicted = planner.plan(replace(settings, mtp_drafts=drafts), rank).footprint
-    load = Loader(config, files, platform.ops, rank, ranks, isq)
+    load = Loader(config, weights, platform.ops, rank, ranks, isq)
     model, taken = really_taken(platform, load, drafts, has_vision=planner.image_tokens(settings) > 0)
     print(f"{kind.__name__}: predicted {predicted.weights / taken:.4f} of what it took")
     assert predicted.weights == pytest.approx(taken, rel=0.03)
@@ -112,7 +113,7 @@ def planner_for(folder, flags, size=None, arch=86):
         CpuPlatform(settings, 0) if settings.cpu else GpuPlatform(settings, 0, AbsentGpu(arch, size=size))
     )
     config = read_config(folder)
-    return Planner(platform, config, Generated(config)), settings
+    return Planner(platform, config, Shapes(config)), settings
 
 
 def refusal_and_remedies(folder, flags, size=None):
@@ -120,7 +121,7 @@ def refusal_and_remedies(folder, flags, size=None):
     planner, settings = planner_for(folder, flags, size)
     failed = planner.plan(settings, 0)
     assert not failed.fits
-    message = str(planner.refusal(settings, failed))
+    message = str(refusal(planner, settings, failed))
     for remedy in message.partition("What would fit: ")[2].split("; or "):
         if remedy:
             more = " ".join(re.findall(r"--[\w-]+ [\w.=]+(?:,\d)*", remedy))

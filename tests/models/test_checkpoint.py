@@ -9,9 +9,10 @@ from safetensors.torch import save_file
 
 from candelabra.errors import CandelabraError
 from candelabra.models.config import read_config
-from candelabra.models.weights.checkpoint import Checkpoint
-from candelabra.models.weights.tensor_file import BLOCK, TensorFile
+from candelabra.models.weights.tensors import mapped_tensor, read_ahead
 from candelabra.ops.reference.backend import ReferenceOps
+from candelabra.pretrained.sources import open_source
+from candelabra.pretrained.sources.tensor_file import BLOCK, TensorFile
 from testkit.small_models.reading import (
     HIDDEN,
     llama_tensors,
@@ -42,9 +43,9 @@ def sharded(tmp_path, tensors):
 
 def assert_holds(folder, tensors):
     load_model(loader(folder))
-    checkpoint = Checkpoint(folder)
+    source = open_source(folder)
     for name, tensor in tensors.items():
-        assert torch.equal(checkpoint.tensor(name, *tensor.shape), tensor)
+        assert torch.equal(mapped_tensor(source.file_of(name), name, tensor.shape), tensor)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -107,10 +108,10 @@ def test_two_shards_may_repeat_a_tensor_but_not_disagree(sharded, tensors):
 
 
 def test_a_file_that_is_written_to_during_the_load_is_named(sharded):
-    checkpoint = Checkpoint(sharded)
+    weights = loader(sharded).source
     os.utime(sharded / FIRST, ns=(0, 0))
     with pytest.raises(CandelabraError, match=f"{FIRST} changed while it was being loaded"):
-        checkpoint.fingerprint()
+        weights.fingerprint()
 
 
 @pytest.mark.parametrize(
@@ -192,7 +193,7 @@ def test_reading_ahead_takes_the_blocks_of_one_layer(tmp_path):
     for layer, blocks in {"layers.1.": [0, 3, 4], "layers.2.": [0], "layers.3.": []}.items():
         assert file.blocks(layer) == blocks
         for rank in range(4):
-            file.read_ahead(layer, rank, 4)
+            read_ahead(file, layer, rank, 4)
 
 
 def test_a_tied_embedding_may_be_saved_twice(tmp_path, tensors):

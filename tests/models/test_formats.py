@@ -32,7 +32,7 @@ def test_any_slice_of_a_matrix_is_what_was_written(tmp_path, name):
     tensors, meant = FORMATS[name].write("m", random_matrix(ROWS, COLUMNS))
     source = loader(write_checkpoint(tmp_path, tensors, FORMATS[name].config)).source
     stored = source.matrix("m", ROWS, COLUMNS)
-    source.checkpoint.finish()
+    source.finish()
     for rows in slice(None), slice(3, 141), torch.tensor([150, 2, 77]):
         for cuts in (0, COLUMNS), (0, 128, 256, COLUMNS), (0, 48, 208, COLUMNS), (0, 104, 211, COLUMNS):
             for start, stop in pairwise(cuts):
@@ -76,7 +76,7 @@ def check_experts(folder, block, tolerance=1e-5):
         for rank in range(ranks):
             load = loader(folder, rank, ranks)
             moe = load_moe(load, "l", MoeConfig(EXPERTS, EXPERTS, COLUMNS, 0, True), MoeNames())
-            load.source.checkpoint.finish()
+            load.source.finish()
             load.ops.moe(out, x, moe)
             total += out
         assert (total - block(x)).norm() < tolerance * total.norm()

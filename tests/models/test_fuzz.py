@@ -11,7 +11,8 @@ from transformers import AutoConfig
 
 from candelabra.errors import CandelabraError
 from candelabra.models.config import read_config
-from candelabra.models.weights.checkpoint import Checkpoint
+from candelabra.models.weights.shapes import Shapes
+from candelabra.pretrained.sources import open_source
 from testkit.small_models.reading import (
     CONFIG,
     llama_tensors,
@@ -128,7 +129,7 @@ def test_a_damaged_index(llama, rounds):
 
     def attempt(rng):
         (llama / INDEX).write_bytes(damaged_json(index, rng))
-        return loads(lambda: Checkpoint(llama))
+        return loads(lambda: open_source(llama).tensors)
 
     assert_some_load(map(attempt, rounds(200)))
 
@@ -156,6 +157,9 @@ def test_a_damaged_quantized_matrix(tmp_path, rounds, name):
     write_checkpoint(tmp_path, write("m", random_matrix(16, 256))[0], quantization)
     data = (path := tmp_path / "model.safetensors").read_bytes()
 
+    def plan(load):
+        return Shapes(load.config, load.source).matrix("m", 16, 256)
+
     def attempt(rng):
         part = rng.choice(["config", "header", "header", "values"])
         config = damaged_json(quantization, rng) if part == "config" else json.dumps(quantization).encode()
@@ -164,6 +168,8 @@ def test_a_damaged_quantized_matrix(tmp_path, rounds, name):
         )
         damage = {"header": with_damaged_header, "values": damaged_bytes}.get(part)
         replace_file(path, damage(data, rng) if damage else data)
+        if part != "config":  # the planner meets damaged tensors before the loader does
+            loads(lambda: plan(loader(tmp_path)))
         return loads(lambda: loader(tmp_path).source.matrix("m", 16, 256).columns(slice(0, 128)).dequantize())
 
     assert_some_load(map(attempt, rounds(100)))

@@ -9,7 +9,10 @@ import torch
 
 from candelabra.errors import CandelabraError
 from candelabra.models.config import read_config
-from candelabra.models.weights.generated import PLAIN, Generated, Scheme, declared_scheme
+from candelabra.models.weights.formats import declared_scheme
+from candelabra.models.weights.formats.base import PLAIN, Scheme
+from candelabra.models.weights.generated import Generated
+from candelabra.models.weights.shapes import Shapes
 
 TARGETS = ["3.5-35B-A3B", "3.5-35B-A3B-GPTQ-Int4", "3.6-27B-FP8", "3.6-27B-NVFP4", "3.6-27B-int4-AutoRound"]
 DOWN = "model.layers.1.mlp.down_proj"
@@ -42,7 +45,7 @@ def matrices(folder):
 @pytest.mark.parametrize("target", TARGETS)
 def test_each_matrix_has_the_format_of_the_real_upload(real_configs, target):
     folder = real_configs / f"Qwen{target}"
-    source = Generated(read_config(folder))
+    source = Shapes(read_config(folder))
     assert source.has("model.language_model.embed_tokens")
     wanted = list(matrices(folder))
     assert len(wanted) > 25
@@ -54,7 +57,7 @@ def test_each_matrix_has_the_format_of_the_real_upload(real_configs, target):
 
 
 def test_stacked_experts_take_the_format_of_single_ones(real_configs):
-    source = Generated(read_config(real_configs / "Qwen3.5-35B-A3B-GPTQ-Int4"))
+    source = Shapes(read_config(real_configs / "Qwen3.5-35B-A3B-GPTQ-Int4"))
     weight = source.matrix("model.language_model.layers.0.mlp.experts.gate_up_proj", 256, 1024, 2048).weight
     assert (weight.kind, weight.codes.shape) == ("int4", (256, 1024, 256))
 
@@ -115,7 +118,10 @@ def test_the_rules_of_each_tool(config, module, scheme):
     assert declared_scheme(config, module) == scheme
 
 
-@pytest.mark.parametrize("config, cause", [({"quant_method": "hqq"}, "hqq"), (GPTQ | {"bits": 3}, "3-bit")])
+@pytest.mark.parametrize(
+    "config, cause",
+    [({"quant_method": "hqq"}, "hqq"), ({"quant_method": "mxfp4"}, "mxfp4"), (GPTQ | {"bits": 3}, "3-bit")],
+)
 def test_what_is_not_supported_is_named(config, cause):
     with pytest.raises(CandelabraError, match=cause):
         declared_scheme(config, DOWN)

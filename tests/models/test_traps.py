@@ -37,7 +37,7 @@ def check_matrices(folder, writes, config, **changes):
     tensors = {name: tensor for stored, _ in written.values() for name, tensor in stored.items()}
     source = loader(write_checkpoint(folder, tensors, config, **changes)).source
     weights = {name: source.matrix(name, WIDTH, HIDDEN).columns() for name in writes}
-    source.checkpoint.finish()
+    source.finish()
     for name, (_, meant) in written.items():
         assert_equal(dense(weights[name], HIDDEN), meant)
     return weights

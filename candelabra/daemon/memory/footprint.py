@@ -18,8 +18,8 @@ from candelabra.models.config import ModelConfig
 from candelabra.models.decoder import Decoder
 from candelabra.models.layers.layer import Layer
 from candelabra.models.layers.rope import make_rope
-from candelabra.models.weights.generated import Generated
 from candelabra.models.weights.loader import Loader
+from candelabra.models.weights.shapes import Shapes
 from candelabra.settings import Settings
 
 # The matrices by whose formats two layers may differ.
@@ -32,17 +32,22 @@ MODULES = [
 
 @dataclass(frozen=True)
 class Footprint:
+    """The bytes that one rank takes."""
+
     weights: int
     working: int  # the tables, and the buffers of the largest step
-    costs: Costs
-    runner: Runner  # on the platform's stand-in
+    costs: Costs  # of each entry of the cache
+    runner: Runner  # the one that was measured, on the platform's stand-in backend
 
 
 class Outline:
-    """A model cut down to one layer of each kind, which is quick to build and to dry-run."""
+    """A model cut down to one layer of each kind, which is quick to build and to dry-run.
+
+    Layers are of one kind if they have the same spec and the same formats, and so take the same memory.
+    """
 
     def __init__(
-        self, config: ModelConfig, source: Generated, drafts: int = 0, has_vision: bool = False
+        self, config: ModelConfig, source: Shapes, drafts: int = 0, has_vision: bool = False
     ) -> None:
         """`drafts` and `has_vision` are as for a `Decoder`."""
         self._prefix = "model.language_model" if source.has("model.language_model.embed_tokens") else "model"
@@ -62,11 +67,12 @@ class Outline:
             ops = platform.stand_in()
             if settings.fp8_cache:
                 ops.kv_dtype = torch.float8_e4m3fn
-            own = ledger.nbytes
+            backend_bytes = ledger.nbytes
             load = Loader(self.config, self._source, ops, rank, ranks, settings.isq)
             model = Decoder(load, Alone(rank, ranks), self._drafts, self._has_vision)
             built = ledger.nbytes
-            weights, entries = built - own, list(model.cache_entries)
+            weights, entries = built - backend_bytes, list(model.cache_entries)
+            # Build each kind of layer once more, to count it for the layers that were left out.
             for index, kind in enumerate(self._kinds):
                 name = f"{self._prefix}.layers.{index}"
                 twin = Layer(load, name, self.config.layers[index], make_rope(self.config))
@@ -75,9 +81,10 @@ class Outline:
                 del twin
             runner = Runner(model, limits, lookups=settings.lookup_drafts)
             platform.dry_run(runner)
-            working = own + ledger.nbytes - built - runner.cache.nbytes
+            working = backend_bytes + ledger.nbytes - built - runner.cache.nbytes
         working += model.tower.scratch_bytes if model.tower else 0
         return Footprint(weights, working, Costs.of(entries), runner)
 
     def _real_name(self, module: str) -> str:
+        """The name in the whole model of a module of this one, whose layers are numbered anew."""
         return re.sub(r"(?<=model\.layers\.)\d+", lambda index: str(self._kinds[int(index[0])][0]), module)

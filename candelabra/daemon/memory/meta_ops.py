@@ -15,7 +15,8 @@ from candelabra.ops.weight import Weight
 class Ledger(TorchFunctionMode):
     """Counts the bytes of the tensors that were allocated on `meta` inside it and are still alive.
 
-    It also works out three operators itself. For those, torch would import its compiler, which takes seconds.
+    It also works out the shapes of `stack`, `cat` and indexing by a tensor. To do those on `meta`, torch
+    would import its compiler, which takes seconds.
     """
 
     def __init__(self) -> None:
@@ -29,22 +30,35 @@ class Ledger(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         if func is Tensor.__getitem__ and args[0].is_meta:
-            tensor, index = args[0], args[1] if isinstance(args[1], tuple) else (args[1],)
-            for axis, chosen in enumerate(index):
-                if isinstance(chosen, Tensor) and chosen.dim() == 1:
-                    rest = tensor[(*index[:axis], slice(None), *index[axis + 1 :])]
-                    from_end = any(item is ... for item in index[:axis])
-                    return rest.index_select(axis - len(index) if from_end else axis, chosen)
+            if (selected := _select(*args)) is not None:
+                return selected
         elif func in (torch.stack, torch.cat) and args[0][0].is_meta and not kwargs:
-            axis = args[1] if args[1:] else 0
-            parts = [part.unsqueeze(axis) for part in args[0]] if func is torch.stack else args[0]
-            shape = list(parts[0].shape)
-            shape[axis] = sum(part.shape[axis] for part in parts)
-            return parts[0].new_empty(shape)
+            return _stack(*args) if func is torch.stack else _cat(*args)
         result = func(*args, **(kwargs or {}))
         if func is torch.empty and result.is_meta:
             self._storages.add(result.untyped_storage())
         return result
+
+
+def _select(tensor: Tensor, index: Any) -> Tensor | None:
+    """`tensor[index]` where the index holds a vector of positions. None for any other index."""
+    items = index if isinstance(index, tuple) else (index,)
+    for axis, item in enumerate(items):
+        if isinstance(item, Tensor) and item.dim() == 1:
+            sliced = tensor[(*items[:axis], slice(None), *items[axis + 1 :])]
+            counts_from_end = any(earlier is ... for earlier in items[:axis])
+            return sliced.index_select(axis - len(items) if counts_from_end else axis, item)
+    return None
+
+
+def _stack(parts: Sequence[Tensor], axis: int = 0) -> Tensor:
+    return _cat([part.unsqueeze(axis) for part in parts], axis)
+
+
+def _cat(parts: Sequence[Tensor], axis: int = 0) -> Tensor:
+    shape = list(parts[0].shape)
+    shape[axis] = sum(part.shape[axis] for part in parts)
+    return parts[0].new_empty(shape)
 
 
 class ShapeOps(Ops):
@@ -61,4 +75,4 @@ class ShapeOps(Ops):
         return step
 
 
-ShapeOps.__abstractmethods__ = frozenset()
+ShapeOps.__abstractmethods__ = frozenset()  # so that it inherits the empty body of every abstract op

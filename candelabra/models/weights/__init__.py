@@ -1,1 +1,6 @@
-"""From a checkpoint's tensors to one rank's shard of each matrix."""
+"""From a saved model's tensors to one rank's shard of each matrix.
+
+A `ModelSource` says where each tensor lies. `SavedWeights` hands the tensors of one matrix to the format
+that they match, which reads them into a `Stored`. A layer cuts its shard from that, and the `Loader` packs
+it for the backend. `Shapes` and `Generated` stand in for `SavedWeights`, to plan and to measure with.
+"""

@@ -9,7 +9,7 @@ from torch import Tensor
 from candelabra.models.config import ModelConfig
 from candelabra.models.weights.isq import quantize
 from candelabra.models.weights.sharding import split
-from candelabra.models.weights.source import Source
+from candelabra.models.weights.source import WeightSource
 from candelabra.models.weights.stored import Index, Stored
 from candelabra.ops.interface import Ops
 from candelabra.ops.operands import Matrix
@@ -19,19 +19,22 @@ from candelabra.settings import Isq
 
 @dataclass
 class Loader:
+    """Gives a layer this rank's share of the model: it reads from `source`, and packs for `ops`."""
+
     config: ModelConfig
-    source: Source
+    source: WeightSource
     ops: Ops
     rank: int = 0
     ranks: int = 1
-    isq: Isq | None = None
+    isq: Isq | None = None  # in-situ quantization, of the matrices that were saved plain
     weight_bytes: int = 0  # of the matrices packed so far
 
     def share(self, total: int, what: str, unit: int = 1) -> range:
+        """This rank's part of `total` things. `what` names them, in the error if there are too few."""
         return split(total, self.rank, self.ranks, what, unit)
 
     def pack(self, *parts: Weight, exact: bool = False) -> Matrix:
-        """`exact` exempts the matrix from in-situ quantization."""
+        """One matrix in the backend's own layout, from the rows of all parts. `exact` exempts it from isq."""
         weights = [
             quantize(part, self.isq, self.ops.device) if self.isq and not exact else part for part in parts
         ]
@@ -51,7 +54,8 @@ class Loader:
             for name in f"{part}_proj.{part}_scale", f"{part}_scale", "kv_scale":
                 if self.source.has(f"{attention}.{name}"):
                     scale = float(self.source.tensor(f"{attention}.{name}"))
-                    return scale if 0 < scale < math.inf else 1.0  # else it was never calibrated
+                    is_calibrated = 0 < scale < math.inf
+                    return scale if is_calibrated else 1.0
         return 1.0
 
     def norm(self, module: str, width: int, scale: float = 1.0) -> Tensor:

@@ -17,15 +17,19 @@ PADDED_GROUP = 32  # uneven groups are padded to a multiple of this
 
 @dataclass(frozen=True)
 class Stored:
-    """A matrix or a stack of them, with columns in their natural order and groups as they come."""
+    """A whole matrix or a stack of them, as a format read it: columns in their natural order, any grouping.
+
+    Its codes are not read yet. A layer picks its `rows`, then its `columns`, and only those are read.
+    """
 
     weight: Weight
     group: int = 0  # column k is in group k // group; the last may be short
     groups: Tensor | None = None  # [K]: with act-order, each column's group
-    # If set, the codes are unread, and good only for taking views. This reads one.
+    # If set, `weight.codes` is good only for taking views, and this reads the values under one.
     fetch: Callable[[Tensor], Tensor] | None = None
 
     def fetched(self) -> "Stored":
+        """The same, with all its codes read."""
         return replace(self, weight=self._fetch(self.weight.codes), fetch=None)
 
     def expert(self, index: int) -> "Stored":
@@ -34,6 +38,7 @@ class Stored:
         return Stored(self.fetched().weight.map(lambda tensor: tensor[index]), self.group, groups)
 
     def rows(self, index: Index) -> "Stored":
+        """These outputs alone. A slice reads nothing yet."""
         stored = self if isinstance(index, slice) else self.fetched()
         stack = (ALL,) * (self.weight.codes.dim() - 2)
         return replace(stored, weight=stored.weight.map(lambda tensor: tensor[*stack, index]))
@@ -47,8 +52,8 @@ class Stored:
             return weight.replace(codes=self.fetched().weight.codes[..., index])
         if self.groups is None and isinstance(index, slice):
             start, stop, _ = index.indices(weight.columns)
-            group = gcd(*(b - a for a, b in _pieces(start, stop, self.group)))
-            if group % GROUP_UNIT == 0 and start % GROUP_UNIT == 0:
+            group = _even_group(start, stop, self.group)
+            if group % GROUP_UNIT == 0 and start % GROUP_UNIT == 0:  # whole words can be copied as they are
                 own = self._fetch(weight.codes[..., start * weight.bits // 32 : stop * weight.bits // 32])
                 if group == self.group:
                     return _with_groups(own, slice(start // group, stop // group))
@@ -65,10 +70,12 @@ class Stored:
         return self.weight.replace(codes=self.fetch(codes) if self.fetch else codes)
 
 
-def _pieces(start: int, stop: int, group: int) -> list[tuple[int, int]]:
-    """The first, the last and one whole group within start..stop: between them, every length there is."""
-    first, last = min(stop, start - start % group + group), max(start, stop - stop % group)
-    return [(start, first), (last, stop), (0, group * (last > first))]
+def _even_group(start: int, stop: int, group: int) -> int:
+    """The largest size that evenly divides what start..stop holds of every group. Its ends may cut one."""
+    first_end = min(stop, start - start % group + group)
+    last_start = max(start, stop - stop % group)
+    whole = group if last_start > first_end else 0
+    return gcd(first_end - start, whole, stop - last_start)
 
 
 def _with_groups(weight: Weight, groups: Index) -> Weight:
@@ -113,6 +120,7 @@ def _form(weight: Weight) -> object:
 
 
 def _unify(experts: list[Weight]) -> list[Weight]:
+    """Give all the finest groups, the most columns, and every optional tensor that any of them has."""
     group, columns = gcd(*(weight.group for weight in experts)), max(weight.columns for weight in experts)
     permuted = any(weight.perm is not None for weight in experts)
     asymmetric = any(weight.zeros is not None for weight in experts)

@@ -1,0 +1,128 @@
+"""When a model does not fit, find the flags with which it would."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from candelabra.daemon.memory.planner import HALVINGS, Plan, Planner
+from candelabra.errors import CandelabraError
+from candelabra.settings import Settings
+from candelabra.units import show_size
+
+MOST_RANKS = 8  # that are ever suggested
+MOST_UTILIZATION = 0.98
+SHORTER_CONTEXT = "--max-model-len N"  # N is filled in once the plan is known
+
+
+class SettingsChange(NamedTuple):
+    flag: str  # as the user would type it
+    fields: dict[str, object]  # of `Settings`
+
+
+Remedy = list[SettingsChange]  # changes that together make the model fit. A later one overrides an earlier
+
+
+def refusal(planner: Planner, settings: Settings, failed: Plan) -> CandelabraError:
+    """The error for a plan that does not fit: where the memory would go, and what to try."""
+    footprint, context = failed.footprint, failed.capacity.max_model_len
+    cache = "--cache-memory" if settings.cache_memory else f"a cache of {context} tokens"
+    remedies = [_describe(planner, settings, remedy) for remedy in _remedies(planner, settings)]
+    advice = f"What would fit: {'; or '.join(remedies)}" if remedies else "Try a smaller model"
+    return CandelabraError(
+        f"the model needs {show_size(failed.needed)} and {show_size(max(failed.room, 0))} is free "
+        f"{planner.platform.describe_room(settings)}. It takes {show_size(footprint.weights)} for weights, "
+        f"{show_size(footprint.working)} for working memory and {show_size(failed.cache)} for {cache}. "
+        f"{advice}"
+    )
+
+
+def _remedies(planner: Planner, settings: Settings) -> Iterator[Remedy]:
+    """Each change that is enough by itself, or else the fewest that are together. Then more cards."""
+    changes = list(_possible_changes(planner, settings))
+    if together := _fewest(planner, settings, [], changes):
+        enough_alone = [[change] for change in changes if _fits(planner, settings, [change])]
+        yield from enough_alone or [together]
+    if not settings.cpu:
+        yield from _more_cards(planner, settings, changes)
+
+
+def _more_cards(planner: Planner, settings: Settings, changes: list[SettingsChange]) -> Iterator[Remedy]:
+    """The fewest cards that are enough with some of the changes, and the fewest that are without any."""
+    with_changes: Remedy = []
+    for ranks in range(len(settings.devices) + 1, MOST_RANKS + 1):
+        devices = tuple(range(ranks))
+        cards = SettingsChange(
+            f"{ranks} such cards (--d {','.join(map(str, devices))})", {"devices": devices}
+        )
+        if _fits(planner, settings, [cards]):
+            yield [cards]
+            return
+        if not with_changes and (with_changes := _fewest(planner, settings, [cards], changes)):
+            yield with_changes
+
+
+def _fewest(
+    planner: Planner, settings: Settings, given: list[SettingsChange], changes: list[SettingsChange]
+) -> Remedy:
+    """Make all the changes, then take back each one that is not needed, those that cost the user most first.
+
+    Those that are `given` stay. The result is empty if not even all are enough.
+    """
+    if not _fits(planner, settings, given + changes):
+        return []
+    kept = changes
+    for change in reversed(changes):
+        without = [other for other in kept if other is not change]
+        if _fits(planner, settings, given + without):
+            kept = without
+    return given + kept
+
+
+def _fits(planner: Planner, settings: Settings, changes: list[SettingsChange]) -> bool:
+    changed = _apply(settings, changes)
+    try:
+        return all(planner.plan_with(changed, rank, HALVINGS).fits for rank in range(len(changed.devices)))
+    except CandelabraError:  # not every number of ranks can share a model
+        return False
+
+
+def _describe(planner: Planner, settings: Settings, remedy: Remedy) -> str:
+    context = min(plan.capacity.max_model_len for plan in planner.plan_all(_apply(settings, remedy)))
+    flags = " and ".join(change.flag for change in remedy)
+    if SHORTER_CONTEXT not in flags:
+        return f"{flags}, for a context of {context}"
+    # Leave a margin: a context that is asked for cannot give way if the estimate is a little off.
+    return flags.replace(SHORTER_CONTEXT, f"--max-model-len {max(1, context * 9 // 10)}")
+
+
+def _apply(settings: Settings, changes: list[SettingsChange]) -> Settings:
+    for change in changes:
+        settings = replace(settings, **change.fields)
+    return settings
+
+
+def _possible_changes(planner: Planner, settings: Settings) -> Iterator[SettingsChange]:
+    """What could save memory or find more, those that cost the user least first."""
+    if settings.cache_memory:
+        yield SettingsChange("no --cache-memory", {"cache_memory": None})
+    if settings.max_num_seqs or settings.max_num_batched_tokens:
+        flags = "no --max-num-seqs or --max-num-batched-tokens"
+        yield SettingsChange(flags, {"max_num_seqs": None, "max_num_batched_tokens": None})
+    if settings.max_model_len:
+        yield SettingsChange(SHORTER_CONTEXT, {"max_model_len": None})
+    if settings.cpu and len(settings.devices) > 1:
+        yield SettingsChange("--d 0", {"devices": (0,)})
+    if not settings.cpu and settings.gpu_memory_utilization < MOST_UTILIZATION:
+        flag = f"--gpu-memory-utilization {MOST_UTILIZATION}"
+        yield SettingsChange(flag, {"gpu_memory_utilization": MOST_UTILIZATION})
+    if planner.image_tokens(settings):
+        yield SettingsChange("--limit-mm-per-prompt image=0", {"max_images": 0})
+    if planner.drafts(settings):
+        yield SettingsChange("--mtp 0", {"mtp_drafts": 0})
+    if not settings.fp8_cache:
+        yield SettingsChange("--kv-cache-dtype fp8", {"fp8_cache": True})
+    if not settings.isq:
+        yield SettingsChange("--isq int8", {"isq": "int8"})
+    if settings.isq != "int4":
+        yield SettingsChange("--isq int4", {"isq": "int4"})

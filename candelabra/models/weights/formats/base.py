@@ -1,0 +1,87 @@
+"""The two halves of a weight format: how its tensors are laid out, and what its config says.
+
+Most formats are both. But some tools save in the layouts of others and have only a config of their own,
+and some layouts are shared by several tools.
+"""
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+import torch
+
+from candelabra.errors import CandelabraError
+from candelabra.models.weights.formats.entries import Rules, check_entries
+from candelabra.models.weights.formats.matrix_tensors import MatrixTensors
+from candelabra.models.weights.stored import Stored
+from candelabra.ops.weight import Kind
+from candelabra.pretrained.resolved import Json
+
+INTEGER_KINDS: dict[int, Kind] = {4: "int4", 8: "int8"}  # by their bits
+
+
+class Scheme(NamedTuple):
+    """How a matrix is quantized: all that it takes to know its size in memory, or to generate one like it."""
+
+    kind: Kind = "plain"
+    group: int = 0  # columns that share a scale; 0 or less is all
+    zeros: bool = False  # whether it has zero points
+    dtype: torch.dtype = torch.bfloat16  # of a plain one
+
+
+PLAIN = Scheme()
+
+
+class TensorLayout(ABC):
+    """A way to save one matrix as tensors. The tensors choose it, so a checkpoint may mix layouts."""
+
+    codes: tuple[str, ...]  # the suffixes that its main tensor may have
+    optional: tuple[str, ...] = ()  # the suffixes of tensors that `read` does without
+
+    @abstractmethod
+    def matches(self, tensors: MatrixTensors) -> bool:
+        """Whether these tensors are in this layout, by their names, types and shapes."""
+
+    @abstractmethod
+    def scheme(self, tensors: MatrixTensors, declared: Scheme) -> Scheme:
+        """The scheme of what `read` would give, without reading it. `declared` is what the config says."""
+
+    @abstractmethod
+    def read(self, tensors: MatrixTensors, rows: int, columns: int, settings: Json) -> Stored:
+        """The matrix [rows, columns]. `settings` is the quantization config as it applies to this one.
+
+        Read the small tensors, but leave the codes to `Stored.fetch`: a rank needs only its shard of them.
+        """
+
+
+class QuantMethod(ABC):
+    """A kind of `quantization_config`."""
+
+    name: str  # its `quant_method`
+    entries: Rules  # that it may hold. Any other is refused
+
+    def check(self, config: Json) -> None:
+        """Refuse what the tensors cannot show: other layouts and meanings under the same names and shapes."""
+        check_entries(config, self.entries)
+
+    def settings(self, config: Json, module: str) -> Json:
+        """The config with its overrides for this module."""
+        return config
+
+    @abstractmethod
+    def declared(self, config: Json, module: str) -> Scheme:
+        """What the config says of this module. It is a good guess; only the tensors are certain."""
+
+
+def integer_scheme(bits: int, group: int, symmetric: bool) -> Scheme:
+    """From a config's entries, in which 16 bits or more mean that the module was left alone."""
+    if bits >= 16:
+        return PLAIN
+    if bits not in INTEGER_KINDS:
+        raise CandelabraError(f"{bits}-bit weights are not supported, only 4-bit and 8-bit ones")
+    return Scheme(INTEGER_KINDS[bits], group, zeros=not symmetric)
+
+
+def require_config(tensors: MatrixTensors, settings: Json) -> None:
+    """For a layout whose tensors have the names and types of others that we do not read."""
+    if not settings:
+        raise CandelabraError(f"{tensors.name} is quantized, but config.json has no `quantization_config`")

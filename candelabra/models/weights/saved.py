@@ -1,0 +1,158 @@
+"""The weights of a saved model."""
+
+import hashlib
+import socket
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import replace
+
+from torch import Tensor
+
+from candelabra.comm.messages import Fingerprint
+from candelabra.errors import CandelabraError
+from candelabra.models.config import ModelConfig
+from candelabra.models.weights import formats
+from candelabra.models.weights.formats.base import Scheme
+from candelabra.models.weights.formats.matrix_tensors import MatrixTensors
+from candelabra.models.weights.stored import Stored
+from candelabra.models.weights.tensors import FLOATS, are_equal, mapped_tensor, read_ahead
+from candelabra.pretrained.sources.base import ModelSource
+
+HEAD = "lm_head.weight"
+EMBEDDINGS = "model.embed_tokens.weight", "model.language_model.embed_tokens.weight"
+# The endings of tensors that may be left over. Activations are not quantized as the checkpoint suggests,
+# only an fp8 cache needs its scales, and rope's frequencies are computed.
+OPTIONAL = (
+    *(f".{of}_{what}" for of in ("input", "output", "q", "k", "v") for what in ("scale", "zero_point")),
+    ".kv_scale",
+    ".prob_scale",
+    "rotary_emb.inv_freq",
+)
+
+
+class SavedWeights:
+    """The `WeightSource` of a real model. It reads each matrix in the format that its tensors match.
+
+    It also notes which tensors were asked for: one that is left over shows a config that is not the model's.
+    """
+
+    def __init__(self, source: ModelSource, config: ModelConfig) -> None:
+        formats.check_config(config.quantization)
+        self._source, self._quantization = source, config.quantization
+        self._check_duplicates()
+        self._reader = ThreadPoolExecutor(1)
+        self._unused = set(source.tensors)
+        self.total_bytes = sum(len(file.data) for file in source.tensor_files)
+        self.used_bytes = 0  # for the progress bar
+
+        prefixes, endings = config.family.unused, (*OPTIONAL, *formats.optional_endings())
+        self._use(name for name in source.tensors if name.startswith(prefixes) or name.endswith(endings))
+        self._has_head = not config.tied or self._holds_own_head()
+        if not self._has_head:
+            self._use([HEAD])
+
+    def has(self, module: str) -> bool:
+        if module.startswith("lm_head"):
+            return self._has_head
+        return self._find_codes(module) is not None
+
+    def tensor(self, name: str, *shape: int) -> Tensor:
+        tensor = mapped_tensor(self._source.file_of(name), name, shape or None)
+        self._use([name])
+        if tensor.dtype not in FLOATS:
+            raise CandelabraError(f"{name} holds {tensor.dtype}, where floats belong")
+        values = tensor.float().clone()
+        return values if shape else values.max()
+
+    def matrix(self, module: str, *shape: int, bias: bool = False) -> Stored:
+        *stack, rows, columns = shape
+        tensors = self.matrix_tensors(module, stack)
+        stored = formats.read(tensors, rows, columns, self._quantization)
+        values = tensors.read("bias", rows).float() if bias or tensors.has("bias") else None
+        if values is not None and not bias and values.any():  # AutoGPTQ gave every matrix a bias of zeros
+            raise _left_over(f"{tensors.name}.bias")
+        self._use(tensors.opened)
+        return replace(stored, weight=replace(stored.weight, name=module, bias=values if bias else None))
+
+    def matrix_tensors(self, module: str, stack: Sequence[int]) -> MatrixTensors:
+        return MatrixTensors(self._source, module, stack)
+
+    def scheme(self, module: str) -> Scheme:
+        """A matrix's format by its tensors' shapes and types. A config's lists of exceptions may mislead."""
+        declared = formats.declared_scheme(self._quantization, module)
+        stacked = module.replace("experts.0.gate_", "experts.gate_up_").replace("experts.0.", "experts.")
+        for name in module, stacked:
+            if codes := self._find_codes(name):
+                shape = self._source.info(codes).shape
+                if len(shape) >= 2:
+                    with suppress(CandelabraError):
+                        return formats.scheme(self.matrix_tensors(name, shape[:-2]), declared)
+        return declared  # if the tensors are missing or damaged, loading them will say how
+
+    def read_ahead(self, module: str, rank: int, ranks: int) -> None:
+        for file in self._source.tensor_files:
+            self._reader.submit(read_ahead, file, f"{module}.", rank, ranks)
+
+    def release(self) -> None:
+        self._source.release()
+
+    def finish(self) -> None:
+        self._reader.shutdown(cancel_futures=True)
+        self.release()
+        self.used_bytes = self.total_bytes
+        if self._unused:
+            first, others = min(self._unused), len(self._unused) - 1
+            raise _left_over(f"{first} and {others} more" if others else first)
+
+    def fingerprint(self) -> Fingerprint:
+        """Ask once the weights are read: it fails if a file was written to meanwhile."""
+        sample, times = hashlib.sha256(), hashlib.sha256()
+        for file in self._source.tensor_files:
+            file.require_unchanged()
+            sample.update(file.sample())
+            times.update(f"{file.modified} ".encode())
+        self.release()
+        return Fingerprint(sample.hexdigest(), socket.gethostname(), times.hexdigest())
+
+    def _use(self, names: Iterable[str]) -> None:
+        new = self._unused.intersection(names)
+        self._unused -= new
+        self.used_bytes += sum(self._source.info(name).nbytes for name in new)
+
+    def _find_codes(self, module: str) -> str | None:
+        """The name of the module's main tensor. A stack of experts may have no suffix."""
+        names = (*(f"{module}.{suffix}" for suffix in formats.code_suffixes()), module)
+        return next((name for name in names if name in self._source.tensors), None)
+
+    def _holds_own_head(self) -> bool:
+        """Some exports save a tied embedding twice. Many fine-tunes train the head and still say `tied`."""
+        files, codes = self._source.tensors, self._find_codes("lm_head")
+        if codes != HEAD:
+            return codes is not None
+        head = mapped_tensor(files[HEAD], HEAD)
+        is_copy = any(
+            are_equal(head, mapped_tensor(files[name], name)) for name in EMBEDDINGS if name in files
+        )
+        self.release()
+        return not is_copy
+
+    def _check_duplicates(self) -> None:
+        """Two files may hold the same tensor, if they agree on it."""
+        source = self._source
+        if len(source.tensors) == sum(len(file.tensors) for file in source.tensor_files):
+            return
+        for file in source.tensor_files:
+            for name in file.tensors:
+                other = source.tensors[name]
+                if other is not file and not are_equal(mapped_tensor(file, name), mapped_tensor(other, name)):
+                    raise CandelabraError(
+                        f"{file.path} and {other.path.name} hold different values for {name}, so the folder "
+                        "may be two models: remove the files that do not belong to the one that you want"
+                    )
+
+
+def _left_over(tensor: str) -> CandelabraError:
+    return CandelabraError(
+        f"the checkpoint holds the tensor {tensor}, which its config.json has no place for"
+    )

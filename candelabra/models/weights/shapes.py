@@ -1,0 +1,100 @@
+"""A model's weights as shapes on `meta`, which take no memory. The memory plan is made with these."""
+
+import re
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from candelabra.arithmetic import ceil_div
+from candelabra.models.config import ModelConfig
+from candelabra.models.weights import formats
+from candelabra.models.weights.formats.base import PLAIN, Scheme
+from candelabra.models.weights.saved import SavedWeights
+from candelabra.models.weights.stored import Stored
+from candelabra.ops.weight import BITS, Weight
+from candelabra.pretrained.sources import open_source
+
+# The embedding is never quantized, and layers unpack routers and the vision tower as they load them.
+ALWAYS_PLAIN = (".embed_tokens", ".gate", ".shared_expert_gate", ".router.layer")
+
+
+class Shapes:
+    """A `WeightSource` without values. Each matrix has the tensors that reading it would give.
+
+    Formats are those of the `saved` weights' headers, or without them, those that the config declares.
+    """
+
+    def __init__(self, config: ModelConfig, saved: SavedWeights | None = None) -> None:
+        formats.check_config(config.quantization)
+        self._config, self.saved = config, saved
+        self.scheme: Callable[[str], Scheme] = (
+            saved.scheme if saved else partial(formats.declared_scheme, config.quantization)
+        )
+
+    def has(self, module: str) -> bool:
+        if ".layers." in module:  # experts come stacked, which is quickest, and an fp8 cache is not scaled
+            return not module.endswith("_scale")
+        if self.saved:
+            return self.saved.has(module)
+        if module == "model.language_model.embed_tokens":  # exports of the text model alone drop that level
+            names = str(self._config.quantization)
+            return self._config.family.hybrid and not re.search(r"\bmodel\.layers", names)
+        if module.startswith("lm_head"):
+            return not self._config.tied or self.scheme("lm_head").kind != "plain"
+        return True
+
+    def tensor(self, name: str, *shape: int) -> Tensor:
+        """On the host, because layers compute with these."""
+        return torch.zeros(shape)
+
+    def matrix(self, module: str, *shape: int, bias: bool = False) -> Stored:
+        *rows, columns = shape
+        scheme = self._loaded_scheme(module)
+        group = min(scheme.group, columns) if scheme.group > 0 else columns
+        weight = self._weight(module, scheme._replace(group=group), shape)
+        if bias:
+            weight = weight.replace(bias=self.tensor(f"{module}.bias", *rows))
+        return Stored(weight, 0 if scheme.kind == "plain" else group)
+
+    def read_ahead(self, module: str, rank: int, ranks: int) -> None:
+        pass
+
+    def release(self) -> None:
+        pass
+
+    def finish(self) -> None:
+        pass
+
+    def _loaded_scheme(self, module: str) -> Scheme:
+        # Configs name the experts one by one, so a stack takes the format of its first.
+        name = re.sub(r"experts\.(gate|down)(_up)?_proj$", r"experts.0.\1_proj", module)
+        scheme = self.scheme(name)
+        is_unpacked = name.endswith(ALWAYS_PLAIN) or "visual." in name
+        return PLAIN if is_unpacked and scheme.kind != "plain" else scheme
+
+    def _weight(self, module: str, scheme: Scheme, shape: tuple[int, ...]) -> Weight:
+        return empty_weight(scheme, shape, torch.device("meta"))
+
+
+def empty_weight(scheme: Scheme, shape: tuple[int, ...], device: torch.device) -> Weight:
+    *rows, columns = shape
+    kind, empty = scheme.kind, partial(torch.empty, *rows, device=device)
+    if kind == "plain":
+        return Weight(kind, empty(columns, dtype=scheme.dtype))
+    groups = ceil_div(columns, scheme.group)
+    return Weight(
+        kind,
+        codes=empty(columns * BITS[kind] // 32, dtype=torch.int32),
+        scales=empty(groups, dtype=torch.float8_e4m3fn if kind == "fp4" else torch.float16),
+        zeros=empty(groups, dtype=torch.uint8) if scheme.zeros else None,
+        gain=empty(dtype=torch.float32) if kind in ("fp4", "fp8") else None,
+    )
+
+
+def read_shapes(path: Path, config: ModelConfig) -> Shapes:
+    """For a model whose weights may not have been downloaded."""
+    source = open_source(path)
+    return Shapes(config, SavedWeights(source, config) if source.has_weights() else None)

@@ -1,0 +1,11 @@
+"""Model sources: the ways in which a model may be saved. Each gives its config, tokenizer and tensors."""
+
+from pathlib import Path
+
+from candelabra.pretrained.sources.base import ModelSource
+from candelabra.pretrained.sources.folder import ModelFolder
+
+
+def open_source(path: Path) -> ModelSource:
+    """Every process opens a model here, so this is the one place that knows the kinds of source."""
+    return ModelFolder(path)

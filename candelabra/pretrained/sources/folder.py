@@ -1,0 +1,21 @@
+"""A model as transformers saves it: a folder of config.json, a tokenizer and safetensors."""
+
+from candelabra.pretrained.cache import read_resolved
+from candelabra.pretrained.resolved import Resolved, digest_of, read_small_files
+from candelabra.pretrained.sources.base import ModelSource
+from candelabra.pretrained.sources.tensor_file import TensorFile
+from candelabra.weight_files import weight_files
+
+
+class ModelFolder(ModelSource):
+    def resolve(self, digest: str | None = None) -> Resolved:
+        return read_resolved(self.path, digest)
+
+    def digest(self) -> str:
+        return digest_of(read_small_files(self.path))
+
+    def has_weights(self) -> bool:
+        return any(self.path.glob("*.safetensors"))
+
+    def open_tensor_files(self) -> list[TensorFile]:
+        return [TensorFile(path) for path in weight_files(self.path)]

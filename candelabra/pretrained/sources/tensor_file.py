@@ -1,0 +1,107 @@
+"""One safetensors file, mapped into memory.
+
+The safetensors package keeps its mapping and the tensors' offsets to itself. Loading needs both: to read
+ahead, to let go of pages once they are copied, and to copy a hundred thousand small tensors in batches.
+"""
+
+import contextlib
+import mmap
+import os
+from math import prod
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+
+from candelabra.arithmetic import ceil_div
+from candelabra.errors import CandelabraError
+from candelabra.files import refuse_lfs_pointer
+
+LONGEST_HEADER = 100_000_000  # bytes; the format's own limit
+BLOCK = 2 << 20  # bytes that the system reads at a page fault, once it is asked for huge pages
+SAMPLE_COUNT, SAMPLE_BYTES = 64, 256
+
+
+class TensorInfo(msgspec.Struct, gc=False):
+    """What a file's header says of one tensor."""
+
+    # The defaults are for `__metadata__`, which sits among the tensors.
+    dtype: str = ""
+    shape: tuple[Annotated[int, msgspec.Meta(ge=0)], ...] = ()
+    data_offsets: tuple[int, int] = (0, 0)  # start and stop, counted from the end of the header
+
+    @property
+    def nbytes(self) -> int:
+        return self.data_offsets[1] - self.data_offsets[0]
+
+
+class TensorFile:
+    """The bytes of a file, and which of them are which tensor. Only the header is read when it is opened."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            with path.open("rb") as file:
+                self.data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+                self.modified = os.fstat(file.fileno()).st_mtime_ns
+        except FileNotFoundError:
+            raise CandelabraError(f"the shard {path} is missing: finish the download") from None
+        except OSError as error:
+            raise CandelabraError(f"cannot read {path}: {error.strerror}") from None
+        except ValueError:
+            raise self._damaged("it is empty") from None
+        with contextlib.suppress(AttributeError, OSError):
+            self.data.madvise(mmap.MADV_HUGEPAGE)
+        refuse_lfs_pointer(path, self.data[:64])
+        self.header_size, self.tensors = self._read_header()
+        size = self.header_size + max((info.data_offsets[1] for info in self.tensors.values()), default=0)
+        if size > len(self.data):
+            raise self._damaged(f"it has {len(self.data):,} of {size:,} bytes")
+
+    def offset(self, name: str, itemsize: int) -> int:
+        """Where the tensor begins in `data`. It must be as long as its shape says, at `itemsize` a value."""
+        info = self.tensors[name]
+        start, stop = info.data_offsets
+        if not 0 <= start < stop or stop - start != prod(info.shape) * itemsize:
+            raise self._damaged(f"the bytes of {name} do not fit its shape")
+        return self.header_size + start
+
+    def sample(self) -> bytes:
+        """The header, and a little from all over the file."""
+        length = len(self.data) - self.header_size
+        places = (self.header_size + length * index // SAMPLE_COUNT for index in range(SAMPLE_COUNT))
+        return self.data[: self.header_size] + b"".join(self.data[at : at + SAMPLE_BYTES] for at in places)
+
+    def require_unchanged(self) -> None:
+        if not self.path.exists() or self.path.stat().st_mtime_ns != self.modified:
+            raise CandelabraError(f"{self.path} changed while it was being loaded: start again")
+
+    def blocks(self, prefix: str) -> list[int]:
+        """The blocks of the file in which the tensors under `prefix` lie."""
+        found: set[int] = set()
+        for name, info in self.tensors.items():
+            if name.startswith(prefix):
+                start, stop = (self.header_size + max(0, offset) for offset in info.data_offsets)
+                found.update(range(start // BLOCK, ceil_div(stop, BLOCK)))
+        return sorted(found)
+
+    def release(self) -> None:
+        self.data.madvise(mmap.MADV_DONTNEED)
+
+    def _read_header(self) -> tuple[int, dict[str, TensorInfo]]:
+        """The header's size, and its tensors. It is a length in eight bytes, and then that much JSON."""
+        if self.data[:4] == b"GGUF":
+            raise CandelabraError(
+                f"{self.path} is a GGUF file, whatever its name; Candelabra reads safetensors"
+            )
+        size = 8 + int.from_bytes(self.data[:8], "little")
+        if size > min(len(self.data), LONGEST_HEADER):
+            raise self._damaged("its header is cut short")
+        try:
+            header = msgspec.json.decode(self.data[8:size], type=dict[str, TensorInfo | None])
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+            raise self._damaged(f"in its header, {error}") from None
+        return size, {name: info for name, info in header.items() if info and name != "__metadata__"}
+
+    def _damaged(self, cause: str) -> CandelabraError:
+        return CandelabraError(f"{self.path} is truncated or damaged ({cause}): download it again")
