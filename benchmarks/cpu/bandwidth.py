@@ -17,7 +17,8 @@ from candelabra.comm.collectives import Alone
 from candelabra.daemon.platforms.host import usable_cores
 from candelabra.models.config import read_config
 from candelabra.models.decoder import Decoder
-from candelabra.models.weights.generated import PLAIN, Generated, Scheme
+from candelabra.models.weights.formats.base import PLAIN, Scheme
+from candelabra.models.weights.generated import Generated
 from candelabra.models.weights.loader import Loader
 from candelabra.ops.cpu.backend import CpuOps
 from candelabra.ops.cpu.library import usable_isas

@@ -13,7 +13,8 @@ from candelabra.limits import PAGE
 from candelabra.models.cache import Cache
 from candelabra.models.config import read_config
 from candelabra.models.decoder import Decoder
-from candelabra.models.weights.generated import PLAIN, Generated, Scheme
+from candelabra.models.weights.formats.base import PLAIN, Scheme
+from candelabra.models.weights.generated import Generated
 from candelabra.models.weights.loader import Loader
 from candelabra.ops.reference import random_inputs
 

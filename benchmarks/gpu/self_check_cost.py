@@ -10,11 +10,11 @@ import sys
 import time
 from pathlib import Path
 
-from candelabra.daemon.memory.headers import read_shapes
 from candelabra.daemon.memory.planner import Planner
 from candelabra.daemon.platforms.gpu import GpuPlatform
 from candelabra.daemon.platforms.libraries import open_gpu
 from candelabra.models.config import read_config
+from candelabra.models.weights.shapes import read_shapes
 from candelabra.ops.cuda.self_check import comparison, verdict
 from candelabra.settings import Settings
 

@@ -22,7 +22,7 @@ from candelabra.api.http.transport import race
 from candelabra.api.service import Service
 from candelabra.cli.drain import drain, show_results, wait_for_fetches
 from candelabra.errors import CandelabraError
-from candelabra.pretrained.resolved import digest_of, read_small_files
+from candelabra.pretrained.sources import open_source
 from candelabra.runtime.engine import Engine
 from candelabra.runtime.ranks.launcher import LocalRanks, Ranks
 from candelabra.settings import Settings
@@ -93,7 +93,7 @@ async def _run_model(settings: Settings, service: Service, engine: Engine, url: 
     folder = Path(settings.model)
     if not folder.is_absolute():
         folder = await _in_thread(lambda: hub.download(settings.model, weights=not settings.ray_address))
-    digest = await _in_thread(lambda: digest_of(read_small_files(folder)))
+    digest = await _in_thread(open_source(folder).digest)
     new_ranks = await _in_thread(lambda: _launcher(settings, folder, digest))
 
     async def announce() -> None:

@@ -9,8 +9,8 @@ import msgspec
 
 from candelabra.errors import CandelabraError
 from candelabra.models.families import FAMILIES, Family
-from candelabra.pretrained.cache import read_resolved
 from candelabra.pretrained.resolved import Resolved
+from candelabra.pretrained.sources import open_source
 
 T = TypeVar("T")
 ROPE_NUMBERS = (
@@ -128,7 +128,7 @@ class Entries:
 
 
 def read_config(folder: Path, yarn_factor: float | None = None) -> ModelConfig:
-    return make_config(read_resolved(folder), folder, yarn_factor)
+    return make_config(open_source(folder).resolve(), folder, yarn_factor)
 
 
 def make_config(resolved: Resolved, folder: Path, yarn_factor: float | None) -> ModelConfig:

@@ -16,7 +16,7 @@ from candelabra.comm.collectives import Collectives
 from candelabra.models.config import VisionConfig
 from candelabra.models.weights.loader import Loader
 from candelabra.models.weights.sharding import span
-from candelabra.models.weights.source import Source
+from candelabra.models.weights.source import WeightSource
 from candelabra.models.weights.stored import ALL
 from candelabra.ops.fp16_range import check_range
 
@@ -58,7 +58,7 @@ class Block(NamedTuple):
     down: Linear
 
 
-def tower_name(source: Source) -> str | None:
+def tower_name(source: WeightSource) -> str | None:
     """None if the checkpoint was saved without its tower."""
     return next((name for name in ("model.visual", "visual") if source.has(f"{name}.pos_embed")), None)
 

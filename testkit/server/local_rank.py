@@ -9,14 +9,15 @@ from candelabra.daemon.step.runner import Runner
 from candelabra.models.config import read_config
 from candelabra.models.decoder import Decoder
 from candelabra.models.weights.loader import Loader
-from candelabra.models.weights.source import Files
+from candelabra.models.weights.saved import SavedWeights
 from candelabra.pretrained.cache import read_resolved
+from candelabra.pretrained.sources import open_source
 from candelabra.runtime.scheduling.scheduler import Scheduler
 
 
 def load_model(folder, ops, drafts=0, isq=None, has_vision=False):
     config = read_config(folder)
-    files = Files(folder, config)
+    files = SavedWeights(open_source(folder), config)
     model = Decoder(Loader(config, files, ops, isq=isq), Alone(), drafts, has_vision)
     files.finish()
     return model

@@ -11,15 +11,15 @@ from msgspec.structs import replace
 
 from candelabra.comm.collectives import Alone
 from candelabra.comm.messages import Sampling
-from candelabra.daemon.memory.headers import Headers
 from candelabra.daemon.memory.planner import Planner
 from candelabra.daemon.platforms.cpu import CpuPlatform
 from candelabra.errors import CandelabraError
 from candelabra.models import vision
 from candelabra.models.config import read_config
-from candelabra.models.weights.source import Files
+from candelabra.models.weights.shapes import read_shapes
 from candelabra.ops.cpu.backend import CpuOps
 from candelabra.ops.cpu.library import usable_isas
+from candelabra.pretrained.sources import open_source
 from candelabra.settings import Settings
 from testkit.server.accuracy import random_prompt
 from testkit.server.local_rank import Local, load_model
@@ -202,7 +202,7 @@ def test_the_mtp_head_sees_the_image_too(model, oracle, checkpoint):
 
 def planner_of(folder):
     settings, config = Settings(model=str(folder), threads=1), read_config(folder)
-    return Planner(CpuPlatform(settings, 0), config, Headers(config, Files(folder, config))), settings
+    return Planner(CpuPlatform(settings, 0), config, read_shapes(folder, config)), settings
 
 
 def test_a_checkpoint_without_the_tower_is_a_text_model(checkpoint, tmp_path):
@@ -225,6 +225,9 @@ def test_the_real_tower_is_read_whole_and_planned_for(real_configs, tmp_path):
     assert seeing.weights - blind.weights == pytest.approx(stored, rel=0.005)
 
     load = reading.loader(tmp_path)
-    load.ops.device, load.source = torch.device("meta"), Files(tmp_path, load.config, dry=True)
+    load.ops.device, load.source = (
+        torch.device("meta"),
+        targets.DryWeights(open_source(tmp_path), load.config),
+    )
     vision.Tower(load, Alone(), load.config.vision)
     assert load.weight_bytes == pytest.approx(stored, rel=0.005)

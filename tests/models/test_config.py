@@ -9,7 +9,7 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 from candelabra.errors import CandelabraError
 from candelabra.models.config import read_config
 from candelabra.models.layers.rope import make_rope
-from candelabra.models.weights.source import check_format
+from candelabra.models.weights.formats import check_config
 from testkit.small_models.reading import CONFIG, write_config
 from testkit.small_models.small import CONFIGS, PREPROCESSOR, VISION
 
@@ -113,7 +113,7 @@ def test_yarn_stretches_the_real_qwen(real_configs):
 def test_a_separate_quantization_file_counts_only_where_the_config_is_silent(tmp_path, file, content, method):
     (tmp_path / file).write_text(json.dumps(content))
     config = read_config(write_config(tmp_path))
-    check_format(config)
+    check_config(config.quantization)
     assert (config.quantization["quant_method"], config.quantization["group_size"]) == (method, 16)
     inside = {"quant_method": "fp8"}
     assert read_config(write_config(tmp_path, quantization_config=inside)).quantization == inside
@@ -154,7 +154,7 @@ def test_a_config_that_cannot_be_served_says_why(tmp_path, changes, cause):
     with pytest.raises(CandelabraError, match=cause):
         config = read_config(write_config(tmp_path, **changes))
         make_rope(config)
-        check_format(config)
+        check_config(config.quantization)
 
 
 ROUND = {"quant_method": "auto-round", "bits": 4, "group_size": 32}
@@ -188,7 +188,7 @@ def rotation(location):
 )
 def test_a_quantization_entry_that_is_not_understood_is_refused_by_name(tmp_path, quantization, entry):
     with pytest.raises(CandelabraError, match=re.escape(f"`{entry}`")):
-        check_format(read_config(write_config(tmp_path, quantization_config=quantization)))
+        check_config(read_config(write_config(tmp_path, quantization_config=quantization)).quantization)
 
 
 def test_quantization_entries_that_change_nothing_are_accepted(tmp_path):
@@ -196,7 +196,7 @@ def test_quantization_entries_that_change_nothing_are_accepted(tmp_path):
     idle = [ROUND | {"rotation_config": None}, rotation("weight_input"), COMPRESSED | {"sparsity_config": {}}]
     for quantization in [*(each.to_dict() for each in written), *idle]:
         config = read_config(write_config(tmp_path, quantization_config=quantization))
-        check_format(config)
+        check_config(config.quantization)
         assert config.quantization.keys() == quantization.keys()
 
 

@@ -12,8 +12,8 @@ from candelabra.api.prompt.template_adapter import TemplateAdapter
 from candelabra.api.prompt.tokenizer import Tokenizer
 from candelabra.api.prompt.vision import ProcessorConfig, Vision
 from candelabra.errors import CandelabraError
-from candelabra.pretrained.cache import read_resolved
 from candelabra.pretrained.resolved import Resolved
+from candelabra.pretrained.sources import open_source
 from candelabra.settings import Settings
 
 
@@ -28,7 +28,7 @@ class ModelFiles(Struct, frozen=True, kw_only=True):
 
 
 def read_checkpoint(folder: Path, settings: Settings, digest: str | None = None) -> ModelFiles:
-    resolved = read_resolved(folder, digest)
+    resolved = open_source(folder).resolve(digest)
     if resolved.tokenizer is None:
         raise CandelabraError(
             f"{folder} holds no tokenizer: it needs tokenizer.json, or vocab.json with merges.txt, "

@@ -7,12 +7,12 @@ import pytest
 
 from candelabra.comm.messages import Launch, Sampling
 from candelabra.daemon import startup
-from candelabra.daemon.memory.headers import read_shapes
 from candelabra.daemon.memory.planner import Planner
 from candelabra.daemon.platforms.gpu import GpuPlatform
 from candelabra.daemon.status import Status
 from candelabra.errors import CandelabraError
 from candelabra.models.config import read_config
+from candelabra.models.weights.shapes import read_shapes
 from candelabra.ops.cuda import compiler
 from candelabra.ops.cuda.backend import CudaOps
 from candelabra.ops.cuda.driver import AbsentGpu
