@@ -79,6 +79,14 @@ def test_the_headers_of_every_format_are_understood(tmp_path, kind, name):
     assert_predicted(reading.write_checkpoint(tmp_path, tensors, config, tie_word_embeddings=True), kind)
 
 
+def test_a_short_last_group_is_planned_as_packed_though_the_config_excludes_it(tmp_path):
+    config, write = writers.FORMATS["gptq short last group"]
+    tensors, _ = write("m", reading.random_matrix(16, 320))
+    load = reading.loader(reading.write_checkpoint(tmp_path, tensors, config | {"dynamic": {"-:m": {}}}))
+    weight = Shapes(load.config, load.source).matrix("m", 16, 320).weight
+    assert (weight.kind, weight.scales.shape) == ("int4", (16, 3))
+
+
 def test_the_mtp_head_is_counted(checkpoints):
     assert_predicted(checkpoints["official"], CpuPlatform, drafts=2)
 

@@ -32,6 +32,9 @@ THREADED_COPY = 1 << 16  # a copy of fewer bytes takes less time than handing ov
 THREADED_READ = 1 << 22  # a view of fewer bytes is not worth starting threads for
 COMPARED_AT_ONCE = 1 << 20  # values
 
+# Files are mapped read-only, and torch warns that it has no read-only tensors.
+warnings.filterwarnings("ignore", "The given buffer is not writable", module=__name__)
+
 
 def dtype_of(file: TensorFile, name: str) -> torch.dtype:
     dtype = file.tensors[name].dtype
@@ -48,8 +51,7 @@ def mapped_tensor(file: TensorFile, name: str, shape: Sequence[int | None] | Non
         raise CandelabraError(f"{name} has the shape {list(found)}; config.json implies [{wanted}]")
     dtype = dtype_of(file, name)
     offset = file.offset(name, dtype.itemsize)
-    with warnings.catch_warnings(action="ignore"):  # torch warns that it has no read-only tensors
-        return torch.frombuffer(file.data, dtype=dtype, count=prod(found), offset=offset).view(found)
+    return torch.frombuffer(file.data, dtype=dtype, count=prod(found), offset=offset).view(found)
 
 
 def gather(source: ModelSource, names: Sequence[str], view: Tensor) -> Tensor:

@@ -18,7 +18,7 @@ from candelabra.models.weights.formats.base import (
     require_config,
 )
 from candelabra.models.weights.formats.matrix_tensors import MatrixTensors
-from candelabra.models.weights.formats.scales import grid_shape, group_size, narrowed
+from candelabra.models.weights.formats.scales import grid_shape, group_size, likely_group_size, narrowed
 from candelabra.models.weights.stored import Stored
 from candelabra.models.weights.workers import for_each
 from candelabra.ops.weight import Weight, unpack_fields
@@ -39,7 +39,7 @@ class Awq(TensorLayout, QuantMethod):
 
     def scheme(self, tensors: MatrixTensors, declared: Scheme) -> Scheme:
         columns, (count, _) = tensors.shape("qweight")[0], grid_shape(tensors, "scales")
-        return Scheme("int4", group_size(tensors.name, columns, count, declared.group), zeros=True)
+        return Scheme("int4", likely_group_size(columns, count, declared.group), zeros=True)
 
     def read(self, tensors: MatrixTensors, rows: int, columns: int, settings: Json) -> Stored:
         require_config(tensors, settings)

@@ -24,6 +24,7 @@ from candelabra.models.weights.formats.matrix_tensors import MatrixTensors
 from candelabra.models.weights.formats.scales import (
     grid_shape,
     group_size,
+    likely_group_size,
     narrowed,
     read_act_order,
     read_grid,
@@ -85,7 +86,7 @@ class CompressedTensors(TensorLayout, QuantMethod):
             columns = width * 32 // BITS.get(declared.kind, 4)
         _, count = grid_shape(tensors, "weight_scale")
         kind = INTEGER_KINDS[8 if columns <= 4 * width else 4]
-        return Scheme(kind, group_size(tensors.name, columns, count), tensors.has("weight_zero_point"))
+        return Scheme(kind, likely_group_size(columns, count), tensors.has("weight_zero_point"))
 
     def read(self, tensors: MatrixTensors, rows: int, columns: int, settings: Json) -> Stored:
         name, codes = tensors.name, tensors.first_of(*self.codes)

@@ -11,7 +11,7 @@ from torch import Tensor
 from candelabra.errors import CandelabraError
 from candelabra.models.weights.formats.base import Scheme, TensorLayout, require_config
 from candelabra.models.weights.formats.matrix_tensors import MatrixTensors
-from candelabra.models.weights.formats.scales import E8M0_BIAS, grid_shape, group_size
+from candelabra.models.weights.formats.scales import E8M0_BIAS, grid_shape, group_size, likely_group_size
 from candelabra.models.weights.stored import Stored
 from candelabra.ops.weight import Weight
 from candelabra.pretrained.resolved import Json
@@ -31,7 +31,7 @@ class Fp4(TensorLayout):
     def scheme(self, tensors: MatrixTensors, declared: Scheme) -> Scheme:
         columns = 2 * tensors.shape(tensors.first_of(*self.codes))[-1]
         _, count = grid_shape(tensors, "weight_scale")
-        return Scheme("fp4", group_size(tensors.name, columns, count))
+        return Scheme("fp4", likely_group_size(columns, count))
 
     def read(self, tensors: MatrixTensors, rows: int, columns: int, settings: Json) -> Stored:
         require_config(tensors, settings)

@@ -11,7 +11,14 @@ from candelabra.models.weights.formats import auto_round, compressed_tensors
 from candelabra.models.weights.formats.base import PLAIN, QuantMethod, Scheme, TensorLayout
 from candelabra.models.weights.formats.entries import Each, Matching, Rules, any_value
 from candelabra.models.weights.formats.matrix_tensors import MatrixTensors
-from candelabra.models.weights.formats.scales import E8M0_BIAS, grid_shape, group_size, normalized, read_grid
+from candelabra.models.weights.formats.scales import (
+    E8M0_BIAS,
+    grid_shape,
+    group_size,
+    likely_group_size,
+    normalized,
+    read_grid,
+)
 from candelabra.models.weights.stored import Stored
 from candelabra.models.weights.tensors import FLOATS
 from candelabra.ops.weight import Weight
@@ -43,7 +50,7 @@ class Fp8(TensorLayout, QuantMethod):
     def scheme(self, tensors: MatrixTensors, declared: Scheme) -> Scheme:
         columns = tensors.shape(tensors.first_of(*self.codes))[-1]
         _, across = grid_shape(tensors, tensors.first_of(*SCALES))
-        return Scheme("fp8", group_size(tensors.name, columns, across, declared.group or USUAL_BLOCK))
+        return Scheme("fp8", likely_group_size(columns, across, declared.group or USUAL_BLOCK))
 
     def read(self, tensors: MatrixTensors, rows: int, columns: int, settings: Json) -> Stored:
         codes = tensors.first_of(*self.codes)

@@ -22,7 +22,13 @@ from candelabra.models.weights.formats.base import (
 )
 from candelabra.models.weights.formats.entries import HARMLESS, Each, Matching, Rules, any_value, require_type
 from candelabra.models.weights.formats.matrix_tensors import MatrixTensors
-from candelabra.models.weights.formats.scales import grid_shape, group_size, narrowed, read_act_order
+from candelabra.models.weights.formats.scales import (
+    grid_shape,
+    group_size,
+    likely_group_size,
+    narrowed,
+    read_act_order,
+)
 from candelabra.models.weights.stored import Stored
 from candelabra.ops.weight import Weight, unpack_fields
 from candelabra.pretrained.resolved import Json
@@ -56,9 +62,7 @@ class Gptq(TensorLayout, QuantMethod):
         _, zero_words = grid_shape(tensors, "qzeros")
         bits = 8 if 4 * zero_words >= rows else 4  # a word holds the zero points of four rows, or of eight
         columns = tensors.shape("qweight")[0] * 32 // bits
-        return Scheme(
-            INTEGER_KINDS[bits], group_size(tensors.name, columns, count, declared.group), declared.zeros
-        )
+        return Scheme(INTEGER_KINDS[bits], likely_group_size(columns, count, declared.group), declared.zeros)
 
     def read(self, tensors: MatrixTensors, rows: int, columns: int, settings: Json) -> Stored:
         require_config(tensors, settings)

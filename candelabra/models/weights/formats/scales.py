@@ -55,6 +55,13 @@ def group_size(name: str, length: int, count: int, declared: object = 0) -> int:
     return length // count
 
 
+def likely_group_size(length: int, count: int, declared: int = 0) -> int:
+    """As `group_size`, for a plan: where no size fits, one that makes as many groups will do."""
+    if declared > 0 and ceil_div(length, declared) == count:
+        return declared
+    return ceil_div(length, max(count, 1))
+
+
 def read_act_order(tensors: MatrixTensors, suffix: str, columns: int, group: int) -> Tensor | None:
     """The group of each input: [K] int32. None if groups are runs of inputs, as without that tensor."""
     if not tensors.has(suffix):
