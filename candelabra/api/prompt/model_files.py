@@ -13,8 +13,8 @@ from candelabra.api.prompt.vision import ProcessorConfig, Vision
 from candelabra.api.reply.format import ReplyFormat, choose_format
 from candelabra.api.reply.generation_config import ReplyDefaults, read_defaults
 from candelabra.errors import CandelabraError
-from candelabra.pretrained.cache import read_resolved
 from candelabra.pretrained.resolved import Resolved
+from candelabra.pretrained.sources import open_source
 from candelabra.settings import Settings
 
 
@@ -32,7 +32,7 @@ class ModelFiles(Struct, frozen=True, kw_only=True):
 
 
 def read_model_files(folder: Path, settings: Settings, digest: str | None = None) -> ModelFiles:
-    resolved = read_resolved(folder, digest)
+    resolved = open_source(folder).resolve(digest)
     if resolved.tokenizer is None:
         raise CandelabraError(
             f"{folder} holds no tokenizer: it needs tokenizer.json, or vocab.json with merges.txt, "
