@@ -1,7 +1,8 @@
-"""Qwen3.5's multi-token prediction head: one more layer, which guesses the token after next.
+"""The multi-token prediction (MTP) head: one more layer, which guesses the token after next.
 
-Its entry for (the decoder's output at i, token i + 1) is cached at position i + 1. So a page depends on the
-tokens up to its end and on no later one, and can be shared like any other. Position 0 has no entry.
+It reads the decoder's output at position i together with token i + 1, and caches the result at position
+i + 1. So a page depends on the tokens up to its end and on no later one, and can be shared like any other.
+Position 0 has no entry. T counts a step's tokens, S its sequences, and H is the hidden size.
 """
 
 from collections.abc import Callable
@@ -15,86 +16,98 @@ from candelabra.comm.collectives import Collectives
 from candelabra.limits import MAX_DRAFTS
 from candelabra.models.cache import Cache, Entry
 from candelabra.models.layers.layer import Layer
-from candelabra.models.layers.mixers import AttentionMixer
-from candelabra.models.layers.rope import Rope
+from candelabra.models.layers.residual import ResidualStream
+from candelabra.models.specs.layer import AttentionSpec
 from candelabra.models.vision import Overlay
 from candelabra.models.weights.loader import Loader
 from candelabra.ops.operands import Batch, Matrix
 
 
 class Links(NamedTuple):
-    """For each of a step's tokens, or negative. A slot saves the outputs of its last token and its drafts."""
+    """Where the head finds, for each token, the decoder's output for the token before it.
 
-    in_step: Tensor  # the token before it, if that is in this step
-    saved: Tensor  # or else where the output for that token was saved
-    to_save: Tensor  # where its own output goes
+    If that token was in an earlier step, its output was saved in the sequence's slot. Each tensor is [T], and
+    negative where it does not apply.
+    """
+
+    in_step: Tensor  # the index of the token before, if that is in this step
+    saved: Tensor  # or else where its output was saved
+    to_save: Tensor  # where this token's own output goes, if a later step may need it
 
 
 def saved_at(slot: int, depth: int) -> int:
+    """A slot saves the output for its last real token, at depth 0, and for each draft after that."""
     return slot * (1 + MAX_DRAFTS) + depth
 
 
 class Mtp:
+    """One rank's shard of the head. It drafts tokens, which the decoder then verifies."""
+
     def __init__(
         self,
         load: Loader,
         group: Collectives,
-        rope: Rope,
         embed: Callable[[Tensor, Batch, Overlay | None], None],
         head: Matrix,
         depth: int,
     ) -> None:
         """`head` is a cheap copy of the LM head. `depth` is the most drafts to make in a row."""
         config, hidden = load.config, load.config.hidden
-        self._ops, self._group, self._embed, self._eps = load.ops, group, embed, config.eps
+        self._ops, self._group, self._embed, self._config = load.ops, group, embed, config
         self.head, self.depth = head, depth
         self._token_norm = load.norm("mtp.pre_fc_norm_embedding", hidden)
         self._hidden_norm = load.norm("mtp.pre_fc_norm_hidden", hidden)
+        # fc reads the two norms' outputs side by side. Its halves are applied apart, which saves a copy.
         fc = load.source.matrix("mtp.fc", hidden, 2 * hidden)
         self._from_token = load.pack(fc.columns(slice(hidden)))
         self._from_hidden = load.pack(fc.columns(slice(hidden, None)))
-        self._layer = Layer(load, "mtp.layers.0", replace(config.layers[-1], delta=None), rope)
-        assert isinstance(self._layer.mixer, AttentionMixer)
-        self._layer.mixer.heads = replace(self._layer.mixer.heads, first=1)
+        spec = config.mtp_layer
+        assert spec and isinstance(spec.mixer, AttentionSpec)
+        self._layer = Layer(load, "mtp.layers.0", replace(spec, mixer=replace(spec.mixer, first_position=1)))
         self._norm = load.norm("mtp.norm", hidden)
-        self.cache = [*self._layer.mixer.cache, Entry((1 + MAX_DRAFTS, hidden), self._ops.dtype, paged=False)]
+        saved_outputs = Entry((1 + MAX_DRAFTS, hidden), self._ops.dtype, paged=False)
+        self.cache = [*self._layer.mixer.cache, saved_outputs]
 
     def follow(
         self, hidden: Tensor, batch: Batch, cache: Cache, links: Links, overlay: Overlay | None
     ) -> None:
-        """Cache the keys and values for a step's tokens, whose outputs are hidden [T, H]."""
-        ops, saved = self._ops, cache.layers[-1][-1].flatten(0, 1)
+        """Cache the keys and values of a step's tokens, for which the decoder's outputs are hidden [T, H]."""
+        ops, (layer_cache, saved_outputs) = self._ops, _own_tensors(cache)
         before = ops.buffer("before", *hidden.shape, dtype=torch.float32)
         ops.gather(before, hidden, links.in_step)
-        ops.gather(before, saved, links.saved)
-        ops.scatter(saved, hidden, links.to_save)
-        self._attend(ops.buffer("followed", *hidden.shape), before, batch, cache, overlay)
+        ops.gather(before, saved_outputs, links.saved)
+        ops.scatter(saved_outputs, hidden, links.to_save)
+        x = self._join(ops.buffer("followed", *hidden.shape), before, batch, overlay)
+        self._layer.mix(x, layer_cache, batch)  # nothing reads the output, so the rest of the layer is spared
 
-    def draft(self, x: Tensor, saved: Tensor | None, batch: Batch, cache: Cache) -> None:
-        """x [S, H] becomes what the LM head reads. It follows the outputs at `saved` [S], or else x."""
-        ops = self._ops
-        before = ops.buffer("before", *x.shape, dtype=torch.float32)
+    def draft(self, out: Tensor, saved: Tensor | None, batch: Batch, cache: Cache) -> None:
+        """out [S, H] becomes what the LM head reads to draft each sequence's next token.
+
+        A first draft follows the decoder's outputs at `saved` [S]. A later one follows what `out` holds.
+        """
+        ops, (layer_cache, saved_outputs) = self._ops, _own_tensors(cache)
+        before = ops.buffer("before", *out.shape, dtype=torch.float32)
         if saved is None:
-            ops.gather(before, x, batch.starts[:-1])
+            ops.gather(before, out, batch.starts[:-1])
         else:
-            ops.gather(before, cache.layers[-1][-1].flatten(0, 1), saved)
-        residual, y = self._attend(x, before, batch, cache)
-        self._group.all_reduce(y)
-        self._layer.feed_forward(y, x, residual, 1.0)
-        self._group.all_reduce(y)
-        ops.add_norm(x, residual, y, 1.0, self._norm, self._eps)
+            ops.gather(before, saved_outputs, saved)
+        x = self._join(out, before, batch, None)
+        self._layer.forward(x, layer_cache, batch)
+        x.norm(self._norm)
 
-    def _attend(
-        self, x: Tensor, before: Tensor, batch: Batch, cache: Cache, overlay: Overlay | None = None
-    ) -> tuple[Tensor, Tensor]:
-        """Returns the residual and this rank's share of the attention's output. x [T, H] is scratch."""
-        ops, eps = self._ops, self._eps
-        residual, y = ops.buffer("residual", *x.shape, dtype=torch.float32), ops.buffer("update", *x.shape)
-        self._embed(residual, batch, overlay)
-        ops.add_norm(x, residual, None, 1.0, self._token_norm, eps)
-        ops.linear(residual, x, self._from_token)
-        ops.add_norm(x, before, None, 1.0, self._hidden_norm, eps)
-        ops.linear(y, x, self._from_hidden)
-        ops.add_norm(x, residual, y, 1.0, self._layer.mixer_norm, eps)
-        self._layer.mixer(y, x, cache.layers[-1], batch)
-        return residual, y
+    def _join(self, normed: Tensor, before: Tensor, batch: Batch, overlay: Overlay | None) -> ResidualStream:
+        """The layer's input: fc(norm(each token's embedding), norm(before [T, H] fp32))."""
+        ops = self._ops
+        x = ResidualStream(ops, self._group, self._config, normed)
+        self._embed(x.total, batch, overlay)
+        ops.linear(x.total, x.norm(self._token_norm), self._from_token)
+        ops.add_norm(normed, before, None, 1.0, self._hidden_norm, self._config.eps)
+        ops.linear(x.update, normed, self._from_hidden)
+        x.add_whole(x.update)
+        return x
+
+
+def _own_tensors(cache: Cache) -> tuple[list[Tensor], Tensor]:
+    """The cache of the head's layer, and the saved outputs [slots * (1 + MAX_DRAFTS), H]."""
+    *layer_cache, saved_outputs = cache.layers[-1]
+    return layer_cache, saved_outputs.flatten(0, 1)

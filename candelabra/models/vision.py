@@ -13,22 +13,23 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from candelabra.arithmetic import ceil_div
 from candelabra.comm.collectives import Collectives
-from candelabra.models.config import VisionConfig
+from candelabra.models.specs.vision import VisionSpec
 from candelabra.models.weights.loader import Loader
 from candelabra.models.weights.sharding import span
 from candelabra.models.weights.source import Source
 from candelabra.models.weights.stored import ALL
 from candelabra.ops.fp16_range import check_range
 
-CHUNK = 2048  # patches
-FUSED = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]  # these never hold all the scores
+CHUNK = 2048  # patches at a time
+# These never hold the whole [N, N] matrix of scores.
+FUSED_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
 
 
 class Overlay(NamedTuple):
-    """Embeddings from images, in place of those of their placeholders."""
+    """An image's embeddings, which replace those of its placeholder tokens in a step of T tokens."""
 
-    embeddings: Tensor  # [any, H]
-    rows: Tensor  # [T]: each token's row of those, or negative
+    embeddings: Tensor  # [the image's tokens, H]
+    rows: Tensor  # [T]: each token's row in `embeddings`; negative for a token of text
 
 
 class Linear(NamedTuple):
@@ -39,7 +40,7 @@ class Linear(NamedTuple):
         return F.linear(x, self.weight.to(x.dtype), self.bias)
 
 
-class Norm(NamedTuple):
+class LayerNorm(NamedTuple):
     weight: Tensor
     bias: Tensor
 
@@ -47,13 +48,15 @@ class Norm(NamedTuple):
         return F.layer_norm(x, self.weight.shape, self.weight, self.bias, 1e-6).to(dtype)
 
 
-class Block(NamedTuple):
-    attention_norm: Norm
+class VisionBlock(NamedTuple):
+    """One layer of the tower."""
+
+    attention_norm: LayerNorm
     query: Linear
     key: Linear
     value: Linear
     output: Linear
-    mlp_norm: Norm
+    mlp_norm: LayerNorm
     up: Linear
     down: Linear
 
@@ -64,26 +67,30 @@ def tower_name(source: Source) -> str | None:
 
 
 class Tower:
-    def __init__(self, load: Loader, group: Collectives, config: VisionConfig) -> None:
+    """Turns an image's pixels into embeddings for the decoder, one image at a time."""
+
+    def __init__(self, load: Loader, group: Collectives, config: VisionSpec) -> None:
         self.config, self._ops, self._group = config, load.ops, group
-        read, name, width = _Reader(load), tower_name(load.source), config.width
+        read, name, width = _TowerLoader(load), tower_name(load.source), config.width
         self._heads = read.share(config.heads)
         self._dim = width // config.heads
         self._patches = read.convolution(f"{name}.patch_embed.proj", width, config.frames, config.patch)
-        self._places = read.keep(read.matrix(f"{name}.pos_embed", config.places**2, width, bias=False).weight)
+        self._positions = read.keep(
+            read.matrix(f"{name}.pos_embed", config.position_grid**2, width, bias=False).weight
+        )
         self._blocks = [self._block(read, f"{name}.blocks.{index}") for index in range(config.depth)]
         joined = width * config.merge**2
         self._norm = read.norm(f"{name}.merger.norm", width)
         self._up, self._down = read.mlp(f"{name}.merger", joined, joined, load.config.hidden)
 
-    def _block(self, read: "_Reader", name: str) -> Block:
+    def _block(self, read: "_TowerLoader", name: str) -> VisionBlock:
         width = self.config.width
         qkv = read.matrix(f"{name}.attn.qkv", 3 * width, width)
         query, key, value = (read.outputs(qkv, span(self._heads, self._dim, i * width)) for i in range(3))
         output = read.inputs(read.matrix(f"{name}.attn.proj", width, width), span(self._heads, self._dim))
         up, down = read.mlp(f"{name}.mlp", width, self.config.mlp_width, width)
         first, second = (read.norm(f"{name}.norm{number}", width) for number in (1, 2))
-        return Block(first, query, key, value, output, second, up, down)
+        return VisionBlock(first, query, key, value, output, second, up, down)
 
     def reserve(self, tokens: int) -> None:
         """Take the memory for an image of this many tokens."""
@@ -94,27 +101,30 @@ class Tower:
         self._keys_values = ops.empty([2, patches, len(self._heads), self._dim], dtype)
         self._update = ops.empty([min(patches, CHUNK), config.width], dtype)
         self.embeddings = ops.empty([tokens, len(self._down.weight)], dtype)  # of the last image
-        # What torch takes besides, for a moment: a chunk's intermediate results, and a widened matrix.
-        chunk = len(self._update) * (2 * len(self._blocks[0].up.weight) + 6 * config.width) * 4
-        self.scratch_bytes = chunk + 4 * self._down.weight.numel() * (dtype != self._down.weight.dtype)
+        # For a moment, torch also takes a chunk's intermediate results, counted here as fp32. Where
+        # activations are wider than the weights, it takes an fp32 copy of the largest matrix too.
+        values = len(self._update) * (2 * len(self._blocks[0].up.weight) + 6 * config.width)
+        if dtype != self._down.weight.dtype:
+            values += self._down.weight.numel()
+        self.scratch_bytes = values * torch.float32.itemsize
 
     def encode(self, pixels: Tensor) -> None:
         """Fill the first `embeddings` from pixels [height, width, 3] uint8, which are on the host."""
         config, dtype, device = self.config, self._ops.dtype, self._ops.device
-        grid = torch.tensor(pixels.shape[:2]) // config.patch
-        cells = in_patch_order(
-            torch.cartesian_prod(*map(torch.arange, grid.tolist())).view(*grid, 2), config, 1
-        )
-        count, cells, last = len(cells), cells.view(-1, 2).to(device), (grid - 1).to(device)
+        rows, columns = (side // config.patch for side in pixels.shape[:2])
+        grid = torch.cartesian_prod(torch.arange(rows), torch.arange(columns)).view(rows, columns, 2)
+        cells = in_patch_order(grid, config, 1).view(-1, 2).to(device)  # [N, 2]: each patch's row and column
+        count, last_cell = rows * columns, torch.tensor([rows - 1, columns - 1]).to(device)
         self._ops.write(self._pixels[:count], in_patch_order(pixels, config, config.patch))
         chunks = [slice(start, min(count, start + CHUNK)) for start in range(0, count, CHUNK)]
         x, (keys, values) = self._residual, self._keys_values[:, :count]
         for chunk in chunks:
             x[chunk] = self._patches(pixel_values(self._pixels[chunk], config).to(dtype))
-            x[chunk] += self._place(cells[chunk] / last)
+            x[chunk] += self._position_embeddings(cells[chunk] / last_cell)
 
-        steps = torch.arange(0, self._dim // 2, 2, device=device) / (self._dim // 2)
-        angles = (cells[:, :, None] / config.theta**steps).view(count, 1, -1)
+        # Rope in two dimensions: half of the frequencies turn by the row, and half by the column.
+        exponents = torch.arange(0, self._dim // 2, 2, device=device) / (self._dim // 2)
+        angles = (cells[:, :, None] / config.theta**exponents).view(count, 1, -1)
         cos, sin = angles.cos(), angles.sin()
         for block in self._blocks:
             for chunk in chunks:
@@ -133,23 +143,25 @@ class Tower:
             joined = self._norm(x[chunk], dtype).view(-1, merged * config.width)
             self._sum(self.embeddings[chunk.start // merged :], self._down(F.gelu(self._up(joined))))
 
-    def _place(self, where: Tensor) -> Tensor:  # [N, (row, column)] from 0 to 1 -> [N, W] fp32
-        table = self._places.T.float().reshape(1, -1, self.config.places, self.config.places)
+    def _position_embeddings(self, where: Tensor) -> Tensor:  # [N, (row, column)] from 0 to 1 -> [N, W] fp32
+        """The learned square of embeddings, stretched bilinearly over the image."""
+        table = self._positions.T.float().reshape(1, -1, self.config.position_grid, self.config.position_grid)
         return F.grid_sample(table, 2 * where.flip(1)[None, None] - 1, align_corners=True)[0, :, 0].T
 
-    def _sum(self, room: Tensor, share: Tensor) -> Tensor:
-        total = room[: len(share)].copy_(share)
+    def _sum(self, buffer: Tensor, partial_sum: Tensor) -> Tensor:
+        """Add up the ranks' parts, in the first rows of `buffer`."""
+        total = buffer[: len(partial_sum)].copy_(partial_sum)
         self._group.all_reduce(total)
         return total
 
 
-def in_patch_order(image: Tensor, config: VisionConfig, side: int) -> Tensor:
+def in_patch_order(image: Tensor, config: VisionSpec, side: int) -> Tensor:
     """[height, width, C] -> [N, C, side, side], with the patches of one token together."""
     blocks = image.unflatten(1, (-1, config.merge, side)).unflatten(0, (-1, config.merge, side))
     return torch.permute(blocks, (0, 3, 1, 4, 6, 2, 5)).flatten(0, 3)
 
 
-def pixel_values(patches: Tensor, config: VisionConfig) -> Tensor:
+def pixel_values(patches: Tensor, config: VisionSpec) -> Tensor:
     """[N, 3, side, side] uint8 -> [N, 3 * frames * side * side] fp32. A still image fills every frame."""
     channels = zip(patches.unbind(1), config.mean, config.deviation, strict=True)
     frames = [(channel / 255 - mean) / deviation for channel, mean, deviation in channels]
@@ -165,23 +177,29 @@ def _attend(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:  # [., hea
     if not queries.numel():  # there are more ranks than heads
         return queries.flatten(1)
     q, k, v = (part.transpose(0, 1)[None] for part in (queries, keys, values))
-    with sdpa_kernel(FUSED):
+    with sdpa_kernel(FUSED_ATTENTION):
         mixed = F.scaled_dot_product_attention(q, k, v)
     return mixed[0].transpose(0, 1).flatten(1)
 
 
-class _Reader:
-    """Cuts this rank's shares from the checkpoint. It does no arithmetic on `meta`."""
+class _TowerLoader:
+    """Cuts this rank's shards from the checkpoint.
+
+    It only slices and copies, since the memory planner runs it on `meta`, where arithmetic starts slowly.
+    """
 
     def __init__(self, load: Loader) -> None:
         self._load, self._ops, self._source = load, load.ops, load.source
         self._dtype = load.ops.dtype if load.ops.dtype.itemsize == 2 else torch.bfloat16
 
     def share(self, total: int, unit: int = 1) -> range:
-        units, load = ceil_div(total, unit), self._load
-        return range(*(min(total, units * r // load.ranks * unit) for r in (load.rank, load.rank + 1)))
+        """Unlike a share of the decoder, it may be empty: a small tower must not limit the ranks."""
+        units, rank, ranks = ceil_div(total, unit), self._load.rank, self._load.ranks
+        start, stop = units * rank // ranks * unit, units * (rank + 1) // ranks * unit
+        return range(min(start, total), min(stop, total))
 
     def keep(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        """A copy on the device, counted among the weights."""
         kept = self._ops.empty(tensor.shape, dtype or self._dtype).copy_(tensor)
         self._load.weight_bytes += kept.nbytes
         return kept
@@ -191,7 +209,7 @@ class _Reader:
         self._source.release()
         weight = self._source.matrix(module, rows, columns, bias=bias).columns()
         values = weight.codes if weight.scales is None else weight.dequantize()
-        if weight.perm is not None:  # -1 is padding
+        if weight.perm is not None:  # undo it; padding is -1, and so sorts first
             values = values[:, weight.perm.argsort()[-columns:]]
         check_range(values, self._dtype, module)
         return Linear(values, weight.bias)
@@ -213,6 +231,6 @@ class _Reader:
         weight = self._source.tensor(f"{name}.weight", width, 3, frames, side, side).flatten(1)
         return self.outputs(Linear(weight, self._source.tensor(f"{name}.bias", width)), ALL)
 
-    def norm(self, name: str, width: int) -> Norm:
+    def norm(self, name: str, width: int) -> LayerNorm:
         parts = (self._source.tensor(f"{name}.{part}", width) for part in ("weight", "bias"))
-        return Norm(*(self.keep(part, torch.float32) for part in parts))
+        return LayerNorm(*(self.keep(part, torch.float32) for part in parts))

@@ -1,4 +1,4 @@
-"""config.json through transformers, and the few cases in which its reading is not what the author meant."""
+"""Read config.json with transformers, and refuse the few configs that it would silently misread."""
 
 import dataclasses
 from typing import Any
@@ -10,7 +10,7 @@ from candelabra.pretrained.resolved import QUANTIZATION_FILES, Json
 
 CONFIG = "config.json"
 MOST_LAYERS = 4096
-# transformers acts on these in any architecture. Each has the one value that we serve.
+# transformers acts on these entries in every architecture. Each is given with the one value that we serve.
 GENERAL_ENTRIES = {
     "is_causal": True,
     "per_layer_config": None,
@@ -21,6 +21,7 @@ ROPE_ENTRIES = "rope_scaling", "rope_parameters"
 
 
 def load_config(copy: CleanCopy) -> Any:
+    """transformers' config object. A multimodal one holds the decoder's entries under `text_config`."""
     outer = copy.json[CONFIG]
     text = outer.get("text_config") or outer
     copy.require(isinstance(text, dict), CONFIG, "`text_config` should be a JSON object")
@@ -46,18 +47,20 @@ def load_config(copy: CleanCopy) -> Any:
         if getattr(resolved, "rope_parameters", None):
             resolved.standardize_rope_params()  # as a model does once more when it is built
             _check_rope(copy, outer, text, resolved.rope_parameters)
-        # In an architecture without this entry, transformers' cache would heed it and its masks would not.
-        plain = "layer_types" in entries_read(resolved) or set(text.get("layer_types") or ()) <= {
-            "full_attention"
-        }
-        copy.require(plain, CONFIG, f"the architecture `{kind}` has no `layer_types`")
+        # If the architecture has no such entry, transformers' cache would heed it and its masks would not.
+        all_full = set(text.get("layer_types") or ()) <= {"full_attention"}
+        copy.require(
+            all_full or "layer_types" in entries_read(resolved),
+            CONFIG,
+            f"the architecture `{kind}` has no `layer_types`",
+        )
     return config
 
 
 def entries_read(config: Any) -> Json:
-    """A config object also holds entries that its architecture never looks at. Those must have no effect.
+    """The entries that the architecture reads. A config object keeps others too, which must have no effect.
 
-    A class declares what its model reads, but for `head_dim`, which every model looks for.
+    They are the fields that its class declares, and `head_dim`, which every model looks for.
     """
     general = {field.name for field in dataclasses.fields(transformers.PreTrainedConfig)}
     declared = {field.name for field in dataclasses.fields(config)} - general
@@ -65,7 +68,7 @@ def entries_read(config: Any) -> Json:
 
 
 def quantization_config(copy: CleanCopy) -> Json:
-    """config.json is the most complete where it has one. Older tools wrote only a file of their own."""
+    """From config.json if it has one, since that is the most complete. Older tools wrote a separate file."""
     outer = copy.json[CONFIG]
     for level in outer, outer.get("text_config") or {}:
         for name in "quantization_config", "compression_config":
@@ -95,10 +98,13 @@ def _check_entries(copy: CleanCopy, level: Json) -> None:
 
 
 def _check_rope(copy: CleanCopy, outer: Json, text: Json, resolved: Json) -> None:
-    """People add YaRN by hand. In two places, transformers then drops entries without a word."""
+    """Refuse two ways of adding YaRN by hand after which transformers silently drops entries.
+
+    One puts the scaling outside `text_config`. The other puts `rope_scaling` beside `rope_parameters`.
+    """
     for name in ROPE_ENTRIES if text is not outer else ():
         stray = outer.get(name) or {}
-        # GPTQModel leaves a default one out there, with a theta of its own. Only a scaling is meant.
+        # GPTQModel writes an unscaled entry at the outer level, with another theta. That one is harmless.
         scales = stray.get("rope_type", stray.get("type", "default")) != "default"
         ignored = scales and _differences(stray, resolved)
         copy.require(not ignored, CONFIG, f"`{name}` has no effect outside `text_config`: move it there")
@@ -114,5 +120,6 @@ def _check_rope(copy: CleanCopy, outer: Json, text: Json, resolved: Json) -> Non
 
 
 def _differences(stated: Json, resolved: Json) -> set[str]:
+    """The stated rope entries that did not survive. `type` is the older name of `rope_type`."""
     named = {"rope_type" if name == "type" else name: value for name, value in stated.items()}
     return {name for name, value in named.items() if resolved.get(name) != value}

@@ -1,5 +1,6 @@
 import json
 import re
+from copy import deepcopy
 
 import pytest
 import torch
@@ -8,22 +9,24 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from candelabra.errors import CandelabraError
 from candelabra.models.config import read_config
-from candelabra.models.layers.rope import make_rope
+from candelabra.models.layers.rope import frequencies
 from candelabra.models.weights.source import check_format
 from testkit.small_models.reading import CONFIG, write_config
 from testkit.small_models.small import CONFIGS, PREPROCESSOR, VISION
 
 CONTEXT = 4096
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024}
+BY_LAYER_TYPE = {"full_attention": {"rope_type": "default", "rope_theta": 1e6}}
 LLAMA3 = YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 
 
-def assert_rope_is(rope, scaling):
+def assert_rope_is(config, scaling):
+    rope = config.layers[0].mixer.rope
     parameters = {"rope_theta": 5e5} | scaling
     theirs = LlamaRotaryEmbedding(
         LlamaConfig(**CONFIG | {"max_position_embeddings": CONTEXT}, rope_parameters=parameters)
     )
-    torch.testing.assert_close(rope.frequencies, theirs.inv_freq, rtol=1e-5, atol=0)
+    torch.testing.assert_close(frequencies(rope), theirs.inv_freq, rtol=1e-5, atol=0)
     assert rope.magnitude == pytest.approx(theirs.attention_scaling)
 
 
@@ -48,39 +51,47 @@ def test_rope_is_that_of_transformers_in_old_and_new_spellings(tmp_path, scaling
         {"rope_theta": 5e5, "rope_scaling": older},
     ):
         write_config(tmp_path, max_position_embeddings=CONTEXT, **spelling)
-        assert_rope_is(make_rope(read_config(tmp_path)), scaling)
+        assert_rope_is(read_config(tmp_path), scaling)
 
 
 @pytest.mark.parametrize(("scaling", "trained"), [({}, CONTEXT), (YARN | {"attention_factor": 1.5}, 1024)])
 def test_the_yarn_factor_stretches_the_trained_context(tmp_path, scaling, trained):
     write_config(tmp_path, max_position_embeddings=CONTEXT, rope_theta=5e5, rope_scaling=scaling)
-    rope = make_rope(read_config(tmp_path, 8.0))
-    assert rope.context == 8 * trained
-    assert_rope_is(rope, {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": trained})
+    config = read_config(tmp_path, 8.0)
+    assert config.context == 8 * trained
+    assert_rope_is(config, {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": trained})
 
 
 def test_yarn_added_by_hand_beside_newer_entries_is_on(tmp_path):
     added = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024}
     write_config(tmp_path, rope_theta=5e5, rope_parameters={"rope_type": "default"}, rope_scaling=added)
-    assert_rope_is(make_rope(read_config(tmp_path)), YARN)
+    assert_rope_is(read_config(tmp_path), YARN)
 
 
 def test_a_default_rope_outside_the_text_config_means_nothing(tmp_path):
     stray = {"model_type": "qwen3_5", "rope_parameters": {"rope_type": "default", "rope_theta": 1e4}}
     (tmp_path / "config.json").write_text(json.dumps(CONFIGS["qwen3_5"] | stray))
-    assert read_config(tmp_path).rope["rope_theta"] == 1e7
+    assert read_config(tmp_path).layers[-1].mixer.rope.theta == 1e7
+
+
+def test_an_mrope_section_that_the_kernels_do_not_follow_is_refused(tmp_path):
+    config = deepcopy(CONFIGS["qwen3_5"]) | {"model_type": "qwen3_5"}
+    config["text_config"]["rope_parameters"]["mrope_section"] = [16, 8, 8]
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(CandelabraError, match="entry 1 of `mrope_section` must be at least 11"):
+        read_config(tmp_path)
 
 
 def test_yarn_stretches_qwen3_from_the_length_that_it_was_trained_on(tmp_path):
     sizes = {"num_key_value_heads": 3, "head_dim": 64, "max_position_embeddings": 40960}
-    rope = make_rope(read_config(write_config(tmp_path, model_type="qwen3", rope_theta=5e5, **sizes), 4.0))
-    assert rope.context == 131072
-    assert_rope_is(rope, YARN | {"original_max_position_embeddings": 32768})
+    config = read_config(write_config(tmp_path, model_type="qwen3", rope_theta=5e5, **sizes), 4.0)
+    assert config.context == 131072
+    assert_rope_is(config, YARN | {"original_max_position_embeddings": 32768})
 
 
 def test_a_smaller_yarn_factor_shortens_a_stretched_context(tmp_path):
     write_config(tmp_path, max_position_embeddings=CONTEXT, rope_scaling=YARN)
-    assert make_rope(read_config(tmp_path, 2.0)).context == 2048
+    assert read_config(tmp_path, 2.0).context == 2048
 
 
 def test_the_yarn_factor_does_not_replace_another_scaling(tmp_path):
@@ -95,9 +106,9 @@ def test_yarn_stretches_the_real_qwen(real_configs):
     folder = real_configs / "Qwen3.6-27B-FP8"
     theirs = AutoConfig.from_pretrained(folder).text_config
     theirs.rope_parameters |= YARN | {"original_max_position_embeddings": 262144}
-    frequencies, magnitude = ROPE_INIT_FUNCTIONS["yarn"](theirs, "cpu")
-    rope = make_rope(read_config(folder, 4.0))
-    torch.testing.assert_close(rope.frequencies, frequencies, rtol=1e-5, atol=0)
+    wanted, magnitude = ROPE_INIT_FUNCTIONS["yarn"](theirs, "cpu")
+    rope = read_config(folder, 4.0).layers[-1].mixer.rope
+    torch.testing.assert_close(frequencies(rope), wanted, rtol=1e-5, atol=0)
     assert (rope.magnitude, rope.context) == (pytest.approx(magnitude), 1048576)
 
 
@@ -137,6 +148,11 @@ def test_a_separate_quantization_file_counts_only_where_the_config_is_silent(tmp
         ({"partial_rotary_factor": 0.5}, "no `partial_rotary_factor`"),
         ({"rope_parameters": {"rope_theta": 1e6}, "rope_scaling": YARN}, "`rope_theta` would be lost"),
         ({"model_type": "qwen3_5", "text_config": {"head_dim": 64}, "rope_scaling": YARN}, "move it there"),
+        ({"rope_parameters": BY_LAYER_TYPE}, "one `rope_parameters` for all layers"),
+        (
+            {"model_type": "qwen3", "num_key_value_heads": 3, "rope_parameters": BY_LAYER_TYPE},
+            "`rope_parameters`",
+        ),
         ({"model_type": "granite", "logits_scaling": 0}, "`logits_scaling` is 0"),
         ({"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, "rope scaling `dynamic`"),
         ({"rope_scaling": {"rope_type": "yarn", "factor": "4"}}, "`factor` is '4'"),
@@ -152,9 +168,7 @@ def test_a_separate_quantization_file_counts_only_where_the_config_is_silent(tmp
 )
 def test_a_config_that_cannot_be_served_says_why(tmp_path, changes, cause):
     with pytest.raises(CandelabraError, match=cause):
-        config = read_config(write_config(tmp_path, **changes))
-        make_rope(config)
-        check_format(config)
+        check_format(read_config(write_config(tmp_path, **changes)))
 
 
 ROUND = {"quant_method": "auto-round", "bits": 4, "group_size": 32}

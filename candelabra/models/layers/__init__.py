@@ -1,1 +1,1 @@
-"""The parts that families build their layers from."""
+"""One rank's shard of each part of a layer, loaded by the specs that a family gives."""

@@ -1,40 +1,66 @@
-"""One layer's weights: a mixer and a feed-forward block, each behind a norm."""
+"""One layer of a decoder. T counts a step's tokens, and H is the hidden size."""
+
+from typing import Protocol
 
 from torch import Tensor
 
-from candelabra.models.config import LayerConfig
-from candelabra.models.layers.feed_forward import load_mlp, load_moe
-from candelabra.models.layers.mixers import AttentionMixer, DeltaMixer
-from candelabra.models.layers.rope import Rope
+from candelabra.models.cache import Entry
+from candelabra.models.layers.attention import AttentionMixer
+from candelabra.models.layers.delta_net import DeltaNetMixer
+from candelabra.models.layers.mlp import load_mlp
+from candelabra.models.layers.moe import load_moe
+from candelabra.models.layers.residual import ResidualStream
+from candelabra.models.specs.layer import AttentionSpec, DeltaNetSpec, LayerSpec, MlpSpec, MoeSpec
 from candelabra.models.weights.loader import Loader
-from candelabra.ops.interface import AddNorm
-from candelabra.ops.operands import Mlp, Moe
+from candelabra.ops.operands import Batch, Matrix, Mlp, Moe
+
+
+class Mixer(Protocol):
+    """The block through which a token learns of those before it. It holds one rank's heads."""
+
+    inputs: Matrix  # the first projection
+    output: Matrix  # the last
+    cache: list[Entry]  # what it keeps between steps
+
+    def __call__(self, out: Tensor, x: Tensor, cache: list[Tensor], batch: Batch) -> None:
+        """out [T, H] = this rank's partial sum for x [T, H]. `cache` has a tensor for each entry above."""
 
 
 class Layer:
-    mixer: AttentionMixer | DeltaMixer
-    _block: Mlp | Moe
+    """One rank's shard of a layer: x += mixer(norm(x)), then x += feed_forward(norm(x))."""
 
-    def __init__(self, load: Loader, name: str, layer: LayerConfig, rope: Rope) -> None:
-        config = load.config
-        self._ops, self._eps = load.ops, config.eps
-        self.mixer_norm = load.norm(f"{name}.input_layernorm", config.hidden)
-        if layer.delta:
-            self.mixer = DeltaMixer(load, f"{name}.linear_attn", layer.delta)
-        else:
-            self.mixer = AttentionMixer(load, f"{name}.self_attn", rope, layer.window)
-        self._block_norm = load.norm(f"{name}.post_attention_layernorm", config.hidden)
-        if layer.moe and config.family.moe:
-            self._block = load_moe(load, name, layer.moe, config.family.moe)
-        else:
-            self._block = load_mlp(load, f"{name}.mlp", config.mlp_width)
+    def __init__(self, load: Loader, name: str, spec: LayerSpec) -> None:
+        self._ops, hidden = load.ops, load.config.hidden
+        self._mixer_norm = load.norm(f"{name}.{spec.mixer_norm}", hidden)
+        self.mixer = _load_mixer(load, name, spec.mixer)
+        self._feed_forward_norm = load.norm(f"{name}.{spec.feed_forward_norm}", hidden)
+        self._feed_forward = _load_feed_forward(load, name, spec.feed_forward)
         load.source.release()
 
-    def feed_forward(self, y: Tensor, x: Tensor, residual: Tensor, scale: float) -> None:
-        """The mixer's whole output y joins the residual, and y becomes a partial sum again. x is scratch."""
-        norm = AddNorm(residual, y, scale, self._block_norm, self._eps)
-        if isinstance(self._block, Moe):
-            self._ops.add_norm_moe(y, x, norm, self._block)
+    def forward(self, x: ResidualStream, cache: list[Tensor], batch: Batch) -> None:
+        x.add(self.mix(x, cache, batch))
+        x.add(self.feed_forward(x))
+
+    def mix(self, x: ResidualStream, cache: list[Tensor], batch: Batch) -> Tensor:  # -> [T, H]
+        """This rank's part of mixer(norm(x)). The step's tokens enter the cache."""
+        self.mixer(x.update, x.norm(self._mixer_norm), cache, batch)
+        return x.update
+
+    def feed_forward(self, x: ResidualStream) -> Tensor:  # -> [T, H]
+        """This rank's part of feed_forward(norm(x))."""
+        block, norm = self._feed_forward, self._feed_forward_norm
+        if isinstance(block, Moe):
+            self._ops.add_norm_moe(x.update, x.normed, x.fused_norm(norm), block)
         else:
-            self._ops.add_norm(x, *norm)
-            self._ops.mlp(y, x, self._block)
+            self._ops.mlp(x.update, x.norm(norm), block)
+        return x.update
+
+
+def _load_mixer(load: Loader, layer: str, spec: AttentionSpec | DeltaNetSpec) -> Mixer:
+    if isinstance(spec, AttentionSpec):
+        return AttentionMixer(load, layer, spec)
+    return DeltaNetMixer(load, layer, spec)
+
+
+def _load_feed_forward(load: Loader, layer: str, spec: MlpSpec | MoeSpec) -> Mlp | Moe:
+    return load_moe(load, layer, spec) if isinstance(spec, MoeSpec) else load_mlp(load, layer, spec)

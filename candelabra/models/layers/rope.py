@@ -1,61 +1,35 @@
-"""Rotary frequencies, with the scalings that stretch a model's context."""
+"""The frequencies at which rope rotates a head's values."""
 
 import math
-from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from candelabra.errors import CandelabraError
-from candelabra.models.config import ModelConfig
+from candelabra.models.specs.rope import RopeSpec
 
 
-@dataclass(frozen=True)
-class Rope:
-    frequencies: Tensor  # [turned dims / 2] fp32
-    magnitude: float
-    context: int
+def frequencies(rope: RopeSpec) -> Tensor:  # -> [dims / 2] fp32, in radians for each position
+    plain = 1 / rope.theta ** (torch.arange(0, rope.dims, 2).float() / rope.dims)
+    if rope.scaling == "default":
+        return plain
+    return torch.lerp(plain, plain / rope.factor, _slowness(rope, plain).clamp(0, 1))
 
 
-def make_rope(config: ModelConfig) -> Rope:
-    rope = config.rope
-    dims = int(config.head_dim * rope["partial_rotary_factor"])
-    if dims % 2 or not 0 < dims <= config.head_dim:
-        raise CandelabraError(
-            f"`partial_rotary_factor` would turn {dims} of a head's {config.head_dim} values"
-        )
-    plain = 1 / rope["rope_theta"] ** (torch.arange(0, dims, 2).float() / dims)
-    kind = rope["rope_type"]
-    trained = rope.get("original_max_position_embeddings") or config.context
-    factor = rope.get("factor") or config.context / trained
-    magnitude, context = 1.0, config.context
-
-    # Each scaling slows some share of each frequency by `factor`.
-    if kind == "default":
-        return Rope(plain, magnitude, context)
-    if kind == "linear":
-        slowed = torch.ones_like(plain)
-    elif kind == "llama3":
-        low, high = rope.get("low_freq_factor", 1), rope.get("high_freq_factor", 4)
-        slowed = (high - plain * trained / math.tau) / (high - low)
-    elif kind == "yarn":
-        first, last = (
-            dims / 2 * math.log(trained / (turns * math.tau), rope["rope_theta"])
-            for turns in (rope.get("beta_fast") or 32, rope.get("beta_slow") or 1)
-        )
-        if rope.get("truncate", True):
-            first, last = math.floor(first), math.ceil(last)
-        first, last = max(first, 0), min(last, dims - 1)
-        slowed = (torch.arange(dims // 2) - first) / max(last - first, 1e-3)
-        magnitude = rope.get("attention_factor") or _yarn_magnitude(rope, factor)
-        context = max(context, int(trained * factor))
-    else:
-        raise CandelabraError(f"the rope scaling `{kind}` is not one of linear, llama3 and yarn")
-    return Rope(torch.lerp(plain, plain / factor, slowed.clamp(0, 1)), magnitude, context)
+def _slowness(rope: RopeSpec, plain: Tensor) -> Tensor:  # [dims / 2] -> [dims / 2]
+    """1 or more for a frequency that the scaling divides by its factor, and 0 or less for one that stays."""
+    if rope.scaling == "linear":
+        return torch.ones_like(plain)
+    if rope.scaling == "llama3":  # blends by the number of turns
+        turns = plain * rope.trained_context / math.tau
+        return (rope.fast_turns - turns) / (rope.fast_turns - rope.slow_turns)
+    # YaRN blends by the frequency's index.
+    first, last = _index_of(rope, rope.fast_turns), _index_of(rope, rope.slow_turns)
+    if rope.truncate:
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, rope.dims - 1)
+    return (torch.arange(len(plain)) - first) / max(last - first, 1e-3)
 
 
-def _yarn_magnitude(rope: dict[str, Any], factor: float) -> float:
-    above, below = rope.get("mscale"), rope.get("mscale_all_dim")
-    growth = 0.1 * math.log(max(factor, 1))
-    return float((1 + above * growth) / (1 + below * growth)) if above and below else 1 + growth
+def _index_of(rope: RopeSpec, turns: float) -> float:
+    """Of the frequency that makes this many turns over the trained context."""
+    return rope.dims / 2 * math.log(rope.trained_context / (turns * math.tau), rope.theta)

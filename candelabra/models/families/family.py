@@ -1,0 +1,31 @@
+"""What a family's file gives to the rest of the server."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from candelabra.models.specs.entries import Entries
+from candelabra.models.specs.layer import LayerSpec
+
+
+@dataclass(frozen=True)
+class Multipliers:
+    """Constant factors, which most families do without."""
+
+    embedding: float = 1.0
+    residual: float = 1.0  # on a block's output, as it is added to the residual stream
+    logits: float = 1.0
+
+
+@dataclass(frozen=True)
+class Family:
+    """An architecture: how its config becomes layers, and what its config leaves unsaid."""
+
+    layer: Callable[[Entries, int], LayerSpec]  # the layer with this index
+    mtp_layer: Callable[[Entries], LayerSpec] | None = None  # if it has the head of `models/mtp.py`
+    multipliers: Callable[[Entries], Multipliers] | None = None
+    norm_offset: float = 0.0  # an RMS norm multiplies by this plus its weight
+    # By `max_position_embeddings`: the length that YaRN stretches from, where the two differ.
+    trained_contexts: dict[int, int] = field(default_factory=dict)
+    # It may have the tower of `models/vision.py`. Its decoder is then saved under `model.language_model`.
+    has_vision: bool = False
+    unused: tuple[str, ...] = ()  # prefixes of the tensors that generating text does not need

@@ -1,0 +1,71 @@
+"""One rank's heads of an attention layer."""
+
+import torch
+from torch import Tensor
+
+from candelabra.limits import PAGE
+from candelabra.models.cache import Entry
+from candelabra.models.layers.rope import frequencies
+from candelabra.models.specs.layer import AttentionSpec
+from candelabra.models.weights.loader import Loader
+from candelabra.models.weights.sharding import attention_heads, span
+from candelabra.models.weights.stored import Stored
+from candelabra.ops.operands import Attention, Batch
+
+
+class AttentionMixer:
+    """A `Mixer` that caches each token's keys and values in pages."""
+
+    def __init__(self, load: Loader, layer: str, spec: AttentionSpec) -> None:
+        name, dim, self._ops = f"{layer}.{spec.name}", spec.dim, load.ops
+        heads, kv_heads = attention_heads(spec.heads, spec.kv_heads, load.rank, load.ranks)
+        parts = _read_inputs(load, name, spec, heads, kv_heads)
+        self._projected_width = sum(part.weight.rows for part in parts)
+        self.inputs = load.pack(*(part.columns() for part in parts))
+        output = load.source.matrix(
+            f"{name}.o_proj", load.config.hidden, spec.heads * dim, bias=spec.output_bias
+        )
+        self.output = load.pack(load.inputs(output, span(heads, dim)))
+        self.heads = Attention(
+            heads=len(heads),
+            kv_heads=len(kv_heads),
+            dim=dim,
+            scale=spec.scale,
+            frequencies=self._ops.upload(frequencies(spec.rope) if spec.rope else torch.zeros(0)),
+            magnitude=spec.rope.magnitude if spec.rope else 1.0,
+            q_norm=load.norm(f"{name}.q_norm", dim) if spec.qk_norm else None,
+            k_norm=load.norm(f"{name}.k_norm", dim) if spec.qk_norm else None,
+            eps=load.config.eps,
+            gated=spec.gated,
+            window=spec.window,
+            k_scale=load.cache_scale(name, "k"),
+            v_scale=load.cache_scale(name, "v"),
+            first=spec.first_position,
+        )
+        self.cache = [Entry((2, len(kv_heads), PAGE * dim), self._ops.kv_dtype, paged=True)]
+
+    def __call__(self, out: Tensor, x: Tensor, cache: list[Tensor], batch: Batch) -> None:  # both [T, H]
+        [pages] = cache
+        projected = self._ops.buffer("projected", len(x), self._projected_width)
+        mixed = self._ops.buffer("mixed", len(x), self.heads.heads * self.heads.dim)
+        self._ops.linear(projected, x, self.inputs)
+        self._ops.attention(mixed, projected, self.heads, pages, batch)
+        self._ops.linear(out, mixed, self.output)
+
+
+def _read_inputs(load: Loader, name: str, spec: AttentionSpec, heads: range, kv_heads: range) -> list[Stored]:
+    """The rows for these heads, in the order that the op takes: queries, keys, values, and any gates."""
+
+    def read(matrix: str, all_heads: int, own_heads: range, rows_per_head: int) -> Stored:
+        shape = all_heads * rows_per_head, load.config.hidden
+        whole = load.source.matrix(f"{name}.{matrix}", *shape, bias=spec.qkv_bias)
+        return whole.rows(span(own_heads, rows_per_head))
+
+    q = read("q_proj", spec.heads, heads, 2 * spec.dim if spec.gated else spec.dim)
+    k = read("k_proj", spec.kv_heads, kv_heads, spec.dim)
+    v = read("v_proj", spec.kv_heads, kv_heads, spec.dim)
+    if not spec.gated:
+        return [q, k, v]
+    # In the checkpoint, each head's gate follows its query.
+    query_rows, gate_rows = torch.arange(q.weight.rows).view(len(heads), 2, spec.dim).unbind(1)
+    return [q.rows(query_rows.flatten()), k, v, q.rows(gate_rows.flatten())]

@@ -1,0 +1,56 @@
+"""One rank's heads of a Gated DeltaNet layer. A key head stays on one rank with its value heads."""
+
+import torch
+from torch import Tensor
+
+from candelabra.limits import MAX_DRAFTS
+from candelabra.models.cache import Entry
+from candelabra.models.specs.layer import CONV_TAPS, DeltaNetSpec
+from candelabra.models.weights.loader import Loader
+from candelabra.models.weights.sharding import span
+from candelabra.ops.operands import Batch, DeltaNet
+
+
+class DeltaNetMixer:
+    """A `Mixer` that keeps one state of fixed size for each sequence, in a slot."""
+
+    def __init__(self, load: Loader, layer: str, spec: DeltaNetSpec) -> None:
+        name, dim, self._ops = f"{layer}.{spec.name}", spec.dim, load.ops
+        source, hidden = load.source, load.config.hidden
+        keys = load.share(spec.key_heads, "DeltaNet key heads")
+        values = spec.value_heads_of(keys)
+
+        matrices = [source.matrix(f"{name}.{m}", rows, hidden) for m, rows in spec.input_matrices().items()]
+        parts = spec.shard_inputs(matrices, keys)
+        self._projected_width = sum(part.weight.rows for part in parts)
+        self.inputs = load.pack(*(part.columns() for part in parts))
+        output = source.matrix(f"{name}.out_proj", hidden, spec.value_heads * dim)
+        self.output = load.pack(load.inputs(output, span(values, dim)))
+
+        conv = source.tensor(f"{name}.conv1d.weight", spec.channels, 1, CONV_TAPS)
+        conv = torch.cat([conv[section, 0] for section in spec.channels_of(keys)])
+        self.heads = DeltaNet(
+            key_heads=len(keys),
+            value_heads=len(values),
+            dim=dim,
+            conv=self._ops.upload(conv.T),
+            decay=self._ops.upload(-source.tensor(f"{name}.A_log", spec.value_heads)[span(values)].exp()),
+            dt_bias=self._ops.upload(source.tensor(f"{name}.dt_bias", spec.value_heads)[span(values)]),
+            norm=self._ops.upload(source.tensor(f"{name}.norm.weight", dim)),  # never with `norm_offset`
+            eps=load.config.eps,
+        )
+        channels = len(conv)
+        self.cache = [
+            Entry(((CONV_TAPS - 1) * channels,), self._ops.dtype, paged=False),  # the convolution's window
+            Entry((len(values), dim * dim), torch.float32, paged=False),  # the state
+            # The q, k, v, b and a of drafts, until the next step knows which of them were accepted.
+            Entry((MAX_DRAFTS, channels + 2 * len(values)), self._ops.dtype, paged=False),
+        ]
+
+    def __call__(self, out: Tensor, x: Tensor, cache: list[Tensor], batch: Batch) -> None:  # both [T, H]
+        window, state, pending = cache
+        projected = self._ops.buffer("projected", len(x), self._projected_width)
+        mixed = self._ops.buffer("mixed", len(x), self.heads.value_heads * self.heads.dim)
+        self._ops.linear(projected, x, self.inputs)
+        self._ops.delta_net(mixed, projected, self.heads, window, state, batch, pending)
+        self._ops.linear(out, mixed, self.output)

@@ -1,0 +1,51 @@
+"""One rank's shard of an MLP: some hidden units, which are rows of gate and up, and columns of down."""
+
+from typing import NamedTuple
+
+from candelabra.models.specs.layer import MlpSpec
+from candelabra.models.weights.loader import Loader
+from candelabra.models.weights.sharding import span
+from candelabra.models.weights.stored import Index, Stored
+from candelabra.ops.operands import Mlp
+
+# Shards are cut at multiples of this, since one that splits a quantization group must repeat its scale.
+SHARD_UNIT = 64
+
+
+class StoredMlp(NamedTuple):
+    """The whole matrices of an MLP, or of a stack of experts, as they lie in the checkpoint."""
+
+    gate: Stored
+    up: Stored
+    down: Stored
+
+
+def load_mlp(load: Loader, layer: str, spec: MlpSpec) -> Mlp:
+    return pack_mlp(load, read_mlp(load, layer, spec))
+
+
+def read_mlp(load: Loader, layer: str, spec: MlpSpec, *stack: int) -> StoredMlp:
+    """For a stack of experts, `stack` is their number."""
+    name, hidden = f"{layer}.{spec.name}", load.config.hidden
+    return StoredMlp(
+        gate=load.source.matrix(f"{name}.gate_proj", *stack, spec.width, hidden, bias=spec.bias),
+        up=load.source.matrix(f"{name}.up_proj", *stack, spec.width, hidden, bias=spec.bias),
+        down=load.source.matrix(f"{name}.down_proj", *stack, hidden, spec.width, bias=spec.bias),
+    )
+
+
+def pack_mlp(load: Loader, mlp: StoredMlp) -> Mlp:
+    """Gate and up are packed, and their copies freed, before down is read."""
+    width, units = own_units(load, mlp)
+    gate_up = load.pack(mlp.gate.rows(units).columns(), mlp.up.rows(units).columns())
+    return Mlp(gate_up, load.pack(load.inputs(mlp.down, units)), width)
+
+
+def own_units(load: Loader, mlp: StoredMlp) -> tuple[int, Index]:
+    """How many hidden units this rank holds, and which.
+
+    With act-order, they are taken in the order of down's groups. That moves down's permutation into the rows
+    of gate and up, where it costs nothing at run time.
+    """
+    share = load.share(mlp.down.weight.columns, "MLP units", SHARD_UNIT)
+    return len(share), mlp.down.sorted_columns(span(share))

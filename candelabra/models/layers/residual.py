@@ -1,0 +1,44 @@
+"""The residual stream of one step. T counts the step's tokens, and H is the hidden size."""
+
+import torch
+from torch import Tensor
+
+from candelabra.comm.collectives import Collectives
+from candelabra.models.config import ModelConfig
+from candelabra.ops.interface import AddNorm, Ops
+
+
+class ResidualStream:
+    """The sum that each block reads through a norm, and adds its output to.
+
+    One kernel both adds and normalises. So `add` only notes the output, and the next norm adds it.
+    """
+
+    def __init__(self, ops: Ops, group: Collectives, config: ModelConfig, normed: Tensor) -> None:
+        """Every norm writes into `normed` [T, H]."""
+        self._ops, self._group = ops, group
+        self._scale, self._eps = config.multipliers.residual, config.eps
+        self.normed = normed
+        self.total = ops.buffer("residual", *normed.shape, dtype=torch.float32)
+        self.update = ops.buffer("update", *normed.shape)  # for blocks to write their output into
+        self._pending: Tensor | None = None
+
+    def add(self, partial_sum: Tensor) -> None:  # [T, H]
+        """Add a block's output, of which each rank has computed a part."""
+        self._group.all_reduce(partial_sum)
+        self.add_whole(partial_sum)
+
+    def add_whole(self, update: Tensor) -> None:  # [T, H]
+        """Add something that every rank has computed in full."""
+        self._pending = update
+
+    def norm(self, weight: Tensor) -> Tensor:  # [H] fp32 -> [T, H]
+        update, self._pending = self._pending, None
+        self._ops.add_norm(self.normed, self.total, update, self._scale, weight, self._eps)
+        return self.normed
+
+    def fused_norm(self, weight: Tensor) -> AddNorm:  # [H] fp32
+        """In place of `norm`, the operands for an op that does it on its way."""
+        update, self._pending = self._pending, None
+        assert update is not None
+        return AddNorm(self.total, update, self._scale, weight, self._eps)

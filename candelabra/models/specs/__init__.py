@@ -1,0 +1,1 @@
+"""What a config says of a model, as plain values: no weights are here, and no backend."""

@@ -1,0 +1,138 @@
+"""What one layer is, and what its tensors are called. A family makes these, and `layers/` loads them.
+
+Specs are frozen and hashable, so that the memory planner can measure equal layers once. Sizes are those of
+the whole model, not of a rank's shard. A `name` is that of a module within the layer.
+"""
+
+from dataclasses import dataclass
+
+from candelabra.models.specs.rope import RopeSpec
+from candelabra.models.weights.sharding import span
+from candelabra.models.weights.stored import Stored
+
+CONV_TAPS = 4  # of DeltaNet's causal convolution
+
+
+@dataclass(frozen=True)
+class AttentionSpec:
+    """Causal attention with grouped queries."""
+
+    heads: int
+    kv_heads: int
+    dim: int  # of a head
+    scale: float  # multiplies the scores
+    rope: RopeSpec | None  # None: queries and keys are not rotated
+    window: int = 0  # a query sees this many positions, its own included; 0 is all
+    first_position: int = 0  # later queries see no position before this
+    qkv_bias: bool = False
+    output_bias: bool = False
+    qk_norm: bool = False  # each head's query and key pass an RMS norm
+    gated: bool = False  # `q_proj` also gives a gate, whose sigmoid multiplies the heads' output
+    name: str = "self_attn"
+
+    def matrices(self) -> list[str]:
+        return [f"{self.name}.{part}_proj" for part in "qkvo"]
+
+
+@dataclass(frozen=True)
+class DeltaNetSpec:
+    """Gated DeltaNet: linear attention, with a state of fixed size in place of keys and values.
+
+    It projects a token to q, k, v, the output gate z, the write strength b and the decay a. A family that
+    stores those otherwise overrides `input_matrices` and `shard_inputs`.
+    """
+
+    key_heads: int
+    value_heads: int
+    dim: int  # of a key head and of a value head
+    name: str = "linear_attn"
+
+    @property
+    def values_per_key(self) -> int:
+        return self.value_heads // self.key_heads
+
+    @property
+    def channels(self) -> int:
+        """Of the convolution, which runs over q, k and v."""
+        return (2 * self.key_heads + self.value_heads) * self.dim
+
+    def value_heads_of(self, keys: range) -> range:
+        return range(keys.start * self.values_per_key, keys.stop * self.values_per_key)
+
+    def channels_of(self, keys: range) -> list[slice]:
+        """Where the q, k and v of these key heads lie among the channels."""
+        key_width, values = self.key_heads * self.dim, self.value_heads_of(keys)
+        return [span(keys, self.dim), span(keys, self.dim, key_width), span(values, self.dim, 2 * key_width)]
+
+    def input_matrices(self) -> dict[str, int]:
+        """The name of each, and its rows."""
+        return {
+            "in_proj_qkv": self.channels,
+            "in_proj_z": self.value_heads * self.dim,
+            "in_proj_b": self.value_heads,
+            "in_proj_a": self.value_heads,
+        }
+
+    def shard_inputs(self, matrices: list[Stored], keys: range) -> list[Stored]:
+        """The rows of the input matrices for these key heads: all their q, then k, v, z, b and a."""
+        qkv, z, b, a = matrices
+        values = self.value_heads_of(keys)
+        q, k, v = (qkv.rows(section) for section in self.channels_of(keys))
+        return [q, k, v, z.rows(span(values, self.dim)), b.rows(span(values)), a.rows(span(values))]
+
+    def matrices(self) -> list[str]:
+        return [f"{self.name}.{matrix}" for matrix in (*self.input_matrices(), "out_proj")]
+
+
+@dataclass(frozen=True)
+class MlpSpec:
+    """down(silu(gate x) * up x)."""
+
+    width: int
+    bias: bool = False
+    name: str = "mlp"
+
+    def matrices(self) -> list[str]:
+        return [f"{self.name}.{part}_proj" for part in ("gate", "up", "down")]
+
+
+@dataclass(frozen=True)
+class MoeSpec:
+    """A mixture of experts: a router sends each token to `top_k` of many MLPs."""
+
+    experts: int
+    top_k: int
+    width: int  # of an expert
+    shared_width: int = 0  # of an expert that every token passes, behind a gate; 0 if there is none
+    renormalize: bool = True  # the chosen experts' weights add up to 1
+    name: str = "mlp"
+    # These three are within `name`. Experts that are not saved as two stacks are `experts.0` and so on.
+    router: str = "gate"
+    stacked_gate_up: str = "experts.gate_up_proj"
+    stacked_down: str = "experts.down_proj"
+
+    @property
+    def shared_expert(self) -> MlpSpec | None:
+        return MlpSpec(self.shared_width, name=f"{self.name}.shared_expert") if self.shared_width else None
+
+    def expert(self, index: int | str) -> MlpSpec:
+        """`*` stands for all of them."""
+        return MlpSpec(self.width, name=f"{self.name}.experts.{index}")
+
+    def matrices(self) -> list[str]:
+        """The first expert stands for all."""
+        return self.expert(0).matrices() + (self.shared_expert.matrices() if self.shared_expert else [])
+
+
+@dataclass(frozen=True)
+class LayerSpec:
+    """A mixer and then a feed-forward block, each behind an RMS norm."""
+
+    mixer: AttentionSpec | DeltaNetSpec
+    feed_forward: MlpSpec | MoeSpec
+    mixer_norm: str = "input_layernorm"
+    feed_forward_norm: str = "post_attention_layernorm"
+
+    def matrices(self) -> list[str]:
+        """The names of the matrices that a checkpoint may quantize in one layer and not in the next."""
+        return self.mixer.matrices() + self.feed_forward.matrices()

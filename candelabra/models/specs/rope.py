@@ -1,0 +1,112 @@
+"""A config's rotary position embedding (rope), and the scalings that stretch its context."""
+
+import math
+from dataclasses import dataclass, replace
+
+from candelabra.models.specs.entries import Entries
+
+FLOAT32_LIMIT = 1e38
+POSITIVE_ENTRIES = (
+    *("partial_rotary_factor", "factor", "original_max_position_embeddings"),
+    *("beta_fast", "beta_slow", "attention_factor", "low_freq_factor", "high_freq_factor"),
+)
+
+
+@dataclass(frozen=True)
+class RopeSpec:
+    """A scaling divides the slow frequencies by `factor`, keeps the fast ones, and blends those between.
+
+    A frequency is slow or fast by how many full turns it makes over the trained context.
+    """
+
+    dims: int  # how many of a head's values are rotated
+    theta: float
+    context: int  # the most tokens that it serves
+    scaling: str = "default"  # which is none; or linear, llama3 or yarn
+    factor: float = 1.0
+    trained_context: float = 0.0
+    slow_turns: float = 0.0
+    fast_turns: float = 0.0
+    truncate: bool = True  # YaRN's blend begins and ends at whole dimensions
+    magnitude: float = 1.0  # multiplies the cosines and sines
+
+
+def read_rope(entries: Entries, head_dim: int, partial: bool = False) -> RopeSpec:
+    """`partial` says that the architecture heeds `partial_rotary_factor`."""
+    rope, context = _rope_parameters(entries), entries.size("max_position_embeddings")
+    share = rope.get("partial_rotary_factor", float, 1.0)
+    rope.require(partial or share == 1, "this architecture has no `partial_rotary_factor`")
+    dims = int(head_dim * share)
+    rope.require(
+        dims % 2 == 0 and 0 < dims <= head_dim,
+        f"`partial_rotary_factor` would turn {dims} of a head's {head_dim} values",
+    )
+    plain = RopeSpec(dims, rope.get("rope_theta", float), context)
+    return plain if rope.get("rope_type", str) == "default" else _scaled(plain, rope)
+
+
+def stretch_with_yarn(entries: Entries, factor: float, trained_contexts: dict[int, int]) -> Entries:
+    """The config as --yarn-scaling-factor changes it. The factor replaces one that YaRN has already."""
+    rope, context = _rope_parameters(entries), entries.size("max_position_embeddings")
+    scaling = rope.get("rope_type", str)
+    entries.require(
+        scaling in ("default", "yarn"),
+        f"the model has `{scaling}` rope scaling, which --yarn-scaling-factor cannot stretch",
+    )
+    trained = rope.get("original_max_position_embeddings", float, trained_contexts.get(context, context))
+    yarn = {
+        "rope_type": "yarn",
+        "factor": factor,
+        "original_max_position_embeddings": trained,
+        "attention_factor": None,
+    }
+    # The config's own context may be stretched already, and by more than this factor.
+    changes = {"rope_parameters": rope.values | yarn, "max_position_embeddings": int(trained)}
+    return replace(entries, values=entries.values | changes)
+
+
+def _rope_parameters(entries: Entries) -> Entries:
+    rope = entries.nested("rope_parameters")
+    rope.require(
+        not any(isinstance(value, dict) for value in rope.values.values()),
+        "this architecture has one `rope_parameters` for all layers, and none for each type of layer",
+    )
+    for name in POSITIVE_ENTRIES:
+        rope.positive(name, 1.0)
+    for name in "mscale", "mscale_all_dim":
+        rope.require(rope.get(name, float, 0.0) >= 0, f"`{name}` must not be negative")
+    rope.require(rope.positive("rope_theta", limit=FLOAT32_LIMIT) > 1, "`rope_theta` must be more than 1")
+    return rope
+
+
+def _scaled(plain: RopeSpec, rope: Entries) -> RopeSpec:
+    scaling = rope.get("rope_type", str)
+    rope.require(
+        scaling in ("linear", "llama3", "yarn"),
+        f"the rope scaling `{scaling}` is not one of linear, llama3 and yarn",
+    )
+    trained = rope.get("original_max_position_embeddings", float, plain.context)
+    factor = rope.get("factor", float, plain.context / trained)
+    scaled = replace(plain, scaling=scaling, factor=factor, trained_context=trained)
+    if scaling == "linear":
+        return scaled
+    if scaling == "llama3":
+        return replace(
+            scaled,
+            slow_turns=rope.get("low_freq_factor", float, 1.0),
+            fast_turns=rope.get("high_freq_factor", float, 4.0),
+        )
+    return replace(
+        scaled,
+        context=max(plain.context, int(trained * factor)),
+        slow_turns=rope.get("beta_slow", float, 1.0),
+        fast_turns=rope.get("beta_fast", float, 32.0),
+        truncate=bool(rope.values.get("truncate", True)),
+        magnitude=rope.get("attention_factor", float, _yarn_magnitude(rope, factor)),
+    )
+
+
+def _yarn_magnitude(rope: Entries, factor: float) -> float:
+    above, below = rope.get("mscale", float, 0.0), rope.get("mscale_all_dim", float, 0.0)
+    growth = 0.1 * math.log(max(factor, 1))
+    return (1 + above * growth) / (1 + below * growth) if above and below else 1 + growth
