@@ -24,8 +24,9 @@ from candelabra.comm.collectives import Alone
 from candelabra.errors import CandelabraError
 from candelabra.limits import MAX_LOGIT_BIAS, MAX_LOGPROBS, PAGE
 from candelabra.models.cache import Cache, entry_bytes
-from candelabra.models.config import LayerConfig, ModelConfig, read_config
+from candelabra.models.config import ModelConfig, read_config
 from candelabra.models.decoder import Decoder
+from candelabra.models.specs.layer import DeltaNetSpec, LayerSpec, MoeSpec
 from candelabra.models.weights.generated import Generated
 from candelabra.models.weights.loader import Loader
 from candelabra.models.weights.stored import Stored
@@ -57,7 +58,8 @@ class Tally(Generated):
         stored = super().matrix(module, *shape, bias=bias)
         size = stored.weight.nbytes
         if len(shape) == 3:  # a stack of experts
-            size = size // shape[0] * next(layer.moe.top_k for layer in self.config.layers if layer.moe)
+            blocks = (layer.feed_forward for layer in self.config.layers)
+            size = size // shape[0] * next(block.top_k for block in blocks if isinstance(block, MoeSpec))
         elif module.endswith("embed_tokens") and not self.config.tied:
             size //= shape[0]
         self.nbytes += size
@@ -87,7 +89,7 @@ class Launch(NamedTuple):
 
 @dataclass
 class Report:
-    layers: dict[LayerConfig, list[Launch]]  # one of each kind
+    layers: dict[LayerSpec, list[Launch]]  # one of each kind
     others: list[Launch]  # before and after the layers
     launches: list[Counts]  # of the whole step
     floor: dict[str, int]  # bytes, for a rank's even share
@@ -208,7 +210,10 @@ def describe(report: Report) -> None:
     Console(width=110).print(table)
     print('\n"MB read" counts a byte once in each launch.')
     print("Sectors (coalescing) and wavefronts (bank conflicts) are given over the fewest possible.\n")
-    places = {f"a layer with {'DeltaNet' if k.delta else 'attention'}": v for k, v in report.layers.items()}
+    places = {
+        f"a layer with {'DeltaNet' if isinstance(k.mixer, DeltaNetSpec) else 'attention'}": v
+        for k, v in report.layers.items()
+    }
     for place, launches in (places | {"the rest": report.others}).items():
         print(f"Blocks of the {len(launches)} launches in {place}:")
         for counts, blocks, working in launches:

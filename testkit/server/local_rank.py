@@ -8,6 +8,7 @@ from candelabra.daemon.step.grammar_mask import Guides
 from candelabra.daemon.step.runner import Runner
 from candelabra.models.config import read_config
 from candelabra.models.decoder import Decoder
+from candelabra.models.specs.layer import DeltaNetSpec
 from candelabra.models.weights.loader import Loader
 from candelabra.models.weights.source import Files
 from candelabra.pretrained.cache import read_resolved
@@ -26,7 +27,7 @@ class Local:
     def __init__(self, model, folder=None, *, drafts=0, lookups=0, price=0.0, caching=True, **limits):
         """Drafts cost `price`, whatever the clock says."""
         sizes = {"max_model_len": 256, "max_num_seqs": 4, "max_num_batched_tokens": 64, "pages": 64} | limits
-        hybrid = any(layer.delta for layer in model.config.layers)
+        hybrid = any(isinstance(layer.mixer, DeltaNetSpec) for layer in model.config.layers)
         sizes["image_tokens"] = sizes["max_model_len"] * bool(model.tower)
         capacity = Capacity(model.config.vocab, slots=(sizes["max_num_seqs"] + 4) * hybrid, **sizes)
         self.scheduler = Scheduler(capacity, caching, max(drafts, lookups))

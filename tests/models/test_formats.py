@@ -7,9 +7,8 @@ import torch
 import torch.nn.functional as F
 
 from candelabra.errors import CandelabraError
-from candelabra.models.config import MoeConfig
-from candelabra.models.families import MoeNames
-from candelabra.models.layers.feed_forward import load_moe
+from candelabra.models.layers.moe import load_moe
+from candelabra.models.specs.layer import MoeSpec
 from candelabra.ops.weight import GROUP_UNIT
 from testkit.small_models import writers
 from testkit.small_models.reading import HIDDEN, assert_equal, dense, loader, random_matrix, write_checkpoint
@@ -75,7 +74,7 @@ def check_experts(folder, block, tolerance=1e-5):
         total, out = torch.zeros_like(x), torch.empty_like(x)
         for rank in range(ranks):
             load = loader(folder, rank, ranks)
-            moe = load_moe(load, "l", MoeConfig(EXPERTS, EXPERTS, COLUMNS, 0, True), MoeNames())
+            moe = load_moe(load, "l", MoeSpec(EXPERTS, EXPERTS, COLUMNS))
             load.source.checkpoint.finish()
             load.ops.moe(out, x, moe)
             total += out

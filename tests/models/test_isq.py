@@ -56,7 +56,7 @@ def test_a_tied_head_is_quantized_and_its_embedding_is_not(tmp_path):
     model = load_model(
         loader(write_checkpoint(tmp_path, llama_tensors(), tie_word_embeddings=True), isq="int8")
     )
-    assert [matrix[0].kind for matrix in (model.embedding, model.head, model.layers[0].mixer.qkv)] == [
+    assert [matrix[0].kind for matrix in (model.embedding, model.head, model.layers[0].mixer.inputs)] == [
         "plain",
         "int8",
         "int8",

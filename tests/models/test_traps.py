@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from candelabra.models.layers.feed_forward import load_mlp
+from candelabra.models.layers.mlp import load_mlp
+from candelabra.models.specs.layer import MlpSpec
 from testkit.small_models import gptq_writer
 from testkit.small_models.reading import (
     HIDDEN,
@@ -66,10 +67,10 @@ def test_the_nvfp4_global_scale_multiplies_or_divides_by_its_name(tmp_path):
 @pytest.mark.parametrize("name", ["modelopt nvfp4", "compressed nvfp4", "modelopt fp8"])
 def test_gate_and_up_keep_their_own_global_scales(tmp_path, name):
     config, write = FORMATS[name]
-    gate, gate_meant = write("mlp.gate_proj", random_matrix(WIDTH, HIDDEN) * 2.14)
-    up, up_meant = write("mlp.up_proj", random_matrix(WIDTH, HIDDEN))
-    down, _ = write("mlp.down_proj", random_matrix(HIDDEN, WIDTH))
-    mlp = load_mlp(loader(write_checkpoint(tmp_path, gate | up | down, config)), "mlp", WIDTH)
+    gate, gate_meant = write("l.mlp.gate_proj", random_matrix(WIDTH, HIDDEN) * 2.14)
+    up, up_meant = write("l.mlp.up_proj", random_matrix(WIDTH, HIDDEN))
+    down, _ = write("l.mlp.down_proj", random_matrix(HIDDEN, WIDTH))
+    mlp = load_mlp(loader(write_checkpoint(tmp_path, gate | up | down, config)), "l", MlpSpec(WIDTH))
     assert_equal(torch.cat([part.dequantize() for part in mlp.gate_up]), torch.cat([gate_meant, up_meant]))
 
 

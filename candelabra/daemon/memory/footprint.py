@@ -17,17 +17,9 @@ from candelabra.daemon.step.runner import Runner
 from candelabra.models.config import ModelConfig
 from candelabra.models.decoder import Decoder
 from candelabra.models.layers.layer import Layer
-from candelabra.models.layers.rope import make_rope
 from candelabra.models.weights.generated import Generated
 from candelabra.models.weights.loader import Loader
 from candelabra.settings import Settings
-
-# The matrices by whose formats two layers may differ.
-MODULES = [
-    *(f"self_attn.{part}_proj" for part in "qkvo"),
-    *(f"linear_attn.{part}" for part in ("in_proj_qkv", "in_proj_z", "out_proj")),
-    *(f"mlp.{mlp}{part}_proj" for mlp in ("", "shared_expert.", "experts.0.") for part in ("gate", "down")),
-]
 
 
 @dataclass(frozen=True)
@@ -48,8 +40,7 @@ class Outline:
         self._prefix = "model.language_model" if source.has("model.language_model.embed_tokens") else "model"
         kinds: defaultdict[object, list[int]] = defaultdict(list)
         for index, layer in enumerate(config.layers):
-            absent = "self_attn" if layer.delta else "linear_attn", "mlp.gate" if layer.moe else "mlp.experts"
-            names = (f"{self._prefix}.layers.{index}.{m}" for m in MODULES if not m.startswith(absent))
+            names = (f"{self._prefix}.layers.{index}.{matrix}" for matrix in layer.matrices())
             kinds[layer, *map(source.scheme, names)].append(index)
         self._kinds = sorted(kinds.values(), key=max)  # the last layer stays last
         self.config = replace(config, layers=[config.layers[kind[0]] for kind in self._kinds])
@@ -69,7 +60,7 @@ class Outline:
             weights, entries = built - own, list(model.cache_entries)
             for index, kind in enumerate(self._kinds):
                 name = f"{self._prefix}.layers.{index}"
-                twin = Layer(load, name, self.config.layers[index], make_rope(self.config))
+                twin = Layer(load, name, self.config.layers[index])
                 weights += (len(kind) - 1) * (ledger.nbytes - built)
                 entries += (len(kind) - 1) * [twin.mixer.cache]
                 del twin

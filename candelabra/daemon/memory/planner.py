@@ -14,7 +14,6 @@ from candelabra.daemon.platforms.base import Platform
 from candelabra.errors import CandelabraError
 from candelabra.limits import USUAL_DRAFTS, USUAL_PIXELS
 from candelabra.models.config import ModelConfig
-from candelabra.models.layers.rope import make_rope
 from candelabra.models.vision import tower_name
 from candelabra.models.weights.generated import Generated
 from candelabra.settings import Settings
@@ -53,7 +52,7 @@ class Planner:
     def __init__(self, platform: Platform, config: ModelConfig, source: Generated) -> None:
         self.platform, self.config = platform, config
         self._outline = cache(partial(Outline, config, source))
-        self._has_head = config.family.hybrid and (source.has("mtp.fc") or source.has("mtp.norm"))
+        self._has_head = bool(config.mtp_layer) and (source.has("mtp.fc") or source.has("mtp.norm"))
         self._vision = config.vision if tower_name(source) else None
 
     def drafts(self, settings: Settings) -> int:
@@ -87,9 +86,7 @@ class Planner:
     def plan_with(self, settings: Settings, rank: int, halvings: int) -> Plan:
         platform, room = self.platform, self.platform.room(settings)
         defaults = platform.max_num_seqs >> halvings, platform.max_num_batched_tokens >> halvings
-        limits = cache_split.desired_limits(
-            settings, self.config.vocab, make_rope(self.config).context, *defaults
-        )
+        limits = cache_split.desired_limits(settings, self.config.vocab, self.config.context, *defaults)
         limits = replace(limits, image_tokens=min(self.image_tokens(settings), limits.max_model_len))
         outline = self._outline(self.drafts(settings), limits.image_tokens > 0)
         footprint = outline.measure(platform, settings, rank, limits)

@@ -60,7 +60,7 @@ class Generated:
     def has(self, module: str) -> bool:
         if module == "model.language_model.embed_tokens":  # exports of the text model alone drop that level
             names = str(self._config.quantization)
-            return self._config.family.hybrid and not re.search(r"\bmodel\.layers", names)
+            return self._config.family.has_vision and not re.search(r"\bmodel\.layers", names)
         if module.startswith("lm_head"):
             return not self._config.tied or self.scheme("lm_head").kind != "plain"
         return not module.endswith("_scale")  # so experts come stacked, and an fp8 cache is not scaled

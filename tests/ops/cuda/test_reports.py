@@ -50,7 +50,8 @@ def test_the_floor_is_the_checkpoints_bytes_for_one_token(real_configs, name, me
 
 def test_a_report_multiplies_each_kind_of_layer_and_names_its_misses(real_configs):
     config = read_config(real_configs / GPTQ_35B)
-    layers = [replace(layer, moe=replace(layer.moe, experts=8, width=128)) for layer in config.layers]
+    moe = replace(config.layers[0].feed_forward, experts=8, width=128)
+    layers = [replace(layer, feed_forward=moe) for layer in config.layers]
     report = decode_report.measure(replace(config, hidden=128, vocab=512, layers=layers), context=40)
     assert [len(launches) for launches in report.layers.values()] == [7, 7]
     assert report.total.launches == 7 * 40 + 7
