@@ -92,6 +92,8 @@ CONFIGS = {
         "tie_word_embeddings": True,
     },
     "qwen3_5_moe": {"text_config": QWEN3_5 | QWEN_EXPERTS, **SEEING},
+    # With YaRN, whose factor on the scores must spare the layer without rope.
+    "smollm3": COMMON | {"no_rope_layer_interval": 2, "rope_parameters": ROPE | {"rope_type": "yarn"}},
 }
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"

@@ -53,6 +53,18 @@ def test_each_architecture(tmp_path, kind):
         assert max(cold.errors(broken(model.oracle(), part, lambda w: w.roll(1, 0)))) > accuracy.BOUND, part
 
 
+@pytest.mark.slow
+def test_smollm3_rotates_only_the_layers_that_have_rope(tmp_path):
+    model = small.plain(tmp_path, "smollm3")
+    oracle = model.oracle()
+    with serve(model.folder, *CHUNKED) as server:
+        cold = check_cold_and_warm(server, oracle, "SmolLM3 on 1 rank")
+    for everywhere in True, False:
+        for layer in oracle.model.layers:
+            layer.self_attn.use_rope = everywhere
+        assert max(cold.errors(oracle)) > accuracy.BOUND
+
+
 def test_act_order_gptq_on_unequal_shards(tmp_path):
     config = {"quant_method": "gptq", "bits": 4, "group_size": 64, "desc_act": True, "sym": False}
     model = small.quantized(tmp_path, "qwen3_moe", "_proj|lm_head", config)

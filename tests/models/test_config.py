@@ -17,6 +17,7 @@ from testkit.small_models.small import CONFIGS, PREPROCESSOR, VISION
 CONTEXT = 4096
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024}
 BY_LAYER_TYPE = {"full_attention": {"rope_type": "default", "rope_theta": 1e6}}
+SMOLLM3 = {"model_type": "smollm3", "num_key_value_heads": 3, "layer_types": ["full_attention"]}
 LLAMA3 = YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 
 
@@ -153,6 +154,7 @@ def test_a_separate_quantization_file_counts_only_where_the_config_is_silent(tmp
             {"model_type": "qwen3", "num_key_value_heads": 3, "rope_parameters": BY_LAYER_TYPE},
             "`rope_parameters`",
         ),
+        (SMOLLM3 | {"no_rope_layers": []}, "`no_rope_layers` has no entry for layer 0"),
         ({"model_type": "granite", "logits_scaling": 0}, "`logits_scaling` is 0"),
         ({"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, "rope scaling `dynamic`"),
         ({"rope_scaling": {"rope_type": "yarn", "factor": "4"}}, "`factor` is '4'"),

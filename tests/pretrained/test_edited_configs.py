@@ -102,6 +102,21 @@ def test_an_edited_config_matches_transformers_or_is_refused_by_name(folder, see
     assert served >= len(seeds) / 4
 
 
+@pytest.mark.parametrize("pristine", ["smollm3"], indirect=True)
+@pytest.mark.parametrize(
+    "entries",
+    [
+        {"no_rope_layers": [0, 1, 1]},
+        {"no_rope_layers": None, "no_rope_layer_interval": 1},
+        {"layer_types": None, "use_sliding_window": True, "sliding_window": 8},  # in the layer without rope
+    ],
+    ids=str,
+)
+def test_the_layers_without_rope_are_those_of_transformers(folder, entries):
+    small.edit_config(folder, lambda config: config.update(entries))
+    assert error_against_transformers(folder) < BOUND
+
+
 def test_a_trained_head_is_used_though_the_config_says_tied(folder):
     def train_the_head(tensors):
         [embedding] = (tensor for name, tensor in tensors.items() if "embed_tokens" in name)

@@ -16,6 +16,7 @@ FAMILIES = {
     "ministral": "llama:LLAMA",  # what transformers makes of a Mistral with `layer_types`
     "granite": "granite:GRANITE",
     "granitemoe": "granite:GRANITE_MOE",
+    "smollm3": "smollm3:SMOLLM3",
 }
 
 
