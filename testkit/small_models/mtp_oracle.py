@@ -1,4 +1,4 @@
-"""Qwen3.5's multi-token prediction head in plain torch: the oracle for it, as transformers has none.
+"""Qwen's multi-token prediction head in plain torch: the oracle for it, as transformers has none.
 
 Row i of the head takes the main model's output at i, after the final norm, and token i + 1. It runs at
 position i and predicts token i + 2. A deeper draft takes the head's own output, at the next position.
@@ -18,13 +18,15 @@ class MtpOracle:
     def __init__(self, tensors, config):
         """`tensors` are unquantized and have a checkpoint's names; `config` is its `text_config`."""
         self.tensors, self.config = tensors, config
+        self._embedding = tensors[EMBEDDING if EMBEDDING in tensors else "model.embed_tokens.weight"]
 
     @classmethod
     def load(cls, folder):
         tensors = {}
         for file in folder.glob("*.safetensors"):
             tensors |= {name: tensor.float() for name, tensor in load_file(file).items()}
-        return cls(tensors, json.loads((folder / "config.json").read_text())["text_config"])
+        config = json.loads((folder / "config.json").read_text())
+        return cls(tensors, config.get("text_config", config))
 
     def step(self, tokens, hidden, positions, past=None, visible=None):
         """tokens [T], hidden [T, H], positions [T] -> output [T, H], and the `past` of the next step.
@@ -32,7 +34,7 @@ class MtpOracle:
         `visible` [T, rows in past + T] says which rows each row attends to: by default, those up to itself.
         With images, `tokens` are embeddings [T, H], and `positions` are [3, T].
         """
-        embedded = tokens if tokens.is_floating_point() else F.embedding(tokens, self.tensors[EMBEDDING])
+        embedded = tokens if tokens.is_floating_point() else F.embedding(tokens, self._embedding)
         embedded = self._norm("mtp.pre_fc_norm_embedding", embedded)
         x = self._linear("mtp.fc", torch.cat((embedded, self._norm("mtp.pre_fc_norm_hidden", hidden)), -1))
         mixed, past = self._attention(self._norm(f"{LAYER}.input_layernorm", x), positions, past, visible)
@@ -41,7 +43,7 @@ class MtpOracle:
         return self._norm("mtp.norm", x), past
 
     def logits(self, output):
-        return output @ self.tensors.get("lm_head.weight", self.tensors[EMBEDDING]).T
+        return output @ self.tensors.get("lm_head.weight", self._embedding).T
 
     def draft(self, tokens, hidden, depth):
         """tokens [T + 1], hidden [T, H] -> logits [depth, vocabulary] of the greedy drafts after `tokens`."""

@@ -59,6 +59,17 @@ QWEN_EXPERTS = {
     "moe_intermediate_size": 512,
     "shared_expert_intermediate_size": 512,
 }
+QWEN3_NEXT = QWEN3_5 | {
+    "num_attention_heads": 4,
+    "linear_num_key_heads": 3,  # two ranks hold unequal shards, and one of them several key heads
+    "linear_num_value_heads": 6,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25},
+    "num_experts": 8,
+    "num_experts_per_tok": 4,
+    "moe_intermediate_size": 128,
+    "shared_expert_intermediate_size": 128,
+    "mlp_only_layers": [1],
+}
 VISION = {"depth": 1, "hidden_size": 32, "intermediate_size": 48, "num_heads": 2, "out_hidden_size": 256}
 SEEING = {
     "vision_config": VISION,
@@ -92,6 +103,7 @@ CONFIGS = {
         "tie_word_embeddings": True,
     },
     "qwen3_5_moe": {"text_config": QWEN3_5 | QWEN_EXPERTS, **SEEING},
+    "qwen3_next": QWEN3_NEXT,
     # With YaRN, whose factor on the scores must spare the layer without rope.
     "smollm3": COMMON | {"no_rope_layer_interval": 2, "rope_parameters": ROPE | {"rope_type": "yarn"}},
 }
@@ -228,8 +240,9 @@ def official_gptq(root):
 
 
 def mtp_head(tensors):
-    layer, hidden = "model.language_model.layers.3.", QWEN3_5["hidden_size"]
-    head = {name.replace(layer, "mtp.layers.0."): t for name, t in tensors.items() if name.startswith(layer)}
+    """The tensors of an MTP head, whose layer is a copy of the model's last."""
+    last_layer, hidden = re.compile(r"model\.(language_model\.)?layers\.3\."), QWEN3_5["hidden_size"]
+    head = {last_layer.sub("mtp.layers.0.", name): t for name, t in tensors.items() if last_layer.match(name)}
     for norm in "norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden":
         head[f"mtp.{norm}.weight"] = torch.randn(hidden) * 0.3
     head["mtp.fc.weight"] = torch.randn(hidden, 2 * hidden) * (2 * hidden) ** -0.5

@@ -33,7 +33,7 @@ def head_errors(local, request, decoder, oracle):
         if len(seq.tokens) == len(request.prompt):
             continue
         tokens = torch.tensor(seq.tokens)
-        hidden = decoder.model.language_model(tokens[None, :-1]).last_hidden_state[0]
+        hidden = decoder.get_decoder()(tokens[None, :-1]).last_hidden_state[0]
         output, past = oracle.step(tokens[1:], hidden, torch.arange(len(hidden)))
         for index, draft in enumerate(local.runner.sampler.tables.last_tokens[1:DEPTH, seq.row]):
             output, past = oracle.step(draft[None], output[-1:], torch.tensor([len(hidden) + index]), past)
@@ -52,10 +52,10 @@ def test_the_trained_head_matches_plain_torch(trained_qwen):
         assert error < 0.003  # keys and values are cached in fp16
 
 
-@pytest.fixture
-def random_moe(tmp_path):
+@pytest.fixture(params=["qwen3_5_moe", "qwen3_next"])
+def random_moe(request, tmp_path):
     """In a random head every tensor matters, as does the position that must stay unseen."""
-    model = small.plain(tmp_path, "qwen3_5_moe")
+    model = small.plain(tmp_path, request.param)
     small.edit_tensors(tmp_path, lambda tensors: tensors.update(small.mtp_head(tensors)))
     return model
 

@@ -4,6 +4,7 @@ import copy
 import csv
 import json
 import re
+from functools import partial
 
 import pytest
 import torch
@@ -63,6 +64,22 @@ def test_smollm3_rotates_only_the_layers_that_have_rope(tmp_path):
         for layer in oracle.model.layers:
             layer.self_attn.use_rope = everywhere
         assert max(cold.errors(oracle)) > accuracy.BOUND
+
+
+@pytest.mark.slow
+def test_qwen3_next_reads_its_fused_projections_by_key_head(tmp_path):
+    model = small.plain(tmp_path, "qwen3_next")
+    small.edit_tensors(tmp_path, lambda tensors: tensors.update(small.mtp_head(tensors)))
+    with serve(model.folder, *CHUNKED, "--mtp", 2) as server:
+        cold = check_cold_and_warm(server, model.oracle(), "Qwen3-Next on 1 rank")
+
+    def not_interleaved(weight, part_rows):  # as if all heads' q came first, then all their k, and so on
+        parts = weight.split([3 * rows for rows in part_rows])
+        return torch.cat([part.unflatten(0, (3, -1)) for part in parts], 1).flatten(0, 1)
+
+    for matrix, part_rows in ("in_proj_qkvz", [128, 128, 256, 256]), ("in_proj_ba", [2, 2]):
+        wrong = broken(model.oracle(), matrix, partial(not_interleaved, part_rows=part_rows))
+        assert max(cold.errors(wrong)) > accuracy.BOUND, matrix
 
 
 def test_act_order_gptq_on_unequal_shards(tmp_path):
