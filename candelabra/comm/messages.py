@@ -103,6 +103,10 @@ class Advance(Struct, array_like=True):
     targets: list[int]
     drafts: int = 0  # the most to verify now, and to make for the next step; the pages have room for both
 
+    @property
+    def samples(self) -> bool:
+        return self.targets[-1:] == [SAMPLE]
+
 
 LAST_SAMPLED = -1
 SAMPLE = -1
@@ -117,7 +121,7 @@ class Step(Struct, tag=True):
     page_copies: list[tuple[int, int]]  # (from, to)
     slot_copies: list[tuple[int, int]]
     advances: list[Advance]
-    price: float = 1  # a draft is worth verifying if it is likelier than this to become a token
+    draft_threshold: float = 1  # a draft is worth verifying if it is likelier than this to become a token
     image_chunks: list[ImageChunk] = []  # in their order, before the advances
 
 

@@ -35,10 +35,12 @@ class Restart(NamedTuple):
 
 
 def show_requests(count: int) -> str:
-    return f"{count} request{'s' * (count != 1)}"
+    return "1 request" if count == 1 else f"{count} requests"
 
 
 class Engine:
+    """Joins the scheduler to the ranks: sends steps, hands out tokens, and restarts failed ranks."""
+
     _supervisor: Supervisor
     _scheduler: Scheduler
 
@@ -88,7 +90,7 @@ class Engine:
         finally:
             self.failure = self.failure or "the server is shutting down"
             reporting.cancel()
-            if unfinished := sum(not seq.done for seq in self._open):
+            if unfinished := sum(not seq.is_finished for seq in self._open):
                 log.warning("stopping with %s unfinished", show_requests(unfinished))
             for seq in self._open:
                 self._fail(seq, self.failure)
@@ -99,7 +101,8 @@ class Engine:
             yield Output(token=0, finish="error", error=self.failure)
             return
         seq = self._scheduler.add(request)
-        queue, timing = self._open[seq] = asyncio.Queue(), Timing()
+        self._open[seq] = asyncio.Queue(), Timing()
+        queue, timing = self._open[seq]
         loop = asyncio.get_running_loop()
         loop.call_soon(self._send_steps)  # not at once: requests that arrive together share their first step
         finish: str | None = None
@@ -134,7 +137,8 @@ class Engine:
 
     def _fail(self, seq: Sequence, error: str) -> None:
         self._scheduler.end(seq)
-        self._open[seq][0].put_nowait(Output(token=0, finish="error", error=error))
+        queue, _ = self._open[seq]
+        queue.put_nowait(Output(token=0, finish="error", error=error))
 
     def _on_ready(self, ranks: list[Ready]) -> None:
         self._weight_pin.check([rank.weights for rank in ranks if rank.weights])
@@ -148,9 +152,9 @@ class Engine:
         log.info("context %d tokens, %d sequences at a time", capacity.max_model_len, capacity.max_num_seqs)
         if self.capacity is None:
             settings = self._settings
-            predicted = USUAL_DRAFTS if settings.mtp_drafts is None else settings.mtp_drafts
+            mtp_drafts = USUAL_DRAFTS if settings.mtp_drafts is None else settings.mtp_drafts
             self._scheduler = Scheduler(
-                capacity, settings.prefix_cache, max(settings.lookup_drafts, predicted)
+                capacity, settings.prefix_cache, max(settings.lookup_drafts, mtp_drafts)
             )
         else:
             log.info("the ranks are back after %.1f s", time.time() - self._down_since)
@@ -171,7 +175,7 @@ class Engine:
                 metrics.token(seq, timing, now)
             elif NOT_FINITE in result.tokens:  # the remedy is the operator's, who does not see the reply
                 log.warning("a request failed: %s", output.error)
-            if queue.qsize() > MOST_UNREAD and not seq.done:
+            if queue.qsize() > MOST_UNREAD and not seq.is_finished:
                 self._fail(seq, f"the client has left {MOST_UNREAD} tokens unread")
         if drafted := sum(result.drafted):
             metrics.counts["spec_decode_num_drafts"] += len(result.drafted) - result.drafted.count(0)
@@ -183,22 +187,28 @@ class Engine:
         while self.ready.is_set() and not self.failure and (step := scheduler.schedule()):
             self._supervisor.send(step)
             metrics.histograms["iteration_tokens_total"].add(sum(len(a.tokens) for a in step.advances))
-            for seq in scheduler.running if step.admits else ():
-                self._note_start(seq)
+            if step.admits:
+                for seq in scheduler.running:
+                    self._note_start(seq)
         metrics.counts["num_preemptions"] = scheduler.preemptions
-        metrics.slots_held = scheduler.capacity.slots - scheduler.cache.spare_slots
+        metrics.slots_held = scheduler.cache.slots_held
         metrics.gauges.update(
             num_requests_running=len(scheduler.running),
             num_requests_waiting=len(scheduler.waiting),
-            kv_cache_usage_perc=1 - scheduler.cache.spare_pages / scheduler.capacity.pages,
+            kv_cache_usage_perc=scheduler.cache.usage,
         )
 
     def _note_start(self, seq: Sequence) -> None:
         _, timing = self._open[seq]
         if not timing.scheduled:
             timing.scheduled = time.monotonic()
-            why = f": {seq.miss}" if seq.miss else ""
-            log.debug("%d of a prompt's %d tokens were cached%s", seq.cached, len(seq.request.prompt), why)
+            why = f": {seq.miss_reason}" if seq.miss_reason else ""
+            log.debug(
+                "%d of a prompt's %d tokens were cached%s",
+                seq.num_cached_tokens,
+                len(seq.request.prompt),
+                why,
+            )
 
     async def _report(self) -> NoReturn:
         while True:

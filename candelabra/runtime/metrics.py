@@ -63,6 +63,8 @@ class Histogram:
 
 @dataclass(slots=True)
 class Timing:
+    """When a request arrived, had its first step, and got its first and its latest token. 0 is not yet."""
+
     arrived: float = field(default_factory=time.monotonic)
     scheduled: float = 0
     first: float = 0
@@ -70,6 +72,8 @@ class Timing:
 
 
 class Metrics(Collector):
+    """All that /metrics and the periodic log line report."""
+
     def __init__(self, model: str) -> None:
         self._labels = {"engine": "0", "model_name": model}
         self.gauges = dict.fromkeys(GAUGES, 0.0)
@@ -83,7 +87,9 @@ class Metrics(Collector):
         if not timing.first:
             timing.first, prompt = now, len(seq.request.prompt)
             self.counts.update(
-                prompt_tokens=prompt, prefix_cache_queries=prompt, prefix_cache_hits=seq.cached or 0
+                prompt_tokens=prompt,
+                prefix_cache_queries=prompt,
+                prefix_cache_hits=seq.num_cached_tokens or 0,
             )
             self.histograms["time_to_first_token_seconds"].add(now - timing.arrived)
         elif now > timing.last:
@@ -116,10 +122,8 @@ class Metrics(Collector):
         running, waiting, usage = self.gauges.values()
         if not (new or running or waiting):
             return None
-        computed, queries = (
-            new["prompt_tokens"] - new["prefix_cache_hits"],
-            self.counts["prefix_cache_queries"],
-        )
+        computed = new["prompt_tokens"] - new["prefix_cache_hits"]
+        queries = self.counts["prefix_cache_queries"]
         line = (
             f"prefill {computed / seconds:.0f} tokens/s, "
             f"decode {new['generation_tokens'] / seconds:.1f} tokens/s, "

@@ -30,22 +30,22 @@ class Local:
         sizes["image_tokens"] = sizes["max_model_len"] * bool(model.tower)
         capacity = Capacity(model.config.vocab, slots=(sizes["max_num_seqs"] + 4) * hybrid, **sizes)
         self.scheduler = Scheduler(capacity, caching, max(drafts, lookups))
-        self.scheduler.prices.quote = lambda sequences: price
+        self.scheduler.draft_cost.threshold = lambda sequences: price
         self.runner = Runner(
             model, capacity, folder and Guides(read_resolved(folder).tokenizer, capacity.vocab), lookups
         )
         self.runner.allocate_cache(capacity.pages, capacity.slots)
-        self.outputs, self._flights = defaultdict(list), deque()
+        self.outputs, self._pending = defaultdict(list), deque()
 
     def tick(self):
         while step := self.scheduler.schedule():
-            self._flights.append(self.runner.launch(step))
-        if self._flights:
-            for seq, output in self.scheduler.complete(self._flights.popleft().result):
+            self._pending.append(self.runner.launch(step))
+        if self._pending:
+            for seq, output in self.scheduler.complete(self._pending.popleft().result):
                 self.outputs[seq].append(output)
 
     def serve(self, *requests):
         seqs = [self.scheduler.add(request) for request in requests]
-        while self._flights or not all(seq.done for seq in seqs):
+        while self._pending or not all(seq.is_finished for seq in seqs):
             self.tick()
         return [self.outputs[seq] for seq in seqs]

@@ -4,7 +4,7 @@ import random
 
 from candelabra.comm.messages import StepResult
 from candelabra.daemon.speculation.ngram import Lookup, Odds
-from candelabra.runtime.scheduling.draft_cost import Prices
+from candelabra.runtime.scheduling.draft_cost import DraftCostModel
 
 
 def lookup_after(tokens, odds=None):
@@ -41,13 +41,13 @@ def test_matches_of_a_length_that_keeps_failing_stop_being_drafted():
 
 
 def simulate(acceptance, cost_of_a_draft):
-    """Tokens a second with drafts at the quoted price, over those without."""
-    prices, rng, tokens, seconds, depths = Prices(), random.Random(0), 0, 0.0, []
+    """Tokens a second with drafts above the threshold, over those without."""
+    costs, rng, tokens, seconds, depths = DraftCostModel(), random.Random(0), 0, 0.0, []
     for _ in range(3000):
-        depths.append(sum(acceptance**depth > prices.quote(1) for depth in range(1, 9)))
+        depths.append(sum(acceptance**depth > costs.threshold(1) for depth in range(1, 9)))
         accepted = next((i for i in range(depths[-1]) if rng.random() > acceptance), depths[-1])
         took = (1 + cost_of_a_draft * depths[-1]) * rng.uniform(0.95, 1.05)
-        prices.observe(StepResult(0, [], [], [depths[-1]], [accepted], seconds=took))
+        costs.observe(StepResult(0, [], [], [depths[-1]], [accepted], seconds=took))
         tokens, seconds = tokens + 1 + accepted, seconds + took
     return tokens / seconds
 
@@ -56,7 +56,7 @@ def best(acceptance, cost):
     return max(sum(acceptance**i for i in range(depth + 1)) / (1 + cost * depth) for depth in range(9))
 
 
-def test_the_price_finds_about_the_best_depth():
+def test_the_threshold_finds_about_the_best_depth():
     for acceptance, cost in (0.9, 0.05), (0.8, 0.2), (0.5, 0.1), (0.95, 0.5):
         assert simulate(acceptance, cost) > 0.93 * best(acceptance, cost)
 

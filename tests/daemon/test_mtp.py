@@ -28,7 +28,7 @@ def load(folder):
 def head_errors(local, request, decoder, oracle):
     """After each step, how far the head's last output is from the oracle's, which starts from nothing."""
     seq, errors = local.scheduler.add(request), []
-    while len(seq.tokens) < seq.limit - 3 * DEPTH:
+    while len(seq.tokens) < seq.max_length - 3 * DEPTH:
         local.scheduler.complete(local.runner.run(local.scheduler.schedule()))
         if len(seq.tokens) == len(request.prompt):
             continue
@@ -48,7 +48,7 @@ def test_the_trained_head_matches_plain_torch(trained_qwen):
     request = Request(prompt=prompt, sampling=Sampling(temperature=0), max_tokens=30)
     for cached in 0, len(prompt) - 1:
         seq, error = head_errors(local, request, trained_qwen.oracle(), MtpOracle.load(trained_qwen.folder))
-        assert seq.cached == cached and seq.accepted
+        assert seq.num_cached_tokens == cached and seq.accepted
         assert error < 0.003  # keys and values are cached in fp16
 
 

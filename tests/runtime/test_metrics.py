@@ -10,7 +10,7 @@ NAME = 'a "model"\\\n'
 def after_a_request():
     """It came at 10 s, began at 11 s with 20 of its 80 tokens cached, and got tokens at 13, 14 and 15 s."""
     metrics, seq = Metrics(NAME), Sequence(Request(prompt=[0] * 80), 100)
-    seq.cached, timing = 20, Timing(arrived=10, scheduled=11)
+    seq.num_cached_tokens, timing = 20, Timing(arrived=10, scheduled=11)
     for now in 13, 14, 15:
         seq.append(0, None)
         metrics.token(seq, timing, now)

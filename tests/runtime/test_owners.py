@@ -36,8 +36,8 @@ class Audited(World):
 
     def add(self, request):
         seq = self.scheduler.add(request)
-        if seq.leader:
-            assert seq.leader[0].request.owner == request.owner
+        if leader := self.scheduler._leaders._leaders.get(seq):
+            assert leader.seq.request.owner == request.owner
             self.shared["prefills"] += 1
         return seq
 
@@ -79,13 +79,14 @@ def test_no_hit_and_no_work_crosses_between_owners(slots):
         world.drain()
         for seq in seqs:
             own = [other for other in seqs if other is not seq and other.request.owner == seq.request.owner]
-            assert (seq.cached or 0) <= max(
+            assert (seq.num_cached_tokens or 0) <= max(
                 (common_length(contents(seq), contents(o)) for o in own), default=0
             )
             replied = [output.token for output in world.outputs[seq]]
             assert replied == reply_to(seq.request, CONTEXT)[: len(replied)]
         shared += world.shared + Counter(
-            hits=sum((seq.cached or 0) > 16 for seq in seqs), preemptions=world.scheduler.preemptions
+            hits=sum((seq.num_cached_tokens or 0) > 16 for seq in seqs),
+            preemptions=world.scheduler.preemptions,
         )
     assert all(shared[kind] >= 5 for kind in ("hits", "prefills", "images", "preemptions")), shared
 
@@ -99,7 +100,7 @@ def test_what_an_owner_sees_does_not_depend_on_what_another_sent(slots):
         world = World(roomy(slots, seqs=2))
         world.serve(*([*secret, turn, *text(40, turn)] for turn in range(2)), owner=b"alice")
         seqs = [world.serve([*start, turn, *text(40, turn)], owner=b"carol")[0] for turn in range(3)]
-        return [(seq.cached, seq.miss, seq.marks) for seq in seqs]
+        return [(seq.num_cached_tokens, seq.miss_reason, seq.marks) for seq in seqs]
 
     assert probe(start) == probe(start[:60] + text(40, 1)) == probe(text(100, 2))
     assert probe(start)[-1][0] == len(start)

@@ -99,7 +99,7 @@ def test_every_request_gets_its_reply_and_all_memory_comes_back(capacity, cachin
     for action in rng.choices(["add", "abort", "send", "receive", "fault"], [5, 1, 22, 22, 0.5], k=200):
         if action == "add":
             seqs.append(world.scheduler.add(random_request(rng, [[], *(seq.tokens for seq in seqs)])))
-        elif action == "abort" and seqs and not (seq := rng.choice(seqs)).done:
+        elif action == "abort" and seqs and not (seq := rng.choice(seqs)).is_finished:
             world.scheduler.end(seq)
             aborted.add(seq)
         elif action == "fault":
@@ -115,7 +115,7 @@ def test_every_request_gets_its_reply_and_all_memory_comes_back(capacity, cachin
         if seq.request.score_prompt and outputs:
             scores = [score.chosen for score in outputs[0].prompt_logprobs]
             assert scores == [digest(prompt[:end]) for end in range(2, len(prompt) + 1)]
-    cache = world.scheduler.cache
+    cache = world.scheduler.cache.prefixes
     assert sorted(cache.take_page().id for _ in range(cache.spare_pages)) == list(
         range(1, capacity.pages + 1)
     )
@@ -137,9 +137,9 @@ def test_an_endless_stream_of_short_requests_does_not_starve_a_long_one(capacity
         tick()
     ahead = [*world.scheduler.running, *world.scheduler.waiting]
     long = world.scheduler.add(Request(prompt=text(CONTEXT // 2, 0), max_tokens=CONTEXT))
-    for _ in range(sum(seq.limit for seq in [*ahead, long])):  # the oldest gains a token in every step
+    for _ in range(sum(seq.max_length for seq in [*ahead, long])):  # the oldest gains a token in every step
         tick()
-    assert long.done
+    assert long.is_finished
 
 
 @settings(max_examples=50)
@@ -148,9 +148,9 @@ def test_a_request_that_keeps_killing_ranks_fails_alone(capacity, culprit, posit
     world, guilty, faults = World(capacity, drafts=drafts), [], 0
     seqs = [world.scheduler.add(Request(prompt=text(20, seed), max_tokens=30)) for seed in range(6)]
     bad = seqs[culprit]
-    while not all(seq.done for seq in seqs):
+    while not all(seq.is_finished for seq in seqs):
         while step := world.send():
-            if bad.computed + bad.slack > position and bad.row in [advance.row for advance in step.advances]:
+            if bad.max_computed_tokens > position and bad.row in [advance.row for advance in step.advances]:
                 world.send()  # the fault surfaces only when the next step is on its way
                 guilty, faults = guilty + world.fault(), faults + 1
                 assert faults <= 3
@@ -183,7 +183,9 @@ def test_the_choices_of_one_request_compute_its_prompt_once(slots):
 
 def test_a_short_shared_prefix_is_found_from_the_third_request():
     world, shared = World(roomy(slots=8, seqs=2)), text(300, 0)
-    cached = [world.serve([*shared, seed % VOCAB, *text(30, seed)])[0].cached for seed in range(30)]
+    cached = [
+        world.serve([*shared, seed % VOCAB, *text(30, seed)])[0].num_cached_tokens for seed in range(30)
+    ]
     assert min(cached[2:]) >= 300
 
 
@@ -192,17 +194,17 @@ def test_side_requests_do_not_evict_a_conversation(drafts):
     world, history = World(roomy(slots=4, seqs=1), drafts=drafts), text(600, 0)
     for turn in range(20):
         [seq] = world.serve(history + text(40, turn), max_tokens=200, stop_tokens=frozenset([3]))
-        assert seq.cached == (len(history) if turn else 0)
+        assert seq.num_cached_tokens == (len(history) if turn else 0)
         history = seq.tokens
         world.serve([turn % VOCAB, *text(60, -turn - 1)], marks=(20,), stop_tokens=frozenset([3]))
 
 
 def test_a_miss_says_why():
     world, prompt = World(roomy(slots=8)), text(200, 0)
-    assert "at token 0" in world.serve(prompt)[0].miss
-    assert "100 tokens match" in world.serve([*prompt[:100], (prompt[100] + 1) % VOCAB, 0])[0].miss
-    assert "logprobs" in world.serve(prompt, score_prompt=True, sampling=Sampling(logprobs=0))[0].miss
-    assert world.serve(prompt)[0].miss == ""
+    assert "at token 0" in world.serve(prompt)[0].miss_reason
+    assert "100 tokens match" in world.serve([*prompt[:100], (prompt[100] + 1) % VOCAB, 0])[0].miss_reason
+    assert "logprobs" in world.serve(prompt, score_prompt=True, sampling=Sampling(logprobs=0))[0].miss_reason
+    assert world.serve(prompt)[0].miss_reason == ""
 
 
 def test_logits_that_are_not_finite_fail_one_request_and_are_not_cached():
@@ -213,13 +215,13 @@ def test_logits_that_are_not_finite_fail_one_request_and_are_not_cached():
     world.drain()
     assert [output.finish for output in world.outputs[bad]] == ["error"]
     assert [output.finish for output in world.outputs[good]] == [None, None, "length"]
-    assert world.serve(text(40, 0))[0].cached == 0
+    assert world.serve(text(40, 0))[0].num_cached_tokens == 0
 
 
 def overflow(world, prompt, **options):
     """Serve a prompt whose logits are not finite, and whose NaN reaches all that its last step writes."""
     seq = world.scheduler.add(Request(prompt=prompt, max_tokens=1, **options))
-    while not seq.unseen:
+    while not seq.pending_samples:
         world.receive()
         [advance] = world.send().advances
     for position in range(advance.start, len(prompt)):
@@ -238,15 +240,17 @@ def test_logits_that_are_not_finite_leave_other_conversations_cached(slots):
     for _ in range(2):  # clients retry
         overflow(world, bad, owner=b"a")
         world.drain()
-    assert [world.serve(prompt, owner=owner)[0].cached for prompt, owner in chats] == [len(bad) - 1] * 3
-    assert world.serve(bad[:-9], owner=b"a")[0].cached == len(system)
+    assert [world.serve(prompt, owner=owner)[0].num_cached_tokens for prompt, owner in chats] == [
+        len(bad) - 1
+    ] * 3
+    assert world.serve(bad[:-9], owner=b"a")[0].num_cached_tokens == len(system)
 
 
 def test_a_snapshot_that_may_hold_nan_is_not_resumed_once_its_tokens_are_cached_again():
     world, prompt = World(roomy(slots=8)), text(12, 0)
     overflow(world, prompt, marks=(6,))
     world.drain()
-    assert [world.serve(prompt)[0].cached for _ in range(2)] == [0, 0]
+    assert [world.serve(prompt)[0].num_cached_tokens for _ in range(2)] == [0, 0]
 
 
 @pytest.mark.parametrize("length", [10, 40, 3 * PAGE])
@@ -257,7 +261,7 @@ def test_nan_that_an_aborted_request_left_in_the_cache_fails_only_one_more(lengt
     heir = world.scheduler.add(Request(prompt=prompt, max_tokens=1))
     step = world.scheduler.schedule()  # not run, as the rank would object to what it reads
     world.scheduler.complete(StepResult(step.number, [NOT_FINITE], [None], [0], [0]))
-    assert heir.cached == length - 1 and world.serve(prompt)[0].cached == 0
+    assert heir.num_cached_tokens == length - 1 and world.serve(prompt)[0].num_cached_tokens == 0
 
 
 @given(

@@ -94,7 +94,7 @@ class Runner:
         if any(part.row.guide for part in parts):
             self._settle()
         answers = self.sampler.run(*self._picks(parts))
-        passes = self._drafter.draft(parts, step.price) if self._drafter else 0
+        passes = self._drafter.draft(parts, step.draft_threshold) if self._drafter else 0
         if self._settle():
             started = time.perf_counter()  # the device has only now come to this step
         for part in parts:
@@ -155,7 +155,7 @@ class Runner:
         if not self.ops.asynchronous or (self._unsettled and self._unsettled.drafted):
             return True
         rows = (self._rows.get(advance.row) for advance in step.advances if advance.drafts)
-        return any(row and (row.predicted or row.lookup.drafts(1, step.price)) for row in rows)
+        return any(row and (row.predicted or row.lookup.drafts(1, step.draft_threshold)) for row in rows)
 
     def _settle(self) -> bool:
         flight, self._unsettled = self._unsettled, None
@@ -190,7 +190,7 @@ class Runner:
             if advance.tokens == [LAST_SAMPLED]:  # accepted drafts have moved it on, unknown to the scheduler
                 part.start, part.tokens = row.position, [LAST_SAMPLED if row.last is None else row.last]
             if row.last is not None and advance.drafts:
-                part.drafts = row.drafts(min(advance.drafts, room), step.price)
+                part.drafts = row.drafts(min(advance.drafts, room), step.draft_threshold)
                 room -= len(part.drafts)
             row.predicted = 0
             parts.append(part)

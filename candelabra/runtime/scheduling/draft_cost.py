@@ -1,58 +1,65 @@
-"""What a draft costs, as measured on the ranks: how likely it must be accepted for it to pay."""
+"""What a draft costs, as measured on the ranks, and so how likely it must be accepted for it to pay."""
 
 from dataclasses import dataclass
 
 from candelabra.comm.messages import StepResult
 
-PLAIN_EVERY = 200  # steps between two measurements of a step without drafts
+PLAIN_EVERY = 200  # steps between two measurements of a plain step, which is one without drafts
 
 
 @dataclass
-class Costs:
-    """Of decode steps with one number of sequences. All are running means."""
+class DecodeTimes:
+    """Running means over the decode steps that have one number of sequences."""
 
-    plain: float = 0  # seconds for a step without drafts
-    per_draft: float = 0.25  # what a draft adds, as a share of a plain token's cost
-    speed_up: float = 1
-    since_plain: int = 0
+    cost_per_draft: float  # the time that a draft adds, as a share of a token's time in a plain step
+    plain_seconds: float = 0  # 0 until it is measured
+    speed_up: float = 1  # tokens a second, over those of plain steps
+    steps_since_plain: int = 0
 
-    def observe(self, sequences: int, result: StepResult) -> None:
-        drafted = sum(result.drafted)
+    def observe(self, result: StepResult) -> None:
+        sequences, drafted = len(result.accepted), sum(result.drafted)
         if not drafted:
-            # A step can be delayed by any amount, so a slow one is believed less than a quick one.
-            seconds = min(result.seconds, 1.2 * self.plain or result.seconds)
-            self.plain = (
-                seconds if seconds < 0.8 * self.plain or not self.plain else _mean(self.plain, seconds)
-            )
-            self.per_draft *= 0.999  # so that a price which stops all drafts is measured again
-            self.speed_up, self.since_plain = _mean(self.speed_up, 1), 0
-        elif self.plain:
-            cost = result.seconds / self.plain
-            self.per_draft = _mean(self.per_draft, min(max((cost - 1) * sequences / drafted, 0), 1.5))
-            self.speed_up = _mean(self.speed_up, (1 + sum(result.accepted) / sequences) / cost)
-            self.since_plain += 1
+            self._observe_plain(result.seconds)
+        elif self.plain_seconds:
+            slow_down = result.seconds / self.plain_seconds
+            cost = (slow_down - 1) * sequences / drafted
+            self.cost_per_draft = _running_mean(self.cost_per_draft, min(max(cost, 0), 1.5))
+            self.speed_up = _running_mean(self.speed_up, (1 + sum(result.accepted) / sequences) / slow_down)
+            self.steps_since_plain += 1
+
+    def _observe_plain(self, seconds: float) -> None:
+        # A step can be delayed by any amount, so a quick one is believed at once and a slow one only in part.
+        if not self.plain_seconds or seconds < 0.8 * self.plain_seconds:
+            self.plain_seconds = seconds
+        else:
+            self.plain_seconds = _running_mean(self.plain_seconds, min(seconds, 1.2 * self.plain_seconds))
+        self.cost_per_draft *= 0.999  # so that a cost which stops all drafts is measured again some time
+        self.speed_up = _running_mean(self.speed_up, 1)
+        self.steps_since_plain = 0
 
 
-class Prices:
+class DraftCostModel:
+    """Learns from the times of decode steps when speculation pays."""
+
     def __init__(self) -> None:
-        self._costs: dict[int, Costs] = {}
+        self._times: dict[int, DecodeTimes] = {}  # by the number of sequences
 
     def observe(self, result: StepResult) -> None:
         if result.seconds:
-            self._of(len(result.accepted)).observe(len(result.accepted), result)
+            self._times_of(len(result.accepted)).observe(result)
 
-    def quote(self, sequences: int) -> float:
+    def threshold(self, sequences: int) -> float:
         """A draft pays if its chance of becoming a token exceeds the tokens that its time would make."""
-        costs = self._of(sequences)
-        if not costs.plain or costs.since_plain >= PLAIN_EVERY:
-            return 1
-        return costs.per_draft * max(1, costs.speed_up)
+        times = self._times_of(sequences)
+        if not times.plain_seconds or times.steps_since_plain >= PLAIN_EVERY:
+            return 1  # no draft is that likely, so a plain step is measured
+        return times.cost_per_draft * max(1, times.speed_up)
 
-    def _of(self, sequences: int) -> Costs:
-        if sequences not in self._costs:  # the more sequences, the less arithmetic there is to spare
-            self._costs[sequences] = Costs(per_draft=min(0.9, 0.25 * sequences**0.5))
-        return self._costs[sequences]
+    def _times_of(self, sequences: int) -> DecodeTimes:
+        if sequences not in self._times:  # a first guess: the more sequences, the less arithmetic to spare
+            self._times[sequences] = DecodeTimes(cost_per_draft=min(0.9, 0.25 * sequences**0.5))
+        return self._times[sequences]
 
 
-def _mean(mean: float, value: float) -> float:
+def _running_mean(mean: float, value: float) -> float:
     return mean + (value - mean) / 8

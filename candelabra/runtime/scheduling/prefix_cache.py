@@ -42,21 +42,31 @@ class Page:
 
 @dataclass(slots=True)
 class Snapshot:
-    page: Page
-    tail: Tokens
-    head_start: float  # in the race against eviction
-    used: int
+    """A slot that holds the recurrent state after a prefix."""
+
+    page: Page  # the last full one of the prefix
+    tail: Tokens  # the rest of it
+    bonus: float  # added to `last_used` when one is chosen for eviction
+    last_used: int  # by a clock that counts the snapshots taken
 
 
 @dataclass(frozen=True)
 class Hit:
+    """What the cache has of a prompt."""
+
     length: int  # tokens that need not be computed
     pages: list[Page]  # that hold them; a last one that is only partly wanted must be copied
     slot: int | None  # with the recurrent state after them
-    shared: int  # tokens whose keys and values are there; above `length` where a snapshot is lacking
+    matched: int  # tokens that agree with a cached prompt; above `length` if it cannot resume there
 
 
 class PrefixCache:
+    """The pages as a tree of prefixes, with the snapshots of recurrent state that hang on it.
+
+    A page or a slot is free, held by running sequences, or idle: there to be found, until its memory is
+    needed. Free and idle ones are spare.
+    """
+
     def __init__(self, pages: int, slots: int) -> None:
         self._root = Page(0)
         self._free_pages = list(range(pages, 0, -1))
@@ -76,15 +86,15 @@ class PrefixCache:
 
     def find(self, tokens: Sequence[int], limit: int) -> Hit:
         """The longest prefix of tokens[:limit] to resume from."""
-        path, shared = [self._root], 0
-        while shared == (len(path) - 1) * PAGE:
-            child, common = path[-1].nearest_child(tuple(tokens[shared : min(limit, shared + PAGE)]))
+        path, matched = [self._root], 0
+        while matched == (len(path) - 1) * PAGE:
+            child, common = path[-1].nearest_child(tuple(tokens[matched : min(limit, matched + PAGE)]))
             if child is None or not common:
                 break
             path.append(child)
-            shared += common
-        length, slot = self._last_snapshot(path, tokens, shared) if self._slots else (shared, None)
-        return Hit(length, path[1 : 1 + ceil_div(length, PAGE)], slot, shared)
+            matched += common
+        length, slot = self._last_snapshot(path, tokens, matched) if self._slots else (matched, None)
+        return Hit(length, path[1 : 1 + ceil_div(length, PAGE)], slot, matched)
 
     def hold(self, pages: list[Page]) -> None:
         for page in pages:
@@ -107,8 +117,7 @@ class PrefixCache:
         evicted, _ = self._idle.popitem(last=False)
         _unlink(evicted)
         for slot in evicted.snapshots.values():
-            del self._snapshots[slot]
-            self._free_slots.append(slot)
+            self._drop_snapshot(slot)
         return Page(evicted.id, holders=1)
 
     def publish(self, pages: list[Page], index: int, tokens: Tokens) -> Page:
@@ -128,8 +137,8 @@ class PrefixCache:
     def take_slot(self) -> int:
         if self._free_slots:
             return self._free_slots.pop()
-        slot = min(self._snapshots, key=lambda s: self._snapshots[s].used + self._snapshots[s].head_start)
-        evicted = self._snapshots.pop(slot)
+        slot, evicted = min(self._snapshots.items(), key=lambda item: item[1].last_used + item[1].bonus)
+        del self._snapshots[slot]
         del evicted.page.snapshots[evicted.tail]
         return slot
 
@@ -137,25 +146,26 @@ class PrefixCache:
         self._free_slots.append(slot)
 
     def touch_snapshot(self, slot: int) -> None:
-        self._snapshots[slot].used = self._clock
+        self._snapshots[slot].last_used = self._clock
 
     def keep_snapshot(self, slot: int, pages: list[Page], tokens: Sequence[int], length: int) -> None:
         """Take over a slot that holds the state after tokens[:length], whose pages are published."""
         full = length // PAGE
-        page, tail = pages[full - 1] if full else self._root, tuple(tokens[full * PAGE : length])
+        page = pages[full - 1] if full else self._root
+        tail = tuple(tokens[full * PAGE : length])
         if tail in page.snapshots:
-            self._free_slots.append(page.snapshots[tail])
-            del self._snapshots[page.snapshots[tail]]
+            self._drop_snapshot(page.snapshots[tail])
         page.snapshots[tail] = slot
-        # Twice the length outlives one more turnover of all slots, so that side requests evict each other
-        # before they evict a long conversation.
+        # Longer prefixes are kept longer, because they cost more to compute again. So short side requests
+        # evict each other before they evict a long conversation.
         self._clock += 1
         self._snapshots[slot] = Snapshot(page, tail, self._slots * log2(length), self._clock)
 
     def mark_finite(self, page: Page | None) -> None:
         """Finite logits have been computed from this full page, and so from those before it."""
         while page and not page.finite:
-            page.finite, page = True, page.parent
+            page.finite = True
+            page = page.parent
 
     def forget(self, tokens: Sequence[int]) -> None:
         """These tokens gave logits that were not finite. What may hold their NaN will not be found again.
@@ -173,17 +183,19 @@ class PrefixCache:
         # A page that agrees only in part may have been copied from, so it is under suspicion too.
         for child in [child for child in page.children if child.tokens[:1] == rest[:1] and not child.finite]:
             _unlink(child)
-            child.parent = Page(0, children=[child])
+            child.parent = Page(0, children=[child])  # a root of its own, which no search starts from
         for tail in [tail for tail in page.snapshots if tail and tail == rest[: len(tail)]]:
-            slot = page.snapshots.pop(tail)
-            del self._snapshots[slot]
-            self._free_slots.append(slot)
+            self._drop_snapshot(page.snapshots.pop(tail))
+
+    def _drop_snapshot(self, slot: int) -> None:
+        del self._snapshots[slot]
+        self._free_slots.append(slot)
 
     @staticmethod
-    def _last_snapshot(path: list[Page], tokens: Sequence[int], shared: int) -> tuple[int, int | None]:
-        for depth in range(shared // PAGE, -1, -1):
+    def _last_snapshot(path: list[Page], tokens: Sequence[int], matched: int) -> tuple[int, int | None]:
+        for depth in range(matched // PAGE, -1, -1):
             start, snapshots = depth * PAGE, path[depth].snapshots
-            for end in range(min(shared, start + PAGE - 1), start - 1, -1) if snapshots else ():
+            for end in range(min(matched, start + PAGE - 1), start - 1, -1) if snapshots else ():
                 if (tail := tuple(tokens[start:end])) in snapshots:
                     return end, snapshots[tail]
         return 0, None
@@ -197,9 +209,12 @@ def _unlink(page: Page) -> None:
 
 
 def common_length(a: Sequence[int], b: Sequence[int]) -> int:
-    """Of two lists or two tuples. Slices are compared at the speed of C."""
+    """How far two lists, or two tuples, agree. It bisects, as slices are compared at the speed of C."""
     low, high = 0, min(len(a), len(b))
     while low < high:
         middle = min(low + 1024, (low + high + 1) // 2)
-        low, high = (middle, high) if a[low:middle] == b[low:middle] else (low, middle - 1)
+        if a[low:middle] == b[low:middle]:
+            low = middle
+        else:
+            high = middle - 1
     return low

@@ -1,285 +1,240 @@
-"""Decide each step. Plain data in, plain data out: no sockets, clocks or tensors.
-
-The oldest sequence is served first and preempted last, and one always fits alone, so none can starve.
-"""
+"""Decide each step. Plain data in, plain data out: no sockets, clocks or tensors."""
 
 from collections import deque
-from itertools import islice
 from typing import NamedTuple
 
-from candelabra.arithmetic import ceil_div
-from candelabra.comm.messages import NOT_FINITE, SAMPLE, Advance, Capacity, Step, StepResult
-from candelabra.limits import NULL, PAGE
+from candelabra.comm.messages import NOT_FINITE, Advance, Capacity, Logprobs, Step, StepResult
+from candelabra.limits import NULL
 from candelabra.runtime.request import Output, Request
-from candelabra.runtime.scheduling.draft_cost import Prices
+from candelabra.runtime.scheduling.blame import Blame
+from candelabra.runtime.scheduling.cache_manager import CacheManager
+from candelabra.runtime.scheduling.draft_cost import DraftCostModel
 from candelabra.runtime.scheduling.image_turns import ImageTurns
-from candelabra.runtime.scheduling.prefix_cache import Hit, Page, PrefixCache, common_length
-from candelabra.runtime.scheduling.sequence import Sequence
+from candelabra.runtime.scheduling.leaders import Leaders
+from candelabra.runtime.scheduling.prefix_cache import Page
+from candelabra.runtime.scheduling.sequence import Sequence, SequenceStatus
 
-DEPTH = 2  # steps in flight: the next is queued while one runs
-NEIGHBOURS = 8  # earlier prompts that a new one is compared with
+MAX_STEPS_IN_FLIGHT = 2  # the next step is queued while one runs
 
 
-class Sent(NamedTuple):
-    """A sequence's share of a step that is in flight."""
+class Scheduled(NamedTuple):
+    """What is remembered of an advance until its result comes back."""
 
     seq: Sequence
     advance: Advance
-    last_page: Page | None  # the last full one that the step reads and that others can find
+    last_shared_page: Page | None  # finite logits will show that no NaN lies in it, or before it
 
 
 class Scheduler:
+    """Keeps the waiting and the running sequences, and says by how many tokens each step advances them.
+
+    Prefill chunks and decodes differ only in that number, and share a step. The oldest sequence is served
+    first and preempted last, and one always fits alone, so none can starve.
+    """
+
     def __init__(self, capacity: Capacity, prefix_cache: bool = True, drafts: int = 0) -> None:
+        """`drafts` is the most that a sequence may have verified in one step."""
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first
         self.preemptions = 0
-        self.prices = Prices()
-        self._caching, self._drafts = prefix_cache, drafts
-        self._in_flight: deque[list[Sent]] = deque()
+        self.draft_cost = DraftCostModel()
+        self._caching, self._max_drafts = prefix_cache, drafts
+        self._in_flight: deque[list[Scheduled]] = deque()  # for each step, oldest first
+        self._blame, self._leaders = Blame(), Leaders()
         self.resize(capacity)
-
-    def rewind(self) -> list[Sequence]:
-        """The ranks have failed: all sequences wait for `resize`. Returns those found to be the cause.
-
-        A GPU's faults surface late, so every unfinished step is under suspicion.
-        """
-        suspects = {sent.seq for work in self._in_flight for sent in work}
-        for seq in suspects:
-            seq.accuse(alone=len(suspects) == 1)
-        self.waiting.extendleft(reversed(self.running))
-        self.running.clear()
-        self._in_flight.clear()
-        for seq in self.waiting:
-            seq.rewind()
-        return [seq for seq in suspects if seq.convictions > 1 and not seq.done]
-
-    def resize(self, capacity: Capacity) -> list[Sequence]:
-        """Begin on new ranks. Returns the waiting sequences that are too long for them."""
-        self.capacity = capacity
-        self.cache = PrefixCache(capacity.pages, capacity.slots)
-        self._rows = list(range(capacity.max_num_seqs, 0, -1))
-        self._next, self._image_turns = Step(1, [], [], [], []), ImageTurns()
-        for seq in self.waiting:
-            seq.limit = min(seq.limit, capacity.max_model_len)
-        return [seq for seq in self.waiting if len(seq.tokens) >= seq.limit]
 
     def add(self, request: Request) -> Sequence:
         seq = Sequence(request, self.capacity.max_model_len)
-        if self._caching:
-            self._find_leader(seq)
+        leader = self._leaders.choose(seq, self.waiting, self.running) if self._caching else None
+        if leader and self.cache.uses_marks:
+            leader.seq.suggest_mark(leader.num_shared_tokens)
         self.waiting.append(seq)
         return seq
 
-    def end(self, seq: Sequence, resumable: bool = False) -> None:
-        """Finish or abort. What is still in flight for the sequence will be dropped."""
-        if seq.done:
-            return
-        seq.done = True
-        if seq.row == NULL:
-            self.waiting.remove(seq)
-        else:
-            self._stop(seq, resumable)
-
     def schedule(self) -> Step | None:
         """The next step, or None if nothing can be done before a result comes back."""
-        if len(self._in_flight) == DEPTH:
+        if len(self._in_flight) == MAX_STEPS_IN_FLIGHT:
             return None
-        work = self._try_suspect()
-        if work is None:
-            work = self._share_step()
-        if not work:
+        advances = self._schedule_suspect()
+        if advances is None:
+            advances = self._schedule_all()
+        if not advances:
             return None
-        work.sort(key=lambda item: len(item[1].tokens))
-        step, self._next = self._next, Step(self._next.number + 1, [], [], [], [])
-        step.advances = [advance for _, advance in work]
-        step.price = self.prices.quote(len(work))
-        for seq, _ in work:
-            if seq.replying and seq.computed - seq.published <= PAGE:
-                continue  # a reply is published a page at a time, and the rest when it stops
-            self._publish(seq)
-            if seq.computed in seq.marks and self.cache.spare_slots:
-                slot = self.cache.take_slot()
-                self._next.slot_copies.append((seq.slot, slot))
-                self.cache.keep_snapshot(slot, seq.pages, seq.tokens, seq.computed)
-        self._in_flight.append([Sent(seq, advance, seq.last_shared_page) for seq, advance in work])
+
+        step, self._step = self._step, _empty_step(self._step.number + 1)
+        advances.sort(key=lambda pair: len(pair[1].tokens))  # the kernels want single tokens first
+        step.advances = [advance for _, advance in advances]
+        step.draft_threshold = self.draft_cost.threshold(len(advances))
+        for seq, _ in advances:
+            self.cache.after_advance(seq, next_step=self._step)
+        self._in_flight.append([Scheduled(seq, advance, seq.last_shared_page) for seq, advance in advances])
         return step
 
     def complete(self, result: StepResult) -> list[tuple[Sequence, Output]]:
         """Take in the result of the oldest step in flight."""
-        self.prices.observe(result)
-        outputs, end = [], 0
-        work = zip(self._in_flight.popleft(), result.drafted, result.accepted, strict=True)
-        for (seq, advance, last_page), drafted, accepted in work:
+        self.draft_cost.observe(result)
+        outputs: list[tuple[Sequence, Output]] = []
+        end = 0
+        counts = zip(self._in_flight.popleft(), result.drafted, result.accepted, strict=True)
+        for (seq, advance, last_shared_page), drafted, accepted in counts:
             start, end = end, end + len(advance.targets) + accepted
-            if seq.done:
+            if seq.is_finished:
                 continue
-            tokens, error = result.tokens[start:end], result.errors.get(advance.row)
-            if NOT_FINITE in tokens:
-                error = error or "the model's logits are not finite"
-            if error:
-                self.end(seq)
-                if NOT_FINITE in tokens:
-                    self.cache.forget(seq.tokens)
-                outputs.append((seq, Output(token=0, finish="error", error=error)))
+            tokens, logprobs = result.tokens[start:end], result.logprobs[start:end]
+            error = result.errors.get(advance.row)
+            if error or NOT_FINITE in tokens:
+                outputs.append((seq, self._fail(seq, error, is_finite=NOT_FINITE not in tokens)))
                 continue
             if tokens:
-                self.cache.mark_finite(last_page)
-            sampled = start + len(advance.targets)
-            if advance.targets[-1:] == [SAMPLE]:
-                seq.settle(advance.drafts, drafted, accepted)
-                sampled -= 1
-            seq.prompt_logprobs += filter(None, result.logprobs[start:sampled])
-            for index in range(sampled, end):
-                output = seq.append(result.tokens[index], result.logprobs[index])
-                outputs.append((seq, output))
-                if output.finish:
-                    self.end(seq, resumable=output.finish == "stop")
-                    break
+                self.cache.prefixes.mark_finite(last_shared_page)
+            if advance.samples:
+                seq.finish_sample(drafted, accepted)
+            if scored := len(advance.targets) - advance.samples:
+                seq.prompt_logprobs += filter(None, logprobs[:scored])
+            outputs += self._append(seq, tokens[scored:], logprobs[scored:])
         return outputs
 
-    def _share_step(self) -> list[tuple[Sequence, Advance]]:
-        work = []
-        self._image_turns.begin_step()
-        budget, index = self.capacity.max_num_batched_tokens, 0
-        while index < len(self.running) or (
-            budget and self.waiting and not self.waiting[0].suspect and self._admit()
-        ):
-            seq, index = self.running[index], index + 1
-            later = len(self.running) - index  # a token is kept for each of them
-            count = min(seq.wanted(), budget - later)
-            if advance := self._advance(
-                seq, self._image_turns.allow(seq, count) if seq.request.images else count
-            ):
-                work.append((seq, advance))
-                budget -= len(advance.tokens)
-        return work
+    def end(self, seq: Sequence, resumable: bool = False) -> None:
+        """Finish or abort. What is still in flight for the sequence will be dropped."""
+        if seq.status is SequenceStatus.WAITING:
+            self.waiting.remove(seq)
+        elif seq.status is SequenceStatus.RUNNING:
+            self._stop_running(seq, resumable)
+        seq.status = SequenceStatus.FINISHED
+        self._blame.forget(seq)
+        self._leaders.forget(seq)
 
-    def _try_suspect(self) -> list[tuple[Sequence, Advance]] | None:
-        """A suspect has the ranks to itself until it is past the place of the fault. None if none can run."""
-        if not (self.running and self.running[-1].suspect):
-            if not (self.waiting and self.waiting[0].suspect):
+    def rewind(self) -> list[Sequence]:
+        """The ranks have failed: all sequences wait for `resize`. Returns those found to be the cause."""
+        guilty = self._blame.accuse({each.seq for step in self._in_flight for each in step})
+        self._in_flight.clear()
+        self.waiting.extendleft(reversed(self.running))
+        self.running.clear()
+        for seq in self.waiting:
+            seq.rewind()
+            self._leaders.forget(seq)
+        return guilty
+
+    def resize(self, capacity: Capacity) -> list[Sequence]:
+        """Begin on new ranks. Returns the waiting sequences that are too long for them."""
+        self.capacity = capacity
+        self.cache = CacheManager(capacity, self._caching)
+        self._image_turns = ImageTurns()
+        self._free_rows = list(range(capacity.max_num_seqs, 0, -1))
+        self._step = _empty_step(1)  # the next to be sent: it gathers admissions and copies until then
+        for seq in self.waiting:
+            seq.max_length = min(seq.max_length, capacity.max_model_len)
+        return [seq for seq in self.waiting if len(seq.tokens) >= seq.max_length]
+
+    def _schedule_all(self) -> list[tuple[Sequence, Advance]]:
+        """Advance the running sequences from the oldest on, then admit more while the step has room."""
+        advances = []
+        budget = self.capacity.max_num_batched_tokens
+        self._image_turns.begin_step()
+        index = 0  # no `for`, as admission and preemption change the end of the list
+        while index < len(self.running) or (budget and self._may_join() and self._admit()):
+            seq = self.running[index]
+            index += 1
+            share = self._share_of_step(budget, num_later=len(self.running) - index)
+            count = self._image_turns.allow(seq, min(seq.num_wanted_tokens(), share))
+            if advance := self._advance(seq, count):
+                advances.append((seq, advance))
+                budget -= count
+        return advances
+
+    def _share_of_step(self, budget: int, num_later: int) -> int:
+        """The prefill policy: how much of what is left of the step a sequence may take.
+
+        First come, first served. One token is reserved for each later sequence, so that it can decode.
+        """
+        return budget - num_later
+
+    def _may_join(self) -> bool:
+        return bool(self.waiting) and not self._blame.is_suspect(self.waiting[0])
+
+    def _schedule_suspect(self) -> list[tuple[Sequence, Advance]] | None:
+        """A suspect has its steps to itself. Returns [] while it waits for them, and None if none can run."""
+        if not (self.running and self._blame.is_suspect(self.running[-1])):
+            if not self.waiting or self._may_join():
                 return None
             if self._in_flight:
                 return []
             if not self._admit():
                 return None
         seq = self.running[-1]
-        if advance := self._advance(seq, min(seq.wanted(), self.capacity.max_num_batched_tokens)):
+        if advance := self._advance(seq, min(seq.num_wanted_tokens(), self.capacity.max_num_batched_tokens)):
             return [(seq, advance)]
         if self._in_flight:
             return []
-        self._preempt()  # it needs a page that only the others can free
+        self._preempt_youngest()  # the suspect itself: it needs a page that only the others can free
         return None
-
-    def _advance(self, seq: Sequence, count: int) -> Advance | None:
-        if count and self._grow(seq, seq.computed + seq.slack + count):
-            if seq.request.images:
-                self._next.image_chunks += self._image_turns.image_chunks(seq, count)
-            return seq.advance(count, self._allow_drafts(seq, count))
-        return None
-
-    def _find_leader(self, seq: Sequence) -> None:
-        """Prompts that arrive together are not in the cache yet. One computes what they share."""
-        earlier = [*islice(reversed(self.waiting), NEIGHBOURS), *self.running[-NEIGHBOURS:]]
-        best = PAGE - 1
-        for other in earlier:
-            if best < len(other.request.prompt) > other.published:
-                shared = min(common_length(seq.tokens, other.tokens), len(other.request.prompt), seq.reusable)
-                if shared >= best and shared > other.published:
-                    seq.leader, best = (other, shared), shared
-        if seq.leader and self.capacity.slots:
-            seq.leader[0].guess_mark(best)
-
-    def _allow_drafts(self, seq: Sequence, count: int) -> int:
-        """Pages must hold this step's drafts and the next one's, and nobody is preempted for them."""
-        if not self._drafts or not seq.samples_after(count):
-            return 0
-        end = seq.computed + seq.slack + count
-        if end + 2 * self._drafts <= min(seq.limit, len(seq.pages) * PAGE):
-            return self._drafts
-        room = min(seq.limit, (len(seq.pages) + max(0, self.cache.spare_pages - len(self.running))) * PAGE)
-        drafts = min(self._drafts, (room - end) // 2)
-        self._grow(seq, end + 2 * drafts)
-        return drafts
 
     def _admit(self) -> bool:
-        if not self._rows or self.waiting[0].unseen:
+        """Let the first of the waiting sequences run, if it can."""
+        seq = self.waiting[0]
+        # One that was preempted waits for its last tokens, as the ranks must be told all of its reply.
+        if not self._free_rows or seq.pending_samples or self._leaders.must_wait(seq):
             return False
-        seq, cache = self.waiting[0], self.cache
-        if seq.leader and seq.leader[0].row != NULL and seq.leader[0].published < seq.leader[1]:
+        if not self.cache.allocate(seq, self._step, reserve=len(self.running)):  # each will soon want a page
             return False
-        seq.leader = None
-        hit = cache.find(seq.tokens, seq.reusable)
-        whole = hit.pages[: hit.length // PAGE]
-        needed = ceil_div(len(seq.tokens), PAGE) - sum(page.holders > 0 for page in whole)
-        if needed + len(self.running) > cache.spare_pages:  # those running will soon want a page each
-            return False
-
         self.running.append(self.waiting.popleft())
-        cache.hold(whole)
-        seq.row, seq.pages, seq.synced = self._rows.pop(), whole, 0
-        seq.computed, seq.published, seq.unfolded = hit.length, len(whole) * PAGE, 0
-        if seq.cached is None:
-            seq.cached, seq.miss = hit.length, _why_missed(seq, hit) if self._caching else "the cache is off"
-        if self.capacity.slots:
-            if hit.slot:
-                cache.touch_snapshot(hit.slot)
-            seq.slot = cache.take_slot()
-            if hit.slot and hit.slot != seq.slot:
-                self._next.slot_copies.append((hit.slot, seq.slot))
-            if self._caching:
-                seq.place_marks(hit.shared)
-        self._grow(seq, len(seq.tokens))
-        if hit.length % PAGE:
-            self._next.page_copies.append((hit.pages[-1].id, seq.pages[hit.length // PAGE].id))
-        self._next.admits.append(seq.admission())
+        seq.status, seq.row = SequenceStatus.RUNNING, self._free_rows.pop()
+        self._step.admits.append(seq.admission())
         return True
 
-    def _grow(self, seq: Sequence, length: int) -> bool:
-        """Find pages for this length, at the cost of younger sequences if need be."""
-        while len(seq.pages) * PAGE < length:
-            if self.cache.spare_pages:
-                seq.pages.append(self.cache.take_page())
-            elif self.running[-1] is seq:
-                return False
-            else:
-                self._preempt()
-        return True
+    def _advance(self, seq: Sequence, count: int) -> Advance | None:
+        """Find pages for `count` more tokens, at the cost of younger sequences if need be."""
+        if not count:
+            return None
+        end = seq.max_computed_tokens + count
+        while not self.cache.grow(seq, end):
+            if seq is self.running[-1]:
+                return None
+            self._preempt_youngest()
+        if seq.request.images:
+            self._step.image_chunks += self._image_turns.take(seq, count)
+        drafts = self._reserve_drafts(seq, end) if self._max_drafts and seq.samples_after(count) else 0
+        return seq.advance(count, drafts)
 
-    def _preempt(self) -> None:
-        self.waiting.appendleft(self.running[-1])
-        self._stop(self.running[-1], resumable=True)
+    def _reserve_drafts(self, seq: Sequence, end: int) -> int:
+        """Pages must hold this step's drafts and the next one's, and nobody is preempted for them."""
+        room = min(seq.max_length, self.cache.room(seq, reserve=len(self.running)))
+        drafts = min(self._max_drafts, (room - end) // 2)
+        self.cache.grow(seq, end + 2 * drafts)
+        return drafts
+
+    def _preempt_youngest(self) -> None:
+        seq = self.running[-1]
+        self._stop_running(seq, resumable=True)
+        seq.status = SequenceStatus.WAITING
+        self.waiting.appendleft(seq)
         self.preemptions += 1
 
-    def _stop(self, seq: Sequence, resumable: bool) -> None:
-        self._publish(seq)
-        if seq.slot and resumable and 0 < seq.published == seq.computed:
-            self.cache.keep_snapshot(seq.slot, seq.pages, seq.tokens, seq.computed - seq.unfolded)
-        elif seq.slot:
-            self.cache.release_slot(seq.slot)
-        self.cache.release(seq.pages)
-        self.running.remove(seq)
+    def _stop_running(self, seq: Sequence, resumable: bool) -> None:
+        self.cache.free(seq, resumable)
         self._image_turns.leave(seq)
-        self._rows.append(seq.row)
-        seq.row, seq.slot, seq.pages = NULL, NULL, []
+        self.running.remove(seq)
+        self._free_rows.append(seq.row)
+        seq.row = NULL
 
-    def _publish(self, seq: Sequence) -> None:
-        length = min(seq.computed, len(seq.tokens)) if self._caching else 0
-        while seq.published < length:
-            index = seq.published // PAGE
-            seq.published = min(length, (index + 1) * PAGE)
-            page = self.cache.publish(seq.pages, index, tuple(seq.tokens[index * PAGE : seq.published]))
-            if page is not seq.pages[index]:
-                seq.pages[index], seq.synced = page, min(seq.synced, index)
+    def _append(
+        self, seq: Sequence, tokens: list[int], logprobs: list[Logprobs | None]
+    ) -> list[tuple[Sequence, Output]]:
+        outputs = []
+        for index, token in enumerate(tokens):
+            output = seq.append(token, logprobs[index])
+            outputs.append((seq, output))
+            if output.finish:
+                self.end(seq, resumable=output.finish == "stop")
+                break
+        return outputs
+
+    def _fail(self, seq: Sequence, error: str | None, is_finite: bool) -> Output:
+        self.end(seq)
+        if not is_finite:
+            self.cache.prefixes.forget(seq.tokens)
+        return Output(token=0, finish="error", error=error or "the model's logits are not finite")
 
 
-def _why_missed(seq: Sequence, hit: Hit) -> str:
-    if hit.length == len(seq.tokens) - 1:
-        return ""
-    if seq.reusable < len(seq.tokens) - 1:
-        return "logprobs of the prompt need all of it computed"
-    if hit.length < hit.shared:
-        return (
-            f"{hit.shared} tokens match a cached prompt, but no recurrent state was kept after {hit.length}"
-        )
-    return f"no cached prompt goes on as this one does at token {hit.shared}"
+def _empty_step(number: int) -> Step:
+    return Step(number, admits=[], page_copies=[], slot_copies=[], advances=[])

@@ -1,161 +1,181 @@
 """One request's progress. All of it lives in the main process, so the ranks' share can be rebuilt."""
 
+from enum import Enum, auto
+
 from candelabra.comm.messages import LAST_SAMPLED, SAMPLE, Admit, Advance, Image, Logprobs
 from candelabra.limits import NULL, PAGE
 from candelabra.runtime.request import Finish, Output, Picture, Request
 from candelabra.runtime.scheduling.prefix_cache import Page
 
-MARK_EVERY = 8192  # tokens between the snapshots of a long prompt
+MARK_EVERY = 8192  # tokens between the marks of a long prompt
+
+
+class SequenceStatus(Enum):
+    WAITING = auto()  # new, or preempted
+    RUNNING = auto()  # it has a row and its memory
+    FINISHED = auto()
 
 
 class Sequence:
+    """A request as the scheduler sees it: its tokens, how many of them are computed, and its memory.
+
+    The scheduler runs ahead of the ranks. So a token counts as computed once its step is scheduled, and a
+    step may feed a token that the main process has not seen yet.
+    """
+
     def __init__(self, request: Request, max_model_len: int) -> None:
         self.request = request
-        self.tokens = list(request.prompt)  # as the cache knows them; the ranks get `request.prompt`
-        for image, picture in request.images:  # prefixes part here unless the images are the same
-            self.tokens[image.start] = picture.key
-        # The owner is made a part of the first token, so two owners have no prefix in common. Whatever
-        # compares tokens, be it for pages, snapshots or a leader, thereby keeps them apart.
-        self.tokens[0] = self.tokens[0] << 8 * len(request.owner) | int.from_bytes(request.owner)
-        self.limit = min(max_model_len, len(self.tokens) + (request.max_tokens or max_model_len))
-        self.unseen = 0  # tokens whose sampling is scheduled and has not come back
-        self.done = False
-        self.cached: int | None = None  # prompt tokens that the first admission found
-        self.scored = 0 if request.score_prompt else len(self.tokens) - 1  # positions scheduled for it
-        self.prompt_logprobs: list[Logprobs] = []
-        self.miss = ""  # why the cache did not supply more
-        self.drafted = self.accepted = 0
-        self.leader: tuple[Sequence, int] | None = (
-            None  # an earlier one that is yet to compute this many of ours
-        )
-        self.marks: set[int] = set()  # where a chunk must end, for a snapshot
-        self.suspect_until = 0  # after a fault in one of its steps, it runs alone until it is this long
-        self.convictions = 0  # faults since then in which it ran alone
+        self.status = SequenceStatus.WAITING
+        self.tokens = _cache_keys(request)  # the prompt, then the reply so far
+        self.max_length = min(max_model_len, len(self.tokens) + (request.max_tokens or max_model_len))
 
-        # While it runs:
+        self.num_computed_tokens = 0  # a draft counts once it is known to be accepted
+        # For each step in flight that samples a token: how many drafts it may accept besides.
+        self.pending_samples: list[int] = []
+        # The last position whose logprob has been asked for. Without `score_prompt`, none is wanted.
+        self._last_scored = 0 if request.score_prompt else len(self.tokens) - 1
+        self.prompt_logprobs: list[Logprobs] = []  # they go out with the first token
+
+        # Its memory, which the `CacheManager` gives and takes.
         self.row = self.slot = NULL
         self.pages: list[Page] = []
-        self.computed = 0  # tokens scheduled so far, without the drafts in flight
-        self.slack = 0  # the most that those drafts can add
-        self.unfolded = 0  # of `computed`: accepted drafts that only the next step takes into the state
-        self.published = 0  # tokens that others can find
-        self.synced = 0  # pages that the ranks' table has right
+        self.num_published_tokens = 0  # that other sequences can find in the prefix cache
+        self.num_synced_pages = 0  # that the ranks' page table has right
+        self.state_lag = 0  # accepted drafts that the recurrent state takes in only at the next step
+        self.marks: set[int] = set()  # lengths from which later requests are likely to resume
+
+        # For the reply's usage, and the log.
+        self.num_cached_tokens: int | None = None  # of the prompt, when it was first admitted
+        self.miss_reason = ""  # why the cache did not supply more
+        self.num_drafted = self.num_accepted = 0
 
     @property
-    def reusable(self) -> int:
-        """The most tokens that a cache may supply: logits are needed from here on."""
-        return self.scored if self.scored < len(self.request.prompt) - 1 else len(self.tokens) - 1
+    def is_finished(self) -> bool:
+        return self.status is SequenceStatus.FINISHED
 
     @property
-    def replying(self) -> bool:
-        """Whether it is being fed tokens that have not come back yet, and so is past all its marks."""
-        return self.computed > len(self.tokens)
+    def max_computed_tokens(self) -> int:
+        """`num_computed_tokens`, should every draft in flight be accepted."""
+        return self.num_computed_tokens + sum(self.pending_samples)
+
+    @property
+    def max_cached_tokens(self) -> int:
+        """The most that the prefix cache may supply. Logits are needed from here on."""
+        is_scoring = self._last_scored < len(self.request.prompt) - 1
+        return self._last_scored if is_scoring else len(self.tokens) - 1
 
     @property
     def last_shared_page(self) -> Page | None:
         """The last of its full pages that is both published and in the ranks' table."""
-        count = min(self.published // PAGE, self.synced)
+        count = min(self.num_published_tokens // PAGE, self.num_synced_pages)
         return self.pages[count - 1] if count else None
 
-    @property
-    def suspect(self) -> bool:
-        return len(self.tokens) < self.suspect_until
-
-    def accuse(self, alone: bool) -> None:
-        self.convictions = self.convictions * self.suspect + alone
-        self.suspect_until = max(self.suspect_until, len(self.tokens) + max(1, self.unseen + self.slack))
-
-    def rewind(self) -> None:
-        """The ranks are gone, and what was in flight with them."""
-        self.row = self.slot = NULL
-        self.pages, self.leader = [], None
-        self.computed = self.published = self.unseen = self.slack = 0
-        if self.request.score_prompt and len(self.tokens) == len(self.request.prompt):
-            self.scored = len(self.prompt_logprobs)
-
-    def wanted(self) -> int:
+    def num_wanted_tokens(self) -> int:
         """How many tokens the next step could advance it by."""
-        length = len(self.tokens) + self.unseen
-        if length >= self.limit:
+        end = len(self.tokens) + len(self.pending_samples)
+        if end >= self.max_length:
             return 0
-        if length - self.computed <= 1:
-            return length - self.computed
-        return min([length, *(mark for mark in self.marks if mark > self.computed)]) - self.computed
+        computed = self.num_computed_tokens
+        if self.slot and end - computed > 1:  # a state can be saved only between steps, so stop at a mark
+            end = min([end, *(mark for mark in self.marks if mark > computed)])
+        return end - computed
+
+    def samples_after(self, count: int) -> bool:
+        """Whether `count` more tokens take it to its end, where the next token is sampled."""
+        return self.num_computed_tokens + count == len(self.tokens) + len(self.pending_samples)
+
+    def images_ahead(self, count: int) -> list[tuple[Image, Picture]]:
+        """The images that the next `count` tokens are a part of."""
+        start, end = self.num_computed_tokens, self.num_computed_tokens + count
+        if start >= len(self.request.prompt):
+            return []
+        images = self.request.images
+        return [(image, picture) for image, picture in images if image.start < end and start < image.end]
 
     def place_marks(self, branch: int) -> None:
         """`branch` is where this sequence leaves a path that an earlier one took."""
-        last = len(self.request.prompt) - 1
-        self.marks |= {mark for mark in self.request.marks if mark <= last + 1}
-        self.marks.update(range(MARK_EVERY, last, MARK_EVERY))
-        self.guess_mark(branch)
-        self.guess_mark(last)
+        length = len(self.request.prompt)
+        self.marks.update(mark for mark in self.request.marks if mark <= length)
+        self.marks.update(range(MARK_EVERY, length - 1, MARK_EVERY))
+        self.suggest_mark(branch)
+        self.suggest_mark(length - 1)  # where the same prompt, sent again, would resume
 
-    def guess_mark(self, mark: int) -> None:
-        """A guess is only worth a slot if no snapshot is just before it."""
-        if not any(0 <= mark - other < PAGE for other in (self.computed, *self.marks, *self.request.marks)):
+    def suggest_mark(self, mark: int) -> None:
+        """A mark costs memory, so it is left out if there is a place to resume from just before it."""
+        others = self.num_computed_tokens, *self.marks, *self.request.marks
+        if not any(0 <= mark - other < PAGE for other in others):
             self.marks.add(mark)
 
     def admission(self) -> Admit:
         request = self.request
-        reply = self.tokens[len(request.prompt) :]
-        images = [image for image, _ in request.images]
         return Admit(
-            self.row,
-            self.slot,
-            request.sampling,
-            request.prompt,
-            reply,
-            request.stop_tokens,
-            images,
-            request.owner,
+            row=self.row,
+            slot=self.slot,
+            sampling=request.sampling,
+            prompt=request.prompt,
+            reply=self.tokens[len(request.prompt) :],
+            stop_tokens=request.stop_tokens,
+            images=[image for image, _ in request.images],
+            owner=request.owner,
         )
 
-    def images_ahead(self, count: int) -> list[tuple[Image, Picture]]:
-        """Those that the next `count` tokens have a part in."""
-        if self.computed >= len(self.request.prompt):
-            return []
-        start, end = self.computed, self.computed + count
-        return [pair for pair in self.request.images if pair[0].start < end and start < pair[0].end]
-
-    def samples_after(self, count: int) -> bool:
-        return self.computed + count == len(self.tokens) + self.unseen
-
-    def advance(self, count: int, drafts: int = 0) -> Advance:
-        start, end, prompt = self.computed, self.computed + count, self.request.prompt
-        targets = prompt[self.scored + 1 : end + 1]
-        self.scored += len(targets)
+    def advance(self, count: int, drafts: int) -> Advance:
+        """Count `count` more tokens as computed, and return the message that has them computed."""
+        start, end = self.num_computed_tokens, self.num_computed_tokens + count
+        prompt = self.request.prompt  # not `tokens`, where some are cache keys
+        known_tokens = prompt[start:end] + self.tokens[max(start, len(prompt)) : end]
+        targets = prompt[self._last_scored + 1 : end + 1]
+        self._last_scored += len(targets)
         if self.samples_after(count):
             targets.append(SAMPLE)
-            self.unseen += 1
-        pages = [page.id for page in self.pages[self.synced :]]
-        tokens = prompt[start:end] + self.tokens[max(start, len(prompt)) : end] or [LAST_SAMPLED]
-        advance = Advance(self.row, start, tokens, self.synced, pages, targets, drafts)
-        self.computed, self.synced = end, len(self.pages)
-        self.slack, self.unfolded = self.slack + drafts, 0
-        return advance
+            self.pending_samples.append(drafts)
+        first_page, self.num_synced_pages = self.num_synced_pages, len(self.pages)
+        pages = [page.id for page in self.pages[first_page:]]
+        self.num_computed_tokens, self.state_lag = end, 0
+        return Advance(self.row, start, known_tokens or [LAST_SAMPLED], first_page, pages, targets, drafts)
 
-    def settle(self, allowed: int, drafted: int, accepted: int) -> None:
-        """A step that sampled for it has come back."""
-        self.unseen -= 1
-        self.slack -= allowed
-        self.computed += accepted
-        self.unfolded = 0 if self.unseen else accepted
-        self.drafted, self.accepted = self.drafted + drafted, self.accepted + accepted
+    def finish_sample(self, drafted: int, accepted: int) -> None:
+        """The oldest of its `pending_samples` has come back."""
+        del self.pending_samples[0]
+        self.num_computed_tokens += accepted
+        self.state_lag = 0 if self.pending_samples else accepted
+        self.num_drafted += drafted
+        self.num_accepted += accepted
 
     def append(self, token: int, logprobs: Logprobs | None) -> Output:
         self.tokens.append(token)
         finish: Finish | None = None
         if token in self.request.stop_tokens:
             finish = "stop"
-        elif len(self.tokens) >= self.limit:
+        elif len(self.tokens) >= self.max_length:
             finish = "length"
-        scores, self.prompt_logprobs = self.prompt_logprobs, []
+        prompt_logprobs, self.prompt_logprobs = self.prompt_logprobs, []
         return Output(
             token=token,
             logprobs=logprobs,
             finish=finish,
-            cached_tokens=self.cached or 0,
-            drafted=self.drafted,
-            accepted=self.accepted,
-            prompt_logprobs=scores,
+            cached_tokens=self.num_cached_tokens or 0,
+            drafted=self.num_drafted,
+            accepted=self.num_accepted,
+            prompt_logprobs=prompt_logprobs,
         )
+
+    def rewind(self) -> None:
+        """The ranks are gone, and with them its memory and its steps in flight."""
+        self.status = SequenceStatus.WAITING
+        self.row = self.slot = NULL
+        self.pages, self.pending_samples = [], []
+        self.num_computed_tokens = self.num_published_tokens = 0
+        if self.request.score_prompt and len(self.tokens) == len(self.request.prompt):
+            self._last_scored = len(self.prompt_logprobs)
+
+
+def _cache_keys(request: Request) -> list[int]:
+    """The prompt, changed so that two prompts begin alike only where they may share their memory."""
+    keys = list(request.prompt)
+    for image, picture in request.images:  # all images have the same placeholder tokens
+        keys[image.start] = picture.key
+    # The owner is made a part of the first token, so two owners have no prefix in common. Whatever compares
+    # tokens, be it for pages, snapshots or a leader, thereby keeps them apart.
+    keys[0] = (keys[0] << 8 * len(request.owner)) | int.from_bytes(request.owner)
+    return keys
