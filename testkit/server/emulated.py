@@ -26,9 +26,8 @@ def run_command():
     from candelabra.runtime.ranks import launcher
     from candelabra.runtime.scheduling import draft_cost
 
-    draft_cost.Prices.quote = lambda self, sequences: (
-        0.3
-    )  # the emulator's clock says nothing of a draft's cost
+    # The emulator's clock says nothing of a draft's cost.
+    draft_cost.DraftCostModel.threshold = lambda self, sequences: 0.3
     launcher.DAEMON = [*COMMAND, "rank", "candelabra.daemon.main"]
     check.CHECKER = [*COMMAND, "rank", "candelabra.daemon.check"]
     card_check.RANK = [*COMMAND, "rank", "candelabra.daemon.card_check"]
