@@ -7,6 +7,7 @@ from statistics import median
 
 import torch
 
+from candelabra.arithmetic import ceil_div
 from candelabra.comm.collectives import Collectives
 from candelabra.comm.messages import (
     LAST_SAMPLED,
@@ -19,7 +20,7 @@ from candelabra.comm.messages import (
     Step,
 )
 from candelabra.daemon.step.runner import Runner
-from candelabra.limits import PAGE
+from candelabra.limits import NULL, PAGE
 from candelabra.ops.interface import Ops, Program
 
 Figures = dict[str, str]
@@ -83,12 +84,12 @@ def time_steps(runner: Runner, capacity: Capacity) -> Iterator[tuple[str, bool, 
     """Prefill some sequences, then decode one and all. Yields what ran, and whether logits were finite."""
     reply = min(REPLY, capacity.max_model_len // 4)
     length = min(PROMPT, capacity.max_num_batched_tokens, capacity.max_model_len - 2 * reply)
-    pages = (length + 2 * reply + PAGE - 1) // PAGE  # for each sequence
+    pages = ceil_div(length + 2 * reply, PAGE)  # for each sequence
     rows = range(1, 1 + min(STREAMS, capacity.max_num_seqs, capacity.pages // pages))
     prompt = random.Random(0).choices(range(capacity.vocab), k=length)
 
     def prefill(row: int) -> Step:
-        admit = Admit(row, row * bool(capacity.slots), SAMPLING, prompt, [])
+        admit = Admit(row, row if capacity.slots else NULL, SAMPLING, prompt, [])
         own_pages = list(range(1 + (row - 1) * pages, 1 + row * pages))
         return Step(0, [admit], [], [], [Advance(row, 0, prompt, 0, own_pages, [SAMPLE])])
 
@@ -107,8 +108,8 @@ def time_steps(runner: Runner, capacity: Capacity) -> Iterator[tuple[str, bool, 
 def _run(runner: Runner, steps: list[Step]) -> tuple[float, bool]:
     """Each is queued while the one before runs, as in a server."""
     started = time.perf_counter()
-    flights = [runner.launch(step) for step in steps]
-    tokens = [token for flight in flights for token in flight.result.tokens]
+    pending = [runner.launch(step) for step in steps]
+    tokens = [token for each in pending for token in each.result.tokens]
     return time.perf_counter() - started, NOT_FINITE not in tokens
 
 

@@ -4,7 +4,7 @@ from collections import defaultdict, deque
 
 from candelabra.comm.collectives import Alone
 from candelabra.comm.messages import Capacity
-from candelabra.daemon.step.grammar_mask import Guides
+from candelabra.daemon.step.grammar_mask import GrammarCompiler
 from candelabra.daemon.step.runner import Runner
 from candelabra.models.config import read_config
 from candelabra.models.decoder import Decoder
@@ -23,19 +23,26 @@ def load_model(folder, ops, drafts=0, isq=None, has_vision=False):
 
 
 class Local:
-    def __init__(self, model, folder=None, *, drafts=0, lookups=0, price=0.0, caching=True, **limits):
-        """Drafts cost `price`, whatever the clock says."""
+    def __init__(self, model, folder=None, *, drafts=0, lookups=0, threshold=0.0, caching=True, **limits):
+        """Drafts likelier than `threshold` are made, whatever the clock says."""
         sizes = {"max_model_len": 256, "max_num_seqs": 4, "max_num_batched_tokens": 64, "pages": 64} | limits
         hybrid = any(layer.delta for layer in model.config.layers)
         sizes["image_tokens"] = sizes["max_model_len"] * bool(model.tower)
         capacity = Capacity(model.config.vocab, slots=(sizes["max_num_seqs"] + 4) * hybrid, **sizes)
         self.scheduler = Scheduler(capacity, caching, max(drafts, lookups))
-        self.scheduler.draft_cost.threshold = lambda sequences: price
+        self.scheduler.draft_cost.threshold = lambda sequences: threshold
         self.runner = Runner(
-            model, capacity, folder and Guides(read_resolved(folder).tokenizer, capacity.vocab), lookups
+            model,
+            capacity,
+            folder and GrammarCompiler(read_resolved(folder).tokenizer, capacity.vocab),
+            lookups,
         )
         self.runner.allocate_cache(capacity.pages, capacity.slots)
         self.outputs, self._pending = defaultdict(list), deque()
+
+    def run_one_step(self):
+        """With no other queued behind it."""
+        self.scheduler.complete(self.runner.launch(self.scheduler.schedule()).result)
 
     def tick(self):
         while step := self.scheduler.schedule():

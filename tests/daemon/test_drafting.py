@@ -3,12 +3,13 @@
 import random
 
 from candelabra.comm.messages import StepResult
-from candelabra.daemon.speculation.ngram import Lookup, Odds
+from candelabra.daemon.speculation.acceptance import NgramAcceptance
+from candelabra.daemon.speculation.ngram import NgramDrafter
 from candelabra.runtime.scheduling.draft_cost import DraftCostModel
 
 
-def lookup_after(tokens, odds=None):
-    lookup = Lookup(tokens, odds or Odds(), most=8)
+def lookup_after(tokens, acceptance=None):
+    lookup = NgramDrafter(tokens, acceptance or NgramAcceptance(), max_drafts=8)
     lookup.search()
     return lookup
 
@@ -24,20 +25,20 @@ def test_a_loop_is_continued_past_the_end_of_the_text():
 def test_a_copy_is_found_again_after_an_edit():
     lookup = lookup_after([*range(100), *range(40)])
     for token in 999, 41, 42:
-        lookup.take(token)
+        lookup.append(token)
         lookup.search()
     assert lookup.drafts(3, 0) == [43, 44, 45]
 
 
 def test_matches_of_a_length_that_keeps_failing_stop_being_drafted():
-    odds, short, long = Odds(), [*range(100), *range(5)], [*range(100), *range(40)]
-    assert lookup_after(short, odds).drafts(8, 0.5)
-    lookup = lookup_after([0], odds)
+    acceptance, short, long = NgramAcceptance(), [*range(100), *range(5)], [*range(100), *range(40)]
+    assert lookup_after(short, acceptance).drafts(8, 0.5)
+    lookup = lookup_after([0], acceptance)
     for token in random.Random(0).choices(range(4), k=2000):  # any match in this is chance
-        lookup.take(token)
+        lookup.append(token)
         lookup.search()
-    assert not lookup_after(short, odds).drafts(8, 0.5)
-    assert len(lookup_after(long, odds).drafts(8, 0.5)) == 8
+    assert not lookup_after(short, acceptance).drafts(8, 0.5)
+    assert len(lookup_after(long, acceptance).drafts(8, 0.5)) == 8
 
 
 def simulate(acceptance, cost_of_a_draft):

@@ -9,7 +9,7 @@ from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_toke
 
 from candelabra.api.grammar.lark import literal
 from candelabra.comm.messages import Constraint
-from candelabra.daemon.step.grammar_mask import Guide, Guides
+from candelabra.daemon.step.grammar_mask import GrammarCompiler, GrammarMatcher
 from candelabra.errors import RequestError
 from testkit.server.process import serve
 from testkit.small_models import small
@@ -84,50 +84,50 @@ TOKENIZERS = {name: lambda n=normalizer: byte_level(n) for name, normalizer in N
 }
 
 
-def guides_for(tokenizer):
-    return Guides(tokenizer.to_str(), tokenizer.get_vocab_size())
+def compiler_for(tokenizer):
+    return GrammarCompiler(tokenizer.to_str(), tokenizer.get_vocab_size())
 
 
-def write(guides, text, rng):
+def write(compiler, text, rng):
     """The tokens of a reply that must be `text`, each drawn from its mask."""
     constraint = Constraint(grammar=f"start: {literal(text)}", stop_tokens=(END,))
-    guide, tokens = Guide(guides, constraint, [], []), []
+    matcher, tokens = GrammarMatcher(compiler, constraint, [], []), []
     while True:
-        (mask,) = guide.masks([])
+        (mask,) = matcher.masks([])
         token = int(rng.choice(np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little"))))
         if token == END:
             return tokens
-        guide.take(token)
+        matcher.append(token)
         tokens.append(token)
 
 
 @pytest.mark.parametrize("kind", TOKENIZERS)
 def test_a_forced_text_is_written_byte_for_byte(kind):
     tokenizer, rng = TOKENIZERS[kind](), random.Random(0)
-    guides = guides_for(tokenizer)
+    compiler = compiler_for(tokenizer)
     for text in TEXTS + ["".join(rng.choices(TEXTS, k=3)) for _ in range(40)]:
-        assert tokenizer.decode(write(guides, text, rng)) == text
+        assert tokenizer.decode(write(compiler, text, rng)) == text
 
 
 @pytest.mark.parametrize("kind", ["NFC", "SentencePiece", "bytes by normalizer"])
 def test_a_forced_text_keeps_the_tokens_that_the_model_knows_it_by(kind):
     tokenizer = TOKENIZERS[kind]()
-    tokens = write(guides_for(tokenizer), "Two Words think.", random.Random(0))
+    tokens = write(compiler_for(tokenizer), "Two Words think.", random.Random(0))
     assert {"\u0120Words", "\u2581W"} & set(map(tokenizer.id_to_token, tokens))
 
 
 def test_a_token_that_was_added_past_the_models_vocabulary_is_left_out():
     tokenizer = byte_level()
-    vocab, wanted = tokenizer.get_vocab_size(), write(guides_for(tokenizer), "Two", random.Random(0))
+    vocab, wanted = tokenizer.get_vocab_size(), write(compiler_for(tokenizer), "Two", random.Random(0))
     tokenizer.add_special_tokens(["<pad>"])
-    assert write(Guides(tokenizer.to_str(), vocab), "Two", random.Random(0)) == wanted
+    assert write(GrammarCompiler(tokenizer.to_str(), vocab), "Two", random.Random(0)) == wanted
 
 
 def test_a_byte_that_the_vocabulary_lacks_is_an_error():
-    guides = guides_for(byte_level(alphabet=["."]))
+    compiler = compiler_for(byte_level(alphabet=["."]))
     for text in "Two? Words", "Two?":
         with pytest.raises(RequestError, match="grammar"):
-            write(guides, text, random.Random(0))
+            write(compiler, text, random.Random(0))
 
 
 @pytest.mark.slow

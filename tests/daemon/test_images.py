@@ -184,7 +184,7 @@ def test_the_mtp_head_sees_the_image_too(model, oracle, checkpoint):
     local, head = Local(model, drafts=DEPTH, max_num_batched_tokens=7), MtpOracle.load(checkpoint.folder)
     seq = local.scheduler.add(request)
     while len(seq.tokens) < len(request.prompt) + 2:
-        local.scheduler.complete(local.runner.run(local.scheduler.schedule()))
+        local.run_one_step()
     draft = int(local.runner.sampler.tables.last_tokens[1, seq.row])
 
     inputs = pictures.oracle_inputs([*request.prompt, *seq.tokens[len(request.prompt) :], draft], images)

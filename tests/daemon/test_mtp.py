@@ -29,7 +29,7 @@ def head_errors(local, request, decoder, oracle):
     """After each step, how far the head's last output is from the oracle's, which starts from nothing."""
     seq, errors = local.scheduler.add(request), []
     while len(seq.tokens) < seq.max_length - 3 * DEPTH:
-        local.scheduler.complete(local.runner.run(local.scheduler.schedule()))
+        local.run_one_step()
         if len(seq.tokens) == len(request.prompt):
             continue
         tokens = torch.tensor(seq.tokens)

@@ -14,7 +14,7 @@ def test_drafts_do_not_tell_how_repetitive_the_text_of_another_owner_was(tmp_pat
     steady = Sampling(temperature=0, logit_bias={65: 100.0})
 
     def drafted_after(owner):
-        local = Local(model, lookups=8, price=0.5, caching=False)
+        local = Local(model, lookups=8, threshold=0.5, caching=False)
         if owner:
             local.serve(Request(prompt=[65, 66], sampling=erratic, max_tokens=100, owner=owner))
         [reply] = local.serve(Request(prompt=[65] * 3, sampling=steady, max_tokens=24, owner=b"carol"))

@@ -8,8 +8,9 @@ from msgspec import structs
 from torch import Tensor
 
 from candelabra.comm.messages import SAMPLE, Admit, Sampling
-from candelabra.daemon.step.pending_step import Part
+from candelabra.daemon.step.row import NULL_ROW, Span
 from candelabra.daemon.step.sampler import write_settings
+from candelabra.daemon.step.tables import CacheTables
 from candelabra.limits import MAX_LOGPROBS, NULL
 from candelabra.models.cache import Cache
 from candelabra.models.decoder import Decoder
@@ -17,33 +18,43 @@ from candelabra.models.mtp import saved_at
 from candelabra.ops.interface import Program, Reading
 from candelabra.ops.operands import Batch, Picks, SamplingTables
 
-FIELDS = 7  # that are staged for a sequence, besides a position for each draft
-PADDING = NULL, NULL, 0, 0
+# The lines that are staged, with a column for each sequence.
+SHIFTS = slice(0, 3)
+ROW, TARGET = 3, 4
+SAVED = 5  # where the decoder's last output is. The device adds the accepted drafts to this and the positions
+POSITIONS = 6  # and on: that of the sampled token, then that of each draft
+
+PADDING = Span(NULL_ROW, [])
 
 
-class Drafter:
-    """It samples with the reply's own noise, so where the head is right about the logits, its draft wins."""
+class MtpDrafter:
+    """Runs the MTP head once for each draft, and samples from its logits.
+
+    It samples with the reply's own noise, so where the head is right about the logits, its draft wins.
+    """
 
     _cache: Cache
     _drafts: Reading
 
-    def __init__(self, model: Decoder, tables: SamplingTables, page_table: Tensor, slots: Tensor) -> None:
+    def __init__(self, model: Decoder, sampling: SamplingTables, tables: CacheTables) -> None:
         assert model.mtp
-        self._model, self._mtp, self._ops = model, model.mtp, model.ops
-        self._page_table, self._slots = page_table, slots
-        ops, rows = self._ops, len(slots)
-        self.buckets = sorted({ops.bucket(count + 1) for count in range(min(rows - 1, ops.logit_rows))})
-        floats, ints = (ops.empty(table.shape, table.dtype) for table in (tables.floats, tables.ints))
-        self._tables = replace(tables, floats=floats, ints=ints)
-        most = self.buckets[-1]
-        self._staged = ops.empty([(FIELDS + self._mtp.depth) * most], torch.int32)
-        self._starts = ops.upload(torch.arange(most + 1, dtype=torch.int32))
-        self._inputs = ops.upload(
-            -1 - torch.arange(self._mtp.depth, dtype=torch.int32)[:, None].expand(-1, most)
-        )
-        self._hidden = ops.empty([most, model.config.hidden], ops.dtype)
-        self._tokens = ops.empty([most, 1 + MAX_LOGPROBS], torch.int32)
-        self._logprobs = ops.empty([most, 1 + MAX_LOGPROBS], torch.float32)
+        self._model, self._mtp, self._ops, self._tables = model, model.mtp, model.ops, tables
+        ops, seqs = self._ops, len(tables.slots) - 1
+        self.buckets = sorted({ops.bucket(count + 1) for count in range(min(seqs, ops.logit_rows))})
+        self.max_rows, self.max_depth = self.buckets[-1], self._mtp.depth
+        floats, ints = (ops.empty(table.shape, table.dtype) for table in (sampling.floats, sampling.ints))
+        self._sampling = replace(sampling, floats=floats, ints=ints)
+
+        rows = self.max_rows
+        self._lines = POSITIONS + 1 + self.max_depth
+        self._staged = ops.empty([self._lines * rows], torch.int32)
+        self._starts = ops.upload(torch.arange(rows + 1, dtype=torch.int32))
+        # Pass i feeds line i of `last_tokens`, which a `Batch` names as the token -1 - i.
+        inputs = -1 - torch.arange(self.max_depth, dtype=torch.int32)
+        self._inputs = ops.upload(inputs[:, None].expand(-1, rows))
+        self._hidden = ops.empty([rows, model.config.hidden], ops.dtype)
+        self._tokens = ops.empty([rows, 1 + MAX_LOGPROBS], torch.int32)
+        self._logprobs = ops.empty([rows, 1 + MAX_LOGPROBS], torch.float32)
         self.admit(Admit(NULL, NULL, Sampling(), [], []))
 
     def use(self, cache: Cache) -> None:
@@ -55,32 +66,18 @@ class Drafter:
         plain = structs.replace(
             admit.sampling, presence_penalty=0, frequency_penalty=0, repetition_penalty=1, logprobs=None
         )
-        write_settings(self._model, self._tables, admit.row, plain)
+        write_settings(self._model, self._sampling, admit.row, plain)
 
-    def draft(self, parts: list[Part], price: float) -> int:
-        """Draft for the step after this one. Returns how deep."""
-        chosen: list[Part] = []
-        for part in parts:
-            if part.samples and len(chosen) < self.buckets[-1]:
-                part.row.predicted = part.row.depth(min(part.advance.drafts, self._mtp.depth), price)
-                chosen += [part] * bool(part.row.predicted)
-        if not chosen:
-            return 0
-        # All go equally deep, and each has pages only for the drafts that it was allowed.
-        depth = min(max(p.row.predicted for p in chosen), min(p.advance.drafts for p in chosen))
-        for part in chosen:
-            part.row.predicted = min(part.row.predicted, depth)
-        bucket = self._stage(
-            [(p.row.index, p.row.slot, p.start + len(p.tokens), p.row.shifts.last) for p in chosen]
-        )
+    def draft(self, spans: list[Span], depth: int) -> None:
+        """Queue `depth` drafts to follow the token that is being sampled for each span."""
+        bucket = self._stage(spans)
         for index in range(depth):
             self.program(bucket, index)()
-        if any(part.row.guide for part in chosen):
-            self._drafts = self._ops.read(self._tables.last_tokens)
-        return depth
+        if any(span.row.is_constrained for span in spans):
+            self._drafts = self._ops.read(self._sampling.last_tokens)
 
     def read(self, row: int, count: int) -> list[int]:
-        """For a row with a guide."""
+        """The drafts of a constrained row, which alone are copied to the host."""
         return [tokens[row] for tokens in self._drafts.values()[1 : 1 + count]]
 
     def program(self, bucket: int, index: int) -> Program:
@@ -89,56 +86,53 @@ class Drafter:
         return self._programs[bucket, index]
 
     def dry_run_program(self, count: int) -> Program:
-        return partial(self._pass, self._stage([PADDING] * min(count, self.buckets[-1])), 0)
+        return partial(self._pass, self._stage([PADDING] * min(count, self.max_rows)), 0)
 
     def dry_run(self, recorded: bool) -> None:
         for bucket in self.buckets:
-            self.dry_run_program(bucket)
-            for index in range(self._mtp.depth):
-                (self.program(bucket, index) if recorded else partial(self._pass, bucket, index))()
+            self._stage([PADDING] * bucket)
+            for index in range(self.max_depth):
+                program = self.program(bucket, index) if recorded else partial(self._pass, bucket, index)
+                program()
 
-    def _stage(self, sequences: list[tuple[int, int, int, int]]) -> int:
-        """Each is (row, slot, position of the sampled token if no draft was accepted, its shift)."""
-        bucket = self._ops.bucket(len(sequences))
-        columns = [
-            [
-                *[shift] * 3,
-                row,
-                SAMPLE if row != NULL else 0,
-                saved_at(slot, 0),
-                *range(position, position + self._mtp.depth + 1),
-            ]
-            for row, slot, position, shift in sequences + [PADDING] * (bucket - len(sequences))
-        ]
-        self._ops.write(
-            self._columns(bucket), torch.tensor(list(zip(*columns, strict=True)), dtype=torch.int32)
-        )
+    def _stage(self, spans: list[Span]) -> int:
+        """Returns the bucket. All is staged as if this step accepted no draft."""
+        bucket = self._ops.bucket(len(spans))
+        columns = []
+        for span in spans + [PADDING] * (bucket - len(spans)):
+            row, end = span.row, span.end
+            shifts = [row.shifts.last] * 3
+            target = 0 if row.index == NULL else SAMPLE  # padding scores a token, which changes nothing
+            positions = range(end, end + 1 + self.max_depth)
+            columns.append([*shifts, row.index, target, saved_at(row.slot, 0), *positions])
+        lines = list(zip(*columns, strict=True))
+        self._ops.write(self._view(bucket), torch.tensor(lines, dtype=torch.int32))
         return bucket
 
-    def _columns(self, count: int) -> Tensor:  # [3 shifts, row, target, saved vector, positions; count]
-        return self._staged[: (FIELDS + self._mtp.depth) * count].view(-1, count)
+    def _view(self, count: int) -> Tensor:  # [lines, count]
+        return self._staged[: self._lines * count].view(-1, count)
 
     def _pass(self, count: int, index: int) -> None:
-        ops, tables, columns = self._ops, self._tables, self._columns(count)
-        rows, targets, saved, *positions = columns[3:]
-        x, starts = self._hidden[:count], self._starts[: count + 1]
+        """Make draft number `index` for `count` sequences."""
+        ops, sampling, staged = self._ops, self._sampling, self._view(count)
+        x, rows, positions = self._hidden[:count], staged[ROW], staged[POSITIONS:]
         if index == 0:
-            ops.add_accepted(columns[5:], rows, tables)
-        tokens = self._inputs[index, :count]
+            ops.add_accepted(staged[SAVED:], rows, sampling)
         batch = Batch(
-            tokens,
-            positions[index],
-            rows,
-            starts,
-            count,
-            1,
-            self._page_table,
-            self._slots,
-            tables.last_tokens,
-            shifts=columns[:3] if self._model.tower else None,
+            tokens=self._inputs[index, :count],
+            positions=positions[index],
+            rows=rows,
+            starts=self._starts[: count + 1],
+            singles=count,
+            longest=1,
+            page_table=self._tables.page_table,
+            slots=self._tables.slots,
+            last_tokens=sampling.last_tokens,
+            shifts=staged[SHIFTS] if self._model.tower else None,
         )
-        self._mtp.draft(x, saved if index == 0 else None, batch, self._cache)
+        self._mtp.draft(x, staged[SAVED] if index == 0 else None, batch, self._cache)
         # The draft goes where the last token would, one line of the table further down.
-        into = replace(tables, last_tokens=tables.last_tokens[index + 1 :], accepted=None)
-        picks = Picks(rows, positions[index + 1], targets, self._tokens[:count], self._logprobs[:count])
+        into = replace(sampling, last_tokens=sampling.last_tokens[index + 1 :], accepted=None)
+        outputs = self._tokens[:count], self._logprobs[:count]
+        picks = Picks(rows, positions[index + 1], staged[TARGET], *outputs)
         ops.sample(self._model.logits(x, self._mtp.head), into, picks)

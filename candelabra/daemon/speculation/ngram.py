@@ -1,69 +1,60 @@
-"""Drafts from the context: what followed the last time that the text ended this way."""
+"""Lookup drafts, from the context: what followed the last time that the text ended this way."""
 
 from collections.abc import Iterable
-from itertools import accumulate
 
-SEARCHES = 2, 4, 8  # lengths of the ending to look for, in tokens
-LONG = 32  # matches this long count as equally good
+from candelabra.daemon.speculation.acceptance import LONG_MATCH, NgramAcceptance
 
-
-class Odds:
-    """How often a match of each length has predicted the next token, over all requests.
-
-    Every prediction is scored, drafted or not. Each rank sees the same tokens, so all get the same odds.
-    """
-
-    def __init__(self) -> None:
-        self._by_class = [1 - 0.9 * 0.6**size for size in range(LONG.bit_length() + 1)]
-
-    def of(self, length: int) -> float:
-        return self._by_class[min(length, LONG).bit_length()]
-
-    def score(self, length: int, right: bool) -> None:
-        self._by_class[min(length, LONG).bit_length()] += (right - self.of(length)) / 32
+NGRAM_SIZES = 2, 4, 8  # lengths of the ending to look for, in tokens
 
 
-class Lookup:
-    def __init__(self, tokens: Iterable[int], odds: Odds, most: int) -> None:
+class NgramDrafter:
+    """Follows an earlier place in one sequence that matches its end, and drafts what came next there."""
+
+    def __init__(self, tokens: Iterable[int], acceptance: NgramAcceptance, max_drafts: int) -> None:
         self._text = "".join(map(chr, tokens))  # a character a token, for the speed of `rfind`
-        self._odds, self.most = odds, most
-        self._at = self._length = 0  # the text ends with the `_length` tokens before `_at`
+        self._acceptance, self._max_drafts = acceptance, max_drafts
+        self._match_end = self._match_length = 0  # the text ends with the tokens of this earlier place
 
-    def take(self, token: int) -> None:
+    def append(self, token: int) -> None:
         self._text += chr(token)
-        if self._length:
-            right = self._text[self._at] == self._text[-1]
-            self._odds.score(self._length, right)
-            self._at, self._length = self._at + 1, self._length + 1 if right else 0
+        if self._match_length:
+            is_right = self._text[self._match_end] == self._text[-1]
+            self._acceptance.observe(self._match_length, is_right)
+            self._match_end += 1
+            self._match_length = self._match_length + 1 if is_right else 0
 
     def search(self) -> None:
         """Look for a longer match than the one that is being followed."""
+        if not self._max_drafts:
+            return
         text = self._text
-        for size in SEARCHES:
-            if size <= self._length:
+        for size in NGRAM_SIZES:
+            if size <= self._match_length:
                 continue
             found = text.rfind(text[-size:], 0, -1)
             if found < 0:
                 return
-            self._at, self._length = found + size, size
-            while (
-                self._length < min(LONG, self._at)
-                and text[self._at - self._length - 1] == text[~self._length]
-            ):
-                self._length += 1
+            end, length = found + size, size
+            while length < min(LONG_MATCH, end) and text[end - length - 1] == text[-length - 1]:
+                length += 1
+            self._match_end, self._match_length = end, length
 
-    def expected(self, count: int) -> float:
-        """How many of `count` drafts would be accepted."""
-        chances: list[float] = [self._odds.of(self._length + i) for i in range(count)]
-        return sum(accumulate(chances, lambda a, b: a * b))
-
-    def drafts(self, most: int, price: float) -> list[int]:
-        """As many as have a chance above `price` of being reached and accepted."""
+    def drafts(self, most: int, threshold: float) -> list[int]:
+        """As many as have a chance above `threshold` of being reached and accepted."""
         drafts: list[int] = []
-        chance, period = 1.0, len(self._text) - self._at
-        while self._length and len(drafts) < min(most, self.most):
-            chance *= self._odds.of(self._length + len(drafts))
-            if chance <= price:
+        chance = 1.0
+        period = len(self._text) - self._match_end  # a match that runs into the end of the text is a loop
+        while self._match_length and len(drafts) < min(most, self._max_drafts):
+            chance *= self._acceptance.rate(self._match_length + len(drafts))
+            if chance <= threshold:
                 break
-            drafts.append(ord(self._text[self._at + len(drafts) % period]))
+            drafts.append(ord(self._text[self._match_end + len(drafts) % period]))
         return drafts
+
+    def gain(self, count: int, threshold: float) -> float:
+        """The tokens that `count` drafts are expected to give, less those that their time would make."""
+        chance, expected = 1.0, 0.0
+        for index in range(count):
+            chance *= self._acceptance.rate(self._match_length + index)
+            expected += chance
+        return expected - threshold * count

@@ -1,5 +1,6 @@
 """Which tokens a constrained reply may go on with."""
 
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from copy import copy
 
@@ -16,8 +17,11 @@ from candelabra.errors import RequestError
 Mask = NDArray[np.int32]  # [ceil(vocab / 32)]: bit t % 32 of word t // 32 allows token t
 
 
-class Guides:
-    """Indexing a large vocabulary takes a second, so it goes on beside the loading of the weights."""
+class GrammarCompiler:
+    """Compiles grammars for one tokenizer.
+
+    Indexing a large vocabulary takes a second, so it goes on beside the loading of the weights.
+    """
 
     def __init__(self, tokenizer: str, vocab: int) -> None:
         """`tokenizer` is the text of a tokenizer.json."""
@@ -43,18 +47,22 @@ class Guides:
             raise RequestError(f"this model's tokenizer cannot follow a grammar: {error}") from None
 
 
-class Guide:
-    def __init__(self, guides: Guides, constraint: Constraint, prompt: list[int], reply: list[int]) -> None:
-        self._constraint, self._guides, self._vocab = constraint, guides, guides.vocab
-        self._matcher = None if constraint.grammar is None else guides.matcher(constraint.grammar)
+class GrammarMatcher:
+    """Follows one reply through its `Constraint`: reasoning, then the grammar, and bad words throughout."""
+
+    def __init__(
+        self, compiler: GrammarCompiler, constraint: Constraint, prompt: list[int], reply: list[int]
+    ) -> None:
+        self._constraint, self._compiler, self._vocab = constraint, compiler, compiler.vocab
+        self._matcher = None if constraint.grammar is None else compiler.matcher(constraint.grammar)
         self._reasoning = constraint.reasoning_end is not None
         self._length = 0
         self._bad_words = BadWords(constraint.bad_words)
         self._recent = self._bad_words.context(prompt)
         for token in reply:
-            self.take(token)
+            self.append(token)
 
-    def take(self, token: int) -> None:
+    def append(self, token: int) -> None:
         self._length += 1
         self._recent = self._bad_words.context([*self._recent, token])
         if self._reasoning:
@@ -62,20 +70,21 @@ class Guide:
         elif self._matcher and token not in self._constraint.stop_tokens:
             self._matcher.consume_token(token)
 
-    def masks(self, drafts: list[int]) -> list[Mask | None]:
+    def masks(self, drafts: Sequence[int]) -> list[Mask | None]:
         """For the next token, and for the one after each draft. None allows all.
 
         A draft that its mask forbids cannot be sampled, so nothing that follows it matters.
         """
-        masks, ahead = [self._mask()], self._fork() if drafts else self
+        masks = [self._mask()]
+        ahead = self._fork() if drafts else self
         for token in drafts:
-            if masks[-1] is not None and not masks[-1][token // 32] >> token % 32 & 1:
+            if not _allows(masks[-1], token):
                 break
-            ahead.take(token)
+            ahead.append(token)
             masks.append(ahead._mask())
         return masks + [None] * (1 + len(drafts) - len(masks))
 
-    def _fork(self) -> "Guide":
+    def _fork(self) -> "GrammarMatcher":
         fork = copy(self)
         fork._matcher = self._matcher and self._matcher.deep_copy()
         return fork
@@ -86,7 +95,7 @@ class Guide:
             return mask
         words = self._vocab // 32 + 1
         bits = ~np.zeros(words, np.uint32) if mask is None else np.resize(mask.view(np.uint32), words)
-        rest = self._with(bits, barred, allowed=False)
+        rest = self._set(bits, barred, allowed=False)
         if not rest.any():
             raise RequestError(
                 "the reply must go on with a token that the checkpoint's `bad_words_ids` forbid"
@@ -94,18 +103,15 @@ class Guide:
         return rest
 
     def _grammar_mask(self) -> Mask | None:
-        end, budget, matcher = (
-            self._constraint.reasoning_end,
-            self._constraint.reasoning_budget,
-            self._matcher,
-        )
+        end, budget = self._constraint.reasoning_end, self._constraint.reasoning_budget
+        matcher = self._matcher
         words = self._vocab // 32 + 1
         if self._reasoning and end is not None and budget is not None and self._length >= budget:
-            return self._with(np.zeros(words, np.uint32), (end,), allowed=True)
+            return self._set(np.zeros(words, np.uint32), (end,), allowed=True)
         if matcher is None:
             return None
         if self._reasoning:
-            return self._with(~np.zeros(words, np.uint32), self._constraint.stop_tokens, allowed=False)
+            return self._set(~np.zeros(words, np.uint32), self._constraint.stop_tokens, allowed=False)
         bits = np.resize(np.frombuffer(matcher.compute_bitmask(), np.uint32), words)
         if matcher.is_error():
             raise RequestError(f"the grammar cannot be followed: {matcher.get_error().splitlines()[0]}")
@@ -113,18 +119,27 @@ class Guide:
         if forced and not matcher.validate_tokens(forced):
             # The text ahead spells an added token, such as <think>, which a grammar matches only by its id.
             # Writing its first byte alone makes the rest ordinary text.
-            first_byte = self._guides.byte_tokens(matcher.compute_ff_bytes()[:1])
+            first_byte = self._compiler.byte_tokens(matcher.compute_ff_bytes()[:1])
             bits[:] = 0
-            self._with(bits, first_byte, allowed=True)
-        self._with(bits, (self._guides.end,), allowed=False)
-        mask = self._with(bits, self._constraint.stop_tokens, allowed=matcher.is_accepting())
+            self._set(bits, first_byte, allowed=True)
+        self._set(bits, (self._compiler.end,), allowed=False)
+        mask = self._set(bits, self._constraint.stop_tokens, allowed=matcher.is_accepting())
         if not mask.any():
             raise RequestError("the grammar allows none of the model's tokens here")
         return mask
 
-    def _with(self, bits: NDArray[np.uint32], tokens: tuple[int, ...], allowed: bool) -> Mask:
+    def _set(self, bits: NDArray[np.uint32], tokens: tuple[int, ...], allowed: bool) -> Mask:
+        """Allow or forbid these tokens, in place. Returns the bits, cut to the vocabulary."""
         for token in tokens:
             bit = np.uint32(1 << token % 32)
-            bits[token // 32] = bits[token // 32] | bit if allowed else bits[token // 32] & ~bit
+            if allowed:
+                bits[token // 32] |= bit
+            else:
+                bits[token // 32] &= ~bit
         bits[self._vocab // 32] &= (1 << self._vocab % 32) - 1
         return bits[: ceil_div(self._vocab, 32)].view(np.int32)
+
+
+def _allows(mask: Mask | None, token: int) -> bool:
+    word, bit = divmod(token, 32)
+    return mask is None or bool((mask[word] >> bit) & 1)

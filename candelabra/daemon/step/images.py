@@ -3,7 +3,7 @@
 import torch
 
 from candelabra.comm.messages import ImageChunk
-from candelabra.daemon.step.pending_step import Part
+from candelabra.daemon.step.row import Span
 from candelabra.models.vision import CHUNK, Overlay, Tower
 from candelabra.ops.interface import Ops
 
@@ -18,20 +18,20 @@ class Images:
         self._index = ops.empty([step_tokens], torch.int32)
         self.threads: int | None = None  # for the tower, where torch otherwise has fewer
 
-    def lay_out(self, image_chunks: list[ImageChunk], parts: list[Part], count: int) -> Overlay:
+    def lay_out(self, image_chunks: list[ImageChunk], spans: list[Span], count: int) -> Overlay:
         """For a step of `count` tokens."""
         places, first = {}, 0
-        for part in parts:
-            places[part.row.index] = part, first - part.start  # from a position to a token of the step
-            first += len(part.tokens) + len(part.drafts)
+        for span in spans:
+            places[span.row.index] = span, first - span.start  # from a position to a token of the step
+            first += len(span.tokens) + len(span.drafts)
         index = torch.full([count], -1, dtype=torch.int32)
         for chunk in image_chunks:
-            (part, offset), image = places[chunk.row], chunk.image
+            (span, offset), image = places[chunk.row], chunk.image
             if chunk.pixels is not None:
                 side = self._tower.config.token_side
                 pixels = torch.frombuffer(bytearray(chunk.pixels), dtype=torch.uint8)
                 self._encode(pixels.view(image.rows * side, image.columns * side, 3))
-            start, end = max(image.start, part.start), min(image.end, part.start + len(part.tokens))
+            start, end = max(image.start, span.start), min(image.end, span.end)
             own = slice(start + offset, end + offset)
             self._embeddings[own] = self._tower.embeddings[start - image.start : end - image.start]
             index[own] = torch.arange(own.start, own.stop)

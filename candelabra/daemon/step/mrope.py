@@ -5,8 +5,11 @@ from collections.abc import Iterable
 from candelabra.comm.messages import Image
 
 
-class Shifts:
-    """An image's tokens all have the time of its first, and the text goes on after its longer side."""
+class MropeShifts:
+    """The `Batch.shifts` of one sequence.
+
+    An image's tokens all have the time of its first, and the text goes on after its longer side.
+    """
 
     def __init__(self, images: Iterable[Image] = ()) -> None:
         self._axes: list[list[int]] = [[], [], []]  # up to the end of the last image

@@ -1,13 +1,12 @@
 """A step that the device has been given, and its result once that is there."""
 
 import time
-from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice
+from itertools import pairwise
 
-from candelabra.comm.messages import NOT_FINITE, SAMPLE, Advance, StepResult
-from candelabra.daemon.step.row import Row
-from candelabra.daemon.step.sampler import Answers
+from candelabra.comm.messages import NOT_FINITE, StepResult
+from candelabra.daemon.step.row import Span
+from candelabra.daemon.step.sampler import SamplerOutput
 from candelabra.ops.operands import REJECTED
 
 FP16_OVERFLOW = (
@@ -16,62 +15,46 @@ FP16_OVERFLOW = (
 )
 
 
-@dataclass(slots=True)
-class Part:
-    """One sequence's share of a step."""
-
-    row: Row
-    advance: Advance
-    start: int
-    tokens: list[int]
-    drafts: list[int]  # negative where only the device knows them
-
-    @property
-    def samples(self) -> bool:
-        return self.advance.targets[-1:] == [SAMPLE]
-
-
 class PendingStep:
+    """A future for a step's result. Reading it changes no row, so it may be read at any time."""
+
     def __init__(
-        self, number: int, parts: list[Part], answers: Answers, started: float | None, is_fp16: bool
+        self, number: int, spans: list[Span], output: SamplerOutput, started: float | None, is_fp16: bool
     ) -> None:
         """`started` is None if the step's duration would say nothing about the cost of decoding."""
-        self._number, self._parts, self._answers, self._started = number, parts, answers, started
-        self._is_fp16 = is_fp16
-        self.drafted = any(part.drafts for part in parts)
-        self.done = answers.done
-        self._errors = {part.row.index: part.row.error for part in parts if part.row.error}
+        self.spans = spans
+        self._number, self._output, self._started, self._is_fp16 = number, output, started, is_fp16
+        self._errors = {span.row.index: span.row.error for span in spans if span.row.error}
+
+    def done(self) -> bool:
+        return self._output.done()
 
     @cached_property
     def result(self) -> StepResult:
         """Waits for the device."""
         result = StepResult(self._number, [], [], errors=self._errors)
-        answers = zip(*self._answers.read(), strict=True)
+        tokens, logprobs = self._output.read()
         result.seconds = 0 if self._started is None else time.perf_counter() - self._started
-        for part in self._parts:
-            own = list(islice(answers, len(part.advance.targets) + len(part.drafts)))
-            if part.drafts:
-                own = [answer for answer in own if answer[0] != REJECTED]
-                # Recurrent state cannot be rewound, so no draft past the reply's end may enter it.
-                ends = (i + 1 for i, (token, _) in enumerate(own) if token in part.row.stop_tokens)
-                own = own[: next(ends, None)]
-            result.drafted.append(len(part.drafts))
-            result.accepted.append(len(own) - len(part.advance.targets))
-            for token, logprobs in own:
-                result.tokens.append(token)
-                result.logprobs.append(logprobs)
-                if token == NOT_FINITE and self._is_fp16:
-                    result.errors[part.row.index] = FP16_OVERFLOW
+        end = 0
+        for span in self.spans:
+            start, end = end, end + len(span.targets) + len(span.drafts)
+            accepted = _count_accepted(tokens[start:end], span.row.stop_tokens) if span.drafts else 0
+            kept = slice(start, start + len(span.targets) + accepted)
+            result.drafted.append(len(span.drafts))
+            result.accepted.append(accepted)
+            result.tokens += tokens[kept]
+            result.logprobs += logprobs[kept]
+            if self._is_fp16 and NOT_FINITE in tokens[kept]:
+                result.errors[span.row.index] = FP16_OVERFLOW
         return result
 
-    def settle(self) -> None:
-        """Bring the rows up to date."""
-        result, end = self.result, 0
-        for part, accepted in zip(self._parts, result.accepted, strict=True):
-            end += len(part.advance.targets) + accepted
-            if part.samples:
-                part.row.take(result.tokens[end - 1 - accepted : end])
-                if part.advance.drafts and part.row.lookup.most:
-                    part.row.lookup.search()
-                if part.drafts and part.drafts[0] < 0:
-                    part.row.score(len(part.drafts), accepted)
+
+def _count_accepted(sampled: list[int], stop_tokens: frozenset[int]) -> int:
+    """`sampled` follows the span's token, then each draft. It is REJECTED from the first wrong draft on."""
+    accepted = 0
+    # Recurrent state cannot be rewound, so no draft past the reply's end may enter it.
+    for token, following in pairwise(sampled):
+        if token in stop_tokens or following == REJECTED:
+            break
+        accepted += 1
+    return accepted

@@ -18,44 +18,60 @@ from candelabra.ops.operands import Picks, SamplingTables
 
 
 class Pick(NamedTuple):
-    token_index: int  # in the step
+    """One token to sample or to score, from the logits of one of the step's tokens. See `Picks`."""
+
+    token_index: int  # of that one, in the step
     row: int
     position: int  # of the token to choose
-    target: int
-    depth: int = 0
+    target: int  # a token to score, or SAMPLE
+    depth: int = 0  # above 0, it counts only if the pick before it sampled `draft`
     draft: int = 0
-    masked: int = 0
+    masked: bool = False
 
 
 PADDING = Pick(0, NULL, 0, 0)  # scoring changes nothing
 
 
-@dataclass
-class Answers:
-    """For each tile: how many alternatives each pick wants, its tokens, and its logprobs if any does."""
+class SampledTile(NamedTuple):
+    """The picks that the sampler took at one time."""
 
-    tiles: list[tuple[list[int | None], Reading, Reading | None]] = field(default_factory=list)
+    alternatives: list[int | None]  # that each wants reported; None for no logprobs
+    tokens: Reading  # [picks, 1 + MAX_LOGPROBS]: the chosen one, then the likeliest
+    logprobs: Reading | None  # of those, if any pick wants them
+
+
+@dataclass
+class SamplerOutput:
+    """A step's tokens and logprobs, on their way from the device."""
+
+    tiles: list[SampledTile] = field(default_factory=list)
 
     def done(self) -> bool:
-        return self.tiles[-1][1].done()
+        return self.tiles[-1].tokens.done()
 
     def read(self) -> tuple[list[int], list[Logprobs | None]]:
         tokens: list[int] = []
         logprobs: list[Logprobs | None] = []
-        for counts, chosen, scores in self.tiles:
-            answers = chosen.values()
-            tokens += [answer[0] for answer in answers]
-            if scores is None:
-                logprobs += [None] * len(counts)
+        for tile in self.tiles:
+            lines = tile.tokens.values()
+            tokens += [line[0] for line in lines]
+            if tile.logprobs is None:
+                logprobs += [None] * len(lines)
                 continue
-            for n, ids, values in zip(counts, answers, scores.values(), strict=True):
-                top = list(zip(ids, values, strict=True))[1 : 1 + (n or 0)]
-                logprobs.append(None if n is None else Logprobs(values[0], top))
+            for count, ids, values in zip(tile.alternatives, lines, tile.logprobs.values(), strict=True):
+                if count is None:
+                    logprobs.append(None)
+                else:
+                    top = list(zip(ids[1 : 1 + count], values[1 : 1 + count], strict=True))
+                    logprobs.append(Logprobs(values[0], top))
         return tokens, logprobs
 
 
 class Sampler:
-    """Every rank samples the same tokens from the same logits, so each knows the next step's input."""
+    """Turns the decoder's outputs into tokens, with each row's settings kept on the device.
+
+    Every rank samples the same tokens from the same logits, so each knows the next step's input.
+    """
 
     def __init__(self, model: Decoder, hidden: Tensor, rows: int) -> None:
         self._model, self._ops, self._hidden = model, model.ops, hidden
@@ -70,7 +86,7 @@ class Sampler:
             accepted=ops.empty([rows], torch.int32).zero_(),
         )
         self.buckets = sorted({ops.bucket(count + 1) for count in range(ops.logit_rows)})
-        self._asked = ops.empty([len(Pick._fields) * self.buckets[-1]], torch.int32)
+        self._staged = ops.empty([len(Pick._fields) * self.buckets[-1]], torch.int32)
         self._masks = ops.empty([self.buckets[-1], ceil_div(vocab, 32)], torch.int32)
         self._tokens = ops.empty([self.buckets[-1], 1 + MAX_LOGPROBS], torch.int32)
         self._logprobs = ops.empty([self.buckets[-1], 1 + MAX_LOGPROBS], torch.float32)
@@ -79,18 +95,18 @@ class Sampler:
         self.admit(Admit(NULL, NULL, Sampling(), [], []))
 
     def admit(self, admit: Admit) -> None:
-        s, row = admit.sampling, admit.row
-        self._alternatives[row] = s.logprobs
-        write_settings(self._model, self.tables, row, s)
-        if s.penalised:
+        sampling, row = admit.sampling, admit.row
+        self._alternatives[row] = sampling.logprobs
+        write_settings(self._model, self.tables, row, sampling)
+        if sampling.penalised:
             counts = torch.tensor(admit.reply, dtype=torch.int32).bincount(minlength=self._model.config.vocab)
-            seen = 2 * counts.int()
+            seen = 2 * counts.int()  # the lowest bit says whether the prompt has the token
             seen[torch.tensor(admit.prompt)] |= 1
             self._ops.write(self.tables.seen[row], seen)
 
-    def run(self, picks: list[Pick], masks: dict[int, Mask]) -> Answers:
+    def run(self, picks: list[Pick], masks: dict[int, Mask]) -> SamplerOutput:
         """`masks` are by the pick's `token_index`."""
-        ops, answers = self._ops, Answers()
+        ops, output = self._ops, SamplerOutput()
         for tile in self._tiles(picks):
             for index, pick in enumerate(tile):
                 if pick.masked:
@@ -98,10 +114,10 @@ class Sampler:
             self.program(self._stage(tile))()
             counts = [self._alternatives[pick.row] for pick in tile]
             logprobs = ops.read(self._logprobs[: len(tile)]) if counts.count(None) < len(tile) else None
-            answers.tiles.append((counts, ops.read(self._tokens[: len(tile)]), logprobs))
+            output.tiles.append(SampledTile(counts, ops.read(self._tokens[: len(tile)]), logprobs))
         if not picks:  # a chunk in mid-prompt is done only once the device has come this far
-            answers.tiles.append(([], ops.read(self._tokens[:0]), None))
-        return answers
+            output.tiles.append(SampledTile([], ops.read(self._tokens[:0]), None))
+        return output
 
     def program(self, bucket: int) -> Program:
         if bucket not in self._programs:
@@ -116,7 +132,8 @@ class Sampler:
         first = 0
         while first < len(picks):
             end = first + self._ops.logit_rows
-            end -= picks[end].depth if end < len(picks) else 0
+            if end < len(picks):
+                end -= picks[end].depth
             yield picks[first:end]
             first = end
 
@@ -127,14 +144,14 @@ class Sampler:
         return bucket
 
     def _columns(self, count: int) -> Tensor:  # [a Pick's fields, count]
-        return self._asked[: len(Pick._fields) * count].view(-1, count)
+        return self._staged[: len(Pick._fields) * count].view(-1, count)
 
     def _sample(self, count: int) -> None:
         index, rows, positions, targets, depths, drafts, masked = self._columns(count)
         x = self._ops.buffer("picked", count, self._hidden.shape[1])
         self._ops.gather(x, self._hidden, index)
-        answers = self._tokens[:count], self._logprobs[:count]
-        picks = Picks(rows, positions, targets, *answers, depths, drafts, masked, self._masks)
+        outputs = self._tokens[:count], self._logprobs[:count]
+        picks = Picks(rows, positions, targets, *outputs, depths, drafts, masked, self._masks)
         self._ops.sample(self._model.logits(x, self._model.head), self.tables, picks)
 
 

@@ -32,6 +32,8 @@ class Scheduler:
     first and preempted last, and one always fits alone, so none can starve.
     """
 
+    _step: Step  # the next to be sent: it gathers admissions and copies until then
+
     def __init__(self, capacity: Capacity, prefix_cache: bool = True, drafts: int = 0) -> None:
         """`drafts` is the most that a sequence may have verified in one step."""
         self.waiting: deque[Sequence] = deque()
@@ -121,7 +123,7 @@ class Scheduler:
         self.cache = CacheManager(capacity, self._caching)
         self._image_turns = ImageTurns()
         self._free_rows = list(range(capacity.max_num_seqs, 0, -1))
-        self._step = _empty_step(1)  # the next to be sent: it gathers admissions and copies until then
+        self._step = _empty_step(1)
         for seq in self.waiting:
             seq.max_length = min(seq.max_length, capacity.max_model_len)
         return [seq for seq in self.waiting if len(seq.tokens) >= seq.max_length]
