@@ -73,14 +73,14 @@ def _serve(launch: Launch, channel: RankEnd, status: Status) -> NoReturn:
         if launch.rank == 0:
             channel.send(result)
 
-    flight = None
+    pending = None
     while True:
-        while flight and not flight.done() and not channel.has_step():
+        while pending and not pending.done() and not channel.has_step():
             pass  # whichever comes first; the wait is as short as a step
-        if flight and flight.done():
-            report(flight.result)
-            flight = None
-        before, flight = flight, runner.launch(channel.receive())
+        if pending and pending.done():
+            report(pending.result)
+            pending = None
+        before, pending = pending, runner.launch(channel.receive())
         if before:
             report(before.result)
 

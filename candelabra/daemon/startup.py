@@ -16,7 +16,7 @@ from candelabra.daemon.platforms.cpu import CpuPlatform
 from candelabra.daemon.platforms.gpu import GpuPlatform
 from candelabra.daemon.platforms.libraries import open_gpu
 from candelabra.daemon.status import Status
-from candelabra.daemon.step.grammar_mask import Guides
+from candelabra.daemon.step.grammar_mask import GrammarCompiler
 from candelabra.daemon.step.runner import Runner
 from candelabra.daemon.votes import sum_over_ranks
 from candelabra.errors import CandelabraError
@@ -42,16 +42,16 @@ def start(launch: Launch, status: Status) -> tuple[Runner, Ready]:
     folder = Path(launch.settings.model)
     resolved = read_resolved(folder, launch.settings.digest)
     config = make_config(resolved, folder, launch.settings.yarn_factor)
-    guides = Guides(resolved.tokenizer, config.vocab) if resolved.tokenizer else None
+    grammars = GrammarCompiler(resolved.tokenizer, config.vocab) if resolved.tokenizer else None
     platform = open_platform(launch)
     files = Files(folder, config)
     status.progress = lambda: (files.checkpoint.visited, files.checkpoint.total)
-    runner, ready = load(launch, status, Planner(platform, config, Headers(config, files)), files, guides)
+    runner, ready = load(launch, status, Planner(platform, config, Headers(config, files)), files, grammars)
     return runner, replace(ready, weights=files.checkpoint.fingerprint())
 
 
 def load(
-    launch: Launch, status: Status, planner: Planner, source: Source, guides: Guides | None = None
+    launch: Launch, status: Status, planner: Planner, source: Source, grammars: GrammarCompiler | None = None
 ) -> tuple[Runner, Ready]:
     settings, platform, ops = launch.settings, planner.platform, planner.platform.ops
     if settings.fp8_cache:
@@ -72,7 +72,7 @@ def load(
     source.finish()
 
     status.phase = "warming up"
-    runner = Runner(model, planned.limits, guides, settings.lookup_drafts)
+    runner = Runner(model, planned.limits, grammars, settings.lookup_drafts)
     barrier(ops, group)
     platform.warm_up(runner)
     room, costs = platform.room(settings), cache_split.Costs.of(model.cache_entries)
