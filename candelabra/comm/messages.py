@@ -3,8 +3,10 @@
 from typing import Literal
 
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
+from candelabra.arithmetic import ceil_div
+from candelabra.limits import PAGE
 from candelabra.settings import Settings
 
 
@@ -91,17 +93,26 @@ class Admit(Struct):
     owner: bytes = b""  # what a rank learns from one owner's text, it applies to no other's
 
 
+class WindowPages(Struct, array_like=True):
+    """Entries to write to a row's page table in the cache group that has this window."""
+
+    window: int
+    first_page: int
+    pages: list[int]  # NULL for those that have left the window
+
+
 class Advance(Struct, array_like=True):
     """Advance one sequence by some tokens."""
 
     row: int
     start: int  # position of the first token; only the rank knows that of LAST_SAMPLED
     tokens: list[int]  # LAST_SAMPLED stands for a token that the main process has not seen yet
-    first_page: int  # `pages` replaces the row's page table from this index on
+    first_page: int  # `pages` replaces the row's table from this index on, in the group that keeps all tokens
     pages: list[int]
     # One entry for each of the last len(targets) tokens: the following token, to be scored, or SAMPLE.
     targets: list[int]
     drafts: int = 0  # the most to verify now, and to make for the next step; the pages have room for both
+    window_pages: list[WindowPages] = []
 
     @property
     def samples(self) -> bool:
@@ -114,7 +125,7 @@ NOT_FINITE = -1  # in place of a token, when the logits held NaN or infinity
 
 
 class Step(Struct, tag=True):
-    """Applied in field order. Advances of a single token come first."""
+    """A rank admits, then copies, then encodes images, then advances. Advances of one token come first."""
 
     number: int
     admits: list[Admit]
@@ -122,7 +133,8 @@ class Step(Struct, tag=True):
     slot_copies: list[tuple[int, int]]
     advances: list[Advance]
     draft_threshold: float = 1  # a draft is worth verifying if it is likelier than this to become a token
-    image_chunks: list[ImageChunk] = []  # in their order, before the advances
+    image_chunks: list[ImageChunk] = []  # in their order
+    window_copies: list[tuple[int, int, int]] = []  # (window, from, to)
 
 
 class Logprobs(Struct, array_like=True):
@@ -168,13 +180,31 @@ class Heartbeat(Struct, tag=True):
 
 
 class Capacity(Struct, frozen=True):
+    """The limits that a rank was built for, and the sizes of its cache groups, without the null entries."""
+
     vocab: int
     max_model_len: int
     max_num_seqs: int
     max_num_batched_tokens: int
-    pages: int  # neither count includes the null entry
+    pages: int  # of the group that keeps all tokens
     slots: int  # 0 for a model without recurrent state
     image_tokens: int = 0  # of the largest image; 0 for a model that cannot see
+    window_pages: int = 0  # of each window group
+    windows: tuple[int, ...] = ()  # of those groups, in tokens
+
+
+def least_capacity(capacities: list[Capacity]) -> Capacity:
+    """What all of these ranks have. Shards are unequal, and so is what fits beside them."""
+    by_field = zip(*map(astuple, capacities), strict=True)
+    return Capacity(*(min(values) for values in by_field))
+
+
+def window_pages_for_one(window: int) -> int:
+    """With this many pages in a window group, one sequence can grow to any length.
+
+    Beyond the window, they hold its partial pages, its drafts, and a prefill chunk that is worth a step.
+    """
+    return ceil_div(window, PAGE) + 8
 
 
 class Fingerprint(Struct, frozen=True):

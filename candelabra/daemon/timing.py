@@ -18,6 +18,7 @@ from candelabra.comm.messages import (
     Capacity,
     Sampling,
     Step,
+    WindowPages,
 )
 from candelabra.daemon.step.runner import Runner
 from candelabra.limits import NULL, PAGE
@@ -82,16 +83,20 @@ def time_all_reduce(ops: Ops, group: Collectives) -> Iterator[tuple[str, Figures
 
 def time_steps(runner: Runner, capacity: Capacity) -> Iterator[tuple[str, bool, Figures]]:
     """Prefill some sequences, then decode one and all. Yields what ran, and whether logits were finite."""
-    reply = min(REPLY, capacity.max_model_len // 4)
-    length = min(PROMPT, capacity.max_num_batched_tokens, capacity.max_model_len - 2 * reply)
+    # No page leaves a window here, so each sequence has the same pages in all groups.
+    all_pages = min(capacity.pages, capacity.window_pages or capacity.pages)
+    context = min(capacity.max_model_len, all_pages * PAGE)
+    reply = min(REPLY, context // 4)
+    length = min(PROMPT, capacity.max_num_batched_tokens, context - 2 * reply)
     pages = ceil_div(length + 2 * reply, PAGE)  # for each sequence
-    rows = range(1, 1 + min(STREAMS, capacity.max_num_seqs, capacity.pages // pages))
+    rows = range(1, 1 + min(STREAMS, capacity.max_num_seqs, all_pages // pages))
     prompt = random.Random(0).choices(range(capacity.vocab), k=length)
 
     def prefill(row: int) -> Step:
         admit = Admit(row, row if capacity.slots else NULL, SAMPLING, prompt, [])
         own_pages = list(range(1 + (row - 1) * pages, 1 + row * pages))
-        return Step(0, [admit], [], [], [Advance(row, 0, prompt, 0, own_pages, [SAMPLE])])
+        windows = [WindowPages(window, 0, own_pages) for window in capacity.windows]
+        return Step(0, [admit], [], [], [Advance(row, 0, prompt, 0, own_pages, [SAMPLE], 0, windows)])
 
     durations, finite = zip(*(_run(runner, [prefill(row)]) for row in rows), strict=True)
     yield f"prefill of {length} tokens", all(finite), _figures(median(durations), length)

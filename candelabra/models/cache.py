@@ -1,21 +1,46 @@
-"""A rank's KV pages and state slots."""
+"""A rank's KV pages and state slots.
 
+A layer declares what it caches as entries, each with a rule for what is kept. Entries with one rule form a
+group. A group has its own pool and its own table, so a page of one group says nothing of another's.
+"""
+
+from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 from math import prod
+from typing import Literal
 
 import torch
 from torch import Tensor
 
+from candelabra.limits import NULL
 from candelabra.ops.interface import Ops
 
 
 @dataclass(frozen=True)
-class Entry:
+class CacheGroup:
+    """What is kept of a sequence: pages for all its tokens or for its last `window`, or a state in a slot."""
+
+    keeps: Literal["all", "window", "state"]
+    window: int = 0
+
+    @staticmethod
+    def for_attention(window: int) -> "CacheGroup":
+        """`window` is as in `Attention`: 0 for a layer that sees all."""
+        return CacheGroup("window", window) if window else ALL_TOKENS
+
+
+ALL_TOKENS = CacheGroup("all")
+STATE = CacheGroup("state")
+
+
+@dataclass(frozen=True)
+class CacheEntry:
     """What one layer keeps for one page, or for one slot."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
-    paged: bool
+    group: CacheGroup
 
     @property
     def nbytes(self) -> int:
@@ -23,27 +48,59 @@ class Entry:
 
 
 class Cache:
-    """Layers with equal entries share one pool [layers, pages or slots, ...], so that a copy is one call."""
+    """Layers with equal entries share one pool [layers, pages or slots, ...], so that a copy is one call.
 
-    def __init__(self, ops: Ops, layers: list[list[Entry]], pages: int, slots: int) -> None:
-        entries = [entry for layer in layers for entry in layer]
+    `layers[i]` has a tensor for each entry of layer i. That of a window group is followed by the group's page
+    table, which takes the place of the batch's.
+    """
+
+    def __init__(
+        self,
+        ops: Ops,
+        layers: list[list[CacheEntry]],
+        pages: int,
+        slots: int,
+        window_pages: int | None = None,
+        window_tables: Mapping[int, Tensor] | None = None,  # by window
+    ) -> None:
+        """Without pages and tables of their own, window groups share the batch's table and keep all pages."""
+        sizes = {"all": pages, "window": pages if window_pages is None else window_pages, "state": slots}
+        counts = Counter(entry for layer in layers for entry in layer)
         self._pools = {
-            entry: ops.empty(
-                [entries.count(entry), 1 + (pages if entry.paged else slots), *entry.shape], entry.dtype
-            )
-            for entry in dict.fromkeys(entries)
+            entry: ops.empty([count, 1 + sizes[entry.group.keeps], *entry.shape], entry.dtype)
+            for entry, count in counts.items()
         }
-        unclaimed = {entry: iter(pool) for entry, pool in self._pools.items()}
-        self.layers: list[list[Tensor]] = [[next(unclaimed[entry]) for entry in layer] for layer in layers]
         self.nbytes = sum(pool.nbytes for pool in self._pools.values())
+        for entry, pool in self._pools.items():
+            # The null page stands in for those that have left the window. Attention may read it and give it
+            # a weight of 0, which would not cancel a NaN.
+            if entry.group.window:
+                pool[:, NULL].zero_()
 
-    def copy(self, pairs: list[tuple[int, int]], paged: bool) -> None:
-        for source, target in pairs:
-            for entry, pool in self._pools.items():
-                if entry.paged == paged:
-                    pool[:, target] = pool[:, source]
+        unclaimed = {entry: iter(pool) for entry, pool in self._pools.items()}
+        self.layers: list[list[Tensor]] = [[] for _ in layers]
+        for tensors, entries in zip(self.layers, layers, strict=True):
+            for entry in entries:
+                tensors.append(next(unclaimed[entry]))
+                if entry.group.window and window_tables:
+                    tensors.append(window_tables[entry.group.window])
+
+    def copy(self, group: CacheGroup, source: int, target: int) -> None:
+        """One page, or one slot, in all layers of the group."""
+        for entry, pool in self._pools.items():
+            if entry.group == group:
+                pool[:, target] = pool[:, source]
 
 
-def entry_bytes(layers: list[list[Entry]], paged: bool) -> int:
-    """The size of one page, or of one slot, over all layers."""
-    return sum(entry.nbytes for layer in layers for entry in layer if entry.paged == paged)
+def group_bytes(layers: list[list[CacheEntry]]) -> Counter[CacheGroup]:
+    """The size of one page, or of one slot, over all layers of each group."""
+    sizes: Counter[CacheGroup] = Counter()
+    for layer in layers:
+        for entry in layer:
+            sizes[entry.group] += entry.nbytes
+    return sizes
+
+
+def windows_of(layers: list[list[CacheEntry]]) -> tuple[int, ...]:
+    """The window of each window group, narrowest first."""
+    return tuple(sorted(group.window for group in group_bytes(layers) if group.window))

@@ -6,9 +6,7 @@ import time
 from collections.abc import AsyncGenerator, Callable
 from typing import NamedTuple, NoReturn
 
-from msgspec.structs import astuple
-
-from candelabra.comm.messages import NOT_FINITE, Capacity, Heartbeat, Ready, StepResult
+from candelabra.comm.messages import NOT_FINITE, Capacity, Heartbeat, Ready, StepResult, least_capacity
 from candelabra.errors import CandelabraError
 from candelabra.limits import USUAL_DRAFTS
 from candelabra.runtime.metrics import Metrics, Timing
@@ -142,8 +140,7 @@ class Engine:
 
     def _on_ready(self, ranks: list[Ready]) -> None:
         self._weight_pin.check([rank.weights for rank in ranks if rank.weights])
-        # Shards are unequal, and so is what fits beside them.
-        capacity = Capacity(*map(min, zip(*(astuple(rank.capacity) for rank in ranks), strict=True)))
+        capacity = least_capacity([rank.capacity for rank in ranks])
         for notice in dict.fromkeys(notice for rank in ranks for notice in rank.notices):
             log.warning("%s", notice)
         for index, rank in enumerate(ranks):

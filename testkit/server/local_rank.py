@@ -6,6 +6,7 @@ from candelabra.comm.collectives import Alone
 from candelabra.comm.messages import Capacity
 from candelabra.daemon.step.grammar_mask import GrammarCompiler
 from candelabra.daemon.step.runner import Runner
+from candelabra.models.cache import windows_of
 from candelabra.models.config import read_config
 from candelabra.models.decoder import Decoder
 from candelabra.models.weights.loader import Loader
@@ -28,6 +29,8 @@ class Local:
         sizes = {"max_model_len": 256, "max_num_seqs": 4, "max_num_batched_tokens": 64, "pages": 64} | limits
         hybrid = any(layer.delta for layer in model.config.layers)
         sizes["image_tokens"] = sizes["max_model_len"] * bool(model.tower)
+        if windows := windows_of(model.cache_entries):
+            sizes = {"windows": windows, "window_pages": sizes["pages"]} | sizes
         capacity = Capacity(model.config.vocab, slots=(sizes["max_num_seqs"] + 4) * hybrid, **sizes)
         self.scheduler = Scheduler(capacity, caching, max(drafts, lookups))
         self.scheduler.draft_cost.threshold = lambda sequences: threshold
@@ -37,7 +40,7 @@ class Local:
             folder and GrammarCompiler(read_resolved(folder).tokenizer, capacity.vocab),
             lookups,
         )
-        self.runner.allocate_cache(capacity.pages, capacity.slots)
+        self.runner.allocate_cache(capacity.pages, capacity.slots, capacity.window_pages)
         self.outputs, self._pending = defaultdict(list), deque()
 
     def run_one_step(self):

@@ -2,12 +2,12 @@
 wrong one, or a stale one, is caught at once."""
 
 import random
-from collections import deque
-from dataclasses import dataclass
+from collections import defaultdict, deque
+from dataclasses import dataclass, field
 from zlib import crc32
 
 from candelabra.comm.messages import LAST_SAMPLED, SAMPLE, Admit, Logprobs, StepResult
-from candelabra.limits import PAGE
+from candelabra.limits import NULL, PAGE
 
 VOCAB = 7
 
@@ -18,7 +18,9 @@ def digest(tokens):
 
 def entry(row, length):
     """What a page or a slot holds after so many tokens. Reading one of another owner's is wrong too."""
-    return row.admit.owner, digest(row.tokens[:length])
+    while len(row.entries) <= length:
+        row.entries.append((row.admit.owner, digest(row.tokens[: len(row.entries)])))
+    return row.entries[length]
 
 
 def next_token(tokens, seed):
@@ -40,6 +42,8 @@ class Row:
     tokens: list[int]
     pages: list[int]
     folds: int = 0
+    window_tables: dict = field(default_factory=dict)  # by window, then by index
+    entries: list = field(default_factory=list)  # what `entry` has worked out so far
 
 
 class Rank:
@@ -47,6 +51,10 @@ class Rank:
         self.capacity, self.random = capacity, random.Random(seed)
         self.rows, self.slots, self.results = {}, {}, deque()
         self.pages = {page: [None] * PAGE for page in range(1, capacity.pages + 1)}
+        self.window_pages = {
+            window: {page: [None] * PAGE for page in range(1, capacity.window_pages + 1)}
+            for window in capacity.windows
+        }
         self.computed = 0
 
     def run(self, step):
@@ -54,14 +62,19 @@ class Rank:
             self.rows[admit.row] = Row(admit, admit.prompt + admit.reply, [])
         for source, target in step.page_copies:
             self.pages[target] = list(self.pages[source])
+        for window, source, target in step.window_copies:
+            self.window_pages[window][target] = list(self.window_pages[window][source])
         for source, target in step.slot_copies:
             self.slots[target] = self.slots[source]
         lengths = [len(advance.tokens) for advance in step.advances]
         assert sum(lengths) <= self.capacity.max_num_batched_tokens
         assert lengths[: lengths.count(1)] == [1] * lengths.count(1)
         result = StepResult(step.number, [], [])
+        self._read, self._written = defaultdict(set), defaultdict(set)  # rows, by (window, page)
         for advance in step.advances:
             self._advance(self.rows[advance.row], advance, result)
+        for page, rows in self._written.items():  # a step's rows run at once
+            assert len(rows | self._read[page]) == 1
         self.results.append(result)
 
     def _advance(self, row, advance, result):
@@ -71,6 +84,7 @@ class Rank:
         assert advance.tokens in ([LAST_SAMPLED], row.tokens[start:end])
         for position in range(start):
             assert self._entries(row, position)[position % PAGE] == entry(row, position + 1)
+        self._read_windows(row, advance, start)
         if self.capacity.slots:
             assert not start or self.slots[row.admit.slot] == entry(row, start - row.folds)
             self.slots[row.admit.slot] = entry(row, end)
@@ -92,10 +106,25 @@ class Rank:
             result.tokens.append(row.tokens[-1])
             result.logprobs.append(None)
         for position in range(start, end + 2 * advance.drafts):  # rejected drafts leave rubbish
-            right = position < end + row.folds
-            self._entries(row, position)[position % PAGE] = entry(row, position + 1) if right else None
+            value = entry(row, position + 1) if position < end + row.folds else None
+            self._entries(row, position)[position % PAGE] = value
+            for window, pages in self.window_pages.items():
+                page = row.window_tables[window][position // PAGE]
+                pages[page][position % PAGE] = value
+                self._written[window, page].add(row.admit.row)
         result.drafted.append(drafted)
         result.accepted.append(row.folds)
+
+    def _read_windows(self, row, advance, start):
+        """A kernel may read what lies before the window too, so that must be the row's own, or NULL."""
+        for edit in advance.window_pages:
+            row.window_tables.setdefault(edit.window, {}).update(enumerate(edit.pages, edit.first_page))
+        for window, pages in self.window_pages.items():
+            for position in range(start):
+                page = row.window_tables[window][position // PAGE]
+                if page != NULL or start - position < window:
+                    assert pages[page][position % PAGE] == entry(row, position + 1)
+                    self._read[window, page].add(row.admit.row)
 
     def _entries(self, row, position):
         assert position < self.capacity.max_model_len

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from candelabra.comm.messages import Capacity, Image
 from candelabra.runtime.request import Picture, Request
-from candelabra.runtime.scheduling.prefix_cache import common_length
+from candelabra.runtime.scheduling.page import common_length
 from tests.runtime.rank import VOCAB, reply_to
 from tests.runtime.test_scheduler import CONTEXT, World, random_request, roomy, text
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from candelabra.comm.messages import NOT_FINITE, Capacity, Sampling, StepResult
 from candelabra.limits import PAGE
 from candelabra.runtime.request import Request
-from candelabra.runtime.scheduling.prefix_cache import common_length
+from candelabra.runtime.scheduling.page import common_length
 from candelabra.runtime.scheduling.scheduler import Scheduler
 from tests.runtime.rank import VOCAB, Rank, digest, reply_to
 
@@ -94,11 +94,15 @@ def random_request(rng, earlier):
 @settings(max_examples=150)
 @given(capacities(), st.booleans(), st.sampled_from([0, 1, 8]), st.integers(0, 2**32))
 def test_every_request_gets_its_reply_and_all_memory_comes_back(capacity, caching, drafts, seed):
+    check_random_traffic(capacity, caching, drafts, seed, random_request)
+
+
+def check_random_traffic(capacity, caching, drafts, seed, make_request):
     world, rng = World(capacity, seed, prefix_cache=caching, drafts=drafts), random.Random(seed)
     seqs, aborted = [], set()
     for action in rng.choices(["add", "abort", "send", "receive", "fault"], [5, 1, 22, 22, 0.5], k=200):
         if action == "add":
-            seqs.append(world.scheduler.add(random_request(rng, [[], *(seq.tokens for seq in seqs)])))
+            seqs.append(world.scheduler.add(make_request(rng, [[], *(seq.tokens for seq in seqs)])))
         elif action == "abort" and seqs and not (seq := rng.choice(seqs)).is_finished:
             world.scheduler.end(seq)
             aborted.add(seq)
@@ -109,17 +113,22 @@ def test_every_request_gets_its_reply_and_all_memory_comes_back(capacity, cachin
     world.drain()
 
     for seq in seqs:
-        outputs, wanted, prompt = world.outputs[seq], reply_to(seq.request, CONTEXT), seq.request.prompt
+        outputs, prompt = world.outputs[seq], seq.request.prompt
+        wanted = reply_to(seq.request, capacity.max_model_len)
         assert [output.token for output in outputs] == (wanted[: len(outputs)] if seq in aborted else wanted)
         assert [bool(output.finish) for output in outputs].count(True) == (seq not in aborted)
         if seq.request.score_prompt and outputs:
             scores = [score.chosen for score in outputs[0].prompt_logprobs]
             assert scores == [digest(prompt[:end]) for end in range(2, len(prompt) + 1)]
     cache = world.scheduler.cache.prefixes
+    assert all(pool.spare_pages == capacity.window_pages for pool in cache.window_pools)
     assert sorted(cache.take_page().id for _ in range(cache.spare_pages)) == list(
         range(1, capacity.pages + 1)
     )
     assert sorted(cache.take_slot() for _ in range(cache.spare_slots)) == list(range(1, capacity.slots + 1))
+    for pool in cache.window_pools:  # evicting the tree has freed them all
+        assert sorted(pool._free) == list(range(1, capacity.window_pages + 1))
+    return world
 
 
 @settings(max_examples=30)

@@ -17,7 +17,7 @@ from candelabra.daemon.step.sampler import Pick, Sampler
 from candelabra.daemon.step.staging import Staging, sequence_lengths
 from candelabra.daemon.step.tables import CacheTables
 from candelabra.limits import PAGE
-from candelabra.models.cache import Cache
+from candelabra.models.cache import ALL_TOKENS, STATE, Cache, CacheGroup, windows_of
 from candelabra.models.decoder import Decoder
 from candelabra.models.vision import Overlay
 from candelabra.ops.interface import Program
@@ -50,7 +50,8 @@ class Runner:
 
         self._hidden = ops.empty([tokens, model.config.hidden], ops.dtype)
         # A dry run runs in the null row, and may be longer than the context.
-        self._tables = CacheTables(ops, rows, ceil_div(max(limits.max_model_len, tokens), PAGE))
+        pages_per_row = ceil_div(max(limits.max_model_len, tokens), PAGE)
+        self._tables = CacheTables(ops, rows, pages_per_row, windows_of(model.cache_entries))
         self.sampler = Sampler(model, self._hidden, rows)
         last_tokens = self.sampler.tables.last_tokens
         self._staging = Staging(
@@ -63,8 +64,10 @@ class Runner:
         self._previous: PendingStep | None = None  # the last step, until the rows have taken in its result
         self.allocate_cache(0, 0)
 
-    def allocate_cache(self, pages: int, slots: int) -> None:
-        self.cache = Cache(self.ops, self.model.cache_entries, pages, slots)
+    def allocate_cache(self, pages: int, slots: int, window_pages: int | None = None) -> None:
+        """Each window group gets `window_pages`, or else `pages`."""
+        entries = self.model.cache_entries
+        self.cache = Cache(self.ops, entries, pages, slots, window_pages, self._tables.window_tables)
         self.forget_recordings()
         if self._drafter:
             self._drafter.use(self.cache)
@@ -161,8 +164,12 @@ class Runner:
             self.sampler.admit(admit)
             if self._drafter:
                 self._drafter.admit(admit)
-        self.cache.copy(step.page_copies, paged=True)
-        self.cache.copy(step.slot_copies, paged=False)
+        for source, target in step.page_copies:
+            self.cache.copy(ALL_TOKENS, source, target)
+        for window, source, target in step.window_copies:
+            self.cache.copy(CacheGroup("window", window), source, target)
+        for source, target in step.slot_copies:
+            self.cache.copy(STATE, source, target)
         self._tables.update(step)
 
     def _room_for_drafts(self, step: Step) -> int:

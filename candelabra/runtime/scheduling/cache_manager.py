@@ -1,10 +1,11 @@
 """Give sequences their KV pages and state slots, and leave what they computed in the prefix cache."""
 
 from candelabra.arithmetic import ceil_div
-from candelabra.comm.messages import Capacity, Step
+from candelabra.comm.messages import Capacity, Step, window_pages_for_one
 from candelabra.limits import NULL, PAGE
 from candelabra.runtime.scheduling.prefix_cache import Hit, PrefixCache
 from candelabra.runtime.scheduling.sequence import Sequence
+from candelabra.runtime.scheduling.window_pool import WindowTable
 
 
 class CacheManager:
@@ -14,14 +15,18 @@ class CacheManager:
     """
 
     def __init__(self, capacity: Capacity, caching: bool) -> None:
-        self.prefixes = PrefixCache(capacity.pages, capacity.slots)
-        self.uses_marks = caching and capacity.slots > 0
+        self.prefixes = PrefixCache(capacity)
+        # A group that keeps all tokens can resume anywhere. The others keep what they need at the marks.
+        self.uses_marks = caching and bool(capacity.slots or capacity.windows)
         self._capacity, self._caching = capacity, caching
 
     @property
     def usage(self) -> float:
-        """The share of the pages that running sequences hold."""
-        return 1 - self.prefixes.spare_pages / self._capacity.pages
+        """The share of the pages that running sequences hold, in the group where it is highest."""
+        spare = self.prefixes.spare_pages / self._capacity.pages
+        for pool in self.prefixes.window_pools:
+            spare = min(spare, pool.spare_pages / self._capacity.window_pages)
+        return 1 - spare
 
     @property
     def slots_held(self) -> int:
@@ -29,15 +34,14 @@ class CacheManager:
 
     def allocate(self, seq: Sequence, step: Step, reserve: int) -> bool:
         """Start a sequence from its longest cached prefix, if that leaves `reserve` pages to spare."""
-        prefixes = self.prefixes
-        hit = prefixes.find(seq.tokens, seq.max_cached_tokens)
-        full_pages = hit.pages[: hit.length // PAGE]
-        needed = ceil_div(len(seq.tokens), PAGE) - sum(page.holders > 0 for page in full_pages)
-        if needed + reserve > prefixes.spare_pages:
+        hit = self.prefixes.find(seq.tokens, seq.max_cached_tokens)
+        if not self._has_room(len(seq.tokens), hit, reserve):
             return False
 
-        prefixes.hold(full_pages)
+        full_pages = hit.full_pages
+        self.prefixes.hold(full_pages)
         seq.pages, seq.num_synced_pages = full_pages, 0
+        seq.window_tables = [WindowTable(pool, full_pages, hit.length) for pool in self.prefixes.window_pools]
         seq.num_computed_tokens, seq.num_published_tokens = hit.length, len(full_pages) * PAGE
         seq.state_lag = 0
         if seq.num_cached_tokens is None:
@@ -46,9 +50,7 @@ class CacheManager:
             seq.place_marks(branch=hit.matched)
         if self._capacity.slots:
             self._allocate_slot(seq, hit, step)
-        self.grow(seq, len(seq.tokens))
-        if hit.length % PAGE:  # it will write to this page, so it needs a copy of its own
-            step.page_copies.append((hit.pages[-1].id, seq.pages[hit.length // PAGE].id))
+        self._allocate_pages(seq, hit, step)
         return True
 
     def grow(self, seq: Sequence, length: int) -> bool:
@@ -57,11 +59,23 @@ class CacheManager:
             if not self.prefixes.spare_pages:
                 return False
             seq.pages.append(self.prefixes.take_page())
-        return True
+        return not seq.window_tables or all(table.grow(seq.pages, length) for table in seq.window_tables)
 
     def room(self, seq: Sequence, reserve: int) -> int:
         """The length to which it could grow and leave `reserve` pages to spare."""
-        return (len(seq.pages) + max(0, self.prefixes.spare_pages - reserve)) * PAGE
+        room = (len(seq.pages) + max(0, self.prefixes.spare_pages - reserve)) * PAGE
+        for table in seq.window_tables:
+            room = min(room, table.room(reserve))
+        return room
+
+    def limit_chunk(self, seq: Sequence, count: int) -> int:
+        """A prompt gets its window pages chunk by chunk, so cut this one to those that are spare.
+
+        One token is always let through, so that the sequence can preempt a younger one.
+        """
+        for table in seq.window_tables:
+            count = min(count, max(1, table.room(reserve=0) - seq.max_computed_tokens))
+        return count
 
     def after_advance(self, seq: Sequence, next_step: Step) -> None:
         """A step that advances the sequence has been scheduled: let later steps find what it computes."""
@@ -73,6 +87,8 @@ class CacheManager:
                 slot = self.prefixes.take_slot()
                 next_step.slot_copies.append((seq.slot, slot))
                 self.prefixes.keep_snapshot(slot, seq.pages, seq.tokens, computed)
+        if seq.window_tables:
+            self._slide_windows(seq)
 
     def free(self, seq: Sequence, resumable: bool) -> None:
         """Take back its memory. If it is `resumable`, its recurrent state is worth keeping as a snapshot."""
@@ -84,8 +100,48 @@ class CacheManager:
             self.prefixes.keep_snapshot(seq.slot, seq.pages, seq.tokens, computed - seq.state_lag)
         elif seq.slot:
             self.prefixes.release_slot(seq.slot)
+        for table in seq.window_tables:
+            table.release(seq.pages)
         self.prefixes.release(seq.pages)
-        seq.slot, seq.pages = NULL, []
+        seq.slot, seq.pages, seq.window_tables = NULL, [], []
+
+    def _has_room(self, length: int, hit: Hit, reserve: int) -> bool:
+        """Whether each group has the pages for a sequence this long. Those that others hold cost nothing."""
+        num_pages, full_pages = ceil_div(length, PAGE), hit.full_pages
+        shared = sum(page.holders > 0 for page in full_pages)
+        if num_pages - shared + reserve > self.prefixes.spare_pages:
+            return False
+        for pool in self.prefixes.window_pools:
+            first = pool.first_visible(hit.length)
+            at_once = min(num_pages - first, window_pages_for_one(pool.window))
+            shared = sum(not pool.is_idle(page) for page in full_pages[first:])
+            if at_once - shared + reserve > pool.spare_pages:
+                return False
+        return True
+
+    def _allocate_pages(self, seq: Sequence, hit: Hit, step: Step) -> None:
+        """It takes pages for all its tokens now, but those of window groups only as it advances."""
+        index = hit.length // PAGE
+        partial = hit.pages[index] if hit.length % PAGE else None  # it will write there, so it needs a copy
+        # Taking pages may evict that one, which is harmless, as the copy comes before any write.
+        sources = [table.pool.id_of(partial) for table in seq.window_tables] if partial else []
+        while len(seq.pages) * PAGE < len(seq.tokens):
+            seq.pages.append(self.prefixes.take_page())
+        if partial:
+            own = seq.pages[index]
+            step.page_copies.append((partial.id, own.id))
+            for table, source in zip(seq.window_tables, sources, strict=True):
+                table.grow(seq.pages, hit.length)
+                step.window_copies.append((table.pool.window, source, table.pool.id_of(own)))
+
+    def _slide_windows(self, seq: Sequence) -> None:
+        """Release the pages that no later step attends to."""
+        for table in seq.window_tables:
+            start = table.pool.first_visible(seq.num_computed_tokens)
+            if self._caching:  # a page is published first, so that it stays to be found
+                start = min(start, seq.num_published_tokens // PAGE)
+            if start > table.start:
+                table.slide(seq.pages, start, seq.marks | {seq.num_cached_tokens or 0})
 
     def _allocate_slot(self, seq: Sequence, hit: Hit, step: Step) -> None:
         if hit.slot:
@@ -101,6 +157,8 @@ class CacheManager:
             end = seq.num_published_tokens = min(length, (index + 1) * PAGE)
             page = self.prefixes.publish(seq.pages, index, tuple(seq.tokens[index * PAGE : end]))
             if page is not seq.pages[index]:  # the cache had the same page already
+                for table in seq.window_tables:
+                    table.replace(index, seq.pages[index], page)
                 seq.pages[index] = page
                 seq.num_synced_pages = min(seq.num_synced_pages, index)
 
@@ -112,6 +170,6 @@ class CacheManager:
         if seq.max_cached_tokens < len(seq.tokens) - 1:
             return "logprobs of the prompt need all of it computed"
         if hit.length < hit.matched:
-            lacking = "no recurrent state was kept"
+            lacking = "no recurrent state was kept" if self._capacity.slots else "no whole window was kept"
             return f"{hit.matched} tokens match a cached prompt, but {lacking} after {hit.length}"
         return f"no cached prompt goes on as this one does at token {hit.matched}"

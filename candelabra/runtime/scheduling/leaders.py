@@ -5,7 +5,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from candelabra.limits import PAGE
-from candelabra.runtime.scheduling.prefix_cache import common_length
+from candelabra.runtime.scheduling.page import common_length
 from candelabra.runtime.scheduling.sequence import Sequence, SequenceStatus
 
 NEIGHBOURS = 8  # a new prompt is compared with this many of the last waiting ones, and of the running ones

@@ -4,40 +4,16 @@ The ranks run steps and copies in order. So memory can be handed on as soon as i
 a page counts as written as soon as the step that writes it is.
 """
 
-from bisect import bisect_left, insort
 from collections import OrderedDict
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from math import log2
-from operator import attrgetter
 
 from candelabra.arithmetic import ceil_div
+from candelabra.comm.messages import Capacity
 from candelabra.limits import PAGE
-
-Tokens = tuple[int, ...]
-by_tokens = attrgetter("tokens")
-
-
-@dataclass(eq=False, slots=True)
-class Page:
-    """A node of the tree of prefixes. Only a full page has children or more than one holder."""
-
-    id: int
-    tokens: Tokens = ()
-    parent: "Page | None" = None  # None until it is published
-    children: list["Page"] = field(default_factory=list)  # sorted by their tokens
-    snapshots: dict[Tokens, int] = field(default_factory=dict)  # slots, by how far past the page they are
-    holders: int = 0
-    finite: bool = False  # finite logits were computed from it, so it holds no NaN
-
-    def nearest_child(self, tokens: Tokens) -> tuple["Page | None", int]:
-        """The child that agrees longest with these tokens, and for how many. It sorts next to them."""
-        index = bisect_left(self.children, tokens, key=by_tokens)
-        near = [
-            (child, common_length(child.tokens, tokens))
-            for child in self.children[max(0, index - 1) : index + 1]
-        ]
-        return max(near, key=lambda pair: pair[1], default=(None, 0))
+from candelabra.runtime.scheduling.page import Page, Tokens
+from candelabra.runtime.scheduling.window_pool import WindowPool
 
 
 @dataclass(slots=True)
@@ -59,19 +35,24 @@ class Hit:
     slot: int | None  # with the recurrent state after them
     matched: int  # tokens that agree with a cached prompt; above `length` if it cannot resume there
 
+    @property
+    def full_pages(self) -> list[Page]:
+        return self.pages[: self.length // PAGE]
+
 
 class PrefixCache:
-    """The pages as a tree of prefixes, with the snapshots of recurrent state that hang on it.
+    """The pages as a tree of prefixes, with what hangs on it: snapshots and the pages of window groups.
 
     A page or a slot is free, held by running sequences, or idle: there to be found, until its memory is
     needed. Free and idle ones are spare.
     """
 
-    def __init__(self, pages: int, slots: int) -> None:
+    def __init__(self, capacity: Capacity) -> None:
+        self.window_pools = [WindowPool(window, capacity.window_pages) for window in capacity.windows]
         self._root = Page(0)
-        self._free_pages = list(range(pages, 0, -1))
-        self._free_slots = list(range(slots, 0, -1))
-        self._slots, self._clock = slots, 0
+        self._free_pages = list(range(capacity.pages, 0, -1))
+        self._free_slots = list(range(capacity.slots, 0, -1))
+        self._slots, self._clock = capacity.slots, 0
         # Least recently used first. A child is never used later than its parent, so the first is a leaf.
         self._idle: OrderedDict[Page, None] = OrderedDict()
         self._snapshots: dict[int, Snapshot] = {}
@@ -85,7 +66,7 @@ class PrefixCache:
         return len(self._free_slots) + len(self._snapshots)
 
     def find(self, tokens: Sequence[int], limit: int) -> Hit:
-        """The longest prefix of tokens[:limit] to resume from."""
+        """The longest prefix of tokens[:limit] after which every cache group has what it needs."""
         path, matched = [self._root], 0
         while matched == (len(path) - 1) * PAGE:
             child, common = path[-1].nearest_child(tuple(tokens[matched : min(limit, matched + PAGE)]))
@@ -93,8 +74,11 @@ class PrefixCache:
                 break
             path.append(child)
             matched += common
-        length, slot = self._last_snapshot(path, tokens, matched) if self._slots else (matched, None)
-        return Hit(length, path[1 : 1 + ceil_div(length, PAGE)], slot, matched)
+        pages = path[1:]
+        for length, slot in self._places_to_resume(path, tokens, matched):
+            if all(pool.can_resume(pages, length) for pool in self.window_pools):
+                return Hit(length, pages[: ceil_div(length, PAGE)], slot, matched)
+        return Hit(0, [], None, matched)
 
     def hold(self, pages: list[Page]) -> None:
         for page in pages:
@@ -115,7 +99,9 @@ class PrefixCache:
         if self._free_pages:
             return Page(self._free_pages.pop(), holders=1)
         evicted, _ = self._idle.popitem(last=False)
-        _unlink(evicted)
+        evicted.unlink()
+        for pool in self.window_pools:
+            pool.drop(evicted)
         for slot in evicted.snapshots.values():
             self._drop_snapshot(slot)
         return Page(evicted.id, holders=1)
@@ -124,14 +110,13 @@ class PrefixCache:
         """Let others find that pages[index] begins with these tokens. Returns the page to hold from now on:
         another one, if the tree has the same full page already."""
         page, parent = pages[index], pages[index - 1] if index else self._root
-        _unlink(page)
+        page.unlink()
         twin, common = parent.nearest_child(tokens)
         if twin and common == PAGE:
             self.hold([twin])
             self.release([page])
             return twin
-        page.tokens, page.parent = tokens, parent
-        insort(parent.children, page, key=by_tokens)
+        page.link(parent, tokens)
         return page
 
     def take_slot(self) -> int:
@@ -176,13 +161,14 @@ class PrefixCache:
         page, start = self._root, 0
         while True:
             child, common = page.nearest_child(tuple(tokens[start : start + PAGE]))
-            if not (child and common == PAGE and child.finite):
+            if not (child and common == PAGE and child.is_trusted):
                 break
             page, start = child, start + PAGE
         rest = tuple(tokens[start : start + PAGE])
         # A page that agrees only in part may have been copied from, so it is under suspicion too.
-        for child in [child for child in page.children if child.tokens[:1] == rest[:1] and not child.finite]:
-            _unlink(child)
+        alike = [child for child in page.children if child.tokens[:1] == rest[:1]]
+        for child in [child for child in alike if not child.is_trusted]:
+            child.unlink()
             child.parent = Page(0, children=[child])  # a root of its own, which no search starts from
         for tail in [tail for tail in page.snapshots if tail and tail == rest[: len(tail)]]:
             self._drop_snapshot(page.snapshots.pop(tail))
@@ -191,30 +177,19 @@ class PrefixCache:
         del self._snapshots[slot]
         self._free_slots.append(slot)
 
-    @staticmethod
-    def _last_snapshot(path: list[Page], tokens: Sequence[int], matched: int) -> tuple[int, int | None]:
+    def _places_to_resume(
+        self, path: list[Page], tokens: Sequence[int], matched: int
+    ) -> Iterator[tuple[int, int | None]]:
+        """Lengths, longest first, each with the slot of its snapshot if the model has recurrent state."""
+        if not self._slots:  # within a page, the longest needs the fewest window pages
+            yield matched, None
+            for length in range((matched - 1) // PAGE * PAGE, 0, -PAGE):
+                yield length, None
+            return
         for depth in range(matched // PAGE, -1, -1):
             start, snapshots = depth * PAGE, path[depth].snapshots
-            for end in range(min(matched, start + PAGE - 1), start - 1, -1) if snapshots else ():
+            if not snapshots:
+                continue
+            for end in range(min(matched, start + PAGE - 1), start - 1, -1):
                 if (tail := tuple(tokens[start:end])) in snapshots:
-                    return end, snapshots[tail]
-        return 0, None
-
-
-def _unlink(page: Page) -> None:
-    if page.parent:
-        siblings = page.parent.children
-        del siblings[siblings.index(page, bisect_left(siblings, page.tokens, key=by_tokens))]
-        page.parent = None
-
-
-def common_length(a: Sequence[int], b: Sequence[int]) -> int:
-    """How far two lists, or two tuples, agree. It bisects, as slices are compared at the speed of C."""
-    low, high = 0, min(len(a), len(b))
-    while low < high:
-        middle = min(low + 1024, (low + high + 1) // 2)
-        if a[low:middle] == b[low:middle]:
-            low = middle
-        else:
-            high = middle - 1
-    return low
+                    yield end, snapshots[tail]

@@ -11,7 +11,7 @@ from candelabra.runtime.scheduling.cache_manager import CacheManager
 from candelabra.runtime.scheduling.draft_cost import DraftCostModel
 from candelabra.runtime.scheduling.image_turns import ImageTurns
 from candelabra.runtime.scheduling.leaders import Leaders
-from candelabra.runtime.scheduling.prefix_cache import Page
+from candelabra.runtime.scheduling.page import Page
 from candelabra.runtime.scheduling.sequence import Sequence, SequenceStatus
 
 MAX_STEPS_IN_FLIGHT = 2  # the next step is queued while one runs
@@ -89,9 +89,11 @@ class Scheduler:
                 continue
             if tokens:
                 self.cache.prefixes.mark_finite(last_shared_page)
+            scored = len(advance.targets)  # tokens of the prompt, which come before those sampled
             if advance.samples:
                 seq.finish_sample(drafted, accepted)
-            if scored := len(advance.targets) - advance.samples:
+                scored -= 1
+            if scored:
                 seq.prompt_logprobs += filter(None, logprobs[:scored])
             outputs += self._append(seq, tokens[scored:], logprobs[scored:])
         return outputs
@@ -138,7 +140,7 @@ class Scheduler:
             seq = self.running[index]
             index += 1
             share = self._share_of_step(budget, num_later=len(self.running) - index)
-            count = self._image_turns.allow(seq, min(seq.num_wanted_tokens(), share))
+            count = self._image_turns.allow(seq, self._chunk_size(seq, share))
             if advance := self._advance(seq, count):
                 advances.append((seq, advance))
                 budget -= count
@@ -150,6 +152,10 @@ class Scheduler:
         First come, first served. One token is reserved for each later sequence, so that it can decode.
         """
         return budget - num_later
+
+    def _chunk_size(self, seq: Sequence, share: int) -> int:
+        count = min(seq.num_wanted_tokens(), share)
+        return self.cache.limit_chunk(seq, count) if count > 1 else count
 
     def _may_join(self) -> bool:
         return bool(self.waiting) and not self._blame.is_suspect(self.waiting[0])
@@ -164,7 +170,7 @@ class Scheduler:
             if not self._admit():
                 return None
         seq = self.running[-1]
-        if advance := self._advance(seq, min(seq.num_wanted_tokens(), self.capacity.max_num_batched_tokens)):
+        if advance := self._advance(seq, self._chunk_size(seq, self.capacity.max_num_batched_tokens)):
             return [(seq, advance)]
         if self._in_flight:
             return []

@@ -5,7 +5,8 @@ from enum import Enum, auto
 from candelabra.comm.messages import LAST_SAMPLED, SAMPLE, Admit, Advance, Image, Logprobs
 from candelabra.limits import NULL, PAGE
 from candelabra.runtime.request import Finish, Output, Picture, Request
-from candelabra.runtime.scheduling.prefix_cache import Page
+from candelabra.runtime.scheduling.page import Page
+from candelabra.runtime.scheduling.window_pool import WindowTable
 
 MARK_EVERY = 8192  # tokens between the marks of a long prompt
 
@@ -39,6 +40,7 @@ class Sequence:
         # Its memory, which the `CacheManager` gives and takes.
         self.row = self.slot = NULL
         self.pages: list[Page] = []
+        self.window_tables: list[WindowTable] = []  # one for each window group
         self.num_published_tokens = 0  # that other sequences can find in the prefix cache
         self.num_synced_pages = 0  # that the ranks' page table has right
         self.state_lag = 0  # accepted drafts that the recurrent state takes in only at the next step
@@ -132,7 +134,10 @@ class Sequence:
         first_page, self.num_synced_pages = self.num_synced_pages, len(self.pages)
         pages = [page.id for page in self.pages[first_page:]]
         self.num_computed_tokens, self.state_lag = end, 0
-        return Advance(self.row, start, known_tokens or [LAST_SAMPLED], first_page, pages, targets, drafts)
+        advance = Advance(self.row, start, known_tokens or [LAST_SAMPLED], first_page, pages, targets, drafts)
+        for table in self.window_tables:
+            advance.window_pages += table.sync(self.pages)
+        return advance
 
     def finish_sample(self, drafted: int, accepted: int) -> None:
         """The oldest of its `pending_samples` has come back."""
@@ -164,7 +169,7 @@ class Sequence:
         """The ranks are gone, and with them its memory and its steps in flight."""
         self.status = SequenceStatus.WAITING
         self.row = self.slot = NULL
-        self.pages, self.pending_samples = [], []
+        self.pages, self.window_tables, self.pending_samples = [], [], []
         self.num_computed_tokens = self.num_published_tokens = 0
         if self.request.score_prompt and len(self.tokens) == len(self.request.prompt):
             self._last_scored = len(self.prompt_logprobs)
