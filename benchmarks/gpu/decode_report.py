@@ -23,7 +23,7 @@ from candelabra.arithmetic import ceil_div
 from candelabra.comm.collectives import Alone
 from candelabra.errors import CandelabraError
 from candelabra.limits import MAX_LOGIT_BIAS, MAX_LOGPROBS, PAGE
-from candelabra.models.cache import Cache, entry_bytes
+from candelabra.models.cache import STATE, Cache, group_bytes
 from candelabra.models.config import LayerConfig, ModelConfig, read_config
 from candelabra.models.decoder import Decoder
 from candelabra.models.weights.generated import Generated
@@ -164,10 +164,13 @@ def floor(config: ModelConfig, context: int, arch: int) -> dict[str, int]:
     """What any engine must read, from the whole model's shapes."""
     source = Tally(config)
     entries = Decoder(Loader(config, source, CudaOps(AbsentGpu(arch))), Alone()).cache_entries
+    sizes = group_bytes(entries)
+    state = sizes.pop(STATE, 0)
     return {
         "weights": source.nbytes,
-        "state": entry_bytes(entries, paged=False),
-        "KV cache": entry_bytes(entries, paged=True) * context // PAGE,
+        "state": state,
+        "KV cache": sum(size * min(context, group.window or context) for group, size in sizes.items())
+        // PAGE,
     }
 
 

@@ -92,9 +92,10 @@ def _load_generated(launch: Launch, platform: GpuPlatform) -> tuple[Runner, Read
 def _least_capacity(runner: Runner, own: Capacity) -> Capacity:
     """Shards are unequal, and so is what fits beside them."""
     group = runner.model.group
-    limits = runner.ops.upload(torch.tensor(astuple(own)).expand(group.size, -1))
+    sizes = astuple(own)[:-1]  # all but the windows, which are the same on every rank
+    limits = runner.ops.upload(torch.tensor(sizes).expand(group.size, -1))
     group.all_gather(limits)
-    return Capacity(*limits.cpu().amin(0).tolist())
+    return replace(Capacity(*limits.cpu().amin(0).tolist()), windows=own.windows)
 
 
 PARTS: dict[str, Callable[[Launch, GpuPlatform], None]] = {

@@ -75,7 +75,7 @@ def load(
     runner = Runner(model, planned.limits, grammars, settings.lookup_drafts)
     barrier(ops, group)
     platform.warm_up(runner)
-    room, costs = platform.room(settings), cache_split.Costs.of(model.cache_entries)
+    room, costs = platform.room(settings), cache_split.CacheCosts.of(model.cache_entries)
     capacity = cache_split.fit(settings, planned.limits, costs, int(room * platform.cache_share))
     if costs.total(capacity) > room:
         raise CandelabraError(
@@ -84,7 +84,7 @@ def load(
             "end other programs that use it, or lower --max-model-len or --cache-memory"
         )
     barrier(ops, group)  # ranks that share memory have all measured it
-    runner.allocate_cache(capacity.pages, capacity.slots)
+    runner.allocate_cache(capacity.pages, capacity.slots, capacity.window_pages)
     platform.finish(runner)
     status.phase = "serving"
     sizes = loader.weight_bytes, runner.cache.nbytes

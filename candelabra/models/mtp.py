@@ -13,7 +13,7 @@ from torch import Tensor
 
 from candelabra.comm.collectives import Collectives
 from candelabra.limits import MAX_DRAFTS
-from candelabra.models.cache import Cache, Entry
+from candelabra.models.cache import STATE, Cache, CacheEntry
 from candelabra.models.layers.layer import Layer
 from candelabra.models.layers.mixers import AttentionMixer
 from candelabra.models.layers.rope import Rope
@@ -57,7 +57,7 @@ class Mtp:
         assert isinstance(self._layer.mixer, AttentionMixer)
         self._layer.mixer.heads = replace(self._layer.mixer.heads, first=1)
         self._norm = load.norm("mtp.norm", hidden)
-        self.cache = [*self._layer.mixer.cache, Entry((1 + MAX_DRAFTS, hidden), self._ops.dtype, paged=False)]
+        self.cache = [*self._layer.mixer.cache, CacheEntry((1 + MAX_DRAFTS, hidden), self._ops.dtype, STATE)]
 
     def follow(
         self, hidden: Tensor, batch: Batch, cache: Cache, links: Links, overlay: Overlay | None

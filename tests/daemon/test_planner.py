@@ -93,7 +93,7 @@ def assert_predicted(folder, kind, ranks=1, isq=None, drafts=0):
     model, taken = really_taken(platform, load, drafts, has_vision=planner.image_tokens(settings) > 0)
     print(f"{kind.__name__}: predicted {predicted.weights / taken:.4f} of what it took")
     assert predicted.weights == pytest.approx(taken, rel=0.03)
-    assert predicted.costs == cache_split.Costs.of(model.cache_entries)
+    assert predicted.costs == cache_split.CacheCosts.of(model.cache_entries)
 
 
 def test_all_ranks_take_the_step_size_of_the_tightest(real_configs):
@@ -207,7 +207,7 @@ def test_a_cache_never_outgrows_its_budget_but_for_one_sequence():
     rng, settings = random.Random(0), Settings(model="")
     wished = cache_split.desired_limits(settings, vocab=9, context=5000, seqs=8, tokens=64)
     for _ in range(300):
-        costs = cache_split.Costs(rng.randint(1, 50), rng.choice([0, rng.randint(1, 5000)]))
+        costs = cache_split.CacheCosts(rng.randint(1, 50), rng.choice([0, rng.randint(1, 5000)]))
         budget, asked = rng.randint(-100, 60000), rng.choice([None, 3000])
         capacity = cache_split.fit(replace(settings, max_model_len=asked), wished, costs, budget)
         assert capacity.max_model_len >= (asked or cache_split.LEAST_CONTEXT)

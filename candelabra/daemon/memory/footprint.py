@@ -10,7 +10,7 @@ import torch
 
 from candelabra.comm.collectives import Alone
 from candelabra.comm.messages import Capacity
-from candelabra.daemon.memory.cache_split import Costs
+from candelabra.daemon.memory.cache_split import CacheCosts
 from candelabra.daemon.memory.meta_ops import Ledger
 from candelabra.daemon.platforms.base import Platform
 from candelabra.daemon.step.runner import Runner
@@ -34,7 +34,7 @@ MODULES = [
 class Footprint:
     weights: int
     working: int  # the tables, and the buffers of the largest step
-    costs: Costs
+    costs: CacheCosts
     runner: Runner  # on the platform's stand-in
 
 
@@ -77,7 +77,7 @@ class Outline:
             platform.dry_run(runner)
             working = own + ledger.nbytes - built - runner.cache.nbytes
         working += model.tower.scratch_bytes if model.tower else 0
-        return Footprint(weights, working, Costs.of(entries), runner)
+        return Footprint(weights, working, CacheCosts.of(entries), runner)
 
     def _real_name(self, module: str) -> str:
         return re.sub(r"(?<=model\.layers\.)\d+", lambda index: str(self._kinds[int(index[0])][0]), module)

@@ -1,10 +1,12 @@
 """The two ways in which a layer mixes tokens. Each holds one rank's heads and returns a partial sum."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
 from candelabra.limits import MAX_DRAFTS, PAGE
-from candelabra.models.cache import Entry
+from candelabra.models.cache import STATE, CacheEntry, CacheGroup
 from candelabra.models.config import DeltaConfig
 from candelabra.models.layers.rope import Rope
 from candelabra.models.weights.loader import Loader
@@ -52,12 +54,16 @@ class AttentionMixer:
             k_scale=load.cache_scale(name, "k"),
             v_scale=load.cache_scale(name, "v"),
         )
-        self.cache = [Entry((2, len(kv_heads), PAGE * dim), self.ops.kv_dtype, paged=True)]
+        self.cache = [
+            CacheEntry((2, len(kv_heads), PAGE * dim), self.ops.kv_dtype, CacheGroup.for_attention(window))
+        ]
 
     def __call__(self, out: Tensor, x: Tensor, cache: list[Tensor], batch: Batch) -> None:  # both [T, H]
         qkv = self.ops.buffer("projected", len(x), self.width)
         mixed = self.ops.buffer("mixed", len(x), self.heads.heads * self.heads.dim)
         self.ops.linear(qkv, x, self.qkv)
+        if self.heads.window and len(cache) > 1:  # its cache group has a page table of its own
+            batch = replace(batch, page_table=cache[1])
         self.ops.attention(mixed, qkv, self.heads, cache[0], batch)
         self.ops.linear(out, mixed, self.output)
 
@@ -95,9 +101,9 @@ class DeltaMixer:
             eps=load.config.eps,
         )
         self.cache = [
-            Entry((3 * len(conv),), self.ops.dtype, paged=False),
-            Entry((len(values), dim * dim), torch.float32, paged=False),
-            Entry((MAX_DRAFTS, len(conv) + 2 * len(values)), self.ops.dtype, paged=False),
+            CacheEntry((3 * len(conv),), self.ops.dtype, STATE),
+            CacheEntry((len(values), dim * dim), torch.float32, STATE),
+            CacheEntry((MAX_DRAFTS, len(conv) + 2 * len(values)), self.ops.dtype, STATE),
         ]
 
     def __call__(self, out: Tensor, x: Tensor, cache: list[Tensor], batch: Batch) -> None:  # both [T, H]
