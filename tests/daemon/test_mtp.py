@@ -48,7 +48,7 @@ def test_the_trained_head_matches_plain_torch(trained_qwen):
     request = Request(prompt=prompt, sampling=Sampling(temperature=0), max_tokens=30)
     for cached in 0, len(prompt) - 1:
         seq, error = head_errors(local, request, trained_qwen.oracle(), MtpOracle.load(trained_qwen.folder))
-        assert seq.num_cached_tokens == cached and seq.accepted
+        assert seq.num_cached_tokens == cached and seq.num_accepted
         assert error < 0.003  # keys and values are cached in fp16
 
 
