@@ -16,7 +16,7 @@ from candelabra.daemon.platforms.cpu import CpuPlatform
 from candelabra.daemon.platforms.gpu import GpuPlatform
 from candelabra.daemon.platforms.libraries import open_gpu
 from candelabra.daemon.status import Status
-from candelabra.daemon.step.grammar_mask import Guides
+from candelabra.daemon.step.grammar_mask import GrammarCompiler
 from candelabra.daemon.step.runner import Runner
 from candelabra.daemon.votes import sum_over_ranks
 from candelabra.errors import CandelabraError
@@ -44,16 +44,16 @@ def start(launch: Launch, status: Status) -> tuple[Runner, Ready]:
     source = open_source(Path(launch.settings.model))
     resolved = source.resolve(launch.settings.digest)
     config = make_config(resolved, source.path, launch.settings.yarn_factor)
-    guides = Guides(resolved.tokenizer, config.vocab) if resolved.tokenizer else None
+    grammars = GrammarCompiler(resolved.tokenizer, config.vocab) if resolved.tokenizer else None
     platform = open_platform(launch)
     weights = SavedWeights(source, config)
     status.progress = lambda: (weights.used_bytes, weights.total_bytes)
-    runner, ready = load(launch, status, Planner(platform, config, Shapes(config, weights)), weights, guides)
+    runner, ready = load(launch, status, Planner(platform, config, Shapes(config, weights)), weights, grammars)
     return runner, replace(ready, weights=weights.fingerprint())
 
 
 def load(
-    launch: Launch, status: Status, planner: Planner, source: WeightSource, guides: Guides | None = None
+    launch: Launch, status: Status, planner: Planner, source: WeightSource, grammars: GrammarCompiler | None = None
 ) -> tuple[Runner, Ready]:
     """All of start-up that does not depend on where the weights come from."""
     settings, platform, ops = launch.settings, planner.platform, planner.platform.ops
@@ -75,10 +75,10 @@ def load(
     source.finish()
 
     status.phase = "warming up"
-    runner = Runner(model, planned.limits, guides, settings.lookup_drafts)
+    runner = Runner(model, planned.limits, grammars, settings.lookup_drafts)
     barrier(ops, group)
     platform.warm_up(runner)
-    room, costs = platform.room(settings), cache_split.Costs.of(model.cache_entries)
+    room, costs = platform.room(settings), cache_split.CacheCosts.of(model.cache_entries)
     capacity = cache_split.fit(settings, planned.limits, costs, int(room * platform.cache_share))
     if costs.total(capacity) > room:
         raise CandelabraError(
@@ -87,7 +87,7 @@ def load(
             "end other programs that use it, or lower --max-model-len or --cache-memory"
         )
     barrier(ops, group)  # ranks that share memory have all measured it
-    runner.allocate_cache(capacity.pages, capacity.slots)
+    runner.allocate_cache(capacity.pages, capacity.slots, capacity.window_pages)
     platform.finish(runner)
     status.phase = "serving"
     sizes = loader.weight_bytes, runner.cache.nbytes

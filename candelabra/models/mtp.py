@@ -14,7 +14,7 @@ from torch import Tensor
 
 from candelabra.comm.collectives import Collectives
 from candelabra.limits import MAX_DRAFTS
-from candelabra.models.cache import Cache, Entry
+from candelabra.models.cache import STATE, Cache, CacheEntry
 from candelabra.models.layers.layer import Layer
 from candelabra.models.layers.residual import ResidualStream
 from candelabra.models.specs.layer import AttentionSpec
@@ -65,7 +65,7 @@ class Mtp:
         assert spec and isinstance(spec.mixer, AttentionSpec)
         self._layer = Layer(load, "mtp.layers.0", replace(spec, mixer=replace(spec.mixer, first_position=1)))
         self._norm = load.norm("mtp.norm", hidden)
-        saved_outputs = Entry((1 + MAX_DRAFTS, hidden), self._ops.dtype, paged=False)
+        saved_outputs = CacheEntry((1 + MAX_DRAFTS, hidden), self._ops.dtype, STATE)
         self.cache = [*self._layer.mixer.cache, saved_outputs]
 
     def follow(

@@ -4,8 +4,9 @@ from collections import defaultdict, deque
 
 from candelabra.comm.collectives import Alone
 from candelabra.comm.messages import Capacity
-from candelabra.daemon.step.grammar_mask import Guides
+from candelabra.daemon.step.grammar_mask import GrammarCompiler
 from candelabra.daemon.step.runner import Runner
+from candelabra.models.cache import windows_of
 from candelabra.models.config import read_config
 from candelabra.models.decoder import Decoder
 from candelabra.models.specs.layer import DeltaNetSpec
@@ -25,29 +26,38 @@ def load_model(folder, ops, drafts=0, isq=None, has_vision=False):
 
 
 class Local:
-    def __init__(self, model, folder=None, *, drafts=0, lookups=0, price=0.0, caching=True, **limits):
-        """Drafts cost `price`, whatever the clock says."""
+    def __init__(self, model, folder=None, *, drafts=0, lookups=0, threshold=0.0, caching=True, **limits):
+        """Drafts likelier than `threshold` are made, whatever the clock says."""
         sizes = {"max_model_len": 256, "max_num_seqs": 4, "max_num_batched_tokens": 64, "pages": 64} | limits
         hybrid = any(isinstance(layer.mixer, DeltaNetSpec) for layer in model.config.layers)
         sizes["image_tokens"] = sizes["max_model_len"] * bool(model.tower)
+        if windows := windows_of(model.cache_entries):
+            sizes = {"windows": windows, "window_pages": sizes["pages"]} | sizes
         capacity = Capacity(model.config.vocab, slots=(sizes["max_num_seqs"] + 4) * hybrid, **sizes)
         self.scheduler = Scheduler(capacity, caching, max(drafts, lookups))
-        self.scheduler.prices.quote = lambda sequences: price
+        self.scheduler.draft_cost.threshold = lambda sequences: threshold
         self.runner = Runner(
-            model, capacity, folder and Guides(read_resolved(folder).tokenizer, capacity.vocab), lookups
+            model,
+            capacity,
+            folder and GrammarCompiler(read_resolved(folder).tokenizer, capacity.vocab),
+            lookups,
         )
-        self.runner.allocate_cache(capacity.pages, capacity.slots)
-        self.outputs, self._flights = defaultdict(list), deque()
+        self.runner.allocate_cache(capacity.pages, capacity.slots, capacity.window_pages)
+        self.outputs, self._pending = defaultdict(list), deque()
+
+    def run_one_step(self):
+        """With no other queued behind it."""
+        self.scheduler.complete(self.runner.launch(self.scheduler.schedule()).result)
 
     def tick(self):
         while step := self.scheduler.schedule():
-            self._flights.append(self.runner.launch(step))
-        if self._flights:
-            for seq, output in self.scheduler.complete(self._flights.popleft().result):
+            self._pending.append(self.runner.launch(step))
+        if self._pending:
+            for seq, output in self.scheduler.complete(self._pending.popleft().result):
                 self.outputs[seq].append(output)
 
     def serve(self, *requests):
         seqs = [self.scheduler.add(request) for request in requests]
-        while self._flights or not all(seq.done for seq in seqs):
+        while self._pending or not all(seq.is_finished for seq in seqs):
             self.tick()
         return [self.outputs[seq] for seq in seqs]

@@ -10,7 +10,7 @@ import torch
 
 from candelabra.comm.collectives import Alone
 from candelabra.comm.messages import Capacity
-from candelabra.daemon.memory.cache_split import Costs
+from candelabra.daemon.memory.cache_split import CacheCosts
 from candelabra.daemon.memory.meta_ops import Ledger
 from candelabra.daemon.platforms.base import Platform
 from candelabra.daemon.step.runner import Runner
@@ -28,7 +28,7 @@ class Footprint:
 
     weights: int
     working: int  # the tables, and the buffers of the largest step
-    costs: Costs  # of each entry of the cache
+    costs: CacheCosts  # of each entry of the cache
     runner: Runner  # the one that was measured, on the platform's stand-in backend
 
 
@@ -74,7 +74,7 @@ class Outline:
             platform.dry_run(runner)
             working = backend_bytes + ledger.nbytes - built - runner.cache.nbytes
         working += model.tower.scratch_bytes if model.tower else 0
-        return Footprint(weights, working, Costs.of(entries), runner)
+        return Footprint(weights, working, CacheCosts.of(entries), runner)
 
     def _real_name(self, module: str) -> str:
         """The name in the whole model of a module of this one, whose layers are numbered anew."""

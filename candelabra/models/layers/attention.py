@@ -1,10 +1,12 @@
 """One rank's heads of an attention layer."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
 from candelabra.limits import PAGE
-from candelabra.models.cache import Entry
+from candelabra.models.cache import CacheEntry, CacheGroup
 from candelabra.models.layers.rope import frequencies
 from candelabra.models.specs.layer import AttentionSpec
 from candelabra.models.weights.loader import Loader
@@ -42,10 +44,13 @@ class AttentionMixer:
             v_scale=load.cache_scale(name, "v"),
             first=spec.first_position,
         )
-        self.cache = [Entry((2, len(kv_heads), PAGE * dim), self._ops.kv_dtype, paged=True)]
+        page_shape = 2, len(kv_heads), PAGE * dim
+        self.cache = [CacheEntry(page_shape, self._ops.kv_dtype, CacheGroup.for_attention(spec.window))]
 
     def __call__(self, out: Tensor, x: Tensor, cache: list[Tensor], batch: Batch) -> None:  # both [T, H]
-        [pages] = cache
+        pages, *own_table = cache
+        if own_table:  # a window group frees its pages early, so it has a page table of its own
+            batch = replace(batch, page_table=own_table[0])
         projected = self._ops.buffer("projected", len(x), self._projected_width)
         mixed = self._ops.buffer("mixed", len(x), self.heads.heads * self.heads.dim)
         self._ops.linear(projected, x, self.inputs)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from candelabra.limits import MAX_DRAFTS
-from candelabra.models.cache import Entry
+from candelabra.models.cache import STATE, CacheEntry
 from candelabra.models.specs.layer import CONV_TAPS, DeltaNetSpec
 from candelabra.models.weights.loader import Loader
 from candelabra.models.weights.sharding import span
@@ -41,10 +41,10 @@ class DeltaNetMixer:
         )
         channels = len(conv)
         self.cache = [
-            Entry(((CONV_TAPS - 1) * channels,), self._ops.dtype, paged=False),  # the convolution's window
-            Entry((len(values), dim * dim), torch.float32, paged=False),  # the state
+            CacheEntry(((CONV_TAPS - 1) * channels,), self._ops.dtype, STATE),  # the convolution's window
+            CacheEntry((len(values), dim * dim), torch.float32, STATE),  # the state
             # The q, k, v, b and a of drafts, until the next step knows which of them were accepted.
-            Entry((MAX_DRAFTS, channels + 2 * len(values)), self._ops.dtype, paged=False),
+            CacheEntry((MAX_DRAFTS, channels + 2 * len(values)), self._ops.dtype, STATE),
         ]
 
     def __call__(self, out: Tensor, x: Tensor, cache: list[Tensor], batch: Batch) -> None:  # both [T, H]

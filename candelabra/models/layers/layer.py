@@ -4,7 +4,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from candelabra.models.cache import Entry
+from candelabra.models.cache import CacheEntry
 from candelabra.models.layers.attention import AttentionMixer
 from candelabra.models.layers.delta_net import DeltaNetMixer
 from candelabra.models.layers.mlp import load_mlp
@@ -20,7 +20,7 @@ class Mixer(Protocol):
 
     inputs: Matrix  # the first projection
     output: Matrix  # the last
-    cache: list[Entry]  # what it keeps between steps
+    cache: list[CacheEntry]  # what it keeps between steps
 
     def __call__(self, out: Tensor, x: Tensor, cache: list[Tensor], batch: Batch) -> None:
         """out [T, H] = this rank's partial sum for x [T, H]. `cache` has a tensor for each entry above."""
