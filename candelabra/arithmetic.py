@@ -1,4 +1,4 @@
-"""Whole-number arithmetic for sizes."""
+"""Whole-number arithmetic for sizes and ranges."""
 
 
 def ceil_div(count: int, unit: int) -> int:
@@ -8,3 +8,8 @@ def ceil_div(count: int, unit: int) -> int:
 
 def round_up(count: int, unit: int) -> int:
     return ceil_div(count, unit) * unit
+
+
+def span(heads: range, dim: int = 1, offset: int = 0) -> slice:
+    """The rows of these heads, in a section of a matrix that begins at row `offset`."""
+    return slice(offset + heads.start * dim, offset + heads.stop * dim)

@@ -20,11 +20,12 @@ ROOT = Path(__file__).parents[2]
 COLUMNS = "part", "what", "result", "time", "tokens/s", "GB/s", "of copy", "torch's time"
 REHEARSED = "Rehearsed on the emulator at small sizes. These numbers are not speeds."
 TEST_PACKAGES = "pytest", "hypothesis"
+SECONDS = 475  # for all parts together
 MARGIN = 5  # seconds that `check --run` gets to end a part itself, before it is ended with it
 
 
 class Part(NamedTuple):
-    seconds: int  # the parts' limits add up to less than eight minutes; what one leaves, the next may use
+    share: int  # of SECONDS. What one part leaves, the next may use.
     packages: tuple[str, ...] = ()  # besides the package's own dependencies
     tests: str = ""  # what pytest takes
     chosen: tuple[str, str] = "", ""  # for pytest's -k: on a card, and in a rehearsal
@@ -102,11 +103,12 @@ def main() -> int:
     args = parser.parse_args()
     report = Report(Path(f"{args.output or 'gpu_check'}.log").absolute())
     rows, text, deadline = [], "", time.monotonic()
-    chosen = args.part or list(PARTS)  # which share the time of all
-    stretch = sum(part.seconds for part in PARTS.values()) / sum(PARTS[name].seconds for name in chosen)
+    chosen = args.part or list(PARTS)
+    seconds = SECONDS * (20 if args.rehearse else 1)
+    shares = sum(PARTS[name].share for name in chosen)
     for name in chosen:
         print(f"{name}... (its log is in {report.path})", file=sys.stderr)
-        deadline += PARTS[name].seconds * stretch * (20 if args.rehearse else 1)
+        deadline += seconds * PARTS[name].share / shares
         for outcome, what, figures in run_part(report, name, args.rehearse, deadline - time.monotonic()):
             rows.append({"part": name, "what": what, "result": outcome, **figures})
         text = f"{REHEARSED}\n\n" * args.rehearse + table(rows)

@@ -10,7 +10,6 @@ import torch
 
 from benchmarks.gpu import torch_ops
 from benchmarks.gpu.clock import REHEARSING, open_platform, seconds
-from benchmarks.gpu.models import MODELS, Steps, generate
 from candelabra.check_report import announce, verdict
 from candelabra.daemon.timing import show_time
 from candelabra.limits import MAX_LOGIT_BIAS, MAX_LOGPROBS
@@ -19,6 +18,7 @@ from candelabra.ops.cuda.tuning import Tuning
 from candelabra.ops.operands import Picks, SamplingTables
 from candelabra.ops.reference.random_inputs import on
 from testkit.configs.sizes import SMALL
+from testkit.full_size_models import MODELS, Steps, generate
 from testkit.launches import OTHER_TUNINGS
 
 CONTEXT, BATCH = (24, 2) if REHEARSING else (2048, 16)

@@ -12,9 +12,9 @@ from msgspec import Struct
 from candelabra.api.http import limits
 from candelabra.api.jobs import Job
 from candelabra.api.prompt.tokenizer import Detokenizer
+from candelabra.api.reply.parser import ReplyParser
 from candelabra.api.reply.parsing.call_gate import CallGate
 from candelabra.api.reply.parsing.pieces import Kind, Piece, blocks
-from candelabra.api.reply.parsing.reply import ReplyParser
 from candelabra.api.reply.stops import StopScanner
 from candelabra.api.service import EngineInterface
 from candelabra.comm.messages import Logprobs

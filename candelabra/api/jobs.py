@@ -16,7 +16,7 @@ from candelabra.api.prompt.conversation import Conversation
 from candelabra.api.prompt.prompts import Prompt, PromptBuilder, check_tokens
 from candelabra.api.prompt.tokenizer import Tokenizer
 from candelabra.api.reply.grammar_builder import AllowedCalls, Grammar, GrammarBuilder, Lead, Shape
-from candelabra.api.reply.parsing.reply import ParserRules
+from candelabra.api.reply.parser import ParserRules
 from candelabra.api.reply.sampling import SamplingOptions, choice_seed, for_kernels
 from candelabra.api.service import Service
 from candelabra.comm.messages import Constraint

@@ -48,12 +48,18 @@ def start(launch: Launch, status: Status) -> tuple[Runner, Ready]:
     platform = open_platform(launch)
     weights = SavedWeights(source, config)
     status.progress = lambda: (weights.used_bytes, weights.total_bytes)
-    runner, ready = load(launch, status, Planner(platform, config, Shapes(config, weights)), weights, grammars)
+    runner, ready = load(
+        launch, status, Planner(platform, config, Shapes(config, weights)), weights, grammars
+    )
     return runner, replace(ready, weights=weights.fingerprint())
 
 
 def load(
-    launch: Launch, status: Status, planner: Planner, source: WeightSource, grammars: GrammarCompiler | None = None
+    launch: Launch,
+    status: Status,
+    planner: Planner,
+    source: WeightSource,
+    grammars: GrammarCompiler | None = None,
 ) -> tuple[Runner, Ready]:
     """All of start-up that does not depend on where the weights come from."""
     settings, platform, ops = launch.settings, planner.platform, planner.platform.ops

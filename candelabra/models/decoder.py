@@ -5,6 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from candelabra.arithmetic import span
 from candelabra.comm.collectives import Collectives
 from candelabra.errors import CandelabraError
 from candelabra.models.cache import Cache
@@ -13,7 +14,7 @@ from candelabra.models.layers.residual import ResidualStream
 from candelabra.models.mtp import Links, Mtp
 from candelabra.models.vision import Overlay, Tower
 from candelabra.models.weights.loader import Loader
-from candelabra.models.weights.sharding import span, vocabulary
+from candelabra.models.weights.sharding import vocabulary
 from candelabra.ops.operands import Batch, Matrix
 from candelabra.ops.weight import Weight
 

@@ -11,11 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from candelabra.arithmetic import ceil_div
+from candelabra.arithmetic import ceil_div, span
 from candelabra.comm.collectives import Collectives
 from candelabra.models.specs.vision import VisionSpec
 from candelabra.models.weights.loader import Loader
-from candelabra.models.weights.sharding import span
 from candelabra.models.weights.source import WeightSource
 from candelabra.models.weights.stored import ALL
 from candelabra.ops.fp16_range import check_range

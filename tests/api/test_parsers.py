@@ -9,8 +9,8 @@ import pytest
 from candelabra.api.prompt.conversation import past_call
 from candelabra.api.reply.calls.choose import recognise, syntax_for
 from candelabra.api.reply.format import choose_format
+from candelabra.api.reply.parser import ParserRules, ReplyParser
 from candelabra.api.reply.parsing.pieces import blocks
-from candelabra.api.reply.parsing.reply import ParserRules, ReplyParser
 from tests.api.dialects import parsed, xml_call
 from tests.api.test_text import cut
 from tests.api.test_tool_calls import OUTPUTS, TOOLS

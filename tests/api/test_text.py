@@ -9,7 +9,7 @@ from tokenizers import decoders, models, pre_tokenizers
 
 from candelabra.api.prompt.tokenizer import Detokenizer, Tokenizer
 from candelabra.api.reply.format import choose_format
-from candelabra.api.reply.parsing.reply import ParserRules, ReplyParser
+from candelabra.api.reply.parser import ParserRules, ReplyParser
 from candelabra.api.reply.stops import StopScanner
 from testkit.small_models.folders import GRANITE, SMOLLM, hub_folder
 

@@ -9,9 +9,9 @@ import pytest
 from candelabra.api.prompt.conversation import past_call
 from candelabra.api.reply.calls.choose import syntax_for
 from candelabra.api.reply.format import choose_format
+from candelabra.api.reply.parser import ParserRules, ReplyParser
 from candelabra.api.reply.parsing.call_gate import CallGate
 from candelabra.api.reply.parsing.pieces import blocks
-from candelabra.api.reply.parsing.reply import ParserRules, ReplyParser
 from testkit.small_models.trained_conversations import tool
 from tests.api.dialects import HELLO, Clients, body_for, parsed, xml_call
 from tests.api.fake import EOS, HANG, serve_agent

@@ -1,23 +1,25 @@
 """`scripts/gpu_check`, kept working for the day when there is a card."""
 
 import json
+import shutil
 import subprocess
 import sys
 
 import pytest
 
-from benchmarks.gpu import check as gpu_check
-from benchmarks.gpu import models as gpu_models
 from candelabra.check_report import Report
 from candelabra.comm.collectives import Alone
-from candelabra.daemon.memory.meta_ops import Ledger, ShapeOps
+from candelabra.daemon.platforms.meta_ops import Ledger, ShapeOps
 from candelabra.models.config import read_config
 from candelabra.models.decoder import Decoder
 from candelabra.models.weights.generated import Generated
 from candelabra.models.weights.loader import Loader
 from candelabra.ops.cuda.tuning import Tuning
+from testkit import full_size_models
 from testkit.configs import sizes as gpu_configs
+from testkit.server.emulated import ENVIRONMENT, ROOT
 
+PARTS = {"kernels", "nccl", "graphs", "steps", "ops", "server", "speed"}
 PROFILED = "embed", "add_norm", "linear", "mlp", "add_norm_moe", "attention", "delta_net", "sample"
 CRASHING = """
 import os, signal
@@ -31,26 +33,28 @@ def test_after(): pass
 
 @pytest.mark.slow
 def test_the_rehearsal_passes_every_part(tmp_path):
-    command = gpu_check.ROOT / "scripts/gpu_check", "--rehearse", "--output", "table.md"
+    command = ROOT / "scripts/gpu_check", "--rehearse", "--output", "table.md"
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     table = (tmp_path / "table.md").read_text()
     assert "not speeds" in table
     assert "test_rows.py::" in (tmp_path / "table.md.log").read_text()
     rows = [line.split(" | ") for line in table.splitlines()]
-    assert {row[0][2:] for row in rows if {"passed", "timed"} & set(row)} == set(gpu_check.PARTS)
-    assert all(f"{name}, decode of 1" in table for name in gpu_models.MODELS)
+    assert {row[0][2:] for row in rows if {"passed", "timed"} & set(row)} == PARTS
+    assert all(f"{name}, decode of 1" in table for name in full_size_models.MODELS)
     assert all(f": {op}" in table for op in PROFILED)
     assert all(f"with {name}=" in table for name in Tuning._fields)
 
 
-def test_a_part_names_every_package_that_it_lacks(monkeypatch, tmp_path):
-    project = '[project]\ndependencies = ["pyzmq>=26", "huggingface_hub>=1,<3", "not-installed>=1"]'
+def test_a_part_names_every_package_that_it_lacks(tmp_path):
+    """In a copy of the checkout, whose project needs more than is installed."""
+    shutil.copytree(ROOT / "benchmarks", tmp_path / "benchmarks")
+    project = '[project]\ndependencies = ["pyzmq>=26", "huggingface_hub>=1,<3", "not-here>=1", "nor-this"]'
     (tmp_path / "pyproject.toml").write_text(project)
-    monkeypatch.setattr(gpu_check, "ROOT", tmp_path)
-    monkeypatch.setitem(gpu_check.PARTS, "ops", gpu_check.Part(9, ("pytest", "nor-this")))
-    [result] = gpu_check.run_part(Report(tmp_path / "log"), "ops", True, 9)
-    assert result[:2] == ("skipped", "needs not-installed, nor-this")
+    command = sys.executable, "-m", "benchmarks.gpu.check", "--part", "ops", "--rehearse"
+    result = subprocess.run(command, cwd=tmp_path, env=ENVIRONMENT, capture_output=True, text=True)
+    assert "| ops | needs not-here, nor-this | skipped |" in result.stdout, result.stderr
+    assert result.returncode == 3
 
 
 @pytest.mark.slow
@@ -60,7 +64,7 @@ def test_the_tests_go_on_after_one_has_ended_its_process(tmp_path):
         Report(tmp_path / "log"),
         [sys.executable, "-m", "benchmarks.gpu.run_tests", str(tmp_path), ""],
     )
-    results = report.run("ops", command, 120, environment={"PYTHONPATH": str(gpu_check.ROOT)})
+    results = report.run("ops", command, 120, environment={"PYTHONPATH": str(ROOT)})
     assert [(result.outcome, result.what.rpartition("::")[2]) for result in results] == [
         ("FAILED", "test_that_fails"),
         ("FAILED", "test_that_crashes"),
@@ -69,14 +73,10 @@ def test_the_tests_go_on_after_one_has_ended_its_process(tmp_path):
     assert "assert 1 == 2" in report.path.read_text()
 
 
-def test_the_limits_add_up_to_less_than_eight_minutes():
-    assert sum(part.seconds for part in gpu_check.PARTS.values()) < 8 * 60
-
-
-@pytest.mark.parametrize("name", gpu_models.MODELS)
+@pytest.mark.parametrize("name", full_size_models.MODELS)
 def test_the_generated_models_are_the_real_ones(real_configs, name):
     config = read_config(real_configs / name)
-    ours, real = gpu_models.loader(name, ShapeOps()), Loader(config, Generated(config), ShapeOps())
+    ours, real = full_size_models.loader(name, ShapeOps()), Loader(config, Generated(config), ShapeOps())
     with Ledger():
         first, second = (Decoder(load, Alone()) for load in (ours, real))
     assert ours.weight_bytes == real.weight_bytes

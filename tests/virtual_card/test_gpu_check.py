@@ -2,7 +2,7 @@
 
 import pytest
 
-from benchmarks.gpu.models import MODELS
+from testkit.full_size_models import MODELS
 from testkit.virtual_card import LOG_MARK, PYTHON, ROOT, Cards
 from tests.virtual_card.harness import run
 

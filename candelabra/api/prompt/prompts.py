@@ -20,7 +20,7 @@ from candelabra.api.prompt.template_adapter import TemplateAdapter
 from candelabra.api.prompt.tokenizer import STRETCH
 from candelabra.api.prompt.vision import UndecodedImage, as_parts
 from candelabra.api.reply.format import ReasoningTags
-from candelabra.api.reply.parsing.reply import Start
+from candelabra.api.reply.parser import Start
 from candelabra.comm.messages import Capacity
 from candelabra.errors import RequestError
 

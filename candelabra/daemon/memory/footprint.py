@@ -11,8 +11,8 @@ import torch
 from candelabra.comm.collectives import Alone
 from candelabra.comm.messages import Capacity
 from candelabra.daemon.memory.cache_split import CacheCosts
-from candelabra.daemon.memory.meta_ops import Ledger
 from candelabra.daemon.platforms.base import Platform
+from candelabra.daemon.platforms.meta_ops import Ledger
 from candelabra.daemon.step.runner import Runner
 from candelabra.models.config import ModelConfig
 from candelabra.models.decoder import Decoder

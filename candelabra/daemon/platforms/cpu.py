@@ -8,8 +8,8 @@ from candelabra.comm.collectives import Collectives
 from candelabra.comm.gloo import Gloo
 from candelabra.comm.rendezvous import Rendezvous
 from candelabra.comm.shared_memory import SharedMemory
-from candelabra.daemon.memory.meta_ops import ShapeOps
 from candelabra.daemon.platforms import host
+from candelabra.daemon.platforms.meta_ops import ShapeOps
 from candelabra.daemon.step.runner import Runner
 from candelabra.errors import CandelabraError
 from candelabra.ops.cpu.backend import CpuOps

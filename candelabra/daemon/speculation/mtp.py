@@ -2,15 +2,14 @@
 
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from msgspec import structs
 from torch import Tensor
 
 from candelabra.comm.messages import SAMPLE, Admit, Sampling
-from candelabra.daemon.step.row import NULL_ROW, Span
-from candelabra.daemon.step.sampler import write_settings
-from candelabra.daemon.step.tables import CacheTables
+from candelabra.daemon.sampling_settings import write_settings
 from candelabra.limits import MAX_LOGPROBS, NULL
 from candelabra.models.cache import Cache
 from candelabra.models.decoder import Decoder
@@ -24,7 +23,17 @@ ROW, TARGET = 3, 4
 SAVED = 5  # where the decoder's last output is. The device adds the accepted drafts to this and the positions
 POSITIONS = 6  # and on: that of the sampled token, then that of each draft
 
-PADDING = Span(NULL_ROW, [])
+
+class DraftStart(NamedTuple):
+    """Where one sequence's drafts begin."""
+
+    row: int
+    slot: int
+    position: int  # of the token that is being sampled, if this step accepts no draft
+    shift: int  # of that token's rotation, after images
+
+
+PADDING = DraftStart(NULL, NULL, 0, 0)
 
 
 class MtpDrafter:
@@ -36,10 +45,11 @@ class MtpDrafter:
     _cache: Cache
     _drafts: Reading
 
-    def __init__(self, model: Decoder, sampling: SamplingTables, tables: CacheTables) -> None:
+    def __init__(self, model: Decoder, sampling: SamplingTables, page_table: Tensor, slots: Tensor) -> None:
         assert model.mtp
-        self._model, self._mtp, self._ops, self._tables = model, model.mtp, model.ops, tables
-        ops, seqs = self._ops, len(tables.slots) - 1
+        self._model, self._mtp, self._ops = model, model.mtp, model.ops
+        self._page_table, self._slots = page_table, slots
+        ops, seqs = self._ops, len(slots) - 1
         self.buckets = sorted({ops.bucket(count + 1) for count in range(min(seqs, ops.logit_rows))})
         self.max_rows, self.max_depth = self.buckets[-1], self._mtp.depth
         floats, ints = (ops.empty(table.shape, table.dtype) for table in (sampling.floats, sampling.ints))
@@ -68,16 +78,15 @@ class MtpDrafter:
         )
         write_settings(self._model, self._sampling, admit.row, plain)
 
-    def draft(self, spans: list[Span], depth: int) -> None:
-        """Queue `depth` drafts to follow the token that is being sampled for each span."""
-        bucket = self._stage(spans)
+    def draft(self, starts: list[DraftStart], depth: int, to_host: bool) -> None:
+        """Queue `depth` drafts for each sequence. With `to_host` they can be `read`, as a grammar needs."""
+        bucket = self._stage(starts)
         for index in range(depth):
             self.program(bucket, index)()
-        if any(span.row.is_constrained for span in spans):
+        if to_host:
             self._drafts = self._ops.read(self._sampling.last_tokens)
 
     def read(self, row: int, count: int) -> list[int]:
-        """The drafts of a constrained row, which alone are copied to the host."""
         return [tokens[row] for tokens in self._drafts.values()[1 : 1 + count]]
 
     def program(self, bucket: int, index: int) -> Program:
@@ -95,16 +104,14 @@ class MtpDrafter:
                 program = self.program(bucket, index) if recorded else partial(self._pass, bucket, index)
                 program()
 
-    def _stage(self, spans: list[Span]) -> int:
-        """Returns the bucket. All is staged as if this step accepted no draft."""
-        bucket = self._ops.bucket(len(spans))
+    def _stage(self, starts: list[DraftStart]) -> int:
+        """Returns the bucket."""
+        bucket = self._ops.bucket(len(starts))
         columns = []
-        for span in spans + [PADDING] * (bucket - len(spans)):
-            row, end = span.row, span.end
-            shifts = [row.shifts.last] * 3
-            target = 0 if row.index == NULL else SAMPLE  # padding scores a token, which changes nothing
-            positions = range(end, end + 1 + self.max_depth)
-            columns.append([*shifts, row.index, target, saved_at(row.slot, 0), *positions])
+        for row, slot, position, shift in starts + [PADDING] * (bucket - len(starts)):
+            target = 0 if row == NULL else SAMPLE  # padding scores a token, which changes nothing
+            positions = range(position, position + 1 + self.max_depth)
+            columns.append([shift, shift, shift, row, target, saved_at(slot, 0), *positions])
         lines = list(zip(*columns, strict=True))
         self._ops.write(self._view(bucket), torch.tensor(lines, dtype=torch.int32))
         return bucket
@@ -125,8 +132,8 @@ class MtpDrafter:
             starts=self._starts[: count + 1],
             singles=count,
             longest=1,
-            page_table=self._tables.page_table,
-            slots=self._tables.slots,
+            page_table=self._page_table,
+            slots=self._slots,
             last_tokens=sampling.last_tokens,
             shifts=staged[SHIFTS] if self._model.tower else None,
         )

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from candelabra.arithmetic import ceil_div
 from candelabra.comm.messages import SAMPLE, Capacity, Step
-from candelabra.daemon.speculation.mtp import MtpDrafter
+from candelabra.daemon.speculation.mtp import DraftStart, MtpDrafter
 from candelabra.daemon.step.grammar_mask import GrammarCompiler, Mask
 from candelabra.daemon.step.images import Images
 from candelabra.daemon.step.pending_step import PendingStep
@@ -58,7 +58,8 @@ class Runner:
             ops, tokens, self._tables, last_tokens, links=bool(model.mtp), shifts=bool(model.tower)
         )
         self.images = Images(ops, model.tower, limits.image_tokens, tokens) if model.tower else None
-        self._drafter = MtpDrafter(model, self.sampler.tables, self._tables) if model.mtp else None
+        page_table, slots = self._tables.page_table, self._tables.slots
+        self._drafter = MtpDrafter(model, self.sampler.tables, page_table, slots) if model.mtp else None
         self._can_draft = bool(model.mtp or lookups)
         self._rows = Rows(grammars, lookups)
         self._previous: PendingStep | None = None  # the last step, until the rows have taken in its result
@@ -231,5 +232,6 @@ class Runner:
             return 0
         chosen, depth = self._rows.plan_mtp_drafts(spans, threshold, drafter.max_rows, drafter.max_depth)
         if chosen:
-            drafter.draft(chosen, depth)
+            starts = [DraftStart(s.row.index, s.row.slot, s.end, s.row.shifts.last) for s in chosen]
+            drafter.draft(starts, depth, to_host=any(span.row.is_constrained for span in chosen))
         return depth

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from candelabra.arithmetic import ceil_div
 from candelabra.comm.messages import Admit, Logprobs, Sampling
+from candelabra.daemon.sampling_settings import write_settings
 from candelabra.daemon.step.grammar_mask import Mask
 from candelabra.limits import MAX_DRAFTS, MAX_LOGIT_BIAS, MAX_LOGPROBS, NULL
 from candelabra.models.decoder import Decoder
@@ -153,16 +154,3 @@ class Sampler:
         outputs = self._tokens[:count], self._logprobs[:count]
         picks = Picks(rows, positions, targets, *outputs, depths, drafts, masked, self._masks)
         self._ops.sample(self._model.logits(x, self._model.head), self.tables, picks)
-
-
-def write_settings(model: Decoder, tables: SamplingTables, row: int, s: Sampling) -> None:
-    penalties = s.presence_penalty, s.frequency_penalty, s.repetition_penalty
-    entries: list[tuple[Tensor, list[float]]] = [
-        (tables.floats, [s.temperature, s.top_p, s.min_p, *penalties]),
-        (tables.ints, [s.seed, s.top_k, -1 if s.logprobs is None else s.logprobs, len(s.logit_bias)]),
-        (tables.bias_tokens, list(s.logit_bias)),
-        (tables.bias_values, list(s.logit_bias.values())),
-    ]
-    for table, values in entries:
-        if values:
-            model.ops.write(table[row, : len(values)], torch.tensor(values, dtype=table.dtype))

@@ -4,12 +4,11 @@ from dataclasses import dataclass
 
 import torch
 
+from candelabra.arithmetic import span
 from candelabra.models.families import common, qwen3_5
 from candelabra.models.families.family import Family
 from candelabra.models.specs.entries import Entries
-from candelabra.models.specs.layer import DeltaNetSpec, LayerSpec
-from candelabra.models.weights.sharding import span
-from candelabra.models.weights.stored import Stored
+from candelabra.models.specs.layer import DeltaNetSpec, LayerSpec, RowsOf
 
 
 @dataclass(frozen=True)
@@ -26,20 +25,19 @@ class FusedDeltaNetSpec(DeltaNetSpec):
             "in_proj_ba": 2 * self.value_heads,
         }
 
-    def shard_inputs(self, matrices: list[Stored], keys: range) -> list[Stored]:
-        qkvz, ba = matrices
+    def input_rows(self, keys: range) -> list[RowsOf]:
         dim, values = self.dim, self.values_per_key
         return [
-            _deinterleave(qkvz, keys, [dim, dim, values * dim, values * dim]),
-            _deinterleave(ba, keys, [values, values]),
+            _deinterleave("in_proj_qkvz", keys, [dim, dim, values * dim, values * dim]),
+            _deinterleave("in_proj_ba", keys, [values, values]),
         ]
 
 
-def _deinterleave(matrix: Stored, heads: range, part_rows: list[int]) -> Stored:
+def _deinterleave(matrix: str, heads: range, part_rows: list[int]) -> RowsOf:
     """These heads' rows, part after part. Each head has `part_rows[i]` rows of part i."""
-    own = matrix.rows(span(heads, sum(part_rows)))  # sliced first, so that no other rank's rows are read
-    parts = torch.arange(own.weight.rows).view(len(heads), -1).split(part_rows, dim=1)
-    return own.rows(torch.cat([part.flatten() for part in parts]))
+    head_rows = sum(part_rows)
+    parts = torch.arange(len(heads) * head_rows).view(-1, head_rows).split(part_rows, dim=1)
+    return RowsOf(matrix, span(heads, head_rows), torch.cat([part.flatten() for part in parts]).tolist())
 
 
 def layer(entries: Entries, index: int) -> LayerSpec:

@@ -5,12 +5,13 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from candelabra.arithmetic import span
 from candelabra.limits import PAGE
 from candelabra.models.cache import CacheEntry, CacheGroup
 from candelabra.models.layers.rope import frequencies
 from candelabra.models.specs.layer import AttentionSpec
 from candelabra.models.weights.loader import Loader
-from candelabra.models.weights.sharding import attention_heads, span
+from candelabra.models.weights.sharding import attention_heads
 from candelabra.models.weights.stored import Stored
 from candelabra.ops.operands import Attention, Batch
 

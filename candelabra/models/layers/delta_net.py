@@ -3,11 +3,12 @@
 import torch
 from torch import Tensor
 
+from candelabra.arithmetic import span
 from candelabra.limits import MAX_DRAFTS
 from candelabra.models.cache import STATE, CacheEntry
 from candelabra.models.specs.layer import CONV_TAPS, DeltaNetSpec
 from candelabra.models.weights.loader import Loader
-from candelabra.models.weights.sharding import span
+from candelabra.models.weights.stored import Stored
 from candelabra.ops.operands import Batch, DeltaNet
 
 
@@ -20,8 +21,7 @@ class DeltaNetMixer:
         keys = load.share(spec.key_heads, "DeltaNet key heads")
         values = spec.value_heads_of(keys)
 
-        matrices = [source.matrix(f"{name}.{m}", rows, hidden) for m, rows in spec.input_matrices().items()]
-        parts = spec.shard_inputs(matrices, keys)
+        parts = _read_inputs(load, name, spec, keys)
         self._projected_width = sum(part.weight.rows for part in parts)
         self.inputs = load.pack(*(part.columns() for part in parts))
         output = source.matrix(f"{name}.out_proj", hidden, spec.value_heads * dim)
@@ -54,3 +54,16 @@ class DeltaNetMixer:
         self._ops.linear(projected, x, self.inputs)
         self._ops.delta_net(mixed, projected, self.heads, window, state, batch, pending)
         self._ops.linear(out, mixed, self.output)
+
+
+def _read_inputs(load: Loader, name: str, spec: DeltaNetSpec, keys: range) -> list[Stored]:
+    """The rows for these key heads, in the order that the op takes: q, k, v, z, b and a."""
+    matrices = {
+        matrix: load.source.matrix(f"{name}.{matrix}", rows, load.config.hidden)
+        for matrix, rows in spec.input_matrices().items()
+    }
+    parts = []
+    for matrix, rows, order in spec.input_rows(keys):
+        run = matrices[matrix].rows(rows)
+        parts.append(run if order is None else run.rows(torch.tensor(order)))
+    return parts

@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
+from candelabra.arithmetic import span
 from candelabra.models.specs.layer import MlpSpec
 from candelabra.models.weights.loader import Loader
-from candelabra.models.weights.sharding import span
 from candelabra.models.weights.stored import Index, Stored
 from candelabra.ops.operands import Mlp
 

@@ -5,10 +5,10 @@ the whole model, not of a rank's shard. A `name` is that of a module within the 
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
+from candelabra.arithmetic import span
 from candelabra.models.specs.rope import RopeSpec
-from candelabra.models.weights.sharding import span
-from candelabra.models.weights.stored import Stored
 
 CONV_TAPS = 4  # of DeltaNet's causal convolution
 
@@ -34,12 +34,20 @@ class AttentionSpec:
         return [f"{self.name}.{part}_proj" for part in "qkvo"]
 
 
+class RowsOf(NamedTuple):
+    """A run of a matrix's rows. No other rows are read."""
+
+    matrix: str
+    rows: slice
+    order: list[int] | None = None  # in which to take them, counted from the first of the run
+
+
 @dataclass(frozen=True)
 class DeltaNetSpec:
     """Gated DeltaNet: linear attention, with a state of fixed size in place of keys and values.
 
     It projects a token to q, k, v, the output gate z, the write strength b and the decay a. A family that
-    stores those otherwise overrides `input_matrices` and `shard_inputs`.
+    stores those otherwise overrides `input_matrices` and `input_rows`.
     """
 
     key_heads: int
@@ -73,12 +81,15 @@ class DeltaNetSpec:
             "in_proj_a": self.value_heads,
         }
 
-    def shard_inputs(self, matrices: list[Stored], keys: range) -> list[Stored]:
+    def input_rows(self, keys: range) -> list[RowsOf]:
         """The rows of the input matrices for these key heads: all their q, then k, v, z, b and a."""
-        qkv, z, b, a = matrices
         values = self.value_heads_of(keys)
-        q, k, v = (qkv.rows(section) for section in self.channels_of(keys))
-        return [q, k, v, z.rows(span(values, self.dim)), b.rows(span(values)), a.rows(span(values))]
+        return [
+            *(RowsOf("in_proj_qkv", section) for section in self.channels_of(keys)),
+            RowsOf("in_proj_z", span(values, self.dim)),
+            RowsOf("in_proj_b", span(values)),
+            RowsOf("in_proj_a", span(values)),
+        ]
 
     def matrices(self) -> list[str]:
         return [f"{self.name}.{matrix}" for matrix in (*self.input_matrices(), "out_proj")]

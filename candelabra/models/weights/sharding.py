@@ -37,8 +37,3 @@ def vocabulary(vocab: int, rank: int, ranks: int) -> tuple[range, int]:
     if width * (ranks - 1) >= vocab:
         raise CandelabraError(f"{ranks} ranks cannot share the model's {vocab} tokens: use fewer ranks")
     return range(rank * width, min(vocab, (rank + 1) * width)), width
-
-
-def span(heads: range, dim: int = 1, offset: int = 0) -> slice:
-    """The rows of these heads, in a section of a matrix that begins at row `offset`."""
-    return slice(offset + heads.start * dim, offset + heads.stop * dim)

@@ -1,20 +1,24 @@
 """The two commands that check the kernels as a whole find what they look for."""
 
+import re
 import shutil
+import subprocess
+import sys
 from dataclasses import replace
 
 import pytest
 
-from benchmarks.gpu import compile_kernels, decode_report
 from candelabra.models.config import read_config
 from candelabra.ops.cuda import compiler
 from candelabra.ops.cuda.packing import FORMS
+from testkit import decode_counts, kernel_survey
+from testkit.server.emulated import ENVIRONMENT
 
 GPTQ_35B = "Qwen3.5-35B-A3B-GPTQ-Int4"
 
 
 def test_the_survey_reaches_every_form_and_cache_type():
-    _, kernels, decode = compile_kernels.survey("86")
+    _, kernels, decode = kernel_survey.survey("86")
 
     def values(name, define, among=kernels):
         return {dict(kernel.variant.defines)[define] for kernel in among if kernel.name == name}
@@ -26,15 +30,15 @@ def test_the_survey_reaches_every_form_and_cache_type():
 
 
 def test_a_spill_too_much_shared_memory_and_a_missed_kernel_are_faults(tmp_path, monkeypatch):
-    ops, kernels, decode = compile_kernels.survey("86")
+    ops, kernels, decode = kernel_survey.survey("86")
     kernel = next(k for k in kernels if k.name == "add_norm" and ("ROUNDS", 16) in k.variant.defines)
     for name in "rows.cu", "norm.cuh", "drafts.cuh", "operands.cuh", "common.cuh":
         shutil.copy(compiler.KERNELS / name, tmp_path)
     source = tmp_path / "rows.cu"
     source.write_text(source.read_text().replace("KERNEL(THREADS) add_norm", "KERNEL(THREADS, 6) add_norm"))
     monkeypatch.setattr(compiler, "KERNELS", tmp_path)
-    monkeypatch.setattr(compile_kernels, "survey", lambda _: (ops, {kernel: ops.gpu.shared_limit}, decode))
-    _, (shared, spill, *missed) = compile_kernels.check("86")
+    monkeypatch.setattr(kernel_survey, "survey", lambda _: (ops, {kernel: ops.gpu.shared_limit}, decode))
+    _, (shared, spill, *missed) = kernel_survey.check("86")
     assert "bytes of shared memory" in shared
     assert "add_norm (rows.cu BF16=True ROUNDS=16) spills" in spill
     assert "sample_draw was never launched" in missed
@@ -45,14 +49,14 @@ def test_a_spill_too_much_shared_memory_and_a_missed_kernel_are_faults(tmp_path,
     [(GPTQ_35B, 4399), ("Qwen3.6-27B-int4-AutoRound", 15139)],
 )
 def test_the_floor_is_the_checkpoints_bytes_for_one_token(real_configs, name, megabytes):
-    assert round(decode_report.floor(read_config(real_configs / name), 16, 90)["weights"] / 1e6) == megabytes
+    assert round(decode_counts.floor(read_config(real_configs / name), 16, 90)["weights"] / 1e6) == megabytes
 
 
 def test_a_report_multiplies_each_kind_of_layer_and_names_its_misses(real_configs):
     config = read_config(real_configs / GPTQ_35B)
     moe = replace(config.layers[0].feed_forward, experts=8, width=128)
     layers = [replace(layer, feed_forward=moe) for layer in config.layers]
-    report = decode_report.measure(replace(config, hidden=128, vocab=512, layers=layers), context=40)
+    report = decode_counts.measure(replace(config, hidden=128, vocab=512, layers=layers), context=40)
     assert [len(launches) for launches in report.layers.values()] == [7, 7]
     assert report.total.launches == 7 * 40 + 7
     assert (report.kernels["delta_decode"].launches, report.kernels["attention_decode"].launches) == (30, 10)
@@ -64,7 +68,13 @@ def test_a_report_multiplies_each_kind_of_layer_and_names_its_misses(real_config
 @pytest.mark.slow
 @pytest.mark.parametrize("ranks", [1, 4])
 def test_a_decode_step_of_the_35b_meets_its_bounds(real_configs, ranks):
-    report = decode_report.measure(read_config(real_configs / GPTQ_35B), context=2048, ranks=ranks)
-    decode_report.describe(report)
-    assert not report.misses()
-    assert report.total.distinct_read > sum(report.floor.values())
+    command = (
+        sys.executable,
+        "-m",
+        "benchmarks.gpu.decode_report",
+        real_configs / GPTQ_35B,
+        f"--ranks={ranks}",
+    )
+    result = subprocess.run(command, env=ENVIRONMENT, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr  # it fails if it misses a bound
+    assert float(re.search(r"Bytes read over the floor: (\S+)", result.stdout)[1]) > 1

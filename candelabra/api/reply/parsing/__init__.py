@@ -1,1 +1,1 @@
-"""Split a reply into reasoning, text and tool calls as it arrives."""
+"""What parsers of replies build on: a reader of text that is still arriving, and the pieces it yields."""

@@ -1,4 +1,4 @@
-"""The models that the GPU check generates, and steps to run on them."""
+"""The 35B and the 27B with generated weights, and steps to run on them."""
 
 import json
 import tempfile

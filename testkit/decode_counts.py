@@ -1,0 +1,199 @@
+"""Count one decode step of a full-size model on the emulator, and hold the counts to their bounds.
+
+One layer of each kind and the head run at their true widths, and each layer's counts are multiplied.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from itertools import chain, pairwise
+from math import prod
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from candelabra.arithmetic import ceil_div
+from candelabra.comm.collectives import Alone
+from candelabra.errors import CandelabraError
+from candelabra.limits import MAX_LOGIT_BIAS, MAX_LOGPROBS, PAGE
+from candelabra.models.cache import STATE, Cache, group_bytes
+from candelabra.models.config import ModelConfig
+from candelabra.models.decoder import Decoder
+from candelabra.models.specs.layer import LayerSpec, MoeSpec
+from candelabra.models.weights.generated import Generated
+from candelabra.models.weights.loader import Loader
+from candelabra.models.weights.stored import Stored
+from candelabra.ops.cuda.backend import CudaOps
+from candelabra.ops.cuda.driver import AbsentGpu
+from candelabra.ops.cuda.launcher import Launcher
+from candelabra.ops.operands import Batch, Picks, SamplingTables
+from testkit.emulator import Counts, Emulator
+
+MAX_LAUNCHES = 7  # in a layer
+MAX_BYTES = 1.05  # times the floor, on one rank: several repeat each other's routers, keys and values
+MAX_SECTORS = MAX_WAVEFRONTS = 1.05  # times the fewest possible, in any kernel
+ONE_BLOCK = "embed", "add_norm", "gather", "sample_filter"  # a token's work is one row, or one verdict
+
+
+class Tally(Generated):
+    """Notes the stored bytes that one token needs of each module."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__(config, "meta")
+        self.config, self.nbytes = config, 0
+
+    def tensor(self, name: str, *shape: int) -> Tensor:
+        tensor = super().tensor(name, *shape)
+        self.nbytes += 2 * tensor.numel()
+        return tensor
+
+    def matrix(self, module: str, *shape: int, bias: bool = False) -> Stored:
+        stored = super().matrix(module, *shape, bias=bias)
+        size = stored.weight.nbytes
+        if len(shape) == 3:  # a stack of experts
+            blocks = (layer.feed_forward for layer in self.config.layers)
+            size = size // shape[0] * next(block.top_k for block in blocks if isinstance(block, MoeSpec))
+        elif module.endswith("embed_tokens") and not self.config.tied:
+            size //= shape[0]
+        self.nbytes += size
+        return stored
+
+
+class GridNotes(Launcher):
+    def __init__(self, device: Emulator) -> None:
+        super().__init__(device)
+        self.grids: list[tuple[int, ...]] = []
+
+    def __call__(
+        self, file: str, name: str, defines: Any, grid: Any, block: Any, /, **arguments: Any
+    ) -> None:
+        self.grids.append((grid,) if isinstance(grid, int) else grid)
+        super().__call__(file, name, defines, grid, block, **arguments)
+
+
+class FirstRank(Alone):
+    def all_gather(self, x: Tensor) -> None:
+        x[1:] = x[0]  # any finite logits will do for the others'
+
+
+class Launch(NamedTuple):
+    counts: Counts
+    blocks: int
+    working: int  # of the blocks: attention's leave at once if the context has no pages for them
+
+
+@dataclass
+class Report:
+    layers: dict[LayerSpec, list[Launch]]  # one of each kind
+    others: list[Launch]  # before and after the layers
+    launches: list[Counts]  # of the whole step
+    floor: dict[str, int]  # bytes, for a rank's even share
+    ranks: int
+    multiprocessors: int
+
+    @property
+    def total(self) -> Counts:
+        return sum(self.launches, Counts())
+
+    @property
+    def kernels(self) -> dict[str, Counts]:
+        kernels: dict[str, Counts] = defaultdict(Counts)
+        for counts in self.launches:
+            kernels[counts.name] += counts
+        return kernels
+
+    def misses(self) -> list[str]:
+        figures: list[tuple[str, float, float]] = [
+            ("launches in a layer", max(map(len, self.layers.values())), MAX_LAUNCHES)
+        ]
+        if self.ranks == 1:
+            over = self.total.distinct_read / sum(self.floor.values())
+            figures += [("bytes read over the floor", over, MAX_BYTES)]
+        for name, counts in self.kernels.items():
+            sectors, wavefronts = ratios(counts)
+            figures += [(f"{name}: sectors", sectors, MAX_SECTORS)]
+            figures += [(f"{name}: wavefronts", wavefronts, MAX_WAVEFRONTS)]
+        misses = [f"{what} is {figure:.3g}, above {most}" for what, figure, most in figures if figure > most]
+        return misses + [
+            f"{counts.name} has {blocks} blocks for {self.multiprocessors} multiprocessors"
+            for counts, blocks, _ in chain(*self.layers.values(), self.others)
+            if blocks < self.multiprocessors and counts.name not in ONE_BLOCK
+        ]
+
+
+def ratios(counts: Counts) -> tuple[float, float]:
+    wavefronts = counts.wavefronts / counts.ideal_wavefronts if counts.ideal_wavefronts else 1
+    return counts.sectors / counts.ideal_sectors, wavefronts
+
+
+def prepare_step(model: Decoder, context: int) -> Callable[[], None]:
+    """One sequence with `context` tokens behind it, sampled as Qwen's generation config asks."""
+    ops, vocab, pages = model.ops, model.config.vocab, context // PAGE + 1
+
+    def table(values: object, dtype: torch.dtype = torch.int32) -> Tensor:
+        return ops.upload(torch.as_tensor(values, dtype=dtype))
+
+    cache = Cache(ops, model.cache_entries, pages, 1)
+    for layer in cache.layers:
+        for tensor in layer:
+            tensor.normal_(0, 0.1)
+    row, position, last = table([1]), table([context]), table([0, 0])
+    page_table = table([[0] * pages, list(range(1, pages + 1))])
+    batch = Batch(table([1]), position, row, table([0, 1]), 1, 1, page_table, table([0, 1]), last)
+    settings = table([[1, 0.95, 0, 0, 0, 1]] * 2, torch.float32), table([[0, 20, -1, 0]] * 2, torch.int64)
+    biases = (ops.empty([2, MAX_LOGIT_BIAS], dtype) for dtype in (torch.int32, torch.float32))
+    tables = SamplingTables(*settings, *biases, ops.empty([2, vocab], torch.int32), last)
+    answers = (ops.empty([1, 1 + MAX_LOGPROBS], dtype) for dtype in (torch.int32, torch.float32))
+    picks, index = Picks(row, position, table([-1]), *answers), table([0])
+    hidden, picked = (ops.empty([1, model.config.hidden], ops.dtype) for _ in range(2))
+
+    def step() -> None:
+        model.forward(hidden, batch, cache)
+        ops.gather(picked, hidden, index)
+        ops.sample(model.logits(picked), tables, picks)
+        if picks.tokens[0, 0] < 0:  # a step of NaNs takes short cuts, and would count too little
+            raise CandelabraError("the emulated step gave logits that are not finite")
+
+    return step
+
+
+def floor(config: ModelConfig, context: int, arch: int) -> dict[str, int]:
+    """What any engine must read, from the whole model's shapes."""
+    source = Tally(config)
+    entries = Decoder(Loader(config, source, CudaOps(AbsentGpu(arch))), Alone()).cache_entries
+    sizes = group_bytes(entries)
+    state = sizes.pop(STATE, 0)
+    return {
+        "weights": source.nbytes,
+        "state": state,
+        "KV cache": sum(size * min(context, group.window or context) for group, size in sizes.items())
+        // PAGE,
+    }
+
+
+def measure(
+    config: ModelConfig, context: int, arch: int = 90, multiprocessors: int = 132, ranks: int = 1
+) -> Report:
+    short = replace(config, layers=list(dict.fromkeys(config.layers)))
+    gpu = Emulator(arch, multiprocessors, check_shared=False)
+    ops = CudaOps(gpu)
+    notes = ops.launch = GridNotes(gpu)
+    model = Decoder(Loader(short, Generated(short, "cpu"), ops, 0, ranks), FirstRank(0, ranks))
+    step = prepare_step(model, context)
+    with gpu.count() as counted:
+        step()
+
+    launches, splits = [], ceil_div(context, PAGE * ops.tuning.split_pages)
+    for counts, grid in zip(counted, notes.grids, strict=True):
+        idle = max(grid[0] - splits, 0) * prod(grid[1:]) if counts.name == "attention_decode" else 0
+        launches.append(Launch(counts, prod(grid), prod(grid) - idle))
+    # A layer starts at the last norm before its mixer, and the head at the last of all.
+    norms = [i for i, counts in enumerate(counted) if counts.name == "add_norm"]
+    mixers = [i for i, counts in enumerate(counted) if counts.name in ("delta_decode", "attention_decode")]
+    starts = [max(i for i in norms if i < end) for end in [*mixers, len(counted)]]
+    layers = {kind: launches[a:b] for kind, (a, b) in zip(short.layers, pairwise(starts), strict=True)}
+    before, after = launches[: starts[0]], launches[starts[-1] :]
+    whole = [launch.counts for launch in chain(before, *(layers[kind] for kind in config.layers), after)]
+    least = {name: size // ranks for name, size in floor(config, context, arch).items()}
+    return Report(layers, before + after, whole, least, ranks, multiprocessors)

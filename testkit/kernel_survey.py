@@ -1,0 +1,123 @@
+"""Find every variant of every CUDA kernel by a dry run, compile it, and see what it uses."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import product
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from candelabra.limits import PAGE
+from candelabra.ops.cuda import attention, delta, rows
+from candelabra.ops.cuda.backend import CudaOps
+from candelabra.ops.cuda.compiler import KERNELS, Usage, compile_variants
+from candelabra.ops.cuda.driver import AbsentGpu
+from candelabra.ops.cuda.launcher import Kernel, Launcher
+from candelabra.ops.cuda.matmul import DECODE_TOKENS, UNPACK_TOKENS
+from candelabra.ops.operands import Attention, Batch, DeltaNet, Mlp, Moe, Picks, SamplingTables
+from candelabra.ops.weight import BITS, Kind, Weight
+from testkit.launches import dry
+
+GROUPS = 16, 32, 48, 64, 128
+VOCABULARIES = 248_320, 300_000
+WIDTH = 384  # of every matrix: all the groups divide it
+
+
+class Survey(Launcher):
+    """Notes the most dynamic shared memory that each kernel is launched with."""
+
+    def __init__(self, device: AbsentGpu) -> None:
+        super().__init__(device)
+        self.shared: dict[Kernel, int] = defaultdict(int)
+
+    def __call__(self, *launch: Any, shared_bytes: int = 0, **arguments: Any) -> None:
+        with dry(self) as kernels:
+            super().__call__(*launch, shared_bytes=shared_bytes, **arguments)
+        self.shared[kernels[0]] = max(self.shared[kernels[0]], shared_bytes)
+
+    @property
+    def is_dry(self) -> bool:
+        return True
+
+
+def blank(*shape: int, dtype: torch.dtype = torch.int32) -> Tensor:
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def weights(*stack: int) -> Iterator[Weight]:
+    """One of each kind and group size, with and without act order."""
+    yield Weight("plain", blank(*stack, WIDTH, WIDTH, dtype=torch.bfloat16))
+    for (kind, bits), group in product(BITS.items(), GROUPS):
+        scales = blank(
+            *stack, WIDTH, WIDTH // group, dtype=torch.float8_e4m3fn if kind == "fp4" else torch.half
+        )
+        weight = Weight(cast(Kind, kind), blank(*stack, WIDTH, WIDTH * bits // 32), scales)
+        yield weight.replace(perm=blank(*stack, WIDTH)) if group == 48 else weight
+
+
+def step(ops: CudaOps, tokens: int, is_decode: bool) -> None:
+    """Every op, on every form of operand that picks another kernel."""
+    floats, x = partial(blank, dtype=torch.float32), blank(tokens, WIDTH, dtype=ops.dtype)
+    each, sequences = blank(tokens), tokens if is_decode else 1
+    lengths = tokens * is_decode, tokens // sequences
+    batch = Batch(each, each, each, blank(sequences + 1), *lengths, blank(2, 2), each, each)
+    if tokens == DECODE_TOKENS:  # drafts take more shared memory
+        batch = replace(batch, depths=each, folds=each)
+
+    router = ops.pack([Weight("plain", blank(65, WIDTH, dtype=torch.bfloat16))])
+    for one, stack in zip(weights(), weights(64), strict=True):
+        dense, experts = (Mlp(ops.pack([w, w]), ops.pack([w]), WIDTH) for w in (one, stack))
+        ops.mlp(x, x, dense)
+        ops.moe(x, x, Moe(router, experts, 64, 32, True, dense))
+
+    for dim, dtype in product(attention.HEAD_SIZES, (ops.dtype, attention.FP8)):
+        cache = blank(2, 2, 1, PAGE * dim, dtype=dtype)
+        ops.attention(x, x, Attention(2, 1, dim, 1, floats(dim // 2)), cache, batch)
+    for dim in delta.HEAD_SIZES:
+        layer = DeltaNet(1, 2, dim, floats(4, 4 * dim), floats(2), floats(2), floats(dim))
+        ops.delta_net(x, x, layer, x, floats(1), batch)
+    for width in rows.WIDTHS:
+        wide = blank(tokens, width, dtype=ops.dtype)
+        ops.embed(wide, router, 0, 1, batch)
+        ops.add_norm(wide, wide, wide, 1, wide, 1)
+        ops.gather(wide, wide, each)
+        ops.scatter(wide, wide, each)
+    for vocab in VOCABULARIES:
+        tables = SamplingTables(*[blank(2, vocab)] * 7)
+        ops.sample(floats(1, tokens, vocab), tables, Picks(*[each] * 5))
+        ops.add_accepted(blank(2, tokens), each, tables)
+
+
+def survey(target: str) -> tuple[CudaOps, dict[Kernel, int], set[Kernel]]:
+    """The backend, each kernel's dynamic shared memory, and the kernels of small decode steps."""
+    arch, _, fp16 = target.partition("-")
+    gpu = AbsentGpu(int(arch))
+    ops = CudaOps(gpu, torch.float16 if fp16 else None)
+    launch = ops.launch = Survey(gpu)
+    for tokens in 1, DECODE_TOKENS:
+        step(ops, tokens, is_decode=True)
+    decode = set(launch.shared)
+    for tokens in DECODE_TOKENS + 1, UNPACK_TOKENS + 1:
+        step(ops, tokens, is_decode=False)
+    return ops, launch.shared, decode
+
+
+def check(target: str) -> tuple[dict[Kernel, Usage], list[str]]:
+    """What each kernel uses, dynamic shared memory included, and what is wrong."""
+    ops, dynamic, decode = survey(target)
+    binaries = compile_variants((kernel.variant for kernel in dynamic), ops.gpu.arch)
+    usages, faults = {}, []
+    for kernel, shared in dynamic.items():
+        usage = binaries[kernel.variant].usage()[kernel.name]
+        usage = usages[kernel] = usage._replace(shared=usage.shared + shared)
+        if usage.shared > ops.gpu.shared_limit:
+            faults.append(f"{kernel.name} ({kernel.variant}) needs {usage.shared} bytes of shared memory")
+        if usage.spilled and kernel in decode:
+            faults.append(f"{kernel.name} ({kernel.variant}) spills {usage.spilled} bytes")
+    written = (re.findall(r"^KERNEL\(.*?\)\s+(\w+)", file.read_text(), re.M) for file in KERNELS.glob("*.cu"))
+    unreached = {name for names in written for name in names} - {kernel.name for kernel in usages}
+    return usages, faults + [f"{name} was never launched" for name in sorted(unreached)]
