@@ -65,6 +65,8 @@ def edited(config, rng):
     sizes = re.compile("model_type|vocab_size|hidden_size|intermediate_size|num_hidden_layers|num_.*experts$")
     for name in rng.sample([name for name in sorted(text) if not sizes.search(name)], rng.randrange(4)):
         del text[name]
+    # SmolLM3's default lies outside the small vocabulary, and transformers could then build no model.
+    text.setdefault("pad_token_id", None)
     if (rope := text.get("rope_parameters")) and rng.random() < 0.3:
         del rope[rng.choice(sorted(rope))]
     for entries in rng.sample(ADDED, rng.randrange(4)):
