@@ -9,7 +9,8 @@ from candelabra.daemon.memory.planner import Planner
 from candelabra.daemon.platforms.cpu import CpuPlatform
 from candelabra.errors import CandelabraError
 from candelabra.models.config import read_config
-from candelabra.models.layers.feed_forward import load_mlp
+from candelabra.models.layers.mlp import load_mlp
+from candelabra.models.specs.layer import MlpSpec
 from candelabra.models.weights import formats
 from candelabra.models.weights.formats.base import PLAIN, QuantMethod, Scheme, TensorLayout
 from candelabra.models.weights.formats.entries import HARMLESS, Matching
@@ -85,7 +86,9 @@ def test_its_entries_are_checked(tmp_path, registered):
 
 def test_it_is_loaded_and_sharded(tmp_path, registered):
     meant = write(tmp_path)
-    shards = [load_mlp(reading.loader(tmp_path, rank, 2), MLP, WIDTH) for rank in range(2)]
+    shards = [
+        load_mlp(reading.loader(tmp_path, rank, 2), "model.layers.0", MlpSpec(WIDTH)) for rank in range(2)
+    ]
     down = torch.cat([shard.down[0].dequantize() for shard in shards], 1)
     reading.assert_equal(down, meant[f"{MLP}.down_proj"])
 
