@@ -73,6 +73,7 @@ class Ops(ABC):
 
     def __init__(self) -> None:
         self._buffers: dict[tuple[str, torch.dtype], Tensor] = {}
+        self._last_views: dict[tuple[str, torch.dtype], Tensor] = {}
 
     # Memory
 
@@ -98,9 +99,13 @@ class Ops(ABC):
         is allocated later.
         """
         key, size = (name, dtype or self.dtype), prod(shape)
+        # Layer after layer asks for the same shape, and making a view costs as much as a kernel's launch.
+        if key in self._last_views and self._last_views[key].shape == shape:
+            return self._last_views[key]
         if key not in self._buffers or self._buffers[key].numel() < size:
             self._buffers[key] = self.empty([size], key[1])
-        return self._buffers[key][:size].view(shape)
+        view = self._last_views[key] = self._buffers[key][:size].view(shape)
+        return view
 
     def routing_buffers(self, tokens: int, top_k: int) -> Routing:
         chosen = self.buffer("moe.chosen", tokens, top_k, dtype=torch.int32)

@@ -200,6 +200,7 @@ def test_no_step_needs_a_kernel_or_a_buffer_that_the_warm_up_did_not(real_config
     with Ledger() as ledger:
         runner = Runner(planned.footprint.runner.model, limits)
         runner.ops._buffers.clear()
+        runner.ops._last_views.clear()
         with dry(runner.ops.launch) as warmed:
             planner.platform.dry_run(runner)
         before = ledger.nbytes
