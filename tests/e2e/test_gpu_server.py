@@ -46,6 +46,12 @@ def test_act_order_in_float16_without_graphs(tmp_path):
     check_against_transformers(model, "float16", "--d", 0, *SMALL_STEPS, "--disable-cuda-graph")
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["qwen2", "smollm3"], ids=["a window group", "layers without rope"])
+def test_other_kinds_of_attention(tmp_path, kind):
+    check_against_transformers(small.plain(tmp_path, kind), "float16", "--d", 0, *SMALL_STEPS)
+
+
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 @pytest.mark.parametrize("dtype", BOUNDS)
 def test_the_official_gptq_layout_on_real_gpus(small_qwen, dtype):
