@@ -179,4 +179,8 @@ class Picks:
     depths: Tensor | None = None  # [R]
     drafts: Tensor | None = None  # [R]: negative as in `Batch.tokens`
     masked: Tensor | None = None  # [R]: whether to sample only among the tokens of its mask; there is one
-    masks: Tensor | None = None  # [>= R, ceil(vocab / 32)]: bit t % 32 of word t // 32 allows token t
+    masks: Tensor | None = None  # [>= R, >= vocab / 32]: bit t % 32 of word t // 32 allows token t
+
+    @property
+    def mask_words(self) -> int:
+        return 0 if self.masks is None else self.masks.shape[1]

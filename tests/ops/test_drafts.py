@@ -197,7 +197,7 @@ def test_sampling_goes_on_while_drafts_are_right(ops, settings):
 
 @pytest.mark.parametrize("settings", SETTINGS)
 def test_a_mask_limits_the_token_and_not_the_logprobs(ops, settings):
-    masks = torch.randint(-(2**31), 2**31, (3, 32), dtype=torch.int32)
+    masks = torch.randint(-(2**31), 2**31, (3, 35), dtype=torch.int32)  # wider than the vocabulary needs
     masks[0] = 0
     masks[0, 1002 // 32] = 1 << 1002 % 32
     arguments = (

@@ -80,4 +80,5 @@ ARGUMENTS(Picks, {
   float* logprobs;
   const int32_t *depths, *drafts, *masked;
   const uint32_t* masks;
+  long mask_words;
 });

@@ -143,7 +143,7 @@ long choose(const Sample& a, const Row& row, long r) {
   }
 
   if (picks.masked && picks.masked[r]) {
-    const uint32_t* mask = picks.masks + r * ceil_div(tables.vocab, 32);
+    const uint32_t* mask = picks.masks + r * picks.mask_words;
     for (long t = 0; t < tables.vocab; t++) x[t] = mask[t / 32] >> t % 32 & 1 ? x[t] : -INFINITY;
   }
 

@@ -42,6 +42,7 @@ struct Picks {
     float* logprobs;
     const int *depths, *drafts, *masked;
     const u32* masks;
+    int mask_words;
 };
 
 // A logit and its token as one number: the larger logit is larger, and of equals the earlier token.

@@ -54,7 +54,7 @@ KERNEL(THREADS) sample_survey(Workspace work, SamplingTables tables, Picks picks
         if (is_masked)
             UNROLL for (int i = 0; i < HELD; i += 4) {
                 const int token = held_token(segment, i);
-                const u32* mask = picks.masks + pick * ceil_div(vocab, 32);
+                const u32* mask = picks.masks + pick * picks.mask_words;
                 const u32 bits = token < vocab ? mask[token / 32] >> token % 32 : 0;
                 UNROLL for (int j = 0; j < 4; j++) x[i + j] = bits >> j & 1 ? x[i + j] : -INFINITY;
             }
