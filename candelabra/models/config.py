@@ -1,6 +1,6 @@
 """A model's config, as transformers resolved it, in one form for every architecture."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,8 @@ from candelabra.pretrained.sources import open_source
 class ModelConfig:
     """All that a rank needs to know of a model before it reads a weight."""
 
-    family: Family
+    # Left out of the repr, which keys the self-check's saved verdict: its functions print as addresses.
+    family: Family = field(repr=False)
     vocab: int
     hidden: int
     layers: list[LayerSpec]

@@ -233,3 +233,9 @@ def test_images_are_never_prepared_otherwise_than_the_checkpoint_says(tmp_path, 
     (tmp_path / "preprocessor_config.json").write_text(json.dumps(PREPROCESSOR | processor))
     with pytest.raises(CandelabraError, match=cause):
         read_config(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["Qwen3.5-35B-A3B-GPTQ-Int4", "Qwen3.6-27B-NVFP4"])
+def test_a_config_prints_no_address(real_configs, name):
+    """The self-check finds its verdict of an earlier start by this text."""
+    assert " at 0x" not in repr(read_config(real_configs / name))
