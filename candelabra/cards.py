@@ -47,14 +47,18 @@ class NoDriver(CandelabraError):
     pass
 
 
-def find_cards() -> list[Card]:
-    """The driver numbers them as torch does, CUDA_VISIBLE_DEVICES included."""
+def load_driver() -> ctypes.CDLL:
     try:
-        library = ctypes.CDLL(system.CUDA_DRIVER)
+        return ctypes.CDLL(system.CUDA_DRIVER)
     except OSError:
         raise NoDriver(
             "no NVIDIA driver is installed: install one, give a container `--gpus all`, or run with --cpu"
         ) from None
+
+
+def find_cards() -> list[Card]:
+    """The driver numbers them as torch does, CUDA_VISIBLE_DEVICES included."""
+    library = load_driver()
 
     def ask(function: str, *arguments: object) -> int:
         value = ctypes.c_int()

@@ -22,6 +22,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     kernels: str = "auto"
     cuda_graph: bool = True
     self_check: bool = True
+    tuning: bool = True
     dtype: Literal["bfloat16", "float16"] | None = None  # of a GPU's activations
     gpu_memory_utilization: float = 0.9
     isq: Isq | None = None

@@ -17,7 +17,6 @@ from candelabra.models.weights.generated import Generated
 from candelabra.models.weights.loader import Loader
 from candelabra.ops.reference import random_inputs
 from testkit.configs.sizes import DENSE, MOE
-from testkit.launches import dry
 
 MIXERS = "self_attn.", "in_proj_qkv", "in_proj_z", "out_proj"
 # By name: the sizes, and each format with parts of the names of the modules that have it.
@@ -75,7 +74,7 @@ class Steps:
 
     def compile(self, *programs):
         """On all cores. It also grows every buffer to what these need."""
-        with dry(self.ops.launch) as kernels:
+        with self.ops.launch.dry() as kernels:
             for program in programs:
                 program()
         self.ops.launch.load(kernels)

@@ -12,15 +12,19 @@ import torch
 from torch import Tensor
 
 from candelabra.limits import PAGE
-from candelabra.ops.cuda import attention, delta, rows
+from candelabra.ops.cuda import attention, delta, fp8_matmul, rows
 from candelabra.ops.cuda.backend import CudaOps
 from candelabra.ops.cuda.compiler import KERNELS, Usage, compile_variants
 from candelabra.ops.cuda.driver import AbsentGpu
 from candelabra.ops.cuda.launcher import Kernel, Launcher
-from candelabra.ops.cuda.matmul import DECODE_TOKENS, UNPACK_TOKENS
+from candelabra.ops.cuda.product import DECODE_TOKENS
+from candelabra.ops.cuda.tuning import Tuning
+from candelabra.ops.interface import AddNorm
 from candelabra.ops.operands import Attention, Batch, DeltaNet, Mlp, Moe, Picks, SamplingTables
 from candelabra.ops.weight import BITS, Kind, Weight
-from testkit.launches import dry
+from testkit.emulator import EmulatorError, ptx
+from testkit.emulator.lowering import Lowering
+from testkit.emulator.overlap import waits_for_inputs
 
 GROUPS = 16, 32, 48, 64, 128
 VOCABULARIES = 248_320, 300_000
@@ -35,7 +39,7 @@ class Survey(Launcher):
         self.shared: dict[Kernel, int] = defaultdict(int)
 
     def __call__(self, *launch: Any, shared_bytes: int = 0, **arguments: Any) -> None:
-        with dry(self) as kernels:
+        with self.dry() as kernels:
             super().__call__(*launch, shared_bytes=shared_bytes, **arguments)
         self.shared[kernels[0]] = max(self.shared[kernels[0]], shared_bytes)
 
@@ -49,7 +53,7 @@ def blank(*shape: int, dtype: torch.dtype = torch.int32) -> Tensor:
 
 
 def weights(*stack: int) -> Iterator[Weight]:
-    """One of each kind and group size, with and without act order."""
+    """One of each kind and group size, with and without act order and zero points."""
     yield Weight("plain", blank(*stack, WIDTH, WIDTH, dtype=torch.bfloat16))
     for (kind, bits), group in product(BITS.items(), GROUPS):
         scales = blank(
@@ -57,6 +61,8 @@ def weights(*stack: int) -> Iterator[Weight]:
         )
         weight = Weight(cast(Kind, kind), blank(*stack, WIDTH, WIDTH * bits // 32), scales)
         yield weight.replace(perm=blank(*stack, WIDTH)) if group == 48 else weight
+        if kind.startswith("int"):
+            yield weight.replace(zeros=blank(*scales.shape, dtype=torch.uint8))
 
 
 def step(ops: CudaOps, tokens: int, is_decode: bool) -> None:
@@ -69,10 +75,18 @@ def step(ops: CudaOps, tokens: int, is_decode: bool) -> None:
         batch = replace(batch, depths=each, folds=each)
 
     router = ops.pack([Weight("plain", blank(65, WIDTH, dtype=torch.bfloat16))])
-    for one, stack in zip(weights(), weights(64), strict=True):
+    plain = next(weights())
+    plain_mlp = Mlp(ops.pack([plain, plain]), ops.pack([plain]), WIDTH)
+    for one, stack in zip(weights(), weights(128), strict=True):
         dense, experts = (Mlp(ops.pack([w, w]), ops.pack([w]), WIDTH) for w in (one, stack))
         ops.mlp(x, x, dense)
-        ops.moe(x, x, Moe(router, experts, 64, 32, True, dense))
+        ops.linear(blank(tokens, 2 * WIDTH, dtype=ops.dtype), x, ops.pack([one, plain]))
+        for shared in dense, plain_mlp:
+            ops.moe(x, x, Moe(router, experts, 128, 32, True, shared))
+    ops.moe(x, x, Moe(router, experts, 512, 8, True))
+    widest = blank(tokens, 5120, dtype=ops.dtype)  # its folded norm takes the most shared memory
+    norm = AddNorm(floats(*widest.shape), widest, 1, widest, 1)
+    ops.add_norm_linear(x, widest, norm, ops.pack([Weight("plain", blank(WIDTH, 5120, dtype=ops.dtype))]))
 
     for dim, dtype in product(attention.HEAD_SIZES, (ops.dtype, attention.FP8)):
         cache = blank(2, 2, 1, PAGE * dim, dtype=dtype)
@@ -98,12 +112,27 @@ def survey(target: str) -> tuple[CudaOps, dict[Kernel, int], set[Kernel]]:
     gpu = AbsentGpu(int(arch))
     ops = CudaOps(gpu, torch.float16 if fp16 else None)
     launch = ops.launch = Survey(gpu)
-    for tokens in 1, DECODE_TOKENS:
+    ops.tuning = Tuning(folded_tokens=4)
+    for tokens in 4, DECODE_TOKENS:
         step(ops, tokens, is_decode=True)
     decode = set(launch.shared)
-    for tokens in DECODE_TOKENS + 1, UNPACK_TOKENS + 1:
+    for tokens in DECODE_TOKENS + 1, ops.tuning.unpack_tokens + 1:
         step(ops, tokens, is_decode=False)
+    fp8 = next(weight for weight in weights() if weight.kind == "fp8" and weight.group == fp8_matmul.BLOCK)
+    x = blank(4, WIDTH, dtype=ops.dtype)
+    fp8_matmul.multiply(ops, x, x, *ops.pack([fp8]))
     return ops, launch.shared, decode
+
+
+def overlap_faults(kernel: Kernel, text: str) -> list[str]:
+    """Any kernel may be launched before the last has ended."""
+    functions = ptx.parse(text)
+    lowered = Lowering(functions, functions[kernel.name])
+    try:
+        waits = waits_for_inputs(str(kernel), lowered.operations, lowered.labels)
+    except EmulatorError as error:
+        return [str(error)]
+    return [] if waits else [f"{kernel} never waits for the kernel before"]
 
 
 def check(target: str) -> tuple[dict[Kernel, Usage], list[str]]:
@@ -116,8 +145,10 @@ def check(target: str) -> tuple[dict[Kernel, Usage], list[str]]:
         usage = usages[kernel] = usage._replace(shared=usage.shared + shared)
         if usage.shared > ops.gpu.shared_limit:
             faults.append(f"{kernel.name} ({kernel.variant}) needs {usage.shared} bytes of shared memory")
-        if usage.spilled and kernel in decode:
+        if usage.spilled and (kernel in decode or kernel.name == "batch_matmul"):
             faults.append(f"{kernel.name} ({kernel.variant}) spills {usage.spilled} bytes")
+        if ops.gpu.arch >= 90:
+            faults += overlap_faults(kernel, binaries[kernel.variant].ptx)
     written = (re.findall(r"^KERNEL\(.*?\)\s+(\w+)", file.read_text(), re.M) for file in KERNELS.glob("*.cu"))
     unreached = {name for names in written for name in names} - {kernel.name for kernel in usages}
     return usages, faults + [f"{name} was never launched" for name in sorted(unreached)]

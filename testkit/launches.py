@@ -1,25 +1,16 @@
-"""Launch nothing, or launch in other ways, to see what the CUDA backend would do."""
+"""Other ways for the CUDA backend to launch its kernels."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
-from candelabra.ops.cuda.launcher import Kernel, Launcher
+from candelabra.daemon.tuning.options import OPTIONS
 from candelabra.ops.cuda.tuning import Tuning
 
-OTHER_TUNINGS = [
-    Tuning(fill=0.9),  # blocks that split K pay a second trip to memory, which a few idle ones may not repay
-    Tuning(fill=2),
-    Tuning(folded_tokens=0),
-    Tuning(split_pages=4),
-    Tuning(split_pages=16),
-]
+
+def with_all_options(*names):
+    """As on a card that takes every optional path which changes one of these fields."""
+    changes = {name: value for option in OPTIONS for name, value in option.changes.items()}
+    return Tuning(**{name: changes[name] for name in names})
 
 
-@contextmanager
-def dry(launch: Launcher) -> Iterator[list[Kernel]]:
-    """Inside, a launch only adds its kernel to the list."""
-    outer, launch.collected = launch.collected, []
-    try:
-        yield launch.collected
-    finally:
-        launch.collected = outer
+PREFETCHING = with_all_options("lead", "upcoming")
+FOLDING = with_all_options("folded_tokens")
+# Besides those that a start tries.
+OTHER_TUNINGS = [Tuning(fill=2), Tuning(split_pages=4), Tuning(split_pages=16)]

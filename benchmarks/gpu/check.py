@@ -17,7 +17,7 @@ from candelabra.errors import CandelabraError
 from testkit.configs.sizes import MOE_GPTQ, SMALL
 
 ROOT = Path(__file__).parents[2]
-COLUMNS = "part", "what", "result", "time", "tokens/s", "GB/s", "of copy", "torch's time"
+COLUMNS = "part", "what", "result", "time", "gain", "tokens/s", "GB/s", "of copy", "torch's time"
 REHEARSED = "Rehearsed on the emulator at small sizes. These numbers are not speeds."
 TEST_PACKAGES = "pytest", "hypothesis"
 SECONDS = 475  # for all parts together
@@ -36,6 +36,7 @@ PARTS = {
     "kernels": Part(130),
     "nccl": Part(80),
     "graphs": Part(40),
+    "tuning": Part(40),
     "steps": Part(40),
     "ops": Part(70, TEST_PACKAGES, "tests/ops", ("real-gpu", "test_rows and cuda-sm90")),
     "server": Part(55, (*TEST_PACKAGES, "httpx"), "tests/e2e/test_gpu_server.py", ("real_gpus", "act_order")),
@@ -63,7 +64,7 @@ def command_for(name: str, rehearse: bool, seconds: float, log: Path, scratch: P
         return ["benchmarks.gpu.run_tests", str(ROOT / part.tests), part.chosen[rehearse]]
     if name == "speed":
         return ["benchmarks.gpu.speed", *["--rehearse"] * rehearse]
-    sizes = SMALL if rehearse else {} if name == "steps" else {"num_hidden_layers": 4}
+    sizes = SMALL if rehearse else {} if name in ("tuning", "steps") else {"num_hidden_layers": 4}
     (scratch / "config.json").write_text(json.dumps(MOE_GPTQ | sizes))
     flags = ["--w", scratch, "--part", name, "--output", log, "--time-limit", max(1, int(seconds - MARGIN))]
     if rehearse:

@@ -27,7 +27,7 @@ def main() -> None:
         settings, config = Settings(model=str(folder), cpu=False), read_config(folder)
         platform = GpuPlatform(settings, 0, open_gpu(0))
         rehearsed = Planner(platform, config, read_shapes(folder, config)).plan(settings, 0).footprint.runner
-        platform.prepare(rehearsed, lambda: None)
+        platform.prepare(rehearsed)
         started = time.perf_counter()
         platform.check_kernels(rehearsed, anew=True)
         print(

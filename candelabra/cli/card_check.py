@@ -18,7 +18,7 @@ from candelabra.errors import CandelabraError
 from candelabra.settings import Settings
 
 RANK = [sys.executable, "-P", "-m", "candelabra.daemon.card_check"]
-PARTS = "kernels", "nccl", "graphs", "steps"
+PARTS = "kernels", "nccl", "graphs", "tuning", "steps"
 SECONDS = 600  # for each part
 # All that the report says of the settings. It is meant to be passed on, so it gets no key and no template.
 SHOWN_SETTINGS = (
@@ -60,7 +60,7 @@ def run_on_cards(
 
 def _run_part(report: Report, part: str, settings: Settings, seconds: int) -> list[Result]:
     if part != "steps":
-        settings = replace(settings, self_check=True, cuda_graph=True)
+        settings = replace(settings, self_check=True, cuda_graph=True, tuning=part == "tuning")
     with tempfile.TemporaryDirectory(prefix="candelabra-") as directory:
         launches = [Launch(settings, rank, directory) for rank in range(len(settings.devices))]
         return report.run(

@@ -43,6 +43,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--cpu-kernels", choices=kernels, default="auto", help="default: the fastest that can run")
     add("--disable-cuda-graph", action="store_true", help="launch a GPU's decode kernels one by one")
     add("--disable-self-check", action="store_true", help="trust a GPU's kernels and graphs untested")
+    add("--disable-tuning", action="store_true", help="take a GPU's plain paths, and try no faster ones")
     add("--dtype", choices=DTYPES, default="auto", help="on a GPU (default: bfloat16 from sm_80 on)")
     add("--gpu-memory-utilization", type=values.share, metavar="X", help="of each card (default: 0.9)")
 
@@ -133,6 +134,7 @@ def make_settings(args: argparse.Namespace) -> Settings:
         kernels=args.cpu_kernels,
         cuda_graph=not args.disable_cuda_graph,
         self_check=not args.disable_self_check,
+        tuning=not args.disable_tuning,
         dtype=dtype,
         gpu_memory_utilization=args.gpu_memory_utilization or DEFAULTS.gpu_memory_utilization,
         isq=args.isq,
@@ -167,6 +169,7 @@ def idle_flags(settings: Settings) -> list[str]:
     for_gpus = {
         "--disable-cuda-graph": "cuda_graph",
         "--disable-self-check": "self_check",
+        "--disable-tuning": "tuning",
         "--dtype": "dtype",
         "--gpu-memory-utilization": "gpu_memory_utilization",
     }

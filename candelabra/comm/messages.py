@@ -165,6 +165,8 @@ Phase = Literal[
     "preparing",
     "loading",
     "warming up",
+    "tuning",
+    "recording",
     "serving",
 ]  # in their order
 

@@ -6,6 +6,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable
+from math import inf
 from pathlib import Path
 from typing import NoReturn
 
@@ -33,7 +34,7 @@ def check_kernels(launch: Launch, platform: GpuPlatform) -> None:
     folder = Path(launch.settings.model)
     config = read_config(folder, launch.settings.yarn_factor)
     planned = Planner(platform, config, read_shapes(folder, config)).plan(launch.settings, launch.rank)
-    platform.prepare(planned.footprint.runner, lambda: None)
+    platform.prepare(planned.footprint.runner)
     platform.check_kernels(planned.footprint.runner, anew=True)
     found = platform.verdict
     for notice in found.notices:
@@ -63,6 +64,19 @@ def check_graphs(launch: Launch, platform: GpuPlatform) -> None:
         announce("skipped", f"rank {launch.rank}: graphs are off, as a kernel was found wrong")
     else:
         announce("passed", f"rank {launch.rank}: replayed decode steps equal eager ones")
+    startup.barrier(runner.ops, runner.model.group)
+
+
+def show_tuning(launch: Launch, platform: GpuPlatform) -> None:
+    platform.tuning_seconds = inf
+    runner, _ = _load_generated(launch, platform)
+    if launch.rank == 0 and not platform.findings:
+        announce("skipped", "no optional path was tried")
+    for name, found in platform.findings.items() if launch.rank == 0 else ():
+        if found.outcome in ("taken", "no faster"):
+            announce("timed", f"{name}: {found.outcome}", {"gain": f"{found.gain:+.1%}"})
+        else:
+            announce("skipped" if found.outcome == "unavailable" else "FAILED", f"{name}: {found.outcome}")
     startup.barrier(runner.ops, runner.model.group)
 
 
@@ -102,6 +116,7 @@ PARTS: dict[str, Callable[[Launch, GpuPlatform], None]] = {
     "kernels": check_kernels,
     "nccl": check_nccl,
     "graphs": check_graphs,
+    "tuning": show_tuning,
     "steps": time_steps,
 }
 

@@ -21,7 +21,6 @@ from candelabra.models.config import read_config
 from candelabra.models.weights.shapes import read_shapes
 from candelabra.ops.cuda.compiler import compile_variants
 from candelabra.ops.cuda.driver import AbsentGpu
-from candelabra.ops.interface import Program
 
 NO_WEIGHTS = "the weights are not here, so their formats are those that config.json declares"
 NO_ANSWER = f"the first all-reduce did not return in {CONNECTING} s. {CONNECTING_ADVICE}"
@@ -30,7 +29,7 @@ NO_ANSWER = f"the first all-reduce did not return in {CONNECTING} s. {CONNECTING
 class AssumedPlatform(GpuPlatform):
     """A card that the user described and this machine lacks. Its kernels are compiled, but not loaded."""
 
-    def prepare(self, stand_in: Runner, barrier: Program) -> None:
+    def prepare(self, stand_in: Runner) -> None:
         compile_variants((kernel.variant for kernel in self._kernels[stand_in.ops]), self._gpu.arch)
 
 
@@ -63,7 +62,7 @@ class Checker:
                 if not plan.fits:
                     self._answer(f"rank {rank}: {refusal(planner, settings, plan)}")
             for plan in plans.values():
-                platform.prepare(plan.footprint.runner, lambda: None)  # no barrier: others may have stopped
+                platform.prepare(plan.footprint.runner)
         except CandelabraError as error:
             self._answer(f"rank {launch.rank}: {error}")
         self._answer()

@@ -1,5 +1,6 @@
 """From nothing to a runner: check, connect, load, plan the cache."""
 
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -18,7 +19,7 @@ from candelabra.daemon.platforms.libraries import open_gpu
 from candelabra.daemon.status import Status
 from candelabra.daemon.step.grammar_mask import GrammarCompiler
 from candelabra.daemon.step.runner import Runner
-from candelabra.daemon.votes import sum_over_ranks
+from candelabra.daemon.votes import on_any_rank, sum_over_ranks
 from candelabra.errors import CandelabraError
 from candelabra.models.config import make_config
 from candelabra.models.decoder import Decoder
@@ -71,9 +72,20 @@ def load(
     planned = agree(planner, settings, group)
     if not planned.fits:
         raise refusal(planner, settings, planned)
-    platform.prepare(planned.footprint.runner, lambda: barrier(ops, group))
-    platform.check_kernels(planned.footprint.runner)
-    barrier(ops, group)  # no rank reads a weight unless all have come this far
+    stand_in = planned.footprint.runner
+    compiling = ThreadPoolExecutor(1).submit(platform.compile_share, stand_in)
+
+    def prepare_kernels() -> None:
+        compiling.result()
+        barrier(ops, group)
+        platform.prepare(stand_in)
+        platform.check_kernels(stand_in)
+
+    # Kernels compile while the weights load, unless the weights would leave no room to check them.
+    is_tight = on_any_rank(ops, group, planned.room - planned.footprint.weights < platform.check_room)
+    if is_tight:
+        prepare_kernels()
+        barrier(ops, group)  # no rank reads a weight unless all have come this far
 
     status.phase = "loading"
     loader = Loader(planner.config, source, ops, group.rank, group.size, settings.isq)
@@ -81,9 +93,15 @@ def load(
     source.finish()
 
     status.phase = "warming up"
+    if not is_tight:
+        prepare_kernels()
     runner = Runner(model, planned.limits, grammars, settings.lookup_drafts)
     barrier(ops, group)
     platform.warm_up(runner)
+    if platform.tunes:
+        status.phase = "tuning"
+        platform.tune(runner)
+        status.phase = "recording"
     room, costs = platform.room(settings), cache_split.CacheCosts.of(model.cache_entries)
     capacity = cache_split.fit(settings, planned.limits, costs, int(room * platform.cache_share))
     if costs.total(capacity) > room:

@@ -57,8 +57,9 @@ class Decoder:
         """out [T, H] becomes what the LM head reads. With `links`, the MTP head caches the tokens too."""
         x = ResidualStream(self.ops, self.group, self.config, out)
         self._embed(x.total, batch, overlay)
+        first_matrices = [*(layer.mixer.inputs for layer in self.layers), self.head]
         for index, layer in enumerate(self.layers):
-            layer.forward(x, cache.layers[index], batch)
+            layer.forward(x, cache.layers[index], batch, following=first_matrices[index + 1])
         x.norm(self.norm)
         if self.mtp and links:
             self.mtp.follow(out, batch, cache, links, overlay)

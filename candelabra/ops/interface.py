@@ -1,8 +1,8 @@
 """The kernel interface. `ops/reference` is its specification; a model never names a backend.
 
-An op writes into `out` and returns nothing. It allocates nothing but `buffer`s, never waits for the device
-and never branches on a tensor's contents, so any run of ops can be recorded. Tensors are contiguous unless
-an op says otherwise. Activations have the backend's `dtype`.
+An op writes into `out`. It allocates nothing but `buffer`s, never waits for the device and never branches on
+a tensor's contents, so any run of ops can be recorded. Tensors are contiguous unless an op says
+otherwise. Activations have the backend's `dtype`.
 """
 
 from abc import ABC, abstractmethod
@@ -129,6 +129,9 @@ class Ops(ABC):
         """The size to which a step of `count` rows is padded, so that few recordings serve all."""
         return count
 
+    def announce(self, matrix: Matrix) -> None:  # noqa: B027 (a hint may be ignored)
+        """A hint that the next large product after the coming op is with this matrix."""
+
     # Ops
 
     @abstractmethod
@@ -163,10 +166,25 @@ class Ops(ABC):
         self.route(routing, x, moe)
         self.experts(out, x, routing, moe)
 
-    def add_norm_moe(self, out: Tensor, x: Tensor, norm: AddNorm, moe: Moe) -> None:
-        """`add_norm` into x, then `moe`, fused if that changes no bit. `out` may be the norm's update."""
+    # The next three are `add_norm` into x, then a product with x. A backend may fuse them, if that changes no
+    # bit, and may then leave the new residual in a buffer of its own. So they return the residual.
+
+    def add_norm_linear(self, out: Tensor, x: Tensor, norm: AddNorm, matrix: Matrix) -> Tensor:
+        self.add_norm(x, *norm)
+        self.linear(out, x, matrix)
+        return norm.residual
+
+    def add_norm_mlp(self, out: Tensor, x: Tensor, norm: AddNorm, mlp: Mlp) -> Tensor:
+        """`out` may be the norm's update."""
+        self.add_norm(x, *norm)
+        self.mlp(out, x, mlp)
+        return norm.residual
+
+    def add_norm_moe(self, out: Tensor, x: Tensor, norm: AddNorm, moe: Moe) -> Tensor:
+        """`out` may be the norm's update."""
         self.add_norm(x, *norm)
         self.moe(out, x, moe)
+        return norm.residual
 
     @abstractmethod
     def attention(self, out: Tensor, qkv: Tensor, layer: Attention, cache: Tensor, batch: Batch) -> None:

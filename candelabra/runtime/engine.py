@@ -23,6 +23,7 @@ from candelabra.units import show_size
 log = logging.getLogger("candelabra")
 REPORT_EVERY = 10  # seconds
 RESTART_WINDOW = 600  # seconds over which restarts count against the budget
+MOST_FAILED_TRIALS = 4  # of optional GPU paths, in the first start
 MOST_UNREAD = 16384  # tokens that wait for one client, beyond what its socket holds
 
 
@@ -69,16 +70,19 @@ class Engine:
 
     async def run(self, new_ranks: Callable[[], Ranks]) -> None:
         """Serve until the ranks fail for good or this is cancelled. Either way, no rank is left."""
-        reporting = asyncio.create_task(self._report())
+        reporting, failed_trials = asyncio.create_task(self._report()), 0
         try:
             while True:
                 self._supervisor = Supervisor(new_ranks(), self._watch)
                 try:
                     await self._supervisor.run(self._on_ready, self._on_result)
                 except RankFailure as failure:
-                    if self.capacity is None:  # a first start that fails would fail again
+                    if self.capacity is not None:
+                        self._recover(failure)
+                    elif self._watch.is_tuning and (failed_trials := failed_trials + 1) <= MOST_FAILED_TRIALS:
+                        log.warning("%s. Starting again without the path that was on trial", failure)
+                    else:  # a first start that fails would fail again
                         raise
-                    self._recover(failure)
                 finally:
                     self.ready.clear()  # or steps would go to the ranks that are ending
                     await self._supervisor.close()

@@ -34,6 +34,7 @@ class Emulator(Device):
         self.max_loops = 20_000_000  # backward branches of one warp, after which its loop counts as endless
         self._memory = weakref.WeakSet()  # the storages that stand for device memory
         self._counts = self._recording = None
+        self._overlaps = False
 
     def empty(self, shape, dtype):
         """Every bit is set, so a float that was never written is a NaN."""
@@ -56,6 +57,8 @@ class Emulator(Device):
         program, usage = assemble(binary.ptx, signature.name), binary.usage().get(signature.name)
 
         def launch(grid, block, shared, packed, tensors):
+            if self._overlaps and not program.may_overlap:
+                raise EmulatorError(f"{program.name}: it may start early, but never waits for its inputs")
             resident = self._resident_blocks(program, usage.registers if usage else 1, grid, block, shared)
             job = Job(program, grid, block, shared, packed, tensors, resident)
             storages = [weakref.ref(tensor.untyped_storage()) for tensor in tensors]
@@ -78,15 +81,16 @@ class Emulator(Device):
         else:
             self._recording.append(callback)
 
-    def record(self, step):
+    def record(self, step, overlap=False):
         if self._recording is not None:
             raise EmulatorError("a recording is already in progress")
         callbacks = self._recording = []
+        self._overlaps = overlap
         try:
             with only_views():
                 step()
         finally:
-            self._recording = None
+            self._recording, self._overlaps = None, False
 
         def replay():
             if self._recording is not None:

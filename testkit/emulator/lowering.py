@@ -199,6 +199,11 @@ class Lowering:
 
     def _lower_prefetch(self, op, address):
         op.ignore(f"global|L1|L2|{CACHE_HINTS}")
+        self._emit("prefetch", [], [self._value(address.base, "b64"), 1], offset=address.offset, size=1)
+
+    def _lower_griddepcontrol(self, op):
+        if op.need("wait", "launch_dependents") == "wait":
+            self._emit("wait_for_inputs")
 
     def _lower_createpolicy(self, op, policy, *fraction):
         op.ignore(f"fractional|{CACHE_HINTS}")
@@ -255,6 +260,14 @@ class Lowering:
 
     def _lower_cp(self, op, *operands):
         op.need("async")
+        if op.take("bulk"):
+            op.need("prefetch")
+            op.ignore("L2|global")
+            address, size = operands
+            self._emit(
+                "prefetch", [], [self._value(address.base, "b64"), size], offset=address.offset, size=16
+            )
+            return
         if step := op.take("commit_group", "wait_group", "wait_all"):
             if step != "wait_group":
                 self._emit("commit_copies")

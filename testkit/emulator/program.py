@@ -13,6 +13,7 @@ from testkit.emulator.errors import EmulatorError
 from testkit.emulator.formula import Formula, translate
 from testkit.emulator.layout import SPACES, Layout
 from testkit.emulator.lowering import Constant, Lowering
+from testkit.emulator.overlap import waits_for_inputs
 
 OPERANDS = 15
 INSTRUCTION = struct.Struct(f"QqI?BBB??{OPERANDS}I")  # as in registers.h
@@ -37,6 +38,7 @@ class Program:
         variables = [constant.value for constant in constants if isinstance(constant.value, ptx.Variable)]
 
         self.name = name
+        self.may_overlap = waits_for_inputs(name, operations, self._labels)
         self.places = [f"{op.statement.source}: {op.statement}" if op.statement else "?" for op in operations]
         self.layout = Layout(kernel.parameters, variables)
         self.max_threads = _threads(kernel, "maxntid") or 1024
@@ -93,7 +95,11 @@ def _handlers(operations):
 def _may_write_shared(op):
     if op.handler == "copy_async":
         return True
-    return op.size and op.handler not in ("load", "load_matrix") and op.space in ("shared", "generic")
+    return (
+        op.size
+        and op.handler not in ("load", "load_matrix", "prefetch")
+        and op.space in ("shared", "generic")
+    )
 
 
 def _threads(kernel, directive):

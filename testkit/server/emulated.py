@@ -16,7 +16,8 @@ def run_rank(module):
     from candelabra.daemon import startup
     from testkit.server.emulated_platform import EmulatedPlatform
 
-    startup.open_platform = lambda launch: EmulatedPlatform(launch.settings, launch.rank)
+    tunes = "tuning" in sys.argv  # that part of `check --run`
+    startup.open_platform = lambda launch: EmulatedPlatform(launch.settings, launch.rank, tunes=tunes)
     del sys.argv[1:3]
     importlib.import_module(module).main()
 

@@ -38,9 +38,11 @@ class QueuedGloo:
 
 
 class EmulatedPlatform(GpuPlatform):
-    def __init__(self, settings, rank, card=None):
+    def __init__(self, settings, rank, card=None, tunes=False):
+        """Trials take the emulator long, and its clock would choose by chance. So they must be asked for."""
         self.card = card or EmulatedCard()
         super().__init__(settings, rank, self.card)
+        self.tunes &= tunes
 
     def _collectives(self, directory):
         return QueuedGloo(self.card, directory, self._rank, len(self._settings.devices))

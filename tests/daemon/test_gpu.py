@@ -1,5 +1,6 @@
 """A GPU rank's start-up, on the emulator."""
 
+import threading
 from unittest.mock import MagicMock
 
 import pytest
@@ -45,14 +46,32 @@ def test_the_cache_takes_what_the_utilization_leaves(start):
     assert 0 <= spare <= 2 * page
 
 
-def test_kernels_load_before_weights_and_never_after_ready(start):
-    card, status, phases = EmulatedCard(), Status(), set()
+@pytest.mark.parametrize(("size", "phase"), [(2 << 30, "preparing"), (9 << 30, "warming up")])
+def test_kernels_are_checked_before_weights_that_would_leave_no_room_and_never_load_after_ready(
+    start, size, phase
+):
+    card, status, phases = EmulatedCard(size=size), Status(), set()
     load = card.load
     card.load = lambda *kernel: phases.add(status.phase) or load(*kernel)
-    runner, _ = start(card, status)
-    assert phases == {"preparing"}
+    runner, _ = start(card, status, gpu_memory_utilization=1)
+    assert phases == {phase}
     with pytest.raises(CandelabraError, match="nothing compiles later"):
         runner.ops.launch("rows.cu", "gather", {"BF16": False, "ROUNDS": 9}, 1, 1)
+
+
+def test_kernels_compile_while_the_weights_load(start, monkeypatch):
+    loading, build = threading.Event(), Decoder.__init__
+
+    def noting(model, load, *rest):
+        build(model, load, *rest)
+        if load.ops.device.type != "meta":
+            loading.set()
+
+    waited = []
+    monkeypatch.setattr(Decoder, "__init__", noting)
+    monkeypatch.setattr(gpu, "compile_variants", lambda *_: waited.append(loading.wait(30)))
+    start(EmulatedCard(size=16 << 30), self_check=False)
+    assert waited == [True]
 
 
 def test_a_model_that_does_not_fit_is_refused_unread(start):

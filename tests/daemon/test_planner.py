@@ -28,7 +28,6 @@ from candelabra.models.weights.shapes import Shapes
 from candelabra.ops.cuda.driver import AbsentGpu
 from candelabra.pretrained.sources import open_source
 from candelabra.settings import Settings
-from testkit.launches import dry
 from testkit.server.emulated_platform import EmulatedPlatform
 from testkit.small_models import reading, small, writers
 
@@ -201,10 +200,10 @@ def test_no_step_needs_a_kernel_or_a_buffer_that_the_warm_up_did_not(real_config
         runner = Runner(planned.footprint.runner.model, limits)
         runner.ops._buffers.clear()
         runner.ops._last_views.clear()
-        with dry(runner.ops.launch) as warmed:
+        with runner.ops.launch.dry() as warmed:
             planner.platform.dry_run(runner)
         before = ledger.nbytes
-        with dry(runner.ops.launch) as used:
+        with runner.ops.launch.dry() as used:
             for _ in range(80):
                 total = round(limits.max_num_batched_tokens ** rng.random())
                 cuts = rng.sample(range(1, total), round(min(total, limits.max_num_seqs) ** rng.random()) - 1)

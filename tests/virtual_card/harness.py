@@ -9,7 +9,8 @@ from testkit.server import process as server
 from testkit.virtual_card import LOG_MARK, PYTHON, Cards, plug_in
 
 COMMAND = PYTHON, "-m", "candelabra"
-SMALL_STEPS = "--max-num-seqs", 2, "--max-num-batched-tokens", 32, "--max-model-len", 256
+LIMITS = "--max-num-seqs", 2, "--max-num-batched-tokens", 32, "--max-model-len", 256
+SMALL_STEPS = *LIMITS, "--disable-tuning"  # trials take long here, and the clock would choose by chance
 
 
 def run(cards, *command, planted=(), **environment):

@@ -5,7 +5,7 @@ from typing import Protocol
 from candelabra.comm.collectives import Collectives
 from candelabra.comm.rendezvous import Rendezvous
 from candelabra.daemon.step.runner import Runner
-from candelabra.ops.interface import Ops, Program
+from candelabra.ops.interface import Ops
 from candelabra.settings import Settings
 
 
@@ -17,6 +17,8 @@ class Platform(Protocol):
     max_num_seqs: int  # defaults that suit the device
     max_num_batched_tokens: int
     cache_share: float  # of the room that is left beside the model
+    check_room: int  # bytes that `check_kernels` may need
+    tunes: bool
 
     def connect(self, place: Rendezvous) -> Collectives:
         """Join the other ranks."""
@@ -30,8 +32,11 @@ class Platform(Protocol):
     def stand_in(self) -> Ops:
         """A new backend that allocates as `ops` does, but on `meta`, and computes nothing."""
 
-    def prepare(self, stand_in: Runner, barrier: Program) -> None:
-        """Prepare the kernels that this runner's dry run used on a stand-in. `barrier` awaits all ranks."""
+    def compile_share(self, stand_in: Runner) -> None:
+        """Compile this rank's share of the kernels that a dry run used on a stand-in. Any thread may."""
+
+    def prepare(self, stand_in: Runner) -> None:
+        """Load all of those kernels. What other ranks have compiled is found on disk."""
 
     def check_kernels(self, stand_in: Runner) -> None:
         """Hold those kernels to the reference. This waits for no other rank."""
@@ -41,6 +46,9 @@ class Platform(Protocol):
 
     def warm_up(self, runner: Runner) -> None:
         """Make the dry run on the loaded model, in step with the other ranks."""
+
+    def tune(self, runner: Runner) -> None:
+        """Choose among the optional paths, in step with the other ranks. Only called if it `tunes`."""
 
     def finish(self, runner: Runner) -> None:
         """The runner has its cache. Do the last things that a first request should not wait for."""

@@ -14,7 +14,7 @@ from candelabra.daemon.step.runner import Runner
 from candelabra.errors import CandelabraError
 from candelabra.ops.cpu.backend import CpuOps
 from candelabra.ops.cpu.library import usable_isas
-from candelabra.ops.interface import Ops, Program
+from candelabra.ops.interface import Ops
 from candelabra.ops.reference.backend import ReferenceOps
 from candelabra.settings import Settings
 
@@ -29,6 +29,8 @@ class CpuPlatform:
 
     max_num_seqs = 32
     max_num_batched_tokens = 512
+    check_room = 0
+    tunes = False
     cache_share = 0.25  # the machine has other work too
 
     def __init__(self, settings: Settings, rank: int) -> None:
@@ -61,7 +63,10 @@ class CpuPlatform:
     def stand_in(self) -> Ops:
         return ShapeOps()  # type: ignore[abstract]
 
-    def prepare(self, stand_in: Runner, barrier: Program) -> None:
+    def compile_share(self, stand_in: Runner) -> None:
+        pass
+
+    def prepare(self, stand_in: Runner) -> None:
         pass
 
     def check_kernels(self, stand_in: Runner) -> None:
@@ -73,6 +78,9 @@ class CpuPlatform:
 
     def warm_up(self, runner: Runner) -> None:
         self.dry_run(runner)
+
+    def tune(self, runner: Runner) -> None:
+        pass
 
     def finish(self, runner: Runner) -> None:
         self.ops.run(runner.dry_run_program([1]))

@@ -7,10 +7,14 @@ import torch
 from candelabra.comm.collectives import Collectives
 from candelabra.comm.nccl import Nccl
 from candelabra.comm.rendezvous import Rendezvous
+from candelabra.daemon.graph_check import find_graph_fault
 from candelabra.daemon.platforms import host
-from candelabra.daemon.platforms.graph_check import find_graph_fault
 from candelabra.daemon.platforms.libraries import describe_software
 from candelabra.daemon.step.runner import Runner
+from candelabra.daemon.tuning import chooser
+from candelabra.daemon.tuning.findings import Finding, Findings
+from candelabra.daemon.tuning.options import OPTIONS
+from candelabra.daemon.tuning.trials import ModelTrials
 from candelabra.daemon.votes import on_any_rank, sum_over_ranks
 from candelabra.errors import CandelabraError
 from candelabra.ops.cuda.backend import CudaOps
@@ -19,9 +23,10 @@ from candelabra.ops.cuda.driver import AbsentGpu, Device
 from candelabra.ops.cuda.launcher import Kernel
 from candelabra.ops.cuda.paths import NEEDED_BY_GRAPHS
 from candelabra.ops.cuda.self_check.comparison import compare_calls
-from candelabra.ops.cuda.self_check.verdict import Verdict, VerdictFile
+from candelabra.ops.cuda.self_check.verdict import Verdict, VerdictFile, source_digest
 from candelabra.ops.cuda.trace import trace
-from candelabra.ops.interface import Ops, Program
+from candelabra.ops.cuda.tuning import Tuning
+from candelabra.ops.interface import Ops
 from candelabra.settings import Settings
 from candelabra.units import show_size
 
@@ -34,9 +39,11 @@ RESERVE = 256 << 20  # graphs, and what libraries load on first use
 class GpuPlatform:
     """The `Platform` of a card: its memory, its kernels and their self-check, and its graphs."""
 
-    max_num_seqs = 128
+    max_num_seqs = 256
     max_num_batched_tokens = 4096
     cache_share = 1.0
+    check_room = 8 << 30  # the self-check makes matrices as large as the model's
+    tuning_seconds: float = chooser.SECONDS
     _verdict_file: VerdictFile
 
     def __init__(self, settings: Settings, rank: int, gpu: Device) -> None:
@@ -50,6 +57,8 @@ class GpuPlatform:
         self.ops: Ops = self._cuda
         self.notices: list[str] = []
         self.verdict = Verdict()
+        self.tunes = settings.tuning and settings.self_check
+        self.findings: dict[str, Finding] = {}  # by option
         self.graph_fault = ""  # why graphs were given up, if they were
 
     @property
@@ -95,13 +104,12 @@ class GpuPlatform:
         self._kernels[ops] = ops.launch.collected = []
         return ops
 
-    def prepare(self, stand_in: Runner, barrier: Program) -> None:
-        kernels = self._kernels[stand_in.ops]
-        # Each rank compiles a share, and then finds the rest on disk.
-        variants = list(dict.fromkeys(kernel.variant for kernel in kernels))
+    def compile_share(self, stand_in: Runner) -> None:
+        variants = list(dict.fromkeys(kernel.variant for kernel in self._kernels[stand_in.ops]))
         compile_variants(variants[self._rank :: len(self._settings.devices)], self._gpu.arch)
-        barrier()
-        self._cuda.launch.load(kernels)
+
+    def prepare(self, stand_in: Runner) -> None:
+        self._cuda.launch.load(self._kernels[stand_in.ops])
 
     def check_kernels(self, stand_in: Runner, anew: bool = False) -> None:
         """`anew` discards what an earlier start found."""
@@ -120,6 +128,13 @@ class GpuPlatform:
             self.ops.description += f", self-check passed in {self.verdict.seconds:.1f} s"
 
     def dry_run(self, runner: Runner) -> None:
+        self._run_each_step(runner)
+        if self.tunes and isinstance(runner.ops, CudaOps) and runner.ops.launch.is_dry:
+            # The plan and the compiler must allow for the optional paths that have buffers and kernels.
+            with runner.ops.tuned(Tuning(unpack_tokens=256, fp8_tokens=256)):
+                runner.dry_run_program([sum(runner.largest_step)])()
+
+    def _run_each_step(self, runner: Runner) -> None:
         """For real, so that cuBLAS and NCCL take their memory too, and set up nothing during a capture."""
         most = sum(runner.largest_step)
         prompts = [
@@ -144,9 +159,32 @@ class GpuPlatform:
         if on_any_rank(ops, group, bool(ops.avoided & NEEDED_BY_GRAPHS)):
             ops.graphs = False
 
+    def tune(self, runner: Runner) -> None:
+        ops, gpu, model, settings = self._cuda, self._gpu, runner.model, self._settings
+        # No limit is a part of the subject, so that no limit changes a reply.
+        card, shard = (gpu.name, gpu.multiprocessors), (self._rank, len(settings.devices))
+        forms = [part.form for layer in model.layers for part in layer.mixer.inputs]
+        findings = Findings(repr((card, shard, model.config, forms, ops.dtype, source_digest())))
+        conditions = f"{gpu.identity}; {describe_software()}"
+        choice = chooser.Chooser(ModelTrials(runner), findings, conditions, self.tuning_seconds)
+        runner.allocate_cache(pages=1, slots=1)
+        choice.choose(OPTIONS)
+        runner.allocate_cache(pages=0, slots=0)
+        ops.tuning, self.findings = choice.tuning, choice.found
+        ops.counters(0).zero_()  # a wrong path may have left a count
+        if ops.tuning != Tuning():
+            self.dry_run(runner)
+            taken = (name for name, found in choice.found.items() if found.outcome == "taken")
+            ops.description += f"; chosen by trial: {'; '.join(taken)}"
+
     def finish(self, runner: Runner) -> None:
         self._cuda.launch.freeze()
         if self._settings.self_check and self._cuda.graphs:
+            self.graph_fault = find_graph_fault(runner)
+        if self.graph_fault and self._cuda.tuning.overlap:  # a race need not show at every start
+            self.notices.append(f"self-check on {self._gpu.name}: {self.graph_fault} if launches overlap")
+            self._cuda.tuning = self._cuda.tuning._replace(overlap=False)
+            runner.forget_recordings()
             self.graph_fault = find_graph_fault(runner)
         if self.graph_fault:
             self._cuda.graphs = False
@@ -162,7 +200,7 @@ class GpuPlatform:
         """Check the ops of the runner's dry run that launch a kernel which the verdict does not cover."""
         assert isinstance(runner.ops, CudaOps)
         with trace(runner.ops) as calls:
-            self.dry_run(runner)
+            self._run_each_step(runner)
         self._adopt(compare_calls(self._cuda, calls, self.verdict))
         self._verdict_file.write(self.verdict)
 

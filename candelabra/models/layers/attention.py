@@ -23,7 +23,8 @@ class AttentionMixer:
         name, dim, self._ops = f"{layer}.{spec.name}", spec.dim, load.ops
         heads, kv_heads = attention_heads(spec.heads, spec.kv_heads, load.rank, load.ranks)
         parts = _read_inputs(load, name, spec, heads, kv_heads)
-        self._projected_width = sum(part.weight.rows for part in parts)
+        self.projected_width = sum(part.weight.rows for part in parts)
+        self.mixed_width = len(heads) * dim
         self.inputs = load.pack(*(part.columns() for part in parts))
         output = load.source.matrix(
             f"{name}.o_proj", load.config.hidden, spec.heads * dim, bias=spec.output_bias
@@ -48,15 +49,11 @@ class AttentionMixer:
         page_shape = 2, len(kv_heads), PAGE * dim
         self.cache = [CacheEntry(page_shape, self._ops.kv_dtype, CacheGroup.for_attention(spec.window))]
 
-    def __call__(self, out: Tensor, x: Tensor, cache: list[Tensor], batch: Batch) -> None:  # both [T, H]
+    def __call__(self, mixed: Tensor, projected: Tensor, cache: list[Tensor], batch: Batch) -> None:
         pages, *own_table = cache
         if own_table:  # a window group frees its pages early, so it has a page table of its own
             batch = replace(batch, page_table=own_table[0])
-        projected = self._ops.buffer("projected", len(x), self._projected_width)
-        mixed = self._ops.buffer("mixed", len(x), self.heads.heads * self.heads.dim)
-        self._ops.linear(projected, x, self.inputs)
         self._ops.attention(mixed, projected, self.heads, pages, batch)
-        self._ops.linear(out, mixed, self.output)
 
 
 def _read_inputs(load: Loader, name: str, spec: AttentionSpec, heads: range, kv_heads: range) -> list[Stored]:

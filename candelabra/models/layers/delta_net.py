@@ -22,7 +22,8 @@ class DeltaNetMixer:
         values = spec.value_heads_of(keys)
 
         parts = _read_inputs(load, name, spec, keys)
-        self._projected_width = sum(part.weight.rows for part in parts)
+        self.projected_width = sum(part.weight.rows for part in parts)
+        self.mixed_width = len(values) * dim
         self.inputs = load.pack(*(part.columns() for part in parts))
         output = source.matrix(f"{name}.out_proj", hidden, spec.value_heads * dim)
         self.output = load.pack(load.inputs(output, span(values, dim)))
@@ -47,13 +48,9 @@ class DeltaNetMixer:
             CacheEntry((MAX_DRAFTS, channels + 2 * len(values)), self._ops.dtype, STATE),
         ]
 
-    def __call__(self, out: Tensor, x: Tensor, cache: list[Tensor], batch: Batch) -> None:  # both [T, H]
+    def __call__(self, mixed: Tensor, projected: Tensor, cache: list[Tensor], batch: Batch) -> None:
         window, state, pending = cache
-        projected = self._ops.buffer("projected", len(x), self._projected_width)
-        mixed = self._ops.buffer("mixed", len(x), self.heads.value_heads * self.heads.dim)
-        self._ops.linear(projected, x, self.inputs)
         self._ops.delta_net(mixed, projected, self.heads, window, state, batch, pending)
-        self._ops.linear(out, mixed, self.output)
 
 
 def _read_inputs(load: Loader, name: str, spec: DeltaNetSpec, keys: range) -> list[Stored]:

@@ -18,12 +18,14 @@ from candelabra.ops.operands import Batch, Matrix, Mlp, Moe
 class Mixer(Protocol):
     """The block through which a token learns of those before it. It holds one rank's heads."""
 
-    inputs: Matrix  # the first projection
-    output: Matrix  # the last
+    inputs: Matrix  # the projection before it
+    output: Matrix  # and the one after
+    projected_width: int  # the outputs of the first
+    mixed_width: int  # the inputs of the second
     cache: list[CacheEntry]  # what it keeps between steps
 
-    def __call__(self, out: Tensor, x: Tensor, cache: list[Tensor], batch: Batch) -> None:
-        """out [T, H] = this rank's partial sum for x [T, H]. `cache` has a tensor for each entry above."""
+    def __call__(self, mixed: Tensor, projected: Tensor, cache: list[Tensor], batch: Batch) -> None:
+        """All that lies between the two projections. `cache` has a tensor for each entry above."""
 
 
 class Layer:
@@ -37,22 +39,30 @@ class Layer:
         self._feed_forward = _load_feed_forward(load, name, spec.feed_forward)
         load.source.release()
 
-    def forward(self, x: ResidualStream, cache: list[Tensor], batch: Batch) -> None:
+    def forward(self, x: ResidualStream, cache: list[Tensor], batch: Batch, following: Matrix = None) -> None:
+        """`following` is the first matrix after this layer."""
         x.add(self.mix(x, cache, batch))
+        self._ops.announce(following)
         x.add(self.feed_forward(x))
 
     def mix(self, x: ResidualStream, cache: list[Tensor], batch: Batch) -> Tensor:  # -> [T, H]
         """This rank's part of mixer(norm(x)). The step's tokens enter the cache."""
-        self.mixer(x.update, x.norm(self._mixer_norm), cache, batch)
+        ops, mixer = self._ops, self.mixer
+        projected = ops.buffer("projected", batch.token_count, mixer.projected_width)
+        mixed = ops.buffer("mixed", batch.token_count, mixer.mixed_width)
+        x.through_norm(self._mixer_norm, ops.add_norm_linear, projected, mixer.inputs)
+        ops.announce(mixer.output)
+        mixer(mixed, projected, cache, batch)
+        ops.linear(x.update, mixed, mixer.output)
         return x.update
 
     def feed_forward(self, x: ResidualStream) -> Tensor:  # -> [T, H]
         """This rank's part of feed_forward(norm(x))."""
         block, norm = self._feed_forward, self._feed_forward_norm
         if isinstance(block, Moe):
-            self._ops.add_norm_moe(x.update, x.normed, x.fused_norm(norm), block)
+            x.through_norm(norm, self._ops.add_norm_moe, x.update, block)
         else:
-            self._ops.mlp(x.update, x.norm(norm), block)
+            x.through_norm(norm, self._ops.add_norm_mlp, x.update, block)
         return x.update
 
 

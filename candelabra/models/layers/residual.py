@@ -1,11 +1,17 @@
 """The residual stream of one step. T counts the step's tokens, and H is the hidden size."""
 
+from collections.abc import Callable
+from typing import TypeVar
+
 import torch
 from torch import Tensor
 
 from candelabra.comm.collectives import Collectives
 from candelabra.models.config import ModelConfig
 from candelabra.ops.interface import AddNorm, Ops
+
+Operand = TypeVar("Operand")
+NormedProduct = Callable[[Tensor, Tensor, AddNorm, Operand], Tensor]
 
 
 class ResidualStream:
@@ -37,8 +43,9 @@ class ResidualStream:
         self._ops.add_norm(self.normed, self.total, update, self._scale, weight, self._eps)
         return self.normed
 
-    def fused_norm(self, weight: Tensor) -> AddNorm:  # [H] fp32
-        """In place of `norm`, the operands for an op that does it on its way."""
+    def through_norm(self, weight: Tensor, op: NormedProduct[Operand], out: Tensor, operand: Operand) -> None:
+        """out = the product of `operand` and norm(weight), in one of the ops that may fuse the two."""
         update, self._pending = self._pending, None
-        assert update is not None
-        return AddNorm(self.total, update, self._scale, weight, self._eps)
+        self.total = op(
+            out, self.normed, AddNorm(self.total, update, self._scale, weight, self._eps), operand
+        )

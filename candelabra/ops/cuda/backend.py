@@ -7,9 +7,20 @@ from torch import Tensor
 
 from candelabra.arithmetic import round_up
 from candelabra.errors import CandelabraError
-from candelabra.ops.cuda import attention, delta, experts, fused_experts, matmul, packing, rows, sampling
+from candelabra.ops.cuda import (
+    attention,
+    delta,
+    experts,
+    folded_norm,
+    fused_experts,
+    matmul,
+    packing,
+    rows,
+    sampling,
+)
 from candelabra.ops.cuda.context import CudaContext
 from candelabra.ops.cuda.driver import Device
+from candelabra.ops.cuda.product import DECODE_TOKENS
 from candelabra.ops.interface import AddNorm, Program
 from candelabra.ops.operands import (
     Attention,
@@ -29,9 +40,9 @@ class CudaOps(CudaContext):
     """No op reads a tensor on the host, so all of them also run in the launcher's dry mode on `meta`."""
 
     asynchronous = True
-    exact_tokens = matmul.DECODE_TOKENS
+    exact_tokens = DECODE_TOKENS
     # The token count picks the matrix kernels. Steps of these sizes and of the largest use every one.
-    warm_up_tokens = (1, matmul.DECODE_TOKENS, matmul.DECODE_TOKENS + 1)
+    warm_up_tokens = (1, DECODE_TOKENS, DECODE_TOKENS + 1)
 
     def __init__(self, device: Device, dtype: torch.dtype | None = None, graphs: bool = True) -> None:
         usable = [torch.bfloat16, torch.float16] if device.arch >= 80 else [torch.float16]
@@ -62,13 +73,18 @@ class CudaOps(CudaContext):
             return step
         self.is_recording = True
         try:
-            return self.gpu.record(step)
+            return self.gpu.record(step, self.tuning.overlap)
         finally:
             self.is_recording = False
 
     def bucket(self, count: int) -> int:
-        """A power of two up to 16, and a multiple of 16 from there."""
-        return 1 << (count - 1).bit_length() if 0 < count <= 16 else round_up(count, 16)
+        """A power of two up to 16, a multiple of 16 up to 128, and of 32 from there."""
+        if 0 < count <= 16:
+            return 1 << (count - 1).bit_length()
+        return round_up(count, 16 if count <= 128 else 32)
+
+    def announce(self, matrix: Matrix) -> None:
+        self.upcoming = matrix
 
     def embed(self, out: Tensor, table: Matrix, first: int, scale: float, batch: Batch) -> None:
         rows.embed(self, out, table, first, scale, batch)
@@ -96,11 +112,30 @@ class CudaOps(CudaContext):
         else:
             super().moe(out, x, moe)
 
-    def add_norm_moe(self, out: Tensor, x: Tensor, norm: AddNorm, moe: Moe) -> None:
-        if fused_experts.suits(self, x, moe) and fused_experts.can_fold_norm(self, x, moe):
-            fused_experts.moe(self, out, x, moe, norm)
-        else:
-            super().add_norm_moe(out, x, norm, moe)
+    def add_norm_linear(self, out: Tensor, x: Tensor, norm: AddNorm, matrix: Matrix) -> Tensor:
+        if not self._folds_norm(x, matrix):
+            return super().add_norm_linear(out, x, norm, matrix)
+        folded = folded_norm.fold(self, norm)
+        matmul.linear(self, out, x, matrix, norm=folded)
+        return folded.total
+
+    def add_norm_mlp(self, out: Tensor, x: Tensor, norm: AddNorm, mlp: Mlp) -> Tensor:
+        if not self._folds_norm(x, mlp.gate_up):
+            return super().add_norm_mlp(out, x, norm, mlp)
+        folded = folded_norm.fold(self, norm)
+        matmul.mlp(self, out, x, mlp, norm=folded)
+        return folded.total
+
+    def add_norm_moe(self, out: Tensor, x: Tensor, norm: AddNorm, moe: Moe) -> Tensor:
+        if not (fused_experts.suits(self, x, moe) and fused_experts.can_fold_norm(self, x, moe)):
+            return super().add_norm_moe(out, x, norm, moe)
+        folded = folded_norm.fold(self, norm)
+        fused_experts.moe(self, out, x, moe, folded)
+        return folded.total
+
+    def _folds_norm(self, x: Tensor, matrix: Matrix) -> bool:
+        is_one_launch = matmul.reads_directly(x, matrix[0]) and not matmul.avoids_own_kernel(self, len(x))
+        return folded_norm.fits(x, self.tuning.folded_tokens) and is_one_launch
 
     def attention(self, out: Tensor, qkv: Tensor, layer: Attention, cache: Tensor, batch: Batch) -> None:
         attention.attention(self, out, qkv, layer, cache, batch)

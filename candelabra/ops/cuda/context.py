@@ -1,6 +1,7 @@
 """What the modules of the CUDA ops share: the card, its launcher, and the choices made for it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from candelabra.errors import CandelabraError
 from candelabra.ops.cuda.compiler import Define
 from candelabra.ops.cuda.driver import Device
 from candelabra.ops.cuda.launcher import Launcher
+from candelabra.ops.cuda.packing import Packed
 from candelabra.ops.cuda.paths import Path
 from candelabra.ops.cuda.tuning import Tuning
 from candelabra.ops.interface import Ops
@@ -27,11 +29,20 @@ class CudaContext(Ops):
         self.dtype = self.kv_dtype = dtype
         self.tuning = Tuning()
         self.avoided: frozenset[Path] = frozenset()  # those that the self-check found wrong
+        self.upcoming: list[Packed] | None = None  # the matrix that the model last announced
         self.is_recording = False
         self._counters = device.empty([COUNTERS], torch.int32).zero_()
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         return self.gpu.empty(shape, dtype)
+
+    @contextmanager
+    def tuned(self, tuning: Tuning) -> Iterator[None]:
+        before, self.tuning = self.tuning, tuning
+        try:
+            yield
+        finally:
+            self.tuning = before
 
     def counters(self, count: int) -> Tensor:
         """Where blocks count their arrivals. They are zero, and a kernel must leave them so."""

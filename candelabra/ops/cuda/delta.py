@@ -9,6 +9,7 @@ from candelabra.arithmetic import ceil_div
 from candelabra.errors import CandelabraError
 from candelabra.limits import MAX_DRAFTS, NULL
 from candelabra.ops.cuda.context import CudaContext
+from candelabra.ops.cuda.prefetch import upcoming_matrix
 from candelabra.ops.operands import Batch, DeltaNet
 
 HEAD_SIZES = 64, 128
@@ -56,6 +57,7 @@ def delta_net(
             most_drafts=MAX_DRAFTS,
             unnormed=ops.buffer("delta unnormed", singles, heads, layer.dim, dtype=torch.float32),
             counters=ops.counters(singles * layer.key_heads),
+            upcoming=upcoming_matrix(ops, len(x)),
         )
 
     if sequences := batch.sequence_count - singles:

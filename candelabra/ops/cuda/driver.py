@@ -1,6 +1,7 @@
 """What the backend needs from a card. `Gpu` holds the only kernel code that needs a real driver."""
 
 import ctypes
+import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -8,7 +9,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from candelabra.cards import find_card
+from candelabra.cards import find_card, load_driver
 from candelabra.errors import CandelabraError
 from candelabra.ops.cuda.compiler import Binary
 from candelabra.ops.structs import Layout
@@ -19,6 +20,10 @@ Function = Callable[[Dim3, Dim3, int, bytes, Sequence[Tensor]], None]
 
 # The most shared memory that a block may ask for, in KiB (CUDA programming guide, compute capabilities)
 SHARED_KIB = {70: 96, 75: 64, 80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 103: 227, 120: 99, 121: 99}
+
+# From cuda.h: a CUlaunchConfig, and a CUlaunchAttribute that allows programmatic stream serialization.
+LAUNCH_CONFIG = struct.Struct("7IPPI4x")
+MAY_OVERLAP = (ctypes.c_uint64 * 9)(6, 1)
 
 
 class Device(Protocol):
@@ -47,10 +52,11 @@ class Device(Protocol):
 
     def load(self, binary: Binary, signature: Layout) -> Function: ...
 
-    def record(self, step: Callable[[], None]) -> Callable[[], None]:
+    def record(self, step: Callable[[], None], overlap: bool = False) -> Callable[[], None]:
         """Return a replay of `step`'s launches, with their pointers, scalars and grids frozen.
 
-        Recording runs none of them, and need not keep their tensors alive.
+        Recording runs none of them, and need not keep their tensors alive. With `overlap`, which needs sm_90,
+        each may start before the last has ended: see kernels/overlap.cuh.
         """
 
 
@@ -74,7 +80,7 @@ class AbsentGpu(Device):
     def load(self, binary: Binary, signature: Layout) -> Function:
         raise CandelabraError(f"an {self.name} cannot run {signature.name}")
 
-    def record(self, step: Callable[[], None]) -> Callable[[], None]:
+    def record(self, step: Callable[[], None], overlap: bool = False) -> Callable[[], None]:
         raise CandelabraError(f"an {self.name} cannot record a step")
 
 
@@ -92,6 +98,8 @@ class Gpu(Device):
         self.shared_limit = properties.shared_memory_per_block_optin
         self._modules: dict[bytes, int] = {}
         self._captured: list[Tensor] | None = None
+        self._overlaps = False
+        self._driver = load_driver()  # CuPy has no launch with attributes
 
     def memory(self) -> tuple[int, int]:
         torch.cuda.synchronize(self.torch_device)
@@ -127,20 +135,26 @@ class Gpu(Device):
                 self._captured += tensors
             # Capture switches the stream, so ask each time. Unlike the public call, this builds no object.
             stream = torch._C._cuda_getCurrentRawStream(index)
-            driver.launchKernel(function, *grid, *block, shared, stream, ctypes.addressof(pointers), 0)
+            if not self._overlaps:
+                driver.launchKernel(function, *grid, *block, shared, stream, ctypes.addressof(pointers), 0)
+                return
+            config = LAUNCH_CONFIG.pack(*grid, *block, shared, stream, ctypes.addressof(MAY_OVERLAP), 1)
+            if status := self._driver.cuLaunchKernelEx(config, ctypes.c_void_p(function), pointers, None):
+                raise driver.CUDADriverError(status)
 
         return launch
 
-    def record(self, step: Callable[[], None]) -> Callable[[], None]:
+    def record(self, step: Callable[[], None], overlap: bool = False) -> Callable[[], None]:
         graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
         captured = self._captured = []
+        self._overlaps = overlap
         try:
             # In the default mode, a CUDA call from any other thread (NCCL has some) would spoil the capture.
             with torch.cuda.graph(graph, capture_error_mode="thread_local"):
                 step()
         finally:
             torch.cuda.set_stream(stream)  # after a failed capture, some versions of torch stay on their own
-            self._captured = None
+            self._captured, self._overlaps = None, False
         return _Replay(graph, captured)
 
 

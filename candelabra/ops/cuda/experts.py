@@ -10,9 +10,10 @@ from torch import Tensor
 
 from candelabra.arithmetic import ceil_div, round_up
 from candelabra.errors import CandelabraError
-from candelabra.ops.cuda import matmul
+from candelabra.ops.cuda import batch_matmul, decode_matmul, matmul
 from candelabra.ops.cuda.context import CudaContext
 from candelabra.ops.cuda.packing import TILE
+from candelabra.ops.cuda.product import DECODE_TOKENS, Routes
 from candelabra.ops.operands import Moe, Routing, Score
 
 MAX_TOP_K = 32  # a lane for each
@@ -43,13 +44,18 @@ def router_struct(ops: CudaContext, routing: Routing, moe: Moe) -> RouterStruct:
     return RouterStruct(logits, stride, moe.count, moe.top_k, moe.score, moe.renormalize, is_gated, routing)
 
 
+def experts_per_lane(moe: Moe) -> int:
+    """Of the warp that chooses among them."""
+    return (256 if moe.count <= 256 else MAX_EXPERTS) // 32
+
+
 def route(ops: CudaContext, routing: Routing, x: Tensor, moe: Moe) -> None:
     router, tokens = router_struct(ops, routing, moe), len(x)
     matmul.linear(ops, router.logits, x, moe.router)
     ops.launch(
         "batch_route.cu",
         "choose_experts",
-        ops.defines(),
+        ops.defines(EXPERTS_PER_LANE=experts_per_lane(moe)),
         ceil_div(tokens, 4),
         128,
         router=router,
@@ -61,14 +67,14 @@ def experts(ops: CudaContext, out: Tensor, x: Tensor, routing: Routing, moe: Moe
     tokens, columns = out.shape
     stride = round_up(columns, 8)
     results, shared = ops.buffer("moe.results", routing.chosen.numel(), stride), None
-    matmul.mlp(ops, results, x, moe.experts, _group(ops, routing.chosen, moe.count))
+    matmul.mlp(ops, results, x, moe.experts, _group(ops, routing.chosen, moe))
     if moe.shared:
         shared = ops.buffer("moe.shared_results", tokens, stride)
         matmul.mlp(ops, shared, x, moe.shared)
     ops.launch(
         "batch_route.cu",
         "add_experts",
-        ops.defines(),
+        ops.defines(EXPERTS_PER_LANE=experts_per_lane(moe)),
         matmul.elementwise_grid(tokens, columns),
         128,
         out=out,
@@ -81,16 +87,20 @@ def experts(ops: CudaContext, out: Tensor, x: Tensor, routing: Routing, moe: Moe
     )
 
 
-def _group(ops: CudaContext, chosen: Tensor, expert_count: int) -> matmul.Routes:
+def _group(ops: CudaContext, chosen: Tensor, moe: Moe) -> Routes:
     """Sort the pairs of a token and a choice into groups that share an expert."""
-    pairs, capacity = chosen.numel(), matmul.capacity(len(chosen))
-    most = min(pairs, pairs // matmul.BATCH_TOKENS + expert_count)  # each expert may leave one partly empty
+    tokens, pairs = len(chosen), chosen.numel()
+    if tokens <= DECODE_TOKENS:
+        capacity = decode_matmul.capacity(tokens)
+    else:
+        capacity = batch_matmul.capacity(tokens, moe.top_k, moe.count)
+    most = min(pairs, pairs // capacity + moe.count)  # each expert may leave one partly empty
     groups = ops.buffer("moe.groups", most, 2 + capacity, dtype=torch.int32)
-    if not matmul.avoids_own_kernel(ops, len(chosen)):  # cuBLAS takes the experts one by one
+    if not matmul.avoids_own_kernel(ops, tokens):  # cuBLAS takes the experts one by one
         ops.launch(
             "batch_route.cu",
             "group_pairs",
-            ops.defines(),
+            ops.defines(EXPERTS_PER_LANE=experts_per_lane(moe)),
             1,
             1024,
             groups=groups,
@@ -99,4 +109,4 @@ def _group(ops: CudaContext, chosen: Tensor, expert_count: int) -> matmul.Routes
             chosen=chosen,
             pairs=pairs,
         )
-    return matmul.Routes(chosen, groups)
+    return Routes(chosen, groups)

@@ -8,18 +8,18 @@ import torch
 from torch import Tensor
 
 from candelabra.arithmetic import round_up
-from candelabra.ops.cuda import matmul
+from candelabra.ops.cuda import folded_norm, matmul
 from candelabra.ops.cuda.context import CudaContext
-from candelabra.ops.cuda.experts import RouterStruct, router_struct
-from candelabra.ops.cuda.matmul import DECODE_TOKENS, DecodeGrid, Routes, capacity
+from candelabra.ops.cuda.decode_matmul import DECODE_WARPS, DecodeGrid, capacity, decode_grid
+from candelabra.ops.cuda.experts import RouterStruct, experts_per_lane, router_struct
+from candelabra.ops.cuda.folded_norm import FoldedNorm
 from candelabra.ops.cuda.packing import CHUNK, TILE, Packed
 from candelabra.ops.cuda.paths import Path
-from candelabra.ops.interface import AddNorm
+from candelabra.ops.cuda.prefetch import upcoming_matrix
+from candelabra.ops.cuda.product import DECODE_TOKENS, Routes, output_struct, wanted_blocks
 from candelabra.ops.operands import Mlp, Moe
 
 DOWN_WARPS = 16  # on a multiprocessor: in one block, or in two that split K
-MAX_FOLDED_WIDTH = 4096  # of a norm that the router's blocks make
-ROW_PADDING = 64  # bytes after each row that they normalise: PADDING in kernels/decode_route.cu
 
 
 def suits(ops: CudaContext, x: Tensor, moe: Moe) -> bool:
@@ -31,11 +31,11 @@ def suits(ops: CudaContext, x: Tensor, moe: Moe) -> bool:
 
 
 def can_fold_norm(ops: CudaContext, x: Tensor, moe: Moe) -> bool:
-    is_small = len(x) <= ops.tuning.folded_tokens and x.shape[1] <= MAX_FOLDED_WIDTH
+    is_small = folded_norm.fits(x, ops.tuning.router_folded_tokens)
     return is_small and (not moe.shared or _rides_with_router(x, moe.shared))
 
 
-def moe(ops: CudaContext, out: Tensor, x: Tensor, moe: Moe, norm: AddNorm | None = None) -> None:
+def moe(ops: CudaContext, out: Tensor, x: Tensor, moe: Moe, norm: FoldedNorm | None = None) -> None:
     """With a `norm`, x is its output."""
     tokens, pairs = len(x), len(x) * moe.top_k
     routing = ops.routing_buffers(tokens, moe.top_k)
@@ -52,7 +52,7 @@ def moe(ops: CudaContext, out: Tensor, x: Tensor, moe: Moe, norm: AddNorm | None
     [down] = moe.experts.down
     hidden = matmul.arrange(ops, hidden, down, routes)
     splits = 1
-    while down.tiles * splits < matmul.wanted_blocks(ops) and 2 * splits <= down.chunks:
+    while down.tiles * splits < wanted_blocks(ops) and 2 * splits <= down.chunks:
         splits *= 2
     warps = DOWN_WARPS // min(splits, 2)
     slices = _slices(down, splits, warps // moe.top_k)
@@ -67,12 +67,11 @@ def moe(ops: CudaContext, out: Tensor, x: Tensor, moe: Moe, norm: AddNorm | None
     ops.launch(
         "decode_down.cu",
         "decode_down",
-        ops.defines(TOKENS=capacity(tokens)),
+        ops.defines(FORM=down.form, SHARED_FORM=_form(shared), TOKENS=capacity(tokens)),
         (down.tiles, splits),
         32 * warps,
         shared_bytes=4 * tokens * round_up(terms, 2) * TILE,
-        out=matmul.output_struct(ops, out, down),
-        norm=norm,
+        out=output_struct(ops, out, down),
         tokens=tokens,
         top_k=moe.top_k,
         groups=routes.groups,
@@ -83,6 +82,7 @@ def moe(ops: CudaContext, out: Tensor, x: Tensor, moe: Moe, norm: AddNorm | None
         shared=shared and shared.struct,
         shared_hidden=shared_hidden,
         shared_slices=shared_slices,
+        lead=ops.tuning.lead,
     )
 
 
@@ -91,7 +91,7 @@ def _rides_with_router(x: Tensor, shared: Mlp) -> bool:
 
 
 def _route(
-    ops: CudaContext, x: Tensor, moe: Moe, router: RouterStruct, routes: Routes, norm: AddNorm | None
+    ops: CudaContext, x: Tensor, moe: Moe, router: RouterStruct, routes: Routes, norm: FoldedNorm | None
 ) -> Tensor | None:
     """Fill the routing and `routes`. Returns the shared expert's hidden activations, if there is one."""
     [matrix] = moe.router
@@ -100,22 +100,24 @@ def _route(
         hidden = matmul.hidden_buffer(ops, len(x), moe.shared)
         if _rides_with_router(x, moe.shared):
             [gate_up] = moe.shared.gate_up
-            gate_up_grid = matmul.decode_grid(ops, gate_up, gated=True, beside=matrix.tiles)
-            hidden_output = matmul.output_struct(ops, hidden, gate_up, moe.shared.activation)
+            gate_up_grid = decode_grid(ops, gate_up, gated=True, beside=matrix.tiles)
+            hidden_output = output_struct(ops, hidden, gate_up, moe.shared.activation)
         else:
             matmul.gate_up(ops, hidden, x, moe.shared)
-    grid = matmul.decode_grid(ops, matrix, gated=False, beside=gate_up_grid.blocks)
+    grid = decode_grid(ops, matrix, gated=False, beside=gate_up_grid.blocks)
     # Both products run at once, so the router's gets counters and partial sums of its own.
     counters = ops.counters(gate_up_grid.strips + 1 + grid.strips)[gate_up_grid.strips :]
     partials = ops.buffer("moe.partials", grid.blocks, DECODE_TOKENS, grid.tiles * TILE, dtype=torch.float32)
-    logits = matmul.output_struct(ops, router.logits, matrix)
+    logits = output_struct(ops, router.logits, matrix)
     ops.launch(
         "decode_route.cu",
         "decode_route",
-        ops.defines(TOKENS=capacity(len(x))),
+        ops.defines(
+            SHARED_FORM=_form(gate_up), TOKENS=capacity(len(x)), EXPERTS_PER_LANE=experts_per_lane(moe)
+        ),
         grid.blocks + gate_up_grid.blocks,
-        32 * matmul.DECODE_WARPS,
-        shared_bytes=x.nbytes + ROW_PADDING * len(x) if norm else 0,
+        32 * DECODE_WARPS,
+        shared_bytes=folded_norm.shared_bytes(x) if norm else 0,
         router=router,
         groups=routes.groups,
         norm=norm,
@@ -128,8 +130,14 @@ def _route(
         hidden=hidden_output,
         gate_up=gate_up and gate_up.struct,
         gate_up_grid=gate_up_grid,
+        lead=ops.tuning.lead,
+        upcoming=upcoming_matrix(ops, len(x)),
     )
     return hidden
+
+
+def _form(shared: Packed | None) -> str:
+    return shared.form if shared else "Plain"  # the quickest to compile
 
 
 def _slices(part: Packed, splits: int, warps: int) -> int:

@@ -81,6 +81,15 @@ class Launcher:
         return self.collected is not None
 
     @contextmanager
+    def dry(self) -> Iterator[list[Kernel]]:
+        """Inside, a launch only adds its kernel to the list."""
+        outer, self.collected = self.collected, []
+        try:
+            yield self.collected
+        finally:
+            self.collected = outer
+
+    @contextmanager
     def watch(self) -> Iterator[list[Kernel]]:
         """Inside, a launch also adds its kernel to the list."""
         outer, self._watched = self._watched, []

@@ -18,15 +18,9 @@ TILE = 16  # rows
 CHUNK = 64  # columns
 SLAB = 1 << 24  # bytes reordered at a time, which bounds the memory that packing borrows
 
-# The types that unpack weights, as kernels/forms.cuh lists them, by kind and span: the columns that one scale
-# must cover. A matrix gets the longest span that divides its groups.
-FORMS = {
-    ("plain", CHUNK): "Plain",
-    **{("int4", span): f"Int4<{span}>" for span in (16, 32, 64)},
-    **{("int8", span): f"Int8<{span}>" for span in (16, 64)},
-    **{("fp8", span): f"Fp8<{span}>" for span in (16, 64)},
-    ("fp4", 16): "Fp4",
-}
+# The runs of columns that one scale may cover in kernels/forms.cuh. A matrix gets the longest that divides
+# its groups.
+SPANS = {"plain": (CHUNK,), "int4": (16, 32, 64), "int8": (16, 64), "fp8": (16, 64), "fp4": (16,)}
 
 # A row of a tile is (r, g) and a column of a chunk is (h, t, s, p, e). Lane (g, t) of a warp holds the field
 # in element e of register (p, r) of mma (h, s). All axes have 2 entries, but g has 8 and t has 4.
@@ -36,11 +30,9 @@ FIELD_ORDER = {4: "gthsepr", 8: "hgtsper"}
 class MatrixStruct(NamedTuple):
     """`Matrix` in kernels/weights.cuh, which explains the fields."""
 
-    form: int
     codes: Tensor
     scales: Tensor | None
     bytes: Tensor | None
-    bytes_mask: int
     gain: Tensor | None
     tiles: int
     chunks: int
@@ -60,7 +52,7 @@ class Packed:
     bias: Tensor | None = None
     gain: Tensor | None = None
     scales: Tensor | None = None  # those that are fp16
-    bytes: Tensor | None = None  # fp4's scales, or zero points: [TILE] if they are all in the middle
+    bytes: Tensor | None = None  # fp4's scales, or zero points
 
     @property
     def nbytes(self) -> int:
@@ -80,26 +72,31 @@ class Packed:
 
     @cached_property
     def span(self) -> int:
-        return max(span for kind, span in FORMS if kind == self.kind and self.group % span == 0)
+        return max(span for span in SPANS[self.kind] if self.group % span == 0)
 
-    @property
+    @cached_property
     def form(self) -> str:
-        return FORMS[self.kind, self.span]
+        """The type in kernels/forms.cuh that unpacks it."""
+        name = self.kind.capitalize()
+        if self.kind in ("plain", "fp4"):
+            return name
+        return f"{'' if self.bytes is None else 'Asymmetric'}{name}<{self.span}>"
 
     @property
     def depth(self) -> int:
         """The most chunks that a warp of a decode kernel has in flight."""
-        return 4 if self.form in ("Int4<64>", "Fp4") else 2
+        return 4 if (self.kind, self.span) in (("int4", 64), ("fp4", 16)) else 2
+
+    @property
+    def tile_bytes(self) -> int:  # of codes
+        return TILE * self.chunks * CHUNK * self.bits // 8
 
     @cached_property
     def struct(self) -> MatrixStruct:
-        has_bytes_by_group = self.bytes is not None and self.bytes.dim() > 1
         return MatrixStruct(
-            form=list(FORMS.values()).index(self.form),
             codes=self.codes,
             scales=self.scales,
             bytes=self.bytes,
-            bytes_mask=0xFFFFFFFF if has_bytes_by_group else 0,
             gain=self.gain,
             tiles=self.tiles,
             chunks=self.chunks,
@@ -153,8 +150,6 @@ def _pack_run(device: Device, dtype: torch.dtype, run: list[Weight]) -> Packed:
         tensors["scales"] = _reorder(join("scales", torch.float16, groups), _by_group)
     if (name := "scales" if first.kind == "fp4" else "zeros") in present:
         tensors["bytes"] = _reorder(join(name, torch.uint8, groups), _by_group)
-    elif first.kind != "fp8":
-        tensors["bytes"] = device.empty([TILE], torch.uint8).fill_(1 << (bits - 1))
     return Packed(first.kind, rows, group, codes, **tensors)
 
 

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 from candelabra.ops.cuda.backend import CudaOps
 from candelabra.ops.cuda.launcher import Kernel
 
+NORMED_PRODUCTS = "add_norm_linear", "add_norm_mlp", "add_norm_moe"
 OPS = (
-    *("embed", "add_norm", "gather", "scatter", "linear", "mlp", "route", "experts", "moe", "add_norm_moe"),
+    *("embed", "add_norm", "gather", "scatter", "linear", "mlp", "route", "experts", "moe", *NORMED_PRODUCTS),
     *("attention", "delta_net", "sample", "add_accepted"),
 )
 
@@ -26,15 +27,16 @@ def trace(ops: CudaOps) -> Iterator[list[Call]]:
     calls: list[Call] = []
     is_inside_op = False
 
-    def traced(op: str, method: Callable[..., None], *arguments: Any) -> None:
+    def traced(op: str, method: Callable[..., Any], *arguments: Any) -> Any:
         nonlocal is_inside_op
         if is_inside_op:
             return method(*arguments)
         is_inside_op = True
         with ops.launch.watch() as kernels:
-            method(*arguments)
+            result = method(*arguments)
         is_inside_op = False
         calls.append(Call(op, arguments, tuple(kernels)))
+        return result
 
     for op in OPS:
         setattr(ops, op, partial(traced, op, getattr(ops, op)))

@@ -1,12 +1,26 @@
-"""The choices that only a real card can settle. `scripts/gpu_check` times a decode step with others."""
+"""The choices that only a real card can settle. The defaults are the plain paths: see `daemon/tuning`."""
 
+from math import inf
 from typing import NamedTuple
 
 
 class Tuning(NamedTuple):
+    # In a recorded step, a kernel may start before the last has ended: see kernels/overlap.cuh.
+    overlap: bool = False
+    # Each warp of a decode product first asks the L2 cache for this many bytes of its weights.
+    lead: int = 0
+    # A kernel that leaves memory idle asks for this many bytes of the next product's weights.
+    upcoming: int = 0
+    # In steps of up to this many tokens, a product's blocks make the norm before it, which saves a launch.
+    folded_tokens: int = 0
+    router_folded_tokens: int = 4  # the same before a mixture of experts, which has far fewer blocks
+
+    # These change how sums round.
     # A decode product with fewer blocks than this for each multiprocessor splits K among more blocks.
     fill: float = 1
-    # In steps of up to this many tokens, the router's blocks make the norm themselves, which saves a launch.
-    folded_tokens: int = 4
     # Attention takes another block for each so many pages of context.
     split_pages: int = 8
+    # In steps of more tokens than this, cuBLAS gets a 16-bit copy of packed weights.
+    unpack_tokens: int = 1024
+    # In steps of more tokens than this, fp8 weights with scales by block meet activations rounded to fp8.
+    fp8_tokens: float = inf

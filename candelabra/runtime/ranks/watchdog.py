@@ -14,6 +14,7 @@ TICK = 0.25
 SILENCE = 5  # without a heartbeat or any work from a rank that is serving
 LONG_SILENCE = 120  # a library that is loading or computing may hold up the heartbeat's thread
 STALLED_START = 1800  # in which no rank loads a byte or enters a phase
+STALLED_TUNING = 300  # an optional path may hang a card
 FIRST_STEP = 600  # for each FIRST_STEP_TOKENS, as no earlier step tells the pace
 FIRST_STEP_TOKENS = 4096
 ANY_STEP = 10  # a later step gets this long, plus MARGIN times what its work should take
@@ -98,6 +99,10 @@ class Watchdog:
         self._waited = 0.0  # for the oldest step in flight
         self._steps: deque[WatchedStep] = deque()
 
+    @property
+    def is_tuning(self) -> bool:
+        return any(beat.phase == "tuning" for beat in self.heartbeats)
+
     def hear(self, rank: int, beat: Heartbeat) -> bool:
         """Note a heartbeat. False if it is stale: they come on two sockets, so one can overtake another."""
         last = self.heartbeats[rank]
@@ -165,8 +170,8 @@ class Watchdog:
         if self._connecting > CONNECTING:
             cause = f"the first all-reduce did not return in {CONNECTING} s. {CONNECTING_ADVICE}"
             raise RankFailure(phases.index(behind), cause)
-        if self._stalled > STALLED_START:
-            raise RankFailure(phases.index(behind), f"no progress for {STALLED_START} s while {behind}")
+        if self._stalled > (limit := STALLED_TUNING if behind == "tuning" else STALLED_START):
+            raise RankFailure(phases.index(behind), f"no progress for {limit} s while {behind}")
 
     def _check_step(self) -> None:
         self._waited += TICK

@@ -259,6 +259,19 @@ HANDLER(copy_async) {
     if (warp.machine->check_shared) warp.copies.push_back(copy);
 }
 
+// Operands: the address, how many bytes. A hint moves nothing here, but must keep to the same rules.
+HANDLER(prefetch) {
+    Addresses addresses(warp, ins.operands[0], ins.offset, GLOBAL);
+    EACH_LANE(lane, warp.active) {
+        u64 address = addresses.of[lane], size = warp.get(ins.operands[1], lane);
+        if ((address | size) % ins.size) fail(warp, lane, "misaligned prefetch", address);
+        find_region(warp, lane, address, size, GLOBAL, false);
+    }
+}
+
+// Kernels run in turn here. What may come before this is checked when a kernel is assembled: overlap.py.
+HANDLER(wait_for_inputs) {}
+
 HANDLER(commit_copies) {
     EACH_LANE(lane, warp.active) warp.committed[lane]++;
 }

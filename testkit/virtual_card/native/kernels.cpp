@@ -176,4 +176,18 @@ CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, u
     return CUresult(launch_function(function, launch, values));
 }
 
+// Kernels run in turn here, which is one of the orders that an overlapped launch allows.
+CUresult cuLaunchKernelEx(const CUlaunchConfig* c, CUfunction function, void** values, void** extra) {
+    for (unsigned i = 0; i < c->numAttrs; i++) {
+        const CUlaunchAttribute& attribute = c->attrs[i];
+        if (attribute.id != CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION ||
+            attribute.value.programmaticStreamSerializationAllowed != 1)
+            return CUresult(refuse(cudaErrorNotSupported, "this attribute of a launch is not implemented"));
+        if (machine().archs[function->device] < 90)
+            return CUresult(refuse(cudaErrorNotSupported, "launches overlap only from sm_90 on"));
+    }
+    return cuLaunchKernel(function, c->gridDimX, c->gridDimY, c->gridDimZ, c->blockDimX, c->blockDimY, c->blockDimZ,
+                          c->sharedMemBytes, c->hStream, values, extra);
+}
+
 }

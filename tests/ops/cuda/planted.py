@@ -15,7 +15,7 @@ FAULTS = {
     "gather": Fault("rows.cu", "if (from < 0)", "if (from <= 0)"),
     "scatter": Fault("rows.cu", "if (to < 0)", "if (to <= 0)"),
     "decode_matmul": Fault("decode_matmul.cu", "if (!group.count)", "if (group.count < 2)"),
-    "batch_matmul": Fault("batch_matmul.cu", "if (step < 0) continue", "if (step < 1) continue"),
+    "batch_matmul": Fault("batch_matmul.cu", "int left = passes; left;", "int left = passes; left > 1;"),
     "unpack_weights": Fault("unpack_weights.cu", "r ? scales.y : scales.x", "scales.x"),
     "arrange_columns": Fault("matmul_extras.cu", "if (column < columns)", "if (column < columns - 1)"),
     "gate_times_up": Fault("matmul_extras.cu", "activate(gate[i], activation)", "max(gate[i], 0.f)"),

@@ -10,7 +10,6 @@ from candelabra.ops.cuda.compiler import Variant
 from candelabra.ops.cuda.driver import AbsentGpu
 from candelabra.ops.cuda.launcher import Kernel, Launcher
 from testkit.emulator import Emulator
-from testkit.launches import dry
 
 SOURCE = """
 using u32 = unsigned;
@@ -142,7 +141,7 @@ def test_an_empty_grid_launches_nothing(echo):
 
 
 def test_warm_up_loads_what_a_dry_run_collects_and_nothing_compiles_later(launch, echo, file):
-    with dry(launch) as kernels:
+    with launch.dry() as kernels:
         assert launch.is_dry
         assert echo(extra=4) == [0] * 9
     assert kernels == [Kernel(Variant(file, (("EXTRA", 4),)), "echo")]
@@ -156,7 +155,7 @@ def test_warm_up_loads_what_a_dry_run_collects_and_nothing_compiles_later(launch
 def test_an_absent_card_collects_kernels_and_knows_its_shared_memory(file):
     launch = Launcher(AbsentGpu(75))
     huge = launch.device.empty([2**40], torch.float64)
-    with dry(launch) as kernels:
+    with launch.dry() as kernels:
         launch(file, "echo", {"EXTRA": 0}, 1, 1, out=huge, **ARGUMENTS, shared_bytes=64 * 1024)
         with pytest.raises(CandelabraError, match="assumed GPU has 65536"):
             launch(file, "echo", {"EXTRA": 1}, 1, 1, out=huge, **ARGUMENTS, shared_bytes=64 * 1024 + 1)

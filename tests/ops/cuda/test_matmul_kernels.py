@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from candelabra.errors import CandelabraError
-from candelabra.ops.cuda import matmul
+from candelabra.ops.cuda import cublas
 from candelabra.ops.cuda.backend import CudaOps
 from candelabra.ops.cuda.driver import AbsentGpu
 from candelabra.ops.cuda.tuning import Tuning
@@ -16,7 +16,7 @@ from candelabra.ops.operands import Moe
 from candelabra.ops.reference.random_inputs import activations, poison, randn, weight
 from candelabra.ops.weight import BITS
 from testkit.emulator import Counts, Emulator
-from testkit.launches import OTHER_TUNINGS, dry
+from testkit.launches import FOLDING, PREFETCHING
 from tests.ops.cases import REFERENCE, assert_agrees
 from tests.ops.test_matmul import BF16, FORMS, FP4, FP8, INT4, INT8, check_linear, mlp_weights, packed
 
@@ -116,10 +116,10 @@ def test_a_norm_folded_into_the_experts_changes_no_bit(multiprocessors, shared_w
         residual, y = ops.upload(start[tokens]), activations(ops, update[tokens])
         x = poison(ops, *y.shape)
         with ops.gpu.count() as counts:
-            ops.add_norm_moe(y, x, AddNorm(residual, y, 0.3, gain, 0.1), moe)
+            total = ops.add_norm_moe(y, x, AddNorm(residual, y, 0.3, gain, 0.1), moe)
         [route] = (each for each in counts if each.name == "decode_route")
         assert route.wavefronts == route.ideal_wavefronts
-        return len(counts), torch.cat([residual, x, y], 1)
+        return len(counts), torch.cat([total, x, y], 1)
 
     _, apart = step(slice(9))
     for tokens, ops.gpu.reverse in (slice(8, 9), False), (slice(2, 6), True):
@@ -129,7 +129,64 @@ def test_a_norm_folded_into_the_experts_changes_no_bit(multiprocessors, shared_w
     assert not ops.counters(1).any()
 
 
-@pytest.mark.parametrize("tuning", [Tuning(), *OTHER_TUNINGS[:2]], ids=lambda tuning: f"fill {tuning.fill}")
+@pytest.mark.parametrize("kind", ["linear", "linear with a rider", "mlp"])
+def test_a_norm_folded_into_a_product_changes_no_bit(kind):
+    """Two in a row, so that the residual moves to each of the backend's buffers. The first has no update."""
+    ops, width = CudaOps(Emulator(90, 8)), 2304  # the last of a thread's rounds is partly empty
+    parts = [weight(rows=32, columns=width, **INT4), weight(rows=20, columns=width, bias=True, **BF16)]
+    if kind == "mlp":
+        op, operand, outputs = ops.add_norm_mlp, packed(ops, mlp_weights(width, 128, INT4)), width
+    else:
+        parts = parts[: 1 + ("rider" in kind)]
+        op, operand, outputs = ops.add_norm_linear, ops.pack(parts), sum(part.rows for part in parts)
+    gain, start, update = ops.upload(1 + torch.randn(width) / 4), torch.randn(4, width), randn(4, width)
+
+    def step(tokens):
+        residual, results = ops.upload(start[tokens]), []
+        with ops.gpu.count() as counts:
+            for y in None, activations(ops, update[tokens]), activations(ops, -update[tokens]):
+                out, x = poison(ops, len(residual), outputs), poison(ops, *residual.shape)
+                residual = op(out, x, AddNorm(residual, y, 0.3, gain, 0.1), operand)
+                results += [residual.clone(), x, out]
+        assert all(each.wavefronts == each.ideal_wavefronts for each in counts)
+        return len(counts) // 3, torch.cat(results, 1)
+
+    launches, apart = step(slice(4))
+    assert launches == 2 + (kind == "mlp")
+    ops.tuning = FOLDING
+    for tokens, ops.gpu.reverse in (slice(3, 4), False), (slice(4), True):
+        assert step(tokens)[0] == launches - 1
+        assert torch.equal(step(tokens)[1], apart[tokens])
+
+
+@pytest.mark.parametrize("tokens", [1, 11])
+def test_plain_rows_beside_packed_ones_ride_in_the_same_launch(tokens):
+    ops = emulated()
+    parts = [weight(rows=40, columns=1024, **FP8), weight(rows=20, columns=1024, bias=True, **BF16)]
+    with ops.gpu.count() as launches:
+        check_linear(ops, tokens, 1024, parts)
+    assert len(launches) == 1
+
+
+@pytest.mark.parametrize("arch", [75, 90])
+@pytest.mark.parametrize("name", SMALL)
+def test_prefetching_stays_inside_the_weights_and_changes_no_bit(name, arch):
+    ops, layer = emulated(arch), SMALL[name]()
+    op, x = layer.bind(ops), randn(3, layer.inputs)
+    with ops.gpu.count() as plain_counts:
+        plain = run(ops, layer, op, x)
+    ops.tuning = PREFETCHING
+    ops.announce(ops.pack([weight("int4", 48, 384, group=128, zeros=True)]))
+    with ops.gpu.count() as counts:
+        assert torch.equal(run(ops, layer, op, x), plain)
+    assert all(
+        now.instructions > before.instructions for now, before in zip(counts, plain_counts, strict=True)
+    )
+
+
+@pytest.mark.parametrize(
+    "tuning", [Tuning(fill=fill) for fill in (1, 0.9, 2)], ids=lambda tuning: f"fill {tuning.fill}"
+)
 def test_every_fill_of_the_card_gives_the_references_result(tuning):
     ops, layer, x = CudaOps(Emulator(90, 66)), Mixture(1024, 256, 6, 2), randn(2, 1024)
     ops.tuning = tuning
@@ -156,10 +213,12 @@ def test_packed_weights_lose_no_bits_under_bf16(form, tokens):
 
 
 def test_cublas_gets_a_large_packed_matrix_in_slabs(monkeypatch):
-    monkeypatch.setattr(matmul, "UNPACKED", 48 * 128)
+    monkeypatch.setattr(cublas, "SLAB_BYTES", 2 * 48 * 128)
     ops = emulated()
     with ops.gpu.count() as launches:
-        check_linear(ops, matmul.UNPACK_TOKENS + 1, 128, [weight(rows=100, columns=128, bias=True, **FP4)])
+        check_linear(
+            ops, ops.tuning.unpack_tokens + 1, 128, [weight(rows=100, columns=128, bias=True, **FP4)]
+        )
     assert [counts.name for counts in launches] == ["unpack_weights"] * 3
 
 
@@ -247,7 +306,7 @@ class DryRun:
             launch(file, name, defines, grid, *rest, **options)
 
         spy.is_dry, spy.note, ops.launch = True, launch.note, spy
-        with dry(launch) as kernels:
+        with launch.dry() as kernels:
             self.op(
                 *(ops.empty([tokens, size], ops.dtype) for size in (self.layer.outputs, self.layer.inputs))
             )
@@ -293,7 +352,7 @@ def test_a_warm_up_finds_every_kernel_and_buffer(make):
 def test_packed_weights_take_no_more_memory_than_stored_ones(device, form):
     stored = weight(rows=64, columns=256, experts=3, **form)
     [part] = CudaOps(device(90)).pack([stored])
-    assert part.nbytes == stored.nbytes + 16 * (form == INT4)  # one tile's zero points serve all
+    assert part.nbytes == stored.nbytes
 
 
 def test_a_transposed_weight_packs_alike():

@@ -15,7 +15,6 @@ from candelabra.ops.cuda.driver import AbsentGpu
 from candelabra.ops.reference.random_inputs import activations, batch, on, poison, randn
 from candelabra.ops.reference.sampling import gumbel
 from testkit.emulator import Emulator
-from testkit.launches import dry
 from tests.ops.cases import assert_agrees
 from tests.ops.test_mixers import (
     FP8,
@@ -267,7 +266,7 @@ def dry_grids(mixer, spans):
         launch(file, name, defines, grid, *rest, **options)
 
     ops.launch = note
-    with dry(launch):
+    with launch.dry():
         mixer.step(ops, randn(sum(count for *_, count in spans), mixer.inputs), spans)
     return grids
 

@@ -10,7 +10,6 @@ import pytest
 
 from candelabra.models.config import read_config
 from candelabra.ops.cuda import compiler
-from candelabra.ops.cuda.packing import FORMS
 from testkit import decode_counts, kernel_survey
 from testkit.server.emulated import ENVIRONMENT
 
@@ -23,8 +22,11 @@ def test_the_survey_reaches_every_form_and_cache_type():
     def values(name, define, among=kernels):
         return {dict(kernel.variant.defines)[define] for kernel in among if kernel.name == name}
 
-    assert values("decode_matmul", "FORM", decode) == values("batch_matmul", "FORM") == set(FORMS.values())
-    assert values("unpack_weights", "FORM") == set(FORMS.values()) - {"Plain"}
+    forms = values("decode_matmul", "FORM", decode)
+    assert len(forms) == 14
+    assert values("batch_matmul", "FORM") == values("decode_down", "SHARED_FORM") == forms
+    assert values("batch_matmul", "TOKENS") == {16, 64}
+    assert values("unpack_weights", "FORM") == forms - {"Plain"}
     assert values("attention_decode", "FP8_CACHE", decode) == {False, True}
     assert not values("batch_matmul", "FORM", decode)
 
@@ -32,7 +34,7 @@ def test_the_survey_reaches_every_form_and_cache_type():
 def test_a_spill_too_much_shared_memory_and_a_missed_kernel_are_faults(tmp_path, monkeypatch):
     ops, kernels, decode = kernel_survey.survey("86")
     kernel = next(k for k in kernels if k.name == "add_norm" and ("ROUNDS", 16) in k.variant.defines)
-    for name in "rows.cu", "norm.cuh", "drafts.cuh", "operands.cuh", "common.cuh":
+    for name in "rows.cu", "norm.cuh", "drafts.cuh", "operands.cuh", "overlap.cuh", "common.cuh":
         shutil.copy(compiler.KERNELS / name, tmp_path)
     source = tmp_path / "rows.cu"
     source.write_text(source.read_text().replace("KERNEL(THREADS) add_norm", "KERNEL(THREADS, 6) add_norm"))

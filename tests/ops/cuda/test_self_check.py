@@ -15,8 +15,8 @@ from candelabra.models.config import read_config
 from candelabra.models.weights.shapes import read_shapes
 from candelabra.ops.cuda import compiler
 from candelabra.ops.cuda.backend import CudaOps
+from candelabra.ops.cuda.cublas import CUBLAS
 from candelabra.ops.cuda.driver import AbsentGpu
-from candelabra.ops.cuda.matmul import CUBLAS
 from candelabra.ops.cuda.paths import Path
 from candelabra.ops.cuda.self_check import verdict
 from candelabra.ops.cuda.self_check.comparison import compare_calls, plan_trials, run_trial
@@ -25,7 +25,6 @@ from candelabra.ops.cuda.trace import trace
 from candelabra.runtime.request import Request
 from candelabra.settings import Settings
 from testkit.emulator import Emulator
-from testkit.launches import dry
 from testkit.server import accuracy
 from testkit.server.emulated_platform import EmulatedCard, EmulatedPlatform
 from testkit.server.local_rank import Local, load_model
@@ -73,11 +72,11 @@ def all_calls(small_qwen, act_order, tmp_path_factory):
     """Between them, they launch every kernel."""
     dense = small.plain(tmp_path_factory.mktemp("dense"), "qwen3").folder
     model = load_model(act_order.folder, ops := emulated())
-    with trace(ops) as permuted, dry(ops.launch):
+    with trace(ops) as permuted, ops.launch.dry():
         Local(model).runner.dry_run_program([3])()
     return [
         *calls_of(small_qwen.folder, devices=(0, 1, 2, 3), max_num_seqs=2, max_num_batched_tokens=20),
-        *(call for call in calls_of(dense, isq="int4", max_num_seqs=1) if call.op == "mlp"),
+        *(call for call in calls_of(dense, isq="int4", max_num_seqs=1) if call.op == "add_norm_mlp"),
         *(call for call in permuted if "arrange_columns" in names(call.kernels)),
     ]
 
@@ -94,14 +93,17 @@ def test_every_kernel_has_a_fault_and_a_call(all_calls):
     sources = (file.read_text() for file in compiler.KERNELS.glob("*.cu"))
     written = {name for text in sources for name in re.findall(r"^KERNEL\(.*?\)\s+(\w+)", text, re.M)}
     launched = {name for call in all_calls for name in names(call.kernels)}
-    assert set(FAULTS) == written == launched - {CUBLAS.name}
+    optional = {"fp8_tokens", "fp8_weights"}  # their trial checks them: tests/daemon/test_tuning.py
+    assert set(FAULTS) == written - optional == launched - {CUBLAS.name}
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kernel", FAULTS)
 def test_a_wrong_kernel_is_named_and_either_avoided_or_fatal(all_calls, wrong, kernel):
     wrong(kernel)
-    first = next(call for call in all_calls if kernel in names(call.kernels))
+    # The norm before a product is checked where it is called alone.
+    launching = (call for call in all_calls if kernel in names(call.kernels))
+    first = next(call for call in launching if kernel != "add_norm" or call.op == kernel)
     calls = [call for call in all_calls if call.op == first.op and call.kernels == first.kernels]
     named = rf"self-check on emulated sm_90.*\b{kernel} \(.* gives a wrong result"
     if kernel in DETOURS:

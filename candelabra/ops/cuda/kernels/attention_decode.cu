@@ -151,6 +151,7 @@ KERNEL(THREADS, 2) attention_decode(
     float* log_weights,  // the same without DIM
     int max_splits, int split_pages, u32* counters, bool only_stores) {
     __shared__ __align__(16) NewHeads fresh;
+    wait_for_inputs();
     const int token = blockIdx.z, position = batch.positions[token];
     const int heads = layer.heads, kv_heads = layer.kv_heads;
     const int* page_table = batch.pages_of(token);

@@ -8,6 +8,7 @@ constexpr int STORE_THREADS = 256;
 // One block a token: queries are normalised and rotated in place, keys and values go to the cache.
 KERNEL(STORE_THREADS)
 attention_store(act* qkv, int stride, cached* cache, Attention layer, Factors factors, Batch batch) {
+    wait_for_inputs();
     const int token = batch.singles + blockIdx.x, position = batch.positions[token];
     const int heads = layer.heads, kv_heads = layer.kv_heads, dim = threadIdx.x % LANES * 8;
     const int page = batch.pages_of(token)[position / PAGE];
@@ -106,6 +107,7 @@ KERNEL(THREADS, 1) attention_prefill(
     act* out, const act* qkv, int stride, const cached* cache, Attention layer, Factors factors,
     Batch batch) {
     extern __shared__ __align__(128) act shared[];
+    wait_for_inputs();
     const int heads = layer.heads, kv_heads = layer.kv_heads;
     const int* starts = batch.starts + batch.singles;
     const int start = starts[blockIdx.z], group = heads / kv_heads, kv_head = blockIdx.y;

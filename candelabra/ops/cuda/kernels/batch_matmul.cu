@@ -1,118 +1,232 @@
 // The matrix product for many tokens, dense or grouped by expert.
-// Defines: FORM, STAGES. The grid is (strips, splits of K, groups).
+// Defines: FORM, and the fields of `BatchShape` in batch_matmul.py: TOKENS, PASS, STAGES, RESIDENT.
 //
-// A block multiplies 128 rows by 64 tokens, a chunk at a time, while cp.async brings the next STAGES - 1
-// chunks into shared memory, still packed. Each warp owns 32 rows for all the tokens, so a weight is
-// unpacked once and feeds up to eight mmas, and each read of activations feeds two tiles. Runs of 16 tokens
-// that a group lacks are neither copied nor multiplied: most experts get few tokens.
+// A block multiplies 128 rows by up to TOKENS tokens, PASS chunks at a time, while cp.async brings the next
+// STAGES - 1 passes into shared memory, still packed. Each warp owns two tiles for all the tokens, so a
+// weight is unpacked once and feeds many mmas, and each read of activations feeds two tiles. Tokens that a
+// group lacks are mostly neither copied nor multiplied: most experts get few.
+//
+// Tensor cores wait whenever their warp issues something else. So every address is made before the loop and
+// only advanced in it, and a pass of two chunks, which must share their scales, applies those once.
 #include "product.cuh"
 
 using Form = FORM;
-constexpr int TOKENS = 64, WARPS = 4, THREADS = 32 * WARPS, TILES = 2 * WARPS;
+constexpr int WARPS = 4, THREADS = 32 * WARPS, OWN_TILES = 2, TILES = OWN_TILES * WARPS;
+constexpr int LOADS = Form::BITS / 4;  // of 16 bytes, for a lane's share of a chunk
+constexpr int SPANS = Form::SPANS ? Form::SPANS : 1;
+static_assert(PASS == 1 || SPANS == 1);
 
 struct Scaling {
     u32 scales[8];
     unsigned short bytes[8];
 };
 
-struct Stage {  // `matmul._stage_bytes` is its size
-    uint4 x[TOKENS * 8];
-    uint4 codes[TILES][8 * Form::BITS];
-    Scaling scaling[TILES][Form::SPANS ? Form::SPANS : 1];
+struct Stage {  // `BatchShape.of` knows its size
+    uint4 x[PASS][TOKENS * 8];
+    uint4 codes[TILES][PASS][32 * LOADS];
+    Scaling scaling[TILES][SPANS];
 };
+
+DEVICE int first_tile() { return OWN_TILES * warp_id(); }  // of this warp, in the block
 
 // Where 16-byte unit `unit` of a 128-byte row lies. Both one unit of 8 rows (ldmatrix) and four units of two
 // neighbouring rows (a quarter warp's 16-byte loads) then cover all banks.
 DEVICE int swizzled(int row, int unit) { return row * 8 + (unit ^ (row % 2 * 4 + row / 2 % 4)); }
 
-// One warp: start to copy a chunk of `tile` into place `i` of the stage.
-template <class F>
-DEVICE void fetch_weights(Stage& stage, int i, const Matrix& matrix, int tile, int chunk) {
-    const int lane = lane_id();
-    UNROLL for (int j = 0; j < F::BITS / 4; j++) {
-        const int row = 4 * j + lane / 8, unit = lane % 8;
-        const int to = F::SPANS ? 32 * j + lane : swizzled(row, unit);
-        const int from = F::SPANS ? chunk * 8 * F::BITS + to : (row * matrix.chunks + chunk) * 8 + unit;
-        cp_async(&stage.codes[i][to], matrix.codes_of<F>(tile) + from);
+// Where something of this thread's lies in any stage. The shuffle hides where the offset came from, or the
+// compiler would save a register and work it out from the thread's index in every pass.
+template <class T> struct Within {
+    u32 offset;
+
+    DEVICE Within(const Stage& stage, const T* place)
+        : offset(__shfl_sync(ALL_LANES, int((const char*)place - (const char*)&stage), lane_id())) {}
+    DEVICE T* operator()(Stage& stage) const { return reinterpret_cast<T*>((char*)&stage + offset); }
+};
+
+// A lane's part in copying its warp's tiles, a pass after another.
+struct WeightCopier {
+    static constexpr int STEP = Form::SPANS ? 32 * LOADS : 8;  // from a chunk's codes to the next's
+
+    const Matrix& matrix;
+    const uint4 *codes[OWN_TILES], *scaling = nullptr;  // a lane for each 16 bytes of the warp's `Scaling`s
+    u32 scaling_step, column;
+    Within<uint4> own_codes, own_scaling;
+
+    DEVICE WeightCopier(const Stage& stage, const Matrix& matrix, const int (&tiles)[OWN_TILES], int chunk)
+        : matrix(matrix),
+          own_codes(stage, stage.codes[first_tile()][0] + (Form::SPANS ? lane_id() : 0)),
+          own_scaling(stage, reinterpret_cast<const uint4*>(stage.scaling[first_tile()]) + lane_id()) {
+        const int lane = lane_id(), mine = Form::SPANS ? lane : lane / 8 * matrix.chunks * 8 + lane % 8;
+        const int piece = lane % 3;  // two pieces of scales, one of bytes
+        scaling_step = piece < 2 ? 2 : 1;
+        column = chunk * CHUNK + lane / 3 % SPANS * CHUNK / SPANS;
+        UNROLL for (int i = 0; i < OWN_TILES; i++) {
+            codes[i] = matrix.codes_of<Form>(tiles[i]) + (chunk * STEP + mine);
+            if (lane / (3 * SPANS) != i || !(piece < 2 ? Form::IS_SCALED : Form::HAS_BYTES)) continue;
+            const u32 at = 8 * tiles[i] * matrix.groups;
+            if (piece < 2) scaling = reinterpret_cast<const uint4*>(matrix.scales + at) + piece;
+            else scaling = reinterpret_cast<const uint4*>(matrix.bytes + at);
+        }
     }
-    const int span = lane / 3, piece = lane % 3;  // two pieces of scales, one of bytes
-    if (span < F::SPANS && (piece < 2 ? F::IS_SCALED : F::HAS_BYTES)) {
-        const u32 at = 8 * (tile * matrix.groups + matrix.group_of<F>(chunk, span));
-        const void* from = piece < 2 ? (const void*)(matrix.scales + at + 4 * piece) : matrix.bytes_at(at);
-        cp_async(reinterpret_cast<uint4*>(stage.scaling[i]) + lane, from);
+
+    DEVICE void start(Stage& stage) {
+        const int lane = lane_id();
+        UNROLL for (int i = 0; i < OWN_TILES; i++) {
+            UNROLL for (int load = 0; load < PASS * LOADS; load++) {
+                const int p = load / LOADS, j = load % LOADS;
+                const int to = Form::SPANS ? 32 * j : swizzled(4 * j + lane / 8, lane % 8);
+                const uint4* from = codes[i] + (Form::SPANS ? 32 * j : 32 * j * matrix.chunks);
+                cp_async(own_codes(stage) + 32 * LOADS * (PASS * i + p) + to, from + p * STEP);
+            }
+            codes[i] += PASS * STEP;
+        }
+        if (Form::SPANS && scaling)
+            cp_async(own_scaling(stage), scaling + __umulhi(column, matrix.reciprocal) * scaling_step);
+        column += PASS * CHUNK;
     }
+};
+
+// A thread's part in copying the tokens: one unit of one token in each run of 16. Slots past the group repeat
+// its last token.
+struct TokenCopier {
+    const uint4* rows[TOKENS / 16];
+    int count;
+    Within<uint4> own;
+
+    DEVICE TokenCopier(const Stage& stage, const uint4* x, u32 pitch, u32 share, const Group<TOKENS>& group)
+        : count(group.count), own(stage, stage.x[0] + swizzled(threadIdx.x / 8, threadIdx.x % 8)) {
+        const int slot = threadIdx.x / 8, unit = threadIdx.x % 8;
+        UNROLL for (int run = 0; run < TOKENS / 16; run++)
+            rows[run] = x + (group.row(min(16 * run + slot, count - 1)) / share * pitch + unit);
+    }
+
+    DEVICE void start(Stage& stage) {
+        UNROLL for (int run = 0; run < TOKENS / 16; run++) {
+            UNROLL for (int p = 0; p < PASS; p++) {
+                uint4* to = own(stage) + 8 * TOKENS * p + THREADS * run;
+                if (run == 0 || 16 * run < count) cp_async(to, rows[run] + 8 * p);
+            }
+            rows[run] += 8 * PASS;
+        }
+    }
+};
+
+// Spelled out, as the compiler would cut some of these loads in two, which then meet in the banks.
+DEVICE uint4 load16_shared(const uint4* from) {
+    uint4 v;
+    asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+                 : "r"(shared_address(from))
+                 : "memory");
+    return v;
 }
 
-template <class F> DEVICE Operands<F> read_weights(const Stage& stage, int i) {
-    const int lane = lane_id();
-    if constexpr (F::SPANS == 0) {
-        Operands<F> operands;
-        UNROLL for (int m = 0; m < 4; m++)
-            ldmatrix(operands.a[m], &stage.codes[i][swizzled(lane % 16, 2 * m + lane / 16)]);
-        return operands;
-    } else {
-        Chunk<F> chunk = {};
-        UNROLL for (int j = 0; j < F::BITS / 4; j++) chunk.codes[j] = stage.codes[i][32 * j + lane];
-        UNROLL for (int span = 0; span < F::IS_SCALED * F::SPANS; span++)
-            chunk.scales[span] = stage.scaling[i][span].scales[lane / 4];
-        UNROLL for (int h = 0; h < F::HAS_BYTES * BYTES<F>; h++)
-            chunk.bytes[h] = stage.scaling[i][own_span<F>(h)].bytes[lane / 4];
-        return unpack(chunk);
+// A lane's part in reading a stage that has landed.
+struct Reader {
+    Within<uint4> codes, tokens[2];
+    Within<u32> scales;
+
+    DEVICE Reader(const Stage& stage)
+        : codes(stage, stage.codes[first_tile()][0] + (Form::SPANS ? lane_id() : 0)),
+          tokens{{stage, stage.x[0] + token_unit(0)}, {stage, stage.x[0] + token_unit(1)}},
+          scales(stage, stage.scaling[first_tile()][0].scales + lane_id() / 4) {}
+
+    // In half `h` of a chunk of 8 tokens. The lane gets the columns in the order that `weights` gives them.
+    static DEVICE int token_unit(int h) {
+        const int lane = lane_id();
+        return Form::SPANS ? swizzled(lane / 4, 4 * h + lane % 4) : swizzled(lane % 8, 4 * h + lane / 8);
     }
-}
 
-// Half `h` of a chunk of 8 tokens, with the columns in the order that `read_weights` gave them.
-DEVICE uint4 read_tokens(const Stage& stage, int octet, int h) {
-    const int lane = lane_id();
-    if constexpr (Form::SPANS > 0) return stage.x[64 * octet + swizzled(lane / 4, 4 * h + lane % 4)];
-    u32 b[4];
-    ldmatrix(b, &stage.x[64 * octet + swizzled(lane % 8, 4 * h + lane / 8)]);
-    return {b[0], b[1], b[2], b[3]};
-}
+    // Chunk `p` of the pass, for the warp's tile `i`.
+    template <class F> DEVICE Operands<F> weights(Stage& stage, int i, int p) const {
+        const int lane = lane_id();
+        const uint4* own = codes(stage) + 32 * LOADS * (PASS * i + p);
+        if constexpr (F::SPANS == 0) {
+            Operands<F> operands;
+            UNROLL for (int m = 0; m < 4; m++)
+                ldmatrix(operands.a[m], own + swizzled(lane % 16, 2 * m + lane / 16));
+            return operands;
+        } else {
+            Chunk<F> chunk = {};
+            UNROLL for (int j = 0; j < LOADS; j++) chunk.codes[j] = load16_shared(own + 32 * j);
+            UNROLL for (int span = 0; span < F::IS_SCALED * F::SPANS; span++)
+                chunk.scales[span] = scales(stage)[(i * SPANS + span) * sizeof(Scaling) / 4];
+            UNROLL for (int h = 0; h < F::HAS_BYTES * BYTES<F>; h++)
+                chunk.bytes[h] = stage.scaling[first_tile() + i][own_span<F>(h) % SPANS].bytes[lane / 4];
+            return unpack(chunk);
+        }
+    }
 
-KERNEL(THREADS, 2)
-batch_matmul(Output out, Matrix matrix, const uint4* x, int tokens, const int* groups, u32 share) {
-    extern __shared__ __align__(128) Stage stages[];
-    const Group<TOKENS> group(groups, blockIdx.z, tokens);
-    if (!group.count) return;
-    const Place place = place_in_grid();
+    DEVICE uint4 half_chunk(Stage& stage, int p, int octet, int h) const {
+        const uint4* own = tokens[h](stage) + 8 * (TOKENS * p + 8 * octet);
+        if constexpr (Form::SPANS > 0) return *own;
+        u32 b[4];
+        ldmatrix(b, own);
+        return {b[0], b[1], b[2], b[3]};
+    }
+};
 
-    // A thread copies one unit of one token in each run of 16. Slots past the group repeat its last token.
-    const int slot = threadIdx.x / 8, unit = threadIdx.x % 8;
-    u32 inputs[TOKENS / 16];
-    UNROLL for (int run = 0; run < TOKENS / 16; run++)
-        inputs[run] = group.row(min(16 * run + slot, group.count - 1)) / share * matrix.chunks * 8 + unit;
-    int tiles[2];
-    UNROLL for (int i = 0; i < 2; i++)
-        tiles[i] = group.expert * matrix.tiles + out.tile(place.strip, TILES, 2 * warp_id() + i);
+using Accumulators = float[TOKENS / 8][OWN_TILES][4];
 
-    const int first = matrix.chunks * place.split / place.splits;
-    const int steps = matrix.chunks * (place.split + 1) / place.splits - first;
-    float c[TOKENS / 8][2][4] = {};
-    ROLLED for (int step = 1 - STAGES; step < steps; step++) {
-        cp_wait<STAGES - 2>();
-        __syncthreads();  // this step's chunk has landed, and nobody still reads the last step's
-        if (const u32 next = step + STAGES - 1; next < steps) {
-            Stage& stage = stages[next % STAGES];
-            const int chunk = first + next;
-            UNROLL for (int i = 0; i < 2; i++)
-                fetch_weights<Form>(stage, 2 * warp_id() + i, matrix, tiles[i], chunk);
-            UNROLL for (int run = 0; run < TOKENS / 16; run++) {
-                if (16 * run < group.count)
-                    cp_async(&stage.x[128 * run + swizzled(slot, unit)], x + inputs[run] + chunk * 8);
+// A quarter of a full tile's tokens are multiplied or skipped together, and half of a small one's.
+constexpr int OCTETS_AT_ONCE = TOKENS > 16 ? 2 : 1;
+
+DEVICE void multiply_pass(Accumulators& c, const Reader& read, Stage& stage, int tokens) {
+    Operands<Form> operands[OWN_TILES][PASS];
+    UNROLL for (int i = 0; i < OWN_TILES; i++)
+        UNROLL for (int p = 0; p < PASS; p++) operands[i][p] = read.weights<Form>(stage, i, p);
+    UNROLL for (int octet = 0; octet < TOKENS / 8; octet++) {
+        if (octet && octet % OCTETS_AT_ONCE == 0 && 8 * octet >= tokens) break;
+        uint4 x[PASS][2];
+        UNROLL for (int p = 0; p < PASS; p++)
+            UNROLL for (int h = 0; h < 2; h++) x[p][h] = read.half_chunk(stage, p, octet, h);
+        UNROLL for (int i = 0; i < OWN_TILES; i++) {
+            if constexpr (PASS > 1 && Form::IS_SCALED) {
+                float part[4] = {};
+                UNROLL for (int p = 0; p < PASS; p++)
+                    UNROLL for (int h = 0; h < 2; h++) operands[i][p].multiply_half(part, h, x[p][h]);
+                operands[i][0].add_scaled(c[octet][i], part, 0);
+            } else {
+                UNROLL for (int p = 0; p < PASS; p++) operands[i][p].multiply(c[octet][i], x[p]);
             }
         }
-        cp_commit();
-        if (step < 0) continue;
+    }
+}
 
-        const Stage& stage = stages[u32(step) % STAGES];
-        Operands<Form> operands[2];
-        UNROLL for (int i = 0; i < 2; i++) operands[i] = read_weights<Form>(stage, 2 * warp_id() + i);
-        UNROLL for (int octet = 0; octet < TOKENS / 8; octet++) {
-            if (octet % 2 == 0 && 8 * octet >= group.count) break;
-            const uint4 columns[] = {read_tokens(stage, octet, 0), read_tokens(stage, octet, 1)};
-            UNROLL for (int i = 0; i < 2; i++) operands[i].multiply(c[octet][i], columns);
-        }
+// The grid is (strips, splits of K, groups) for experts, and (groups, splits of K, strips) for a dense matrix.
+// Blocks that run together then share what would be read again: an expert's tokens, or the dense rows.
+KERNEL(THREADS, RESIDENT)
+batch_matmul(Output out, Matrix matrix, const uint4* x, int tokens, const int* groups, u32 share) {
+    extern __shared__ __align__(128) Stage stages[];
+    wait_for_inputs();
+    const Group<TOKENS> group(groups, groups ? blockIdx.z : blockIdx.x, tokens);
+    if (!group.count) return;
+    Place place = place_in_grid();
+    if (!groups) place.strip = blockIdx.z;
+
+    int tiles[OWN_TILES];
+    UNROLL for (int i = 0; i < OWN_TILES; i++)
+        tiles[i] = group.expert * matrix.tiles + out.tile(place.strip, TILES, first_tile() + i);
+    const int first = matrix.chunks / PASS * place.split / place.splits;
+    const int passes = matrix.chunks / PASS * (place.split + 1) / place.splits - first;
+    WeightCopier weights(*stages, matrix, tiles, first * PASS);
+    TokenCopier inputs(*stages, x + 8 * first * PASS, 8 * matrix.chunks, share, group);
+    ROLLED for (int pass = 0; pass < STAGES - 1; pass++) {
+        if (pass < passes) weights.start(stages[pass]), inputs.start(stages[pass]);
+        cp_commit();
+    }
+
+    const Reader reader(*stages);
+    Accumulators c = {};
+    u32 ready = 0, vacant = STAGES - 1;
+    ROLLED for (int left = passes; left; left--) {
+        cp_wait<STAGES - 2>();
+        __syncthreads();  // this pass has landed, and nobody still reads the last
+        if (left >= STAGES) weights.start(stages[vacant]), inputs.start(stages[vacant]);
+        cp_commit();
+        multiply_pass(c, reader, stages[ready], group.count);
+        vacant = ready;
+        ready = ready == STAGES - 1 ? 0 : ready + 1;
     }
 
     const Gain gains[] = {matrix.gain_of(tiles[0]), matrix.gain_of(tiles[1])};
@@ -121,9 +235,9 @@ batch_matmul(Output out, Matrix matrix, const uint4* x, int tokens, const int* g
     const Sums sums{reinterpret_cast<float*>(stages), TILES * TILE, 1, TILES * TILE};
     UNROLL for (int octet = 0; octet < TOKENS / 8; octet++) {
         if (octet % 2 == 0 && 8 * octet >= group.count) break;
-        UNROLL for (int i = 0; i < 2; i++) {
+        UNROLL for (int i = 0; i < OWN_TILES; i++) {
             gains[i].apply<Form>(c[octet][i]);
-            sums.put(8 * octet, (2 * warp_id() + i) * TILE, c[octet][i]);
+            sums.put(8 * octet, (first_tile() + i) * TILE, c[octet][i]);
         }
     }
     out.write<THREADS>(sums, group, place);

@@ -1,16 +1,14 @@
 // The last launch of a small batch's mixture of experts: every down projection, and their weighted sum.
-// Define: TOKENS. The grid is (tiles of outputs, splits of every K), and a block has 8 or 16 warps.
+// Defines: FORM, SHARED_FORM, TOKENS. The grid is (tiles of outputs, splits of every K), and a block has
+// 8 or 16 warps.
 //
 // An expert's K is short, so a block's warps do not all split one K: they take turns at slices of the groups
 // and of the shared expert. Each result is a term with its own place in shared memory, by token and choice,
 // so a token's sum has the same order whichever tokens shared its experts.
-//
-// Given the norm that decode_route made, the kernel also adds its update to the residual. That comes first,
-// as `out` may be the update.
 #include "decode_matmul.cuh"
-#include "norm.cuh"
 
 constexpr int MAX_WARPS = 16;
+constexpr int LOOK_AHEAD = 6;  // items: all of a token with three drafts, and few enough to stay in the cache
 constexpr int REGISTERS = 112;  // of 128: the matrix and the term take the rest
 
 // Where the result for one of a group's slots goes, and what multiplies it. Lane i knows slot i's.
@@ -33,20 +31,32 @@ struct Term {
 };
 
 KERNEL(32 * MAX_WARPS, 1)
-decode_down(Output out, AddNorm norm, int tokens, int top_k, const int* groups, const float* weights,
+decode_down(Output out, int tokens, int top_k, const int* groups, const float* weights,
             Matrix down, const act* hidden, int slices,
-            Matrix shared, const act* shared_hidden, int shared_slices) {
+            Matrix shared, const act* shared_hidden, int shared_slices, u32 lead) {
     extern __shared__ __align__(16) float terms[];
-    if (const Share mine(DECODE_THREADS, TILE); norm.update && blockIdx.y == 0 && mine.first < tokens) {
-        const int at = (mine.first * out.columns + blockIdx.x * TILE + mine.column) / 4;
-        norm.residual[at] = norm.add(norm.residual[at], norm.update[at]);
+    // An item is a slice of a group. The last warps start with one of the shared expert, which is negative.
+    const int warps = blockDim.x / 32, items = tokens * top_k * slices;
+    const int first = warp_id() < warps - shared_slices ? warp_id() : warp_id() - warps;
+    const auto shared_slice = [&](int index) {
+        return Slice(shared, 0, blockIdx.x, blockIdx.y * shared_slices + index, gridDim.y * shared_slices);
+    };
+    const auto routed_slice = [&](int expert, int index) {
+        return Slice(down, expert, blockIdx.x, blockIdx.y * slices + index, gridDim.y * slices);
+    };
+    if (lead && first < 0) prefetch_slice<SHARED_FORM>(shared, shared_slice(-1 - first), lead, lane_id(), 32);
+    wait_for_inputs();
+    // A lane looks ahead at each of the warp's next items, so that their trips to memory overlap.
+    const int ahead = first + lane_id() * warps;
+    if (lead && lane_id() < LOOK_AHEAD && 0 <= ahead && ahead < items) {
+        const Group<TOKENS> group(groups, ahead >> log2_of(slices), tokens);
+        const Slice slice = routed_slice(group.expert, ahead & (slices - 1));
+        if (group.count) prefetch_slice<FORM>(down, slice, lead, 0, 1);
     }
+
     const int count = top_k * slices + shared_slices;
     const Sums sums{terms, ceil_div(count, 2) * 2 * TILE, count, TILE};
-    // The last warps start with a slice of the shared expert, which is a negative item.
-    const int warps = blockDim.x / 32;
-    const int first = warp_id() < warps - shared_slices ? warp_id() : warp_id() - warps;
-    ROLLED for (int item = first; item < tokens * top_k * slices; item += warps) {
+    ROLLED for (int item = first; item < items; item += warps) {
         const bool is_shared = item < 0;
         const Group<TOKENS> group(is_shared ? nullptr : groups, max(item, 0) >> log2_of(slices), tokens);
         if (!group.count) continue;
@@ -54,11 +64,11 @@ decode_down(Output out, AddNorm norm, int tokens, int top_k, const int* groups, 
         const u32 row = group.row(min(lane_id(), group.count - 1));
         const int token = is_shared ? row : row / top_k, choice = is_shared ? top_k : row - token * top_k;
         const Term term{token, choice * slices + slice, weights[token * (top_k + 1) + choice]};
-        const Matrix matrix = is_shared ? Matrix(shared) : Matrix(down);
         float c[OCTETS][4] = {};
-        const int own = is_shared ? shared_slices : slices;
-        multiply_slice<REGISTERS>(AnyForm{}, c, matrix, blockIdx.x, blockIdx.y * own + slice, gridDim.y * own,
-                                  {is_shared ? shared_hidden : hidden}, group);
+        if (is_shared)
+            multiply_slice<REGISTERS, SHARED_FORM>(c, shared, shared_slice(slice), {shared_hidden}, group);
+        else
+            multiply_slice<REGISTERS, FORM>(c, down, routed_slice(group.expert, slice), {hidden}, group);
         term.keep(sums, c, group.count);
     }
     const Group<TOKENS> all(nullptr, 0, tokens);

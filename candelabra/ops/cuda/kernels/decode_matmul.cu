@@ -1,15 +1,36 @@
-// Defines: FORM, TOKENS. The grid is (strips, splits of K, groups).
-#include "decode_matmul.cuh"
+// Defines: FORM, TOKENS, HAS_RIDER. The grid is (strips, splits of K, groups).
+//
+// A rider is a small plain matrix with the same inputs, such as DeltaNet's gates beside quantized queries. It
+// gets the first strips, and so needs no launch of its own.
+#include "folded_norm.cuh"
 
 // With three blocks on each multiprocessor, a matrix of 5,120 rows is one wave and has no slow tail.
 constexpr bool IS_LEAN = TOKENS == 8 && FORM::IS_SCALED * FORM::SPANS < 4 && __CUDA_ARCH__ >= 800;
 constexpr int REGISTERS = IS_LEAN ? 80 : 128;
 
 KERNEL(DECODE_THREADS, IS_LEAN ? 3 : 2)
-decode_matmul(Output out, Matrix matrix, const act* x, int tokens, const int* groups, u32 share, int tiles) {
+decode_matmul(Output out, Matrix matrix, act* x, int tokens, const int* groups, u32 share, int tiles,
+              FoldedNorm norm, Output rider_out, Matrix rider, int rider_strips,
+              u32 lead, Upcoming upcoming) {  // the second is a stack, of which each group wants its expert
     __shared__ __align__(16) float sums[TOKENS * DECODE_WARPS * TILE];
+    const int width = matrix.chunks * CHUNK;
+    const bool rides = HAS_RIDER && blockIdx.x < rider_strips;
+    Place place = place_in_grid();
+    if (HAS_RIDER && !rides) place.strip -= rider_strips;
+    const Strip<FORM> strip{out, matrix, tiles, place};
+    if (!groups && !rides) strip.prefetch(lead);
+    norm.prefetch_weight(width);
+    wait_for_inputs();
+
     const Group<TOKENS> group(groups, blockIdx.z, tokens);
     if (!group.count) return;
-    const Place place = place_in_grid();
-    multiply_strip<REGISTERS, OneOf<FORM>>(sums, out, matrix, tiles, {x, share}, group, place);
+    if (groups) {
+        strip.prefetch(lead, group.expert);
+        upcoming.prefetch_share(blockIdx.y * gridDim.x + blockIdx.x, gridDim.y * gridDim.x, group.expert);
+    }
+    const Inputs inputs = norm.inputs(x, share, tokens, width, blockIdx.x + blockIdx.y == 0);
+#if HAS_RIDER
+    if (rides) return Strip<Plain>{rider_out, rider, tiles, place}.multiply<REGISTERS>(sums, inputs, group);
+#endif
+    strip.multiply<REGISTERS>(sums, inputs, group);
 }

@@ -57,7 +57,7 @@ template <class Form> struct Cursor {
         UNROLL for (int span = 0; span < Form::IS_SCALED * Form::SPANS; span++)
             to.weights.scales[span] = __ldg(matrix.scales + place(span));
         UNROLL for (int h = 0; h < Form::HAS_BYTES * BYTES<Form>; h++)
-            to.weights.bytes[h] = __ldg(matrix.bytes_at(place(own_span<Form>(h))));
+            to.weights.bytes[h] = __ldg(matrix.bytes + place(own_span<Form>(h)));
         UNROLL for (int i = 0; i < 2 * OCTETS; i++) to.x[i / 2][i % 2] = x[i / 2][8 * ahead + i % 2 * 4];
     }
 
@@ -95,34 +95,67 @@ DEVICE void multiply_chunks(float (&c)[OCTETS][4], Cursor<Form> cursor, int end)
     }
 }
 
-// One warp: c [octet][16 rows, 8 tokens], which starts as zeros, becomes part `slice` of a tile's columns,
-// times x. `slices` is a power of two.
-template <int REGISTERS, int INDEX = 0, class Form, class... Others>
-DEVICE void multiply_slice(OneOf<Form, Others...>, float (&c)[OCTETS][4], const Matrix& matrix, int tile,
-                           int slice, int slices, Inputs x, const Group<TOKENS>& group) {
-    if constexpr (sizeof...(Others) > 0) {
-        if (matrix.form != INDEX)
-            return multiply_slice<REGISTERS, INDEX + 1>(OneOf<Others...>{}, c, matrix, tile, slice, slices, x,
-                                                        group);
+// The columns of one tile that a warp multiplies.
+struct Slice {
+    int tile, first, end;  // the last two count chunks
+
+    // Part `index` of `count`, which is a power of two.
+    DEVICE Slice(const Matrix& matrix, int expert, int own_tile, int index, int count)
+        : tile(expert * matrix.tiles + own_tile), first(matrix.chunks * index >> log2_of(count)),
+          end(matrix.chunks * (index + 1) >> log2_of(count)) {}
+};
+
+// Ask for the first `lead` bytes of a slice, and for its tile's scales. 1 or 32 `lanes` call this together.
+template <class Form>
+DEVICE void prefetch_slice(const Matrix& matrix, Slice slice, u32 lead, int lane, int lanes) {
+    const uint4* codes = matrix.codes_of<Form>(slice.tile) + slice.first * Cursor<Form>::STEP;
+    const u32 bytes = min((slice.end - slice.first) * 128 * Form::BITS, lead);
+    if constexpr (Form::SPANS == 0) {  // the rows lie apart
+        ROLLED for (int row = lane; row < TILE; row += lanes)
+            prefetch(codes + row * matrix.chunks * 8, bytes / TILE);
+    } else {
+        prefetch(codes, bytes, lane, lanes);
+        if (slice.first) return;
+        const u32 at = 8 * slice.tile * matrix.groups;
+        if (Form::IS_SCALED) prefetch(matrix.scales + at, 32 * matrix.groups, lane, lanes);
+        if (Form::HAS_BYTES) prefetch(matrix.bytes + at, 16 * matrix.groups, lane, lanes);
     }
-    const int first = matrix.chunks * slice >> log2_of(slices);
-    const int end = matrix.chunks * (slice + 1) >> log2_of(slices);
-    tile += group.expert * matrix.tiles;
-    const Gain gain = matrix.gain_of(tile);  // asked early, so that nothing waits for it
-    multiply_chunks<ring_depth<Form>(REGISTERS)>(c, Cursor<Form>(matrix, tile, first, x, group), end);
+}
+
+// One warp: c [octet][16 rows, 8 tokens], which starts as zeros, becomes the slice times x.
+template <int REGISTERS, class Form>
+DEVICE void multiply_slice(float (&c)[OCTETS][4], const Matrix& matrix, Slice slice, Inputs x,
+                           const Group<TOKENS>& group) {
+    const Gain gain = matrix.gain_of(slice.tile);  // asked early, so that nothing waits for it
+    const Cursor<Form> cursor(matrix, slice.tile, slice.first, x, group);
+    multiply_chunks<ring_depth<Form>(REGISTERS)>(c, cursor, slice.end);
     UNROLL for (int o = 0; o < OCTETS; o++) gain.apply<Form>(c[o]);
 }
 
-// One block: a strip of 1, 2, 4 or 8 `tiles`. The warps that share a tile split its columns.
-template <int REGISTERS, class Forms>
-DEVICE void multiply_strip(float* shared, const Output& out, const Matrix& matrix, int tiles, Inputs x,
-                           const Group<TOKENS>& group, Place place) {
-    const int shift = log2_of(tiles), slices = DECODE_WARPS >> shift;
-    const int tile = out.tile(place.strip, tiles, warp_id() & (tiles - 1));
-    const int slice = place.split * slices + (warp_id() >> shift);
-    float c[OCTETS][4] = {};
-    multiply_slice<REGISTERS>(Forms{}, c, matrix, tile, slice, place.splits * slices, x, group);
-    const Sums sums{shared, DECODE_WARPS * TILE, slices, tiles * TILE};
-    UNROLL for (int o = 0; o < OCTETS; o++) sums.put(8 * o, warp_id() * TILE, c[o]);
-    out.write<DECODE_THREADS>(sums, group, place);
-}
+// One block's work: a strip of 1, 2, 4 or 8 `tiles`. The warps that share a tile split its columns.
+template <class Form> struct Strip {
+    const Output& out;
+    const Matrix& matrix;
+    int tiles;
+    Place place;
+
+    DEVICE int slices() const { return DECODE_WARPS >> log2_of(tiles); }
+
+    DEVICE Slice own_slice(int expert) const {
+        const int tile = out.tile(place.strip, tiles, warp_id() & (tiles - 1));
+        const int index = place.split * slices() + (warp_id() >> log2_of(tiles));
+        return {matrix, expert, tile, index, place.splits * slices()};
+    }
+
+    DEVICE void prefetch(u32 lead, int expert = 0) const {
+        if (lead) prefetch_slice<Form>(matrix, own_slice(expert), lead, lane_id(), 32);
+    }
+
+    template <int REGISTERS> DEVICE void multiply(float* shared, Inputs x, const Group<TOKENS>& group) const {
+        float c[OCTETS][4] = {};
+        multiply_slice<REGISTERS, Form>(c, matrix, own_slice(group.expert), x, group);
+        const Sums sums{shared, DECODE_WARPS * TILE, slices(), tiles * TILE};
+        UNROLL for (int o = 0; o < OCTETS; o++) sums.put(8 * o, warp_id() * TILE, c[o]);
+        out.write<DECODE_THREADS>(sums, group, place);
+    }
+};

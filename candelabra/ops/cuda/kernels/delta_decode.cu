@@ -67,8 +67,9 @@ KERNEL(THREADS, 4) delta_decode(
     act* pending,  // [slots, most_drafts, channels + 2 * value_heads]
     int most_drafts,
     float* unnormed,  // [sequences, value_heads, DIM]
-    u32* counters) {
+    u32* counters, Upcoming upcoming) {
     extern __shared__ __align__(16) float mixed[];
+    wait_for_inputs();
     const int key_heads = layer.key_heads, value_heads = layer.value_heads;
     const int* depths = batch.depths;
     const Layout layout{key_heads, value_heads};
@@ -87,10 +88,10 @@ KERNEL(THREADS, 4) delta_decode(
     const Inputs inputs{x, stride, window, channels, batch.positions[token] == 0, pending, waiting, folds};
 
     Share next = {};
-    const auto prefetch = [&](int row) {
+    const auto load_row = [&](int row) {
         if (row < slice && !inputs.is_new) next.load(state + row * DIM);
     };
-    prefetch(threadIdx.x / LANES);
+    load_row(threadIdx.x / LANES);
 
     // Lane i keeps the gates of the i-th token.
     const int own = min(lane_id() - folds, drafts);
@@ -105,12 +106,13 @@ KERNEL(THREADS, 4) delta_decode(
     }
     const float alphas = __expf(log_alpha(a, head_decay, head_bias)), betas = sigmoid(to_float(b));
     __syncthreads();
+    if (token == 0) upcoming.prefetch_share(head * gridDim.x + blockIdx.x, value_heads * gridDim.x);
 
     Share q = {}, k = {};
     float q_scale = 0, k_scale = 0, overlap = 0, alpha = 0, beta = 0;
     ROLLED for (int row = threadIdx.x / LANES; row < slice; row += ROWS_AT_ONCE) {
         Share memory = next;
-        prefetch(row + ROWS_AT_ONCE);
+        load_row(row + ROWS_AT_ONCE);
         ROLLED for (int t = -folds; t <= drafts; t++) {
             const float* current = mixed + (folds + t) * pitch;
             if (folds || drafts || row < ROWS_AT_ONCE) {  // else they are still in the registers

@@ -67,6 +67,7 @@ KERNEL(THREADS, 3) delta_prepare(
     const act* x, int stride, DeltaNet layer, act* window, Batch batch) {
     __shared__ __align__(16) act qk[2][CHUNK][PITCH];
     __shared__ __align__(16) Dots dots;
+    wait_for_inputs();
     const int value_heads = layer.value_heads;
     const int* starts = batch.starts + batch.singles;
     const Layout layout{layer.key_heads, value_heads};
@@ -169,6 +170,7 @@ KERNEL(THREADS, 2) delta_scan(
     act* out, const act* mixed, const Recipe* recipes, const act* x, int stride, DeltaNet layer, act* window,
     float* state, Batch batch) {
     __shared__ Stage stages[STAGES];
+    wait_for_inputs();
     const int value_heads = layer.value_heads;
     const int* starts = batch.starts + batch.singles;
     const Layout layout{layer.key_heads, value_heads};
@@ -226,6 +228,7 @@ KERNEL(THREADS, 2) delta_scan(
 
 // The grid is (tokens, value heads / WARPS).
 KERNEL(THREADS) delta_finish(act* out, int first_token, const act* x, int stride, DeltaNet layer) {
+    wait_for_inputs();
     const i64 token = first_token + blockIdx.x;
     const int head = blockIdx.y * WARPS + warp_id();
     if (head >= layer.value_heads) return;

@@ -12,21 +12,31 @@
 //   prepare    turns the byte at the bottom of each half of a word into an activation
 //   values     the fields at `bit` of each half of a word, given their row's prepared byte in both halves
 #pragma once
+#include "overlap.cuh"
 #include "small_floats.cuh"
 
 constexpr int TILE = 16, CHUNK = 64;
 
 struct Plain {
-    static constexpr int BITS = 16, SPANS = 0;
+    static constexpr int BITS = 16, SPANS = 0, UNIT = 1;
     static constexpr bool IS_SCALED = false, HAS_BYTES = false;
 };
 
-// SPAN divides the group size.
-template <int FIELD_BITS, int SPAN> struct Integer {
+// SPAN divides the group size. Without zero points, the middle code stands for 0.
+template <int FIELD_BITS, int SPAN, bool HAS_ZEROS> struct Integer {
     static constexpr int BITS = FIELD_BITS, SPANS = CHUNK / SPAN, UNIT = 1;
-    static constexpr bool IS_SCALED = true, HAS_BYTES = true;
+    static constexpr bool IS_SCALED = true, HAS_BYTES = HAS_ZEROS;
 
-    static DEVICE u32 values(u32 fields, int bit, u32 zero) { return subtract(prepare(fields >> bit), zero); }
+    static DEVICE u32 values(u32 fields, int bit, u32 zero) {
+        if constexpr (HAS_ZEROS) return subtract(prepare(fields >> bit), zero);
+        if constexpr (BITS > ACT_MANTISSA) return prepare(fields >> bit);
+        // fp16 has room for a second field above the first. That saves its shift, and 1 / 16 undoes its place.
+        if (BITS == 4 && !BF16 && bit % 8) {
+            const u32 raised = mask_xor(fields >> bit - 4, 0x00f000f0, BASE);  // 1024 + 16 * field
+            return multiply_add2(raised, powers_of_2(-4), 0xd480d480);  // the last is -(64 + 8), twice
+        }
+        return subtract(prepare(fields >> bit), BASE | 0x10001 << BITS - 1);
+    }
 
     // The field plus a constant, with no conversion: put into the mantissa of BASE, it adds to BASE.
     static DEVICE u32 prepare(u32 fields) {
@@ -45,26 +55,31 @@ template <int FIELD_BITS, int SPAN> struct Integer {
         return a;
     }
 
-    static DEVICE u32 subtract(u32 a, u32 b) {
-#if BF16
-        asm("fma.rn.bf16x2 %0, %1, %2, %0;" : "+r"(a) : "r"(b), "r"(0xbf80bf80));  // sm_80 has no bf16 sub
-#else
-        asm("sub.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
-#endif
-        return a;
-    }
+    static DEVICE u32 subtract(u32 a, u32 b) { return multiply_add2(b, SIGNS | powers_of_2(0), a); }
 };
 
 // Names without commas, which a define cannot hold.
-template <int SPAN> using Int4 = Integer<4, SPAN>;
-template <int SPAN> using Int8 = Integer<8, SPAN>;
+template <int SPAN> using Int4 = Integer<4, SPAN, false>;
+template <int SPAN> using Int8 = Integer<8, SPAN, false>;
+template <int SPAN> using AsymmetricInt4 = Integer<4, SPAN, true>;
+template <int SPAN> using AsymmetricInt8 = Integer<8, SPAN, true>;
 
 template <int SPAN> struct Fp8 {
     static constexpr int BITS = 8, SPANS = CHUNK / SPAN, UNIT = 1;
     static constexpr bool IS_SCALED = true, HAS_BYTES = false;
 
     static DEVICE u32 prepare(u32) { return 0; }
-    static DEVICE u32 values(u32 fields, int bit, u32) { return from_fp8(fields, bit); }
+
+    static DEVICE u32 values(u32 fields, int bit, u32) {
+#if __CUDA_ARCH__ >= 890 && !BF16  // one instruction widens two neighbouring bytes, but only to fp16
+        const unsigned short both = __byte_perm(fields, 0, 0x3120) >> 2 * bit;
+        u32 pair;
+        asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(both));
+        return pair;
+#else
+        return from_fp8(fields, bit);
+#endif
+    }
 };
 
 // One multiplication both applies the scale and makes up the difference of the biases, but for UNIT: with all
@@ -77,13 +92,11 @@ struct Fp4 {
         return multiply2(from_fp8(scales, 0), powers_of_2(ACT_BIAS - FP4_BIAS - 7));
     }
     static DEVICE u32 values(u32 fields, int bit, u32 scales) {
-        return multiply2(widen<4>(fields, bit), scales);
+        // One multiplication of integers makes both copies that `widen` would shift for.
+        constexpr int SIZE = ACT_MANTISSA - 1;  // where the three low bits belong
+        const int low = bit % 8;
+        const u32 alone = fields >> bit - low & 0x000f000f << low;
+        const u32 spread = alone * ((1 << 12 | 1 << SIZE) >> low) & (SIGNS | 0x00070007 << SIZE);
+        return multiply2(BF16 ? spread : widen<4>(fields, bit), scales);  // in fp16 the copies would overlap
     }
 };
-
-// The forms that a kernel is compiled for. One that takes two matrices picks their forms as it runs, or there
-// would be a variant of it for every pair.
-template <class... Forms> struct OneOf {};
-
-// In the order of `packing.FORMS`.
-using AnyForm = OneOf<Plain, Int4<16>, Int4<32>, Int4<64>, Int8<16>, Int8<64>, Fp8<16>, Fp8<64>, Fp4>;

@@ -5,6 +5,7 @@
 // `perm` and `chosen` may be null.
 KERNEL(128) arrange_columns(act* out, int width, const act* x, int columns, u32 share, const int* perm,
                             const int* chosen) {
+    wait_for_inputs();
     const int first = 8 * (blockIdx.y * blockDim.x + threadIdx.x);
     if (first >= width) return;
     const i64 order = chosen ? (i64)chosen[blockIdx.x] * width : 0;
@@ -19,6 +20,7 @@ KERNEL(128) arrange_columns(act* out, int width, const act* x, int columns, u32 
 
 // out [row][width] = activation(gate) * up, where gate_up [row] holds the two side by side.
 KERNEL(128) gate_times_up(act* out, const act* gate_up, int width, int activation) {
+    wait_for_inputs();
     const int first = 8 * (blockIdx.y * blockDim.x + threadIdx.x);
     if (first >= width) return;
     const act* from = gate_up + 2 * (i64)blockIdx.x * width + first;

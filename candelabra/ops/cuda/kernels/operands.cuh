@@ -3,7 +3,7 @@
 // Kernels take these and other structs by value. Python reads their declarations and fills them by name
 // (ops/structs.py), so a struct's fields come before its methods, and have no default values.
 #pragma once
-#include "common.cuh"
+#include "overlap.cuh"
 
 struct Batch {
     const int *tokens, *positions, *rows, *starts;

@@ -1,8 +1,8 @@
-// The choice of a token's experts.
+// The choice of a token's experts. Define: EXPERTS_PER_LANE.
 #pragma once
 #include "operands.cuh"
 
-constexpr int MAX_EXPERTS = 512;
+constexpr int MAX_EXPERTS = 32 * EXPERTS_PER_LANE;
 
 // How logits become a `Routing`: `experts.RouterStruct`.
 struct Router {
@@ -12,13 +12,11 @@ struct Router {
     Routing routing;
 
     // One warp. Lane k < top_k returns the k-th expert.
-    DEVICE int choose(int token) const {
-        return experts <= 256 ? choose_among<256 / 32>(token) : choose_among<MAX_EXPERTS / 32>(token);
-    }
-
+    //
     // Lanes hold runs of logits as integers that sort alike, so even NaNs give distinct, valid experts.
     // The lowest lane with the largest key has the lowest such expert: a round needs one reduction, not two.
-    template <int PER_LANE> DEVICE int choose_among(int token) const {
+    DEVICE int choose(int token) const {
+        constexpr int PER_LANE = EXPERTS_PER_LANE;
         const int lane = lane_id();
         const float* row = logits + token * stride;
         const float gate = shared_gated ? __ldcg(row + experts) : INFINITY;

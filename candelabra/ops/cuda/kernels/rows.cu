@@ -5,6 +5,11 @@
 
 constexpr int THREADS = ROW_THREADS;
 
+// A block goes round a row up to ROUNDS times. That bound has no effect on results.
+#define FOR_PIECES(round, i, width) \
+    UNROLL for (int round = 0; round < ROUNDS; round++) \
+        if (const int i = round * THREADS + threadIdx.x; i < width / 4)
+
 DEVICE float4 scaled(Four x, float scale) {
     const float2 a = unpack2(x.x), b = unpack2(x.y);
     return {scale * a.x, scale * a.y, scale * b.x, scale * b.y};
@@ -12,25 +17,41 @@ DEVICE float4 scaled(Four x, float scale) {
 
 KERNEL(THREADS)
 embed(float4* out, int width, const Four* table, int stride, int first, int count, float scale, Batch batch) {
+    wait_for_inputs();
     const int given = batch.tokens[blockIdx.x], row = batch.rows[blockIdx.x];
     const i64 index = known_token(given, batch.last_tokens, batch.row_count, row) - first;
     const bool is_held = 0 <= index && index < count;
     out += (i64)blockIdx.x * width / 4, table += index * stride / 4;
-    FOR_PIECES(round, ROUNDS, i, width) out[i] = is_held ? scaled(table[i], scale) : float4{};
+    FOR_PIECES(round, i, width) out[i] = is_held ? scaled(table[i], scale) : float4{};
 }
 
+// In decode this is all latency, so all loads are issued before any is awaited, and made only once.
 KERNEL(THREADS) add_norm(Four* out, int width, AddNorm norm) {
+    wait_for_inputs();
     const i64 row = (i64)blockIdx.x * width / 4;
-    norm.each_piece<ROUNDS>(blockIdx.x, width, [&](int i, float4 sum, Four normed) {
-        if (norm.update) norm.residual[row + i] = sum;
-        out[row + i] = normed;
-    });
+    float4 sum[ROUNDS] = {}, gain[ROUNDS] = {};
+    Four added[ROUNDS] = {};
+    float squares = 0;
+    FOR_PIECES(round, i, width) {
+        sum[round] = norm.residual[row + i], gain[round] = norm.weight[i];
+        if (norm.update) added[round] = norm.update[row + i];
+    }
+    FOR_PIECES(round, i, width) {
+        sum[round] = norm.add(sum[round], added[round]);
+        squares = add_squares(sum[round], squares);
+    }
+    const float inverse = norm.inverse_rms(block_sum<THREADS>(squares), width);
+    FOR_PIECES(round, i, width) {
+        if (norm.update) norm.residual[row + i] = sum[round];
+        out[row + i] = normalised(sum[round], inverse, gain[round]);
+    }
 }
 
 KERNEL(THREADS) gather(void* out, int width, bool is_fp32, const Four* x, const int* index) {
+    wait_for_inputs();
     const i64 from = (i64)index[blockIdx.x] * width / 4, to = (i64)blockIdx.x * width / 4;
     if (from < 0) return;
-    FOR_PIECES(round, ROUNDS, i, width) {
+    FOR_PIECES(round, i, width) {
         const Four piece = x[from + i];
         if (is_fp32) static_cast<float4*>(out)[to + i] = scaled(piece, 1);
         else static_cast<Four*>(out)[to + i] = piece;
@@ -38,7 +59,8 @@ KERNEL(THREADS) gather(void* out, int width, bool is_fp32, const Four* x, const 
 }
 
 KERNEL(THREADS) scatter(Four* out, int width, const Four* x, const int* index) {
+    wait_for_inputs();
     const i64 from = (i64)blockIdx.x * width / 4, to = (i64)index[blockIdx.x] * width / 4;
     if (to < 0) return;
-    FOR_PIECES(round, ROUNDS, i, width) out[to + i] = x[from + i];
+    FOR_PIECES(round, i, width) out[to + i] = x[from + i];
 }

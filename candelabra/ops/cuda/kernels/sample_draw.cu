@@ -50,6 +50,7 @@ KERNEL(THREADS) sample_draw(
     Workspace work, SamplingTables tables, Picks picks,
     float* estimates,  // [picks, segments]
     u32* counters) {
+    wait_for_inputs();
     const int pick = blockIdx.y, vocab = tables.vocab, segments = ceil_div(vocab, SEGMENT);
     const int segment = blockIdx.x * WARPS + warp_id();
     const i64 row = picks.rows[pick];
@@ -108,6 +109,7 @@ KERNEL(THREADS) sample_draw(
 
 // The grid is the lines of values [lines, count].
 KERNEL(THREADS) add_accepted(int* values, int count, const int* rows, const int* accepted) {
+    wait_for_inputs();
     ROLLED for (int i = threadIdx.x; i < count; i += THREADS)
         values[blockIdx.x * count + i] += accepted[rows[i]];
 }

@@ -91,6 +91,7 @@ DEVICE float apply_filters(const AllTokens& all, float weight, int vocab, const 
 
 // One block a pick.
 KERNEL(FILTER_THREADS) sample_filter(Workspace work, SamplingTables tables, Picks picks) {
+    wait_for_inputs();
     const int pick = blockIdx.x, vocab = tables.vocab, segments = ceil_div(vocab, SEGMENT);
     const int segment = segment_of(lane_id());
     const bool has_segment = segment < segments;

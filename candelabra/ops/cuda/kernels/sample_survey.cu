@@ -10,6 +10,7 @@ DEVICE float penalise(float x, int seen, const Floats& settings) {
 // The grid is (segments / WARPS, picks).
 KERNEL(THREADS) sample_survey(Workspace work, SamplingTables tables, Picks picks) {
     __shared__ float bias[WARPS * SEGMENT];
+    wait_for_inputs();
     const int pick = blockIdx.y, vocab = tables.vocab, segments = ceil_div(vocab, SEGMENT);
     const int segment = blockIdx.x * WARPS + warp_id();
     float x[HELD];

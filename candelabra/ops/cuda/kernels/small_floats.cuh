@@ -13,14 +13,17 @@ constexpr u32 SIGNS = 0x80008000;
 // Two activations of 2 ** exponent.
 DEVICE constexpr u32 powers_of_2(int exponent) { return u32(exponent + ACT_BIAS << ACT_MANTISSA) * 0x10001; }
 
-DEVICE u32 multiply2(u32 a, u32 b) {
+// a * b + c for two pairs of activations. It is the only arithmetic that sm_80 has for bf16.
+DEVICE u32 multiply_add2(u32 a, u32 b, u32 c) {
 #if BF16
-    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(SIGNS));  // sm_80 has no bf16 mul
+    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
 #else
-    asm("mul.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
 #endif
     return a;
 }
+
+DEVICE u32 multiply2(u32 a, u32 b) { return multiply_add2(a, b, SIGNS); }  // adding -0 keeps a zero's sign
 
 // The fields that start at `bit` of each half of `fields`, times 2 ** (their bias - ACT_BIAS).
 template <int BITS> DEVICE u32 widen(u32 fields, int bit) {

@@ -5,6 +5,7 @@
 using Form = FORM;
 
 KERNEL(128) unpack_weights(act* out, Matrix matrix, int first_tile) {
+    wait_for_inputs();
     const int tile = first_tile + blockIdx.x, chunk = 4 * blockIdx.y + warp_id();
     const int g = lane_id() / 4, t = lane_id() % 4;
     if (chunk >= matrix.chunks) return;
@@ -15,7 +16,7 @@ KERNEL(128) unpack_weights(act* out, Matrix matrix, int first_tile) {
     const uint4* codes = matrix.codes_of<Form>(tile) + chunk * 8 * Form::BITS + lane_id();
     UNROLL for (int i = 0; i < Form::BITS / 4; i++) packed.codes[i] = load16_once(codes + 32 * i);
     UNROLL for (int h = 0; h < Form::HAS_BYTES * BYTES<Form>; h++)
-        packed.bytes[h] = *matrix.bytes_at(place(h));
+        packed.bytes[h] = matrix.bytes[place(h)];
     const Operands<Form> operands = unpack(packed);
     float gains[] = {1, 1, 1, 1};
     matrix.gain_of(tile).apply<Form>(gains);

@@ -44,10 +44,14 @@ template <class Form> struct Operands {
                 float part[4] = {};
                 multiply_half(part, h, own_span<Form>(h) == span ? x[h] : uint4{});
                 if (Form::SPANS == 1) multiply_half(part, 1, x[1]);
-                UNROLL for (int i = 0; i < 4; i++)
-                    sums[i] = fmaf(part[i], i < 2 ? scales[span].x : scales[span].y, sums[i]);
+                add_scaled(sums, part, span);
             }
         }
+    }
+
+    DEVICE void add_scaled(float (&sums)[4], const float (&part)[4], int span) const {
+        UNROLL for (int i = 0; i < 4; i++)
+            sums[i] = fmaf(part[i], i < 2 ? scales[span].x : scales[span].y, sums[i]);
     }
 
     DEVICE void multiply_half(float (&sums)[4], int h, uint4 x) const {
@@ -92,11 +96,9 @@ struct Gain {
 
 // A matrix, or a stack of them: `packing.MatrixStruct`. Tiles are counted through the whole stack.
 struct Matrix {
-    int form;
     const uint4* codes;
     const u32* scales;
     const unsigned short* bytes;
-    u32 bytes_mask;  // 0 where one group's bytes serve all: a branch would cost more registers
     const float* gain;  // may be null
     int tiles, chunks, groups;
     u32 reciprocal;  // 2 ** 32 / the group size, rounded up
@@ -108,8 +110,6 @@ struct Matrix {
     template <class Form> DEVICE u32 group_of(int chunk, int span) const {
         return __umulhi(chunk * CHUNK + span * CHUNK / max(Form::SPANS, 1), reciprocal);
     }
-
-    DEVICE const unsigned short* bytes_at(u32 index) const { return bytes + (index & bytes_mask); }
 
     DEVICE Gain gain_of(int tile) const {
         return {gain ? __ldg(gain + (tile * TILE + lane_id() % TILE)) : 1};

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from candelabra.errors import CandelabraError, summarize
 from candelabra.ops.cuda.backend import CudaOps
+from candelabra.ops.cuda.batch_matmul import SMALL_TILE_STEP
 from candelabra.ops.cuda.launcher import Kernel
-from candelabra.ops.cuda.matmul import CUBLAS_TOKENS, UNPACK_TOKENS
+from candelabra.ops.cuda.matmul import CUBLAS_TOKENS
 from candelabra.ops.cuda.paths import REPLACEMENTS, Path
 from candelabra.ops.cuda.self_check.case import DISTINCT_TOKENS, Case, repeat_rows
 from candelabra.ops.cuda.self_check.matrices import RepeatingReference
@@ -22,6 +23,7 @@ from candelabra.ops.cuda.self_check.rows import AddNormCase, EmbedCase, GatherCa
 from candelabra.ops.cuda.self_check.sampling import AddAcceptedCase, SampleCase
 from candelabra.ops.cuda.self_check.verdict import Verdict
 from candelabra.ops.cuda.trace import Call
+from candelabra.ops.cuda.tuning import Tuning
 from candelabra.ops.interface import Ops
 
 # Simple ops come first, so that a kernel which several ops launch is blamed where it runs alone.
@@ -32,14 +34,18 @@ CASES: dict[str, Callable[..., Case]] = {
     "scatter": ScatterCase.of,
     "linear": LinearCase.of,
     "mlp": MlpCase.of,
+    # Under the plain tuning, these two are `add_norm` and then their product.
+    "add_norm_linear": lambda out, x, norm, matrix: LinearCase.of(out, x, matrix),
+    "add_norm_mlp": lambda out, x, norm, mlp: MlpCase.of(out, x, mlp),
     "add_norm_moe": MoeCase.of,
     "attention": AttentionCase.of,
     "delta_net": DeltaNetCase.of,
     "sample": SampleCase.of,
     "add_accepted": AddAcceptedCase.of,
 }
-# Pairs of (most tokens, size to try): every step up to the first launches the same kernels as a step of the
-# second. The sizes to try are odd, so that the last tile is partly empty.
+UNPACK_TOKENS = Tuning().unpack_tokens
+# Pairs of (most tokens, size to try) for the steps that launch one set of kernels. The sizes are odd, so that
+# the last tile is partly empty.
 STEP_SIZES = (CUBLAS_TOKENS, 77), (UNPACK_TOKENS, CUBLAS_TOKENS + 3), (float("inf"), UNPACK_TOKENS + 3)
 DECODE_SIZES = 1, 3, 8, 11, 16  # the decode kernels hold 4, 8 or 16 tokens, and run both full and not
 REPORT = "Please report it, with the file that `candelabra check --run` writes"
@@ -92,7 +98,9 @@ def plan_trials(calls: Sequence[Call]) -> list[Trial]:
     def step_sizes(token_counts: Collection[list[int]]) -> list[int]:
         sizes = {size for size in DECODE_SIZES if size <= max(map(max, token_counts))}
         for counts in token_counts:
-            sizes.add(min(max(counts), next(size for most, size in STEP_SIZES if min(counts) <= most)))
+            size = next(size for most, size in STEP_SIZES if min(counts) <= most)
+            least = min(*counts, SMALL_TILE_STEP + 3)  # a smaller step might give experts other tiles
+            sizes.add(min(max(counts), max(least, size)))
         return sorted(sizes)
 
     trials = [Trial(op, case, step_sizes(each.values())) for (op, case), each in seen.items()]

@@ -50,7 +50,7 @@ def shape_of(matrix: list[Packed], columns: int) -> MatrixShape:
             columns=columns,
             padded=padded,
             group=min(part.group, padded or columns),
-            zeros=part.kind != "fp4" and part.bytes is not None and part.bytes.dim() > 1,
+            zeros=part.kind != "fp4" and part.bytes is not None,
             bias=part.bias is not None,
             gain=part.gain is not None,
         )

@@ -117,9 +117,9 @@ class MoeCase(Case):
                 activations(ops, repeat_rows(updates, size)),
             )
             norm = AddNorm(residual, y, UPDATE_SCALE, ops.upload(weight), EPS)
-            ops.add_norm_moe(y, poison(ops, size, width), norm, moe)
+            total = ops.add_norm_moe(y, poison(ops, size, width), norm, moe)
             yield y
-            yield residual
+            yield total
 
     def _clearly_routed(self, router: list[Repeated], weight: Tensor) -> tuple[Tensor, Tensor]:
         """Residuals and updates [DISTINCT_TOKENS, H] whose choice of experts no rounding can change."""

@@ -20,14 +20,19 @@ class Verdict(msgspec.Struct, frozen=True):
     seconds: float = 0
 
 
+def source_digest() -> str:
+    """Of the ops and their kernels."""
+    digest = hashlib.sha256()
+    for path in *sorted(Path(__file__).parents[2].rglob("*.py")), *sorted(compiler.KERNELS.iterdir()):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
 class VerdictFile:
     def __init__(self, gpu: Device, conditions: str) -> None:
         """A verdict holds for this very card, this source of the kernels, and whatever `conditions` says."""
-        key = hashlib.sha256(
-            repr((gpu.name, gpu.identity, gpu.arch, gpu.multiprocessors, conditions)).encode()
-        )
-        for path in *sorted(Path(__file__).parents[2].rglob("*.py")), *sorted(compiler.KERNELS.iterdir()):
-            key.update(path.read_bytes())
+        subject = gpu.name, gpu.identity, gpu.arch, gpu.multiprocessors, conditions, source_digest()
+        key = hashlib.sha256(repr(subject).encode())
         self._path = cache_folder() / "verdicts" / f"{key.hexdigest()[:32]}.json"
 
     def read(self) -> Verdict | None:

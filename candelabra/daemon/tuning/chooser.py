@@ -1,0 +1,78 @@
+"""Decide which optional paths a rank takes. All ranks run this together, and all take the same."""
+
+import time
+from collections.abc import Sequence
+from typing import Literal, Protocol
+
+from candelabra.daemon.tuning.findings import Finding, Findings
+from candelabra.daemon.tuning.options import Option
+from candelabra.ops.cuda.tuning import Tuning
+
+LEAST_GAIN = 0.03  # less may be noise
+SECONDS = 2  # for the trials of one start. What is left waits for the next
+
+Flaw = Literal["wrong", "unavailable"]
+
+
+class Trials(Protocol):
+    """Runs the model under `base` and under `base` with an option. All ranks get the same answers."""
+
+    def on_any_rank(self, condition: bool) -> bool: ...
+
+    def is_possible(self, option: Option, base: Tuning) -> bool:
+        """Whether this card, model and limits have any use for the option."""
+
+    def find_flaw(self, option: Option, base: Tuning) -> Flaw | None: ...
+
+    def gain(self, option: Option, base: Tuning) -> float: ...
+
+
+class Chooser:
+    """Takes each option that is right and faster than the choices before it, and remembers what it found."""
+
+    def __init__(self, trials: Trials, findings: Findings, conditions: str, seconds: float = SECONDS) -> None:
+        self._trials, self._findings, self._conditions = trials, findings, conditions
+        self._seconds = seconds
+        self.tuning = Tuning()
+        self.found: dict[str, Finding] = {}  # by option, of those that have been tried
+
+    def choose(self, options: Sequence[Option]) -> None:
+        deadline = time.monotonic() + self._seconds
+        for option in options:
+            # One that changes bits never waits, or the next start would give other replies.
+            finding = self._decide(option, is_late=time.monotonic() > deadline and not option.changes_bits)
+            if finding:
+                self.found[option.name] = finding
+            if finding and finding.outcome == "taken":
+                self.tuning = option.applied_to(self.tuning)
+
+    def _decide(self, option: Option, is_late: bool) -> Finding | None:
+        on_any_rank, earlier = self._trials.on_any_rank, self._findings.by_name.get(option.name)
+        known = earlier if earlier and earlier.conditions == self._conditions else None
+        if on_any_rank(bool(known and known.is_barred)):
+            return known if known and known.is_barred else None
+        if not on_any_rank(known is None) and self._all_agree(known):
+            return known
+        if on_any_rank(is_late) or not self._trials.is_possible(option, self.tuning):
+            return None
+        # A fault ends the process, and then this is what the next one reads.
+        if on_any_rank(not self._findings.keep(option.name, Finding("faulted", self._conditions))):
+            self._findings.keep(option.name, earlier)  # another rank cannot keep its findings
+            return None
+        finding = self._try(option, earlier)
+        self._findings.keep(option.name, finding)
+        return finding
+
+    def _try(self, option: Option, earlier: Finding | None) -> Finding:
+        if flaw := self._trials.find_flaw(option, self.tuning):
+            return Finding(flaw, self._conditions)
+        # Under a new driver or torch, a choice that changes bits is checked again, but stays as it fell.
+        is_settled = option.changes_bits and earlier is not None and not earlier.is_barred
+        if not self._trials.on_any_rank(not is_settled) and earlier and self._all_agree(earlier):
+            return Finding(earlier.outcome, self._conditions, earlier.gain)
+        gain = self._trials.gain(option, self.tuning)
+        return Finding("taken" if gain > LEAST_GAIN else "no faster", self._conditions, gain)
+
+    def _all_agree(self, finding: Finding | None) -> bool:
+        is_taken = finding is not None and finding.outcome == "taken"
+        return self._trials.on_any_rank(is_taken) != self._trials.on_any_rank(not is_taken)
