@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from candelabra.ops.operands import (
+    CANDIDATE_WORDS,
     Attention,
     Batch,
     DeltaNet,
@@ -67,7 +68,7 @@ class Ops(ABC):
     device = torch.device("cpu")
     dtype = torch.float32  # of activations and of the convolution window
     kv_dtype = torch.float16  # every backend also takes a cache of float8_e4m3fn
-    logit_rows = 32  # the LM head and the sampler take this many rows at a time
+    logit_rows = 32  # the LM head and the sampler take at most this many rows at a time
     asynchronous = False  # whether ops are only queued when they return
     exact_tokens = 0  # if set, a token's bits can depend on the size of a step that has more than these
 
@@ -110,6 +111,9 @@ class Ops(ABC):
     def routing_buffers(self, tokens: int, top_k: int) -> Routing:
         chosen = self.buffer("moe.chosen", tokens, top_k, dtype=torch.int32)
         return Routing(chosen, self.buffer("moe.weights", tokens, top_k + 1, dtype=torch.float32))
+
+    def candidates_buffer(self, ranks: int, rows: int) -> Tensor:
+        return self.buffer("candidates", ranks, rows, CANDIDATE_WORDS, dtype=torch.float32)
 
     @abstractmethod
     def pack(self, parts: Sequence[Weight]) -> Matrix:
@@ -215,6 +219,29 @@ class Ops(ABC):
     def sample(self, logits: Tensor, tables: SamplingTables, picks: Picks) -> None:
         """Sample or score a token for each of R rows. A sampled one enters `seen` and `last_tokens`.
 
-        logits [ranks, R, shard] fp32 holds token t at [t // shard, :, t % shard], and may be overwritten.
-        Entries past the vocabulary hold anything.
+        logits [ranks, R, shard] fp32 holds token t at [t // shard, :, t % shard]. Entries past the
+        vocabulary hold anything.
         """
+
+    @abstractmethod
+    def find_candidates(
+        self, out: Tensor, logits: Tensor, tokens: range, tables: SamplingTables, picks: Picks
+    ) -> None:
+        """out [R, CANDIDATE_WORDS] fp32 = all that `draw_candidates` needs to know of one rank's `tokens`.
+
+        logits [R, >= len(tokens)] fp32 are theirs. The first token and the width are multiples of 16. The
+        order inside `out`'s last axis is the backend's own. No table changes.
+        """
+
+    @abstractmethod
+    def draw_candidates(self, candidates: Tensor, tables: SamplingTables, picks: Picks) -> None:
+        """As `sample`, from all ranks' candidates [ranks, R, CANDIDATE_WORDS].
+
+        A row that is not greedy, and whose top-k is off or above MAX_CANDIDATES, gets a top-k of that many.
+        """
+
+    def sample_top_k(self, logits: Tensor, tokens: range, tables: SamplingTables, picks: Picks) -> None:
+        """`find_candidates`, then `draw_candidates`, where there is one rank. A backend may fuse them."""
+        candidates = self.candidates_buffer(1, len(logits))
+        self.find_candidates(candidates[0], logits, tokens, tables, picks)
+        self.draw_candidates(candidates, tables, picks)

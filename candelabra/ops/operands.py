@@ -13,8 +13,13 @@ from typing import Any
 
 from torch import Tensor
 
+from candelabra.limits import MAX_CANDIDATES, MAX_LOGPROBS
+
 Matrix = Any  # what a backend's `pack` returned; only that backend looks inside
 REJECTED = -2  # in place of a token that would follow a wrong draft
+SKIPPED = -2  # in place of a target: the pick is neither sampled nor answered
+# The fp32 words that one rank's candidates take for one pick: a header, the alternatives and the candidates.
+CANDIDATE_WORDS = 4 + 2 * MAX_LOGPROBS + 4 * MAX_CANDIDATES
 
 
 @dataclass(frozen=True)
@@ -169,7 +174,7 @@ class Picks:
 
     rows: Tensor  # [R]
     positions: Tensor  # [R]: of the token to choose
-    targets: Tensor  # [R]: a token to score, or negative to sample one
+    targets: Tensor  # [R]: a token to score, -1 to sample one, or SKIPPED
 
     tokens: Tensor  # [R, 1 + MAX_LOGPROBS]: the token (-1 if a logit is not finite), then the likeliest
     logprobs: Tensor  # [R, 1 + MAX_LOGPROBS] fp32; in both, only the entries asked for are written

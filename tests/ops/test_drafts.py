@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from candelabra.limits import MAX_DRAFTS, MAX_LOGIT_BIAS, MAX_LOGPROBS, PAGE
+from candelabra.ops.cuda.self_check.sampling import sample_as_all_ranks
 from candelabra.ops.operands import REJECTED, Picks, SamplingTables
 from candelabra.ops.reference.random_inputs import activations, batch, ints, on, poison, randn, weight
 from tests.ops.cases import REFERENCE, assert_agrees
@@ -141,7 +142,10 @@ SETTINGS = {
     "greedy": ([0, 1, 0, 0, 0, 1], 0),
     "filtered": ([1.5, 0.8, 0.01, 0, 0, 1], 20),
     "penalised": ([0.7, 1, 0, 1.5, 2.5, 1.3], 0),
+    "penalised top-k": ([0.7, 1, 0, 1.5, 2.5, 1.3], 5),
 }
+WAYS = [(name, 0) for name in ("greedy", "filtered", "penalised")]
+WAYS += [(name, ranks) for name in ("greedy", "filtered", "penalised top-k") for ranks in (1, 3)]
 
 
 def make_tables(floats, top_k):
@@ -156,7 +160,8 @@ def make_tables(floats, top_k):
     )
 
 
-def sample(ops, tables, logits, rows, depths, drafts, masks=None, masked=None):
+def sample(ops, tables, logits, rows, depths, drafts, masks=None, masked=None, ranks=0):
+    """From the candidates of so many `ranks`, or without them from the whole logits."""
     count = len(rows)
     answers = torch.zeros(count, 1 + MAX_LOGPROBS, dtype=torch.int32), torch.zeros(count, 1 + MAX_LOGPROBS)
     columns = torch.tensor(
@@ -164,7 +169,11 @@ def sample(ops, tables, logits, rows, depths, drafts, masks=None, masked=None):
     )
     masks = torch.zeros(count, 32, dtype=torch.int32) if masks is None else masks
     tables, picks = on(ops, tables), on(ops, Picks(*columns[:3], *answers, *columns[3:], masks))
-    ops.sample(ops.upload(torch.nn.functional.pad(logits, (0, 5), value=torch.nan)[None]), tables, picks)
+    padded = torch.nn.functional.pad(logits, (0, 5), value=torch.nan)
+    if ranks:
+        sample_as_all_ranks(ops, ops.upload(padded.view(count, ranks, -1).transpose(0, 1)), tables, picks)
+    else:
+        ops.sample(ops.upload(padded[None]), tables, picks)
     tokens, logprobs = picks.tokens.cpu(), picks.logprobs.cpu()
     taken = tokens[:, 0] != REJECTED
     return (
@@ -177,8 +186,8 @@ def sample(ops, tables, logits, rows, depths, drafts, masks=None, masked=None):
     )
 
 
-@pytest.mark.parametrize("settings", SETTINGS)
-def test_sampling_goes_on_while_drafts_are_right(ops, settings):
+@pytest.mark.parametrize(("settings", "ranks"), WAYS)
+def test_sampling_goes_on_while_drafts_are_right(ops, settings, ranks):
     rows, depths = [1] * 5 + [2] * 4 + [3] * 2, [0, 1, 2, 3, 4, 0, 1, 2, 3, 0, 1]
     tables, drafts = make_tables(*SETTINGS[settings]), [0] * 11
     logits = (torch.randn(VOCAB) * 3).expand(11, -1)  # equal, so that the penalty for a draft shows at once
@@ -187,7 +196,7 @@ def test_sampling_goes_on_while_drafts_are_right(ops, settings):
     tables.last_tokens[1:5, 1] = torch.tensor(drafts[1:5])
     drafts[1:5], drafts[7], drafts[10] = [-2, -3, -4, -5], (drafts[7] + 1) % VOCAB, (drafts[10] + 1) % VOCAB
 
-    got = sample(ops, tables, logits, rows, depths, drafts)
+    got = sample(ops, tables, logits, rows, depths, drafts, ranks=ranks)
     torch.testing.assert_close(
         got, sample(REFERENCE, tables, logits, rows, depths, drafts), rtol=1e-5, atol=1e-5
     )
@@ -195,8 +204,8 @@ def test_sampling_goes_on_while_drafts_are_right(ops, settings):
     assert (got[0] == REJECTED).nonzero().flatten().tolist() == [7, 8, 10]
 
 
-@pytest.mark.parametrize("settings", SETTINGS)
-def test_a_mask_limits_the_token_and_not_the_logprobs(ops, settings):
+@pytest.mark.parametrize(("settings", "ranks"), WAYS)
+def test_a_mask_limits_the_token_and_not_the_logprobs(ops, settings, ranks):
     masks = torch.randint(-(2**31), 2**31, (3, 35), dtype=torch.int32)  # wider than the vocabulary needs
     masks[0] = 0
     masks[0, 1002 // 32] = 1 << 1002 % 32
@@ -209,7 +218,7 @@ def test_a_mask_limits_the_token_and_not_the_logprobs(ops, settings):
         masks,
         [1, 1, 0],
     )
-    got = sample(ops, *arguments)
+    got = sample(ops, *arguments, ranks=ranks)
     torch.testing.assert_close(got, sample(REFERENCE, *arguments), rtol=1e-5, atol=1e-5)
     assert got[0][0] == 1002
     assert got[1][:, 1].tolist() == arguments[1].argmax(1).tolist()

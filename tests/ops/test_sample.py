@@ -5,7 +5,7 @@ import torch
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from candelabra.limits import MAX_LOGIT_BIAS, MAX_LOGPROBS
-from candelabra.ops.operands import Picks, SamplingTables
+from candelabra.ops.operands import SKIPPED, Picks, SamplingTables
 from candelabra.ops.reference.random_inputs import on
 from candelabra.ops.reference.sampling import truncate
 from tests.ops.cases import REFERENCE
@@ -35,7 +35,13 @@ OPTIONS = {
 }
 
 
-def sample(ops, logits, ranks=1, targets=None, top_k=0, logprobs=-1, bias=None, **floats):
+def from_all_logits(ops, *operands):
+    ops.sample(*operands)
+
+
+def sample(
+    ops, logits, ranks=1, targets=None, top_k=0, logprobs=-1, bias=None, way=from_all_logits, **floats
+):
     """Row r + 1 samples logits[r], with a seed and a history of its own."""
     count, vocab = logits.shape
     rows, bias = count + 1, bias or {}
@@ -58,7 +64,7 @@ def sample(ops, logits, ranks=1, targets=None, top_k=0, logprobs=-1, bias=None, 
     shard = -(-vocab // (16 * ranks)) * 16
     padded = torch.nn.functional.pad(logits, (0, ranks * shard - vocab), value=torch.nan)
     tables, picks = on(ops, tables), on(ops, picks)
-    ops.sample(ops.upload(padded.view(count, ranks, shard).transpose(0, 1)), tables, picks)
+    way(ops, ops.upload(padded.view(count, ranks, shard).transpose(0, 1)), tables, picks)
     return picks.tokens.cpu(), picks.logprobs.cpu(), tables.seen.cpu(), tables.last_tokens.cpu()
 
 
@@ -89,6 +95,11 @@ def test_scoring_reports_the_target_and_changes_no_history(ops):
     assert tokens[:2, 0].tolist() == [499, 0]
     assert logprobs[0, 0] == pytest.approx(logits[0].log_softmax(0)[499].item(), abs=1e-5)
     assert last_tokens[1:3].tolist() == [5, 5]
+
+
+def test_a_skipped_pick_is_not_answered(ops):
+    tokens, logprobs, _, last_tokens = check(ops, torch.randn(2, 500), targets=[SKIPPED, -1], logprobs=2)
+    assert not tokens[0].any() and not logprobs[0].any() and last_tokens[1] == 5
 
 
 def test_a_greedy_token_has_exactly_the_top_logprob(ops):

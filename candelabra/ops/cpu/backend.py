@@ -137,13 +137,25 @@ class CpuOps(Ops):
 
     def sample(self, logits: Tensor, tables: SamplingTables, picks: Picks) -> None:
         _, count, shard = logits.shape
+        self.call("sample", logits=logits, count=count, shard=shard, tables=tables, picks=picks)
+
+    def find_candidates(
+        self, out: Tensor, logits: Tensor, tokens: range, tables: SamplingTables, picks: Picks
+    ) -> None:
         self.call(
-            "sample",
+            "find_candidates",
+            out=out,
             logits=logits,
-            count=count,
-            shard=shard,
+            count=len(logits),
+            width=logits.shape[1],
+            first_token=tokens.start,
+            token_count=len(tokens),
             tables=tables,
             picks=picks,
-            bias_width=tables.bias_tokens.shape[1],
-            answer_width=picks.tokens.shape[1],
+        )
+
+    def draw_candidates(self, candidates: Tensor, tables: SamplingTables, picks: Picks) -> None:
+        ranks, count, _ = candidates.shape
+        self.call(
+            "draw_candidates", candidates=candidates, ranks=ranks, count=count, tables=tables, picks=picks
         )

@@ -129,6 +129,17 @@ class CudaOps(CudaContext):
     def sample(self, logits: Tensor, tables: SamplingTables, picks: Picks) -> None:
         sampling.sample(self, logits, tables, picks)
 
+    def find_candidates(
+        self, out: Tensor, logits: Tensor, tokens: range, tables: SamplingTables, picks: Picks
+    ) -> None:
+        sampling.find_candidates(self, out, logits, tokens, tables, picks)
+
+    def draw_candidates(self, candidates: Tensor, tables: SamplingTables, picks: Picks) -> None:
+        sampling.draw_candidates(self, candidates, tables, picks)
+
+    def sample_top_k(self, logits: Tensor, tokens: range, tables: SamplingTables, picks: Picks) -> None:
+        sampling.find_candidates(self, None, logits, tokens, tables, picks)
+
 
 def _name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")

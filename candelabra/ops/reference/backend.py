@@ -22,6 +22,7 @@ from candelabra.ops.operands import (
     SamplingTables,
     Score,
 )
+from candelabra.ops.reference.candidates import draw_candidates, find_candidates
 from candelabra.ops.reference.sampling import sample
 from candelabra.ops.weight import Weight
 
@@ -141,6 +142,14 @@ class ReferenceOps(Ops):
 
     def sample(self, logits: Tensor, tables: SamplingTables, picks: Picks) -> None:
         sample(logits, tables, picks)
+
+    def find_candidates(
+        self, out: Tensor, logits: Tensor, tokens: range, tables: SamplingTables, picks: Picks
+    ) -> None:
+        find_candidates(out, logits, tokens, tables, picks)
+
+    def draw_candidates(self, candidates: Tensor, tables: SamplingTables, picks: Picks) -> None:
+        draw_candidates(candidates, tables, picks)
 
     def multiply(self, x: Tensor, matrix: Matrix, expert: int | None = None) -> Tensor:  # [T, K] -> [T, N]
         outputs = []

@@ -1,67 +1,107 @@
 """Gumbel-max sampling whose noise is a function of (seed, position, token) and of nothing else."""
 
 import math
+from collections.abc import Iterator
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from candelabra.ops.operands import REJECTED, Picks, SamplingTables
+from candelabra.arithmetic import span
+from candelabra.ops.operands import REJECTED, SKIPPED, Picks, SamplingTables
 
 GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 HUGE = 1e37  # an extreme repetition penalty must not overflow
 
 
 def sample(logits: Tensor, tables: SamplingTables, picks: Picks) -> None:
-    vocab = tables.seen.shape[1]
-    for r, raw in enumerate(logits.transpose(0, 1).flatten(1)[:, :vocab]):
-        row, token = int(picks.rows[r]), int(picks.targets[r])
-        depth = 0 if picks.depths is None else int(picks.depths[r])
-        if depth and picks.drafts is not None:
-            draft = int(picks.drafts[r])
-            if picks.tokens[r - 1, 0] != (draft if draft >= 0 else tables.last_tokens[-1 - draft, row]):
-                picks.tokens[r, 0] = REJECTED
-                continue
+    everything = range(tables.vocab)
+    rows_of_logits = logits.transpose(0, 1).flatten(1)[:, : tables.vocab]
+    for pick in picks_to_answer(tables, picks):
+        raw, row, token = rows_of_logits[pick], int(picks.rows[pick]), int(picks.targets[pick])
         if not raw.isfinite().all():
-            picks.tokens[r, 0] = -1
+            picks.tokens[pick, 0] = -1
             continue
         if token < 0:
-            token = choose(raw.clone(), allowed(picks, r, vocab), tables, row, int(picks.positions[r]))
-            if tables.accepted is not None:
-                tables.accepted[row] = depth
-        picks.tokens[r, 0] = token
+            x = adjust(raw, everything, tables.seen[row], tables, picks, pick)
+            top_k = int(tables.ints[row, 1])
+            token = choose(x, torch.arange(tables.vocab), top_k, tables, picks, pick)
+            remember(token, tables, picks, pick)
+        picks.tokens[pick, 0] = token
         alternatives = int(tables.ints[row, 2])
         if alternatives >= 0:
-            likeliest = raw.argsort(descending=True, stable=True)[:alternatives]
-            picks.tokens[r, 1 : 1 + alternatives] = likeliest
-            picks.logprobs[r, : 1 + alternatives] = raw.log_softmax(0)[picks.tokens[r, : 1 + alternatives]]
+            picks.tokens[pick, 1 : 1 + alternatives] = likeliest(raw, alternatives)
+            reported = picks.tokens[pick, : 1 + alternatives]
+            picks.logprobs[pick, : 1 + alternatives] = raw.log_softmax(0)[reported]
 
 
-def allowed(picks: Picks, r: int, vocab: int) -> Tensor:  # [vocab] bool
-    if picks.masks is None or picks.masked is None or not picks.masked[r]:
-        return torch.ones(vocab, dtype=torch.bool)
-    return (picks.masks[r, :, None] >> torch.arange(32) & 1).flatten()[:vocab].bool()
+def picks_to_answer(tables: SamplingTables, picks: Picks) -> Iterator[int]:
+    """Each must be answered before the next is taken. One that follows a wrong draft is rejected here."""
+    for pick, target in enumerate(picks.targets.tolist()):
+        if target == SKIPPED:
+            continue
+        drafts = drafts_before(tables, picks, pick)
+        if drafts and picks.tokens[pick - 1, 0] != drafts[-1]:
+            picks.tokens[pick, 0] = REJECTED
+        else:
+            yield pick
 
 
-def choose(x: Tensor, mask: Tensor, tables: SamplingTables, row: int, position: int) -> int:  # both [vocab]
-    temperature, top_p, min_p, presence, frequency, repetition = tables.floats[row].tolist()
-    seed, top_k, _, biases = tables.ints[row].tolist()
-    x[tables.bias_tokens[row, :biases]] += tables.bias_values[row, :biases]
-    penalised = presence or frequency or repetition != 1
-    if penalised:
-        seen = tables.seen[row]
+def drafts_before(tables: SamplingTables, picks: Picks, pick: int) -> list[int]:
+    """The drafts that must be right for this pick to count."""
+    if picks.depths is None or picks.drafts is None:
+        return []
+    drafts = picks.drafts[pick + 1 - int(picks.depths[pick]) : pick + 1].tolist()
+    return [
+        draft if draft >= 0 else int(tables.last_tokens[-1 - draft, picks.rows[pick]]) for draft in drafts
+    ]
+
+
+def likeliest(raw: Tensor, count: int) -> Tensor:  # [tokens] -> [count] indices; of equals, the first
+    return raw.argsort(descending=True, stable=True)[:count]
+
+
+def is_penalised(tables: SamplingTables, row: int) -> bool:
+    return tables.floats[row, 3:].tolist() != [0, 0, 1]
+
+
+def adjust(
+    raw: Tensor, tokens: range, seen: Tensor, tables: SamplingTables, picks: Picks, pick: int
+) -> Tensor:
+    """The logits raw [tokens] after biases, penalties and the mask. seen [vocab] is the row's history."""
+    row, own = int(picks.rows[pick]), span(tokens)
+    presence, frequency, repetition = tables.floats[row, 3:].tolist()
+    biases = int(tables.ints[row, 3])
+    bias = torch.zeros(tables.vocab)
+    bias[tables.bias_tokens[row, :biases]] = tables.bias_values[row, :biases]
+    x = raw + bias[own]
+    if is_penalised(tables, row):
+        seen = seen[own]
         x = torch.where(seen == 0, x, torch.where(x > 0, x / repetition, x * repetition)).clamp(-HUGE, HUGE)
         x -= frequency * (seen // 2) + presence * (seen >= 2)
-    x = x.masked_fill(~mask, -math.inf)
+    if picks.masks is not None and picks.masked is not None and picks.masked[pick]:
+        allowed = (picks.masks[pick, :, None] >> torch.arange(32) & 1).flatten().bool()
+        x = x.masked_fill(~allowed[own], -math.inf)
+    return x
+
+
+def choose(x: Tensor, tokens: Tensor, top_k: int, tables: SamplingTables, picks: Picks, pick: int) -> int:
+    """One of tokens [N], whose adjusted logits are x [N]."""
+    temperature, top_p, min_p = tables.floats[picks.rows[pick], :3].tolist()
     if temperature:
-        x = truncate((x - x.max()) / temperature, top_k, top_p, min_p)
-        x = x + torch.from_numpy(gumbel(seed, position, len(x)))
-    token = int(x.argmax())  # the first of equals
+        x = truncate((x - x.max()) / temperature, top_k, top_p, min_p) + noise(tokens, tables, picks, pick)
+    return int(tokens[x == x.max()].min())
+
+
+def remember(token: int, tables: SamplingTables, picks: Picks, pick: int) -> None:
+    """Enter a sampled token in its row's history."""
+    row = int(picks.rows[pick])
     tables.last_tokens.view(-1)[row] = token
-    if penalised:
+    if is_penalised(tables, row):
         tables.seen[row, token] += 2
-    return token
+    if tables.accepted is not None:
+        tables.accepted[row] = 0 if picks.depths is None else picks.depths[pick]
 
 
 def truncate(x: Tensor, top_k: int, top_p: float, min_p: float) -> Tensor:  # x [vocab], whose largest is 0
@@ -77,12 +117,16 @@ def truncate(x: Tensor, top_k: int, top_p: float, min_p: float) -> Tensor:  # x 
     return x
 
 
-def gumbel(seed: int, position: int, vocab: int) -> NDArray[np.float64]:
+def noise(tokens: Tensor, tables: SamplingTables, picks: Picks, pick: int) -> Tensor:  # [N] -> [N] fp64
+    return gumbel(int(tables.ints[picks.rows[pick], 0]), int(picks.positions[pick]), tokens)
+
+
+def gumbel(seed: int, position: int, tokens: Tensor) -> Tensor:
     start = mix(np.array([seed]).astype(np.uint64))
     key = mix(start + GOLDEN * np.array([position + 1], np.uint64))
-    bits = mix(key + GOLDEN * np.arange(1, vocab + 1, dtype=np.uint64))
+    bits = mix(key + GOLDEN * (tokens.numpy() + 1).astype(np.uint64))
     uniform = ((bits >> np.uint64(12)) + 0.5) * 2.0**-52  # never 0 or 1
-    return -np.log(-np.log(uniform))
+    return torch.from_numpy(-np.log(-np.log(uniform)))
 
 
 def mix(z: NDArray[np.uint64]) -> NDArray[np.uint64]:

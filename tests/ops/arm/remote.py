@@ -28,6 +28,8 @@ OPS = (
     "move_rows",
     "add_accepted",
     "sample",
+    "find_candidates",
+    "draw_candidates",
 )
 
 

@@ -4,7 +4,6 @@ the batch nor on the order of blocks, and memory traffic at the floor. Counts ar
 import dataclasses
 from math import prod
 
-import numpy as np
 import pytest
 import torch
 
@@ -216,8 +215,9 @@ def test_delta_prefill_with_nearly_equal_keys(ops, decay):
 
 def test_a_finish_too_close_for_fp32_is_judged_as_the_reference_does(ops):
     """Logits that cancel the noise leave scores that differ only by their rounding."""
-    noise = [gumbel((r - 2) * 2**50 + r + 1, r * 1001, 1003) for r in range(6)]  # as `sample` seeds its rows
-    check_sample(ops, -torch.from_numpy(np.stack(noise)).float())
+    seeds = [(r - 2) * 2**50 + r + 1 for r in range(6)]  # as `sample` gives them to its rows
+    noise = [gumbel(seed, r * 1001, torch.arange(1003)) for r, seed in enumerate(seeds)]
+    check_sample(ops, -torch.stack(noise).float())
 
 
 def decode_counts(ops, mixer):

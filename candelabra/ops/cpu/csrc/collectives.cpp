@@ -1,7 +1,7 @@
 // Collectives between the ranks of one machine, through memory that they all map.
 //
-// In each round a rank posts a piece in its mailbox, waits for the others, and reads all the mailboxes. Rounds use
-// two sets of mailboxes in turn: no rank can be two rounds ahead, so one barrier a round is enough.
+// In each round a rank posts a piece in its mailbox, waits for the others, and reads all the mailboxes.
+// Rounds use two sets of them in turn: no rank can be two rounds ahead, so one barrier a round is enough.
 #include "counter.h"
 #include "pool.h"
 #include "program.h"
@@ -60,7 +60,9 @@ void all_reduce(const AllReduce& a) {
 
 void all_gather(const AllGather& a) {
   a.group.exchange(a.x, a.count, [&](long offset, long length, const float* posted) {
-    for (long r = 0; r < a.group.size; r++) std::copy_n(posted + r * a.group.room, length, a.out + r * a.count + offset);
+    for (long r = 0; r < a.group.size; r++) {
+      std::copy_n(posted + r * a.group.room, length, a.out + r * a.count + offset);
+    }
   });
 }
 

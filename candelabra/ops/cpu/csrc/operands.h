@@ -3,7 +3,8 @@
 
 #include "program.h"
 
-constexpr long PAGE = 16, MAX_DRAFTS = 8;  // as in limits.py, which a test checks
+// As in limits.py, which a test checks.
+constexpr long PAGE = 16, MAX_DRAFTS = 8, MAX_LOGPROBS = 20, MAX_LOGIT_BIAS = 1024, MAX_CANDIDATES = 64;
 
 ARGUMENTS(Batch, {
   const int32_t *tokens, *positions, *rows, *starts;

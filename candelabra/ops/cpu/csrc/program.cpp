@@ -7,6 +7,9 @@
 
 VISIBLE const long page_tokens = PAGE;
 VISIBLE const long max_drafts = MAX_DRAFTS;
+VISIBLE const long max_logprobs = MAX_LOGPROBS;
+VISIBLE const long max_logit_bias = MAX_LOGIT_BIAS;
+VISIBLE const long max_candidates = MAX_CANDIDATES;
 
 VISIBLE void run_program(const int64_t* words, long count, long threads) {
   [[maybe_unused]] FlushSubnormals flush;

@@ -16,8 +16,11 @@ struct Gumbel {
         return z ^ z >> 31;
     }
 
+    // No two tokens have the same random bits. The larger they are, the larger is the noise.
+    DEVICE u64 bits(int token) const { return mix(key + GOLDEN * (token + 1)); }
+
     // A uniform number, in units of 2^-64: 52 random bits and a half, so never 0 or 1.
-    DEVICE u64 uniform(int token) const { return mix(key + GOLDEN * (token + 1)) & ~0xfffull | 0x800; }
+    DEVICE u64 uniform(int token) const { return bits(token) & ~0xfffull | 0x800; }
 
     DEVICE double exact(int token) const { return -log(-log(uniform(token) * 0x1p-64)); }
 

@@ -2,8 +2,6 @@
 #include "gumbel.cuh"
 #include "sample.cuh"
 
-constexpr int ANSWERS = 1 + MAX_LOGPROBS;  // of a pick
-
 // The race for the largest noise - depth. It is run in fp32, and only a close finish is judged in fp64.
 struct Race {
     Depths depths;
@@ -44,30 +42,26 @@ struct Race {
     }
 };
 
-// The grid is (segments / WARPS, picks). The last block of a pick to finish writes its answer, and the last
-// of a token and its drafts to get that far accepts or rejects them.
+// The grid is (segments / WARPS, picks). The last block of a pick to finish writes its answer.
 KERNEL(THREADS) sample_draw(
     Workspace work, SamplingTables tables, Picks picks,
-    float* estimates,  // [picks, segments]
-    u32* counters) {
-    const int pick = blockIdx.y, vocab = tables.vocab, segments = ceil_div(vocab, SEGMENT);
-    const int segment = blockIdx.x * WARPS + warp_id();
-    const i64 row = picks.rows[pick];
-    const Floats settings = tables.floats[row];
-    const Verdict verdict = work.verdicts[pick];
-    const int own_depth = picks.depths ? picks.depths[pick] : 0;
-    const bool samples = picks.targets[pick] < 0;
-    int token = isnan(verdict.log_total) ? -1 : picks.targets[pick];
+    const Verdict* verdicts,  // [picks]
+    float* estimates,         // [picks, segments]
+    u32* counters) {          // [2, picks]
+    const Pick pick(tables, picks, blockIdx.y);
+    if (pick.is_skipped()) return;
+    const int segments = work.segments(), segment = blockIdx.x * WARPS + warp_id();
+    const Verdict verdict = verdicts[pick.index];
+    int token = verdict.raw.is_finite() ? pick.target : -1;
 
-    if (samples && !isnan(verdict.log_total)) {
-        const bool is_noisy = settings.temperature != 0;
-        const float temperature = is_noisy ? settings.temperature : 1;
-        const Depths below{work.adjusted_of(pick, segments), verdict.peak, temperature};
-        const Race race{below, verdict.limit, is_noisy, Gumbel(tables.ints[row].seed, picks.positions[pick])};
-        estimates += pick * segments;
+    if (pick.samples() && verdict.raw.is_finite()) {
+        const bool is_noisy = !pick.settings.is_greedy();
+        const Depths below{work.adjusted_of(pick.index), verdict.peak, pick.settings.divisor()};
+        const Race race{below, verdict.limit, is_noisy, Gumbel(pick.options.seed, pick.position)};
+        estimates += pick.index * segments;
         if (segment < segments) {
             float best = -INFINITY;
-            if (below.of(work.summaries[pick][segment].peak) <= race.limit) {
+            if (below.of(work.summaries[pick.index][segment].peak) <= race.limit) {
                 float depth[HELD];
                 below.load(depth, segment);
                 UNROLL for (int i = 0; i < HELD; i++)
@@ -76,34 +70,18 @@ KERNEL(THREADS) sample_draw(
             }
             if (lane_id() == 0) estimates[segment] = best;
         }
-        if (!is_last_block(counters + pick, gridDim.x)) return;
+        if (!is_last_block(counters + pick.index, gridDim.x)) return;
         token = race.judge(estimates, segments);
     } else if (blockIdx.x) {
         return;
     }
     if (threadIdx.x == 0) {
-        picks.tokens[pick * ANSWERS] = token;
-        const RawLogits raw = work.raw(pick, gridDim.y, vocab);
-        if (token >= 0 && tables.ints[row].alternatives >= 0)
-            picks.logprobs[pick * ANSWERS] = verdict.logprob(*raw.at(token));
+        picks.tokens[pick.index * ANSWERS] = token;
+        const Logits raw = work.raw(pick.index, gridDim.y);
+        if (token >= 0 && pick.wants_logprobs())
+            picks.logprobs[pick.index * ANSWERS] = verdict.raw.logprob(*raw.at(token));
     }
-    if (!samples || row == NULL_ROW) return;  // padding would race for the null row
-    const int first = pick - own_depth, count = 1 + count_drafts(picks.depths, first, gridDim.y);
-    if (count > 1 && !is_last_block(counters + gridDim.y + first, count)) return;
-    if (warp_id()) return;
-
-    const int depth = lane_id(), at = first + depth;  // a lane for each pick
-    const bool exists = depth < count, is_draft = exists && depth;
-    if (exists && at != pick) token = __ldcg(picks.tokens + at * ANSWERS);
-    const int draft = is_draft ? tables.known(picks.drafts[at], row) : 0;
-    const int before = __shfl_up_sync(ALL_LANES, token, 1);
-    const int reached = __ffs(__ballot_sync(ALL_LANES, !exists || (is_draft && before != draft))) - 1;
-    const int kept = __popc(__ballot_sync(ALL_LANES, depth < reached && token >= 0));
-    if (exists && depth >= reached) picks.tokens[at * ANSWERS] = REJECTED;
-    if (depth < kept && settings.penalises()) atomicAdd(tables.seen + row * vocab + token, 2);
-    if (depth != kept - 1) return;
-    tables.last_tokens[row] = token;
-    if (tables.accepted) tables.accepted[row] = depth;
+    settle(tables, picks, gridDim.y, pick, token, counters + gridDim.y);
 }
 
 // The grid is the lines of values [lines, count].

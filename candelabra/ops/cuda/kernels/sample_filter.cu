@@ -1,9 +1,6 @@
 // Sampling, second launch: find how deep the filters let a token lie, and report the likeliest tokens.
 #include "sample.cuh"
 
-// The segment that a lane of the filter's warp looks after.
-DEVICE int segment_of(int lane) { return 32 * lane + warp_id(); }
-
 // The best token of this thread's segment: `top` is its depth, or NaN if there is no such segment.
 struct SegmentTop {
     float top;
@@ -68,7 +65,7 @@ DEVICE float find_depth(float limit, u32 target, const Tokens& tokens, Weigh wei
 
 // The limit that the filters leave. `weight` is that of this thread's segment, relative to its top.
 DEVICE float apply_filters(const AllTokens& all, float weight, int vocab, const Floats& settings, i64 top_k) {
-    float limit = settings.min_p ? (float)-log((double)settings.min_p) : INFINITY;
+    float limit = settings.min_p_depth();
     if (0 < top_k && top_k < vocab) {
         const auto one = [](float) { return 1u; };
         limit = find_depth(limit, top_k, SegmentTop{all.top}, one);  // a cheap bound: k segments reach it
@@ -90,41 +87,27 @@ DEVICE float apply_filters(const AllTokens& all, float weight, int vocab, const 
 }
 
 // One block a pick.
-KERNEL(FILTER_THREADS) sample_filter(Workspace work, SamplingTables tables, Picks picks) {
-    const int pick = blockIdx.x, vocab = tables.vocab, segments = ceil_div(vocab, SEGMENT);
-    const int segment = segment_of(lane_id());
-    const bool has_segment = segment < segments;
-    Summary own = has_segment ? work.summaries[pick][segment] : Summary{0, 0, -INFINITY, 0};
-    const Floats settings = tables.floats[picks.rows[pick]];
-    const Ints options = tables.ints[picks.rows[pick]];
+KERNEL(FILTER_THREADS) sample_filter(Workspace work, SamplingTables tables, Picks picks, Verdict* verdicts) {
+    const Pick pick(tables, picks, blockIdx.x);
+    if (pick.is_skipped()) return;
+    const int vocab = tables.vocab;
+    const Summary own = work.own_summary(pick.index);
 
-    Verdict verdict = {logit_of(block_max<FILTER_THREADS>(own.raw_best))};
-    const float share = has_segment ? own.raw_weight * __expf(logit_of(own.raw_best) - verdict.raw_peak) : 0;
-    verdict.log_total = logf(block_sum<FILTER_THREADS>(share));
-    const bool is_finite = !isnan(verdict.log_total);
-
-    if (is_finite && picks.targets[pick] < 0) {
+    Verdict verdict = {add_segments(own, pick.wants_logprobs())};
+    if (verdict.raw.is_finite() && pick.samples()) {
         verdict.peak = __fadd_rn(block_max<FILTER_THREADS>(own.peak), 0);  // so that no depth is -0
-        if (settings.temperature) {  // else the limit of 0 leaves the largest logits
-            const Depths below{work.adjusted_of(pick, segments), verdict.peak, settings.temperature};
-            const float top = has_segment ? below.of(own.peak) : __uint_as_float(~0u);
-            verdict.limit = apply_filters({below, top}, own.weight, vocab, settings, options.top_k);
+        if (!pick.settings.is_greedy()) {  // else the limit of 0 leaves the largest logits
+            const Depths below{work.adjusted_of(pick.index), verdict.peak, pick.settings.temperature};
+            const float top = segment_of(lane_id()) < work.segments() ? below.of(own.peak) : NOT_A_NUMBER;
+            verdict.limit = apply_filters({below, top}, own.weight, vocab, pick.settings, pick.options.top_k);
         }
     }
-    if (threadIdx.x == 0) work.verdicts[pick] = verdict;
+    if (threadIdx.x == 0) verdicts[pick.index] = verdict;
+    if (!verdict.raw.is_finite()) return;
 
-    // The segment that yields an alternative looks for its next best.
-    const RawLogits raw = work.raw(pick, gridDim.x, vocab);
-    ROLLED for (int place = 1; is_finite && place <= min(options.alternatives, (i64)vocab); place++) {
-        const u64 best = block_max<FILTER_THREADS>(own.raw_best);
-        const int home = token_of(best) / SEGMENT;
-        if (home % 32 != warp_id()) continue;
-        float x[HELD];
-        raw.load(x, home);
-        const u64 next = best_under(best, x, home);
-        if (home != segment) continue;
-        own.raw_best = next;
-        picks.tokens[pick * (1 + MAX_LOGPROBS) + place] = token_of(best);
-        picks.logprobs[pick * (1 + MAX_LOGPROBS) + place] = verdict.logprob(logit_of(best));
-    }
+    const int alternatives = min((int)pick.options.alternatives, vocab);
+    find_likeliest(work.raw(pick.index, gridDim.x), own.raw_best, alternatives, [&](int place, u64 rank) {
+        picks.tokens[pick.index * ANSWERS + 1 + place] = token_of(rank);
+        picks.logprobs[pick.index * ANSWERS + 1 + place] = verdict.raw.logprob(logit_of(rank));
+    });
 }

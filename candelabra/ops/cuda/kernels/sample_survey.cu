@@ -8,68 +8,75 @@ DEVICE float penalise(float x, int seen, const Floats& settings) {
 }
 
 // The grid is (segments / WARPS, picks).
-KERNEL(THREADS) sample_survey(Workspace work, SamplingTables tables, Picks picks) {
+KERNEL(THREADS) sample_survey(
+    Workspace work, SamplingTables tables, Picks picks,
+    bool for_candidates) {  // which need no weights, and no copy of logits that nothing adjusts
     __shared__ float bias[WARPS * SEGMENT];
-    const int pick = blockIdx.y, vocab = tables.vocab, segments = ceil_div(vocab, SEGMENT);
-    const int segment = blockIdx.x * WARPS + warp_id();
+    const int segment = blockIdx.x * WARPS + warp_id(), first = work.first_token, count = work.token_count;
+    const Pick pick(tables, picks, blockIdx.y);
+    if (pick.is_skipped()) return;
     float x[HELD];
-    work.raw(pick, gridDim.y, vocab).load(x, segment);
-    const i64 row = picks.rows[pick];
-    const Floats settings = tables.floats[row];
-    const bool samples = picks.targets[pick] < 0;
-    const bool is_masked = picks.masked && picks.masked[pick];
-    const int biases = samples ? tables.ints[row].biases : 0;
+    work.raw(pick.index, gridDim.y).load(x, segment);
+
+    const int biases = pick.samples() ? pick.options.biases : 0;
     if (biases) {
         UNROLL for (int i = 0; i < HELD; i++) bias[i * THREADS + threadIdx.x] = 0;
         __syncthreads();
         ROLLED for (int i = threadIdx.x; i < biases; i += THREADS) {
-            const u32 at = tables.bias_tokens[row * MAX_LOGIT_BIAS + i] - blockIdx.x * WARPS * SEGMENT;
-            if (at < WARPS * SEGMENT) bias[at] = tables.bias_values[row * MAX_LOGIT_BIAS + i];
+            const i64 entry = pick.row * MAX_LOGIT_BIAS + i;
+            const u32 at = tables.bias_tokens[entry] - first - blockIdx.x * WARPS * SEGMENT;
+            if (at < WARPS * SEGMENT) bias[at] = tables.bias_values[entry];
         }
         __syncthreads();
     }
-    if (segment >= segments) return;
+    if (segment >= work.segments()) return;
 
-    Summary summary = {best_under(~0ull, x, segment)};
-    UNROLL for (int i = 0; i < HELD; i++) {
-        summary.raw_weight += __expf(x[i] - logit_of(summary.raw_best));
-        if (held_token(segment, i) < vocab) summary.raw_weight += 0 * x[i];
+    Summary summary = {};
+    if (pick.wants_logprobs()) {
+        summary.raw_best = best_under(~0ull, x, segment);
+        UNROLL for (int i = 0; i < HELD; i++) summary.raw_weight += __expf(x[i] - logit_of(summary.raw_best));
+        summary.raw_weight = warp_sum(summary.raw_weight);
     }
-    summary.raw_weight = warp_sum(summary.raw_weight);
+    bool is_finite = true;
+    UNROLL for (int i = 0; i < HELD; i++)
+        is_finite &= held_token(segment, i) >= count || fabsf(x[i]) < INFINITY;
+    if (!__all_sync(ALL_LANES, is_finite)) summary.raw_weight = NOT_A_NUMBER;
 
-    if (samples) {
+    if (pick.samples()) {
         if (biases)
             UNROLL for (int i = 0; i < HELD; i++) x[i] += bias[held_token(warp_id(), i)];
-        if (settings.penalises()) {
-            int counts[HELD];
-            UNROLL for (int i = 0; i < HELD; i++)
-                counts[i] = tables.seen[row * vocab + min(held_token(segment, i), vocab - 1)];
-            ROLLED for (int back = 0; picks.depths && back < picks.depths[pick]; back++) {
-                const int draft = tables.known(picks.drafts[pick - back], row);
-                UNROLL for (int i = 0; i < HELD; i++) counts[i] += held_token(segment, i) == draft ? 2 : 0;
+        if (pick.settings.penalises()) {
+            const int* history = tables.seen + pick.row * tables.vocab + first;
+            int seen[HELD];
+            UNROLL for (int i = 0; i < HELD; i++) seen[i] = history[min(held_token(segment, i), count - 1)];
+            ROLLED for (int back = 0; back < pick.depth; back++) {
+                const int draft = tables.known(picks.drafts[pick.index - back], pick.row) - first;
+                UNROLL for (int i = 0; i < HELD; i++) seen[i] += held_token(segment, i) == draft ? 2 : 0;
             }
             UNROLL for (int i = 0; i < HELD; i++)
-                if (held_token(segment, i) < vocab) x[i] = penalise(x[i], counts[i], settings);
+                if (held_token(segment, i) < count) x[i] = penalise(x[i], seen[i], pick.settings);
         }
-        if (is_masked)
+        if (pick.is_masked)
             UNROLL for (int i = 0; i < HELD; i += 4) {
-                const int token = held_token(segment, i);
-                const u32* mask = picks.masks + pick * picks.mask_words;
-                const u32 bits = token < vocab ? mask[token / 32] >> token % 32 : 0;
+                const int token = first + held_token(segment, i);
+                const u32* mask = picks.masks + pick.index * picks.mask_words;
+                const u32 bits = token < first + count ? mask[token / 32] >> token % 32 : 0;
                 UNROLL for (int j = 0; j < 4; j++) x[i + j] = bits >> j & 1 ? x[i + j] : -INFINITY;
             }
-        float* adjusted = work.adjusted_of(pick, segments);
-        UNROLL for (int i = 0; i < HELD; i += 4) {
-            const float4 run = {x[i], x[i + 1], x[i + 2], x[i + 3]};
-            *reinterpret_cast<float4*>(adjusted + held_token(segment, i)) = run;
-        }
+        if (!for_candidates || pick.adjusts_logits())
+            UNROLL for (int i = 0; i < HELD; i += 4) {
+                const float4 run = {x[i], x[i + 1], x[i + 2], x[i + 3]};
+                *reinterpret_cast<float4*>(work.adjusted_of(pick.index) + held_token(segment, i)) = run;
+            }
 
         summary.peak = x[0];
         UNROLL for (int i = 1; i < HELD; i++) summary.peak = max(summary.peak, x[i]);
         summary.peak = warp_max(summary.peak);
-        const float sharpness = min(1 / settings.temperature, 1e38f);
-        UNROLL for (int i = 0; i < HELD; i++) summary.weight += __expf((x[i] - summary.peak) * sharpness);
-        summary.weight = summary.peak == -INFINITY ? 0 : warp_sum(summary.weight);  // all may be masked
+        if (!for_candidates && summary.peak > -INFINITY) {  // all may be masked
+            const float sharpness = min(1 / pick.settings.temperature, 1e38f);
+            UNROLL for (int i = 0; i < HELD; i++) summary.weight += __expf((x[i] - summary.peak) * sharpness);
+            summary.weight = warp_sum(summary.weight);
+        }
     }
-    if (lane_id() == 0) work.summaries[pick].put(segment, summary);
+    if (lane_id() == 0) work.summaries[pick.index].put(segment, summary);
 }

@@ -1,4 +1,4 @@
-"""The cases of `sample` and `add_accepted`."""
+"""The cases of the samplers and of `add_accepted`."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from candelabra.arithmetic import ceil_div, round_up
 from candelabra.limits import MAX_DRAFTS, MAX_LOGIT_BIAS, MAX_LOGPROBS
 from candelabra.ops.cuda.self_check.case import Case
 from candelabra.ops.interface import Ops
@@ -52,6 +53,7 @@ PICKS = [
     ScriptedPick(6, depth=2, draft=BIASED_TOKEN + 1),
     ScriptedPick(1, target=11),
 ]
+TIED_PICK = 2  # it has a top-k, and gets many equal logits
 
 
 def random_tables(vocab: int) -> SamplingTables:
@@ -97,9 +99,51 @@ class SampleCase(Case):
             masked=masked,
             masks=ints(ops, 1 << torch.randint(31, [count, self.vocab // 32 + 1])),  # one token in 32
         )
-        ops.sample(ops.upload(2 * torch.randn(self.ranks, count, self.shard)), tables, picks)
+        logits = 2 * torch.randn(self.ranks, count, self.shard)
+        logits[:, TIED_PICK].round_()
+        self.sample(ops, ops.upload(logits), tables, picks)
         assert tables.accepted is not None
         yield from (picks.tokens, picks.logprobs, tables.seen, tables.last_tokens, tables.accepted)
+
+    def sample(self, ops: Ops, logits: Tensor, tables: SamplingTables, picks: Picks) -> None:
+        ops.sample(logits, tables, picks)
+
+
+class CandidatesCase(SampleCase):
+    """Only a draw shows what candidates hold, so the ops are checked together. One card plays all ranks."""
+
+    @staticmethod
+    def of_sample_top_k(logits: Tensor, tokens: range, tables: SamplingTables, picks: Picks) -> Case:
+        return CandidatesCase._of_ranks(1, tables)
+
+    @staticmethod
+    def of_find(out: Tensor, logits: Tensor, tokens: range, tables: SamplingTables, picks: Picks) -> Case:
+        return CandidatesCase._of_ranks(ceil_div(tables.vocab, logits.shape[1]), tables)
+
+    @staticmethod
+    def of_draw(candidates: Tensor, tables: SamplingTables, picks: Picks) -> Case:
+        return CandidatesCase._of_ranks(len(candidates), tables)
+
+    @staticmethod
+    def _of_ranks(ranks: int, tables: SamplingTables) -> Case:
+        return CandidatesCase(tables.vocab, ranks, round_up(ceil_div(tables.vocab, ranks), 16))
+
+    def sample(self, ops: Ops, logits: Tensor, tables: SamplingTables, picks: Picks) -> None:
+        sample_as_all_ranks(ops, logits, tables, picks)
+
+
+def sample_as_all_ranks(ops: Ops, logits: Tensor, tables: SamplingTables, picks: Picks) -> None:
+    """Sample from the candidates of logits [ranks, R, shard], with the ops that so many ranks would call."""
+    ranks, count, shard = logits.shape
+    vocabulary = range(tables.vocab)
+    if ranks == 1:
+        ops.sample_top_k(logits[0], vocabulary, tables, picks)
+        return
+    candidates = ops.candidates_buffer(ranks, count)
+    for rank in range(ranks):
+        tokens = vocabulary[rank * shard : (rank + 1) * shard]
+        ops.find_candidates(candidates[rank], logits[rank], tokens, tables, picks)
+    ops.draw_candidates(candidates, tables, picks)
 
 
 @dataclass(frozen=True)
