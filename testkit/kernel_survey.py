@@ -18,6 +18,7 @@ from candelabra.ops.cuda.compiler import KERNELS, Usage, compile_variants
 from candelabra.ops.cuda.driver import AbsentGpu
 from candelabra.ops.cuda.launcher import Kernel, Launcher
 from candelabra.ops.cuda.matmul import DECODE_TOKENS, UNPACK_TOKENS
+from candelabra.ops.cuda.self_check.sampling import sample_as_all_ranks
 from candelabra.ops.operands import Attention, Batch, DeltaNet, Mlp, Moe, Picks, SamplingTables
 from candelabra.ops.weight import BITS, Kind, Weight
 from testkit.launches import dry
@@ -88,7 +89,10 @@ def step(ops: CudaOps, tokens: int, is_decode: bool) -> None:
         ops.scatter(wide, wide, each)
     for vocab in VOCABULARIES:
         tables = SamplingTables(*[blank(2, vocab)] * 7)
-        ops.sample(floats(1, tokens, vocab), tables, Picks(*[each] * 5))
+        picks = Picks(*[each] * 5)
+        ops.sample(floats(1, tokens, vocab), tables, picks)
+        for ranks in 1, 2, 8:
+            sample_as_all_ranks(ops, floats(ranks, tokens, vocab // ranks), tables, picks)
         ops.add_accepted(blank(2, tokens), each, tables)
 
 

@@ -11,6 +11,7 @@ from candelabra.ops.cuda.launcher import Kernel
 OPS = (
     *("embed", "add_norm", "gather", "scatter", "linear", "mlp", "route", "experts", "moe", "add_norm_moe"),
     *("attention", "delta_net", "sample", "add_accepted"),
+    *("sample_top_k", "find_candidates", "draw_candidates"),
 )
 
 

@@ -39,9 +39,15 @@ FAULTS = {
     "delta_finish": Fault(
         "delta_prefill.cu", "gated_norm(out, z, layer,", "layer.eps = 1, gated_norm(out, z, layer,"
     ),
-    "sample_survey": Fault("sample_survey.cu", "if (is_masked)", "if (is_masked && segment > 9999)"),
-    "sample_filter": Fault("sample_filter.cu", "own.raw_best = next;", ""),
-    "sample_draw": Fault("sample_draw.cu", "positions[pick])", "positions[pick] + 1)"),
+    "sample_survey": Fault(
+        "sample_survey.cu", "if (pick.is_masked)", "if (pick.is_masked && segment > 9999)"
+    ),
+    "sample_filter": Fault("sample_filter.cu", "place] = token_of(rank)", "place] = place"),
+    "sample_draw": Fault("sample_draw.cu", "pick.position)", "pick.position + 1)"),
+    "find_candidates": Fault(
+        "candidates_find.cu", "first_token + held_token", "first_token + 1 + held_token"
+    ),
+    "draw_candidates": Fault("candidates_draw.cu", "(int)gridDim.x}", "0}"),
     "add_accepted": Fault("sample_draw.cu", "accepted[rows[i]]", "accepted[i]"),
 }
 

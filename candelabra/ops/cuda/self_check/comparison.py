@@ -19,7 +19,7 @@ from candelabra.ops.cuda.self_check.matrices import RepeatingReference
 from candelabra.ops.cuda.self_check.mixers import AttentionCase, DeltaNetCase
 from candelabra.ops.cuda.self_check.products import LinearCase, MlpCase, MoeCase
 from candelabra.ops.cuda.self_check.rows import AddNormCase, EmbedCase, GatherCase, ScatterCase
-from candelabra.ops.cuda.self_check.sampling import AddAcceptedCase, SampleCase
+from candelabra.ops.cuda.self_check.sampling import AddAcceptedCase, CandidatesCase, SampleCase
 from candelabra.ops.cuda.self_check.verdict import Verdict
 from candelabra.ops.cuda.trace import Call
 from candelabra.ops.interface import Ops
@@ -36,6 +36,9 @@ CASES: dict[str, Callable[..., Case]] = {
     "attention": AttentionCase.of,
     "delta_net": DeltaNetCase.of,
     "sample": SampleCase.of,
+    "sample_top_k": CandidatesCase.of_sample_top_k,
+    "find_candidates": CandidatesCase.of_find,
+    "draw_candidates": CandidatesCase.of_draw,
     "add_accepted": AddAcceptedCase.of,
 }
 # Pairs of (most tokens, size to try): every step up to the first launches the same kernels as a step of the
