@@ -64,9 +64,9 @@ class Decoder:
             self.mtp.follow(out, batch, cache, links, overlay)
 
     def logits(self, x: Tensor, head: Matrix = None) -> Tensor:  # [R, H] -> [ranks, R, logit_width] fp32
+        """Only this rank's part is written. An all-gather would fill in the others."""
         logits = self.ops.buffer("logits", self.group.size, len(x), self.logit_width, dtype=torch.float32)
         self.ops.linear(logits[self.group.rank], x, self.head if head is None else head)
-        self.group.all_gather(logits)
         return logits
 
     def _embed(self, out: Tensor, batch: Batch, overlay: Overlay | None) -> None:  # out [T, H] fp32

@@ -17,10 +17,11 @@ from candelabra.pretrained.sources import open_source
 from candelabra.runtime.scheduling.scheduler import Scheduler
 
 
-def load_model(folder, ops, drafts=0, isq=None, has_vision=False):
+def load_model(folder, ops, drafts=0, isq=None, has_vision=False, group=None):
+    group = group or Alone()
     config = read_config(folder)
     files = SavedWeights(open_source(folder), config)
-    model = Decoder(Loader(config, files, ops, isq=isq), Alone(), drafts, has_vision)
+    model = Decoder(Loader(config, files, ops, group.rank, group.size, isq), group, drafts, has_vision)
     files.finish()
     return model
 

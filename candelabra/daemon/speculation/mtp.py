@@ -9,6 +9,7 @@ from msgspec import structs
 from torch import Tensor
 
 from candelabra.comm.messages import SAMPLE, Admit, Sampling
+from candelabra.daemon.candidates import sample_candidates
 from candelabra.daemon.sampling_settings import write_settings
 from candelabra.limits import MAX_LOGPROBS, NULL
 from candelabra.models.cache import Cache
@@ -142,4 +143,4 @@ class MtpDrafter:
         into = replace(sampling, last_tokens=sampling.last_tokens[index + 1 :], accepted=None)
         outputs = self._tokens[:count], self._logprobs[:count]
         picks = Picks(rows, positions[index + 1], staged[TARGET], *outputs)
-        ops.sample(self._model.logits(x, self._mtp.head), into, picks)
+        sample_candidates(self._model, self._model.logits(x, self._mtp.head), into, picks)

@@ -52,7 +52,7 @@ class Runner:
         # A dry run runs in the null row, and may be longer than the context.
         pages_per_row = ceil_div(max(limits.max_model_len, tokens), PAGE)
         self._tables = CacheTables(ops, rows, pages_per_row, windows_of(model.cache_entries))
-        self.sampler = Sampler(model, self._hidden, rows)
+        self.sampler = Sampler(model, self._hidden, rows, self._max_decodes)
         last_tokens = self.sampler.tables.last_tokens
         self._staging = Staging(
             ops, tokens, self._tables, last_tokens, links=bool(model.mtp), shifts=bool(model.tower)
@@ -127,10 +127,7 @@ class Runner:
             for drafting in (False, True) if self._can_draft else (False,):
                 forward = self.decode(bucket, drafting) if recorded else self._forward([1] * bucket, drafting)
                 forward()
-        for bucket in self.sampler.buckets:
-            eager = self.sampler.dry_run_program(bucket)  # this stages the inputs for either
-            sample = self.sampler.program(bucket) if recorded else eager
-            sample()
+        self.sampler.dry_run(recorded)
         if self._drafter:
             self._drafter.dry_run(recorded)
 

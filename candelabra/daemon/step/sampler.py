@@ -1,21 +1,26 @@
 """The second half of a step: the LM head and the sampler, a bounded number of rows at a time."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from candelabra.arithmetic import ceil_div
-from candelabra.comm.messages import Admit, Logprobs, Sampling
+from candelabra.arithmetic import ceil_div, round_up
+from candelabra.comm.messages import SAMPLE, Admit, Logprobs, Sampling
+from candelabra.daemon.candidates import candidates_suffice, sample_candidates
 from candelabra.daemon.sampling_settings import write_settings
 from candelabra.daemon.step.grammar_mask import Mask
 from candelabra.limits import MAX_DRAFTS, MAX_LOGIT_BIAS, MAX_LOGPROBS, NULL
 from candelabra.models.decoder import Decoder
 from candelabra.ops.interface import Program, Reading
-from candelabra.ops.operands import Picks, SamplingTables
+from candelabra.ops.operands import SKIPPED, Picks, SamplingTables
+
+# Beyond this many picks, a tile is padded to a multiple of COARSE_BUCKET. The head's time goes to reading its
+# weights, and padding is not sampled, so finer buckets would only be more programs to record.
+FINE_BUCKETS, COARSE_BUCKET = 32, 64
 
 
 class Pick(NamedTuple):
@@ -30,7 +35,8 @@ class Pick(NamedTuple):
     masked: bool = False
 
 
-PADDING = Pick(0, NULL, 0, 0)  # scoring changes nothing
+PADDING = Pick(0, NULL, 0, SKIPPED)
+STAGED_LINES = len(Pick._fields) + 1  # its fields, then the target for the sampler of whole logits
 
 
 class SampledTile(NamedTuple):
@@ -71,10 +77,14 @@ class SamplerOutput:
 class Sampler:
     """Turns the decoder's outputs into tokens, with each row's settings kept on the device.
 
-    Every rank samples the same tokens from the same logits, so each knows the next step's input.
+    Every rank samples the same tokens, so each knows the next step's input. Most picks need only a few
+    candidates from each rank. The others have no top-k, or a large one, and need the whole logits. So each
+    size of tile has two programs, of which the second also gathers those and samples from them. A pick goes
+    the same way in both, so the rest of its step cannot change a bit of its answer.
     """
 
-    def __init__(self, model: Decoder, hidden: Tensor, rows: int) -> None:
+    def __init__(self, model: Decoder, hidden: Tensor, rows: int, max_decodes: int) -> None:
+        """The decoder leaves its outputs in hidden [T, H]. A decode step has up to `max_decodes` picks."""
         self._model, self._ops, self._hidden = model, model.ops, hidden
         ops, vocab = self._ops, model.config.vocab
         self.tables = SamplingTables(
@@ -86,18 +96,21 @@ class Sampler:
             last_tokens=ops.empty([1 + MAX_DRAFTS, rows], torch.int32).zero_(),
             accepted=ops.empty([rows], torch.int32).zero_(),
         )
-        self.buckets = sorted({ops.bucket(count + 1) for count in range(ops.logit_rows)})
-        self._staged = ops.empty([len(Pick._fields) * self.buckets[-1]], torch.int32)
-        self._masks = ops.empty([self.buckets[-1], ceil_div(vocab, 32)], torch.int32)
-        self._tokens = ops.empty([self.buckets[-1], 1 + MAX_LOGPROBS], torch.int32)
-        self._logprobs = ops.empty([self.buckets[-1], 1 + MAX_LOGPROBS], torch.float32)
+        most = self._tile_size = min(ops.logit_rows, ops.bucket(max_decodes))
+        self._buckets = sorted({self._bucket(count + 1) for count in range(most)})
+        self._staged = ops.empty([STAGED_LINES * most], torch.int32)
+        self._masks = ops.empty([most, ceil_div(vocab, 32)], torch.int32)
+        self._tokens = ops.empty([most, 1 + MAX_LOGPROBS], torch.int32)
+        self._logprobs = ops.empty([most, 1 + MAX_LOGPROBS], torch.float32)
         self._alternatives: list[int | None] = [None] * rows
-        self._programs: dict[int, Program] = {}
+        self._needs_all_logits = [False] * rows
+        self._programs: dict[tuple[int, bool], Program] = {}
         self.admit(Admit(NULL, NULL, Sampling(), [], []))
 
     def admit(self, admit: Admit) -> None:
         sampling, row = admit.sampling, admit.row
         self._alternatives[row] = sampling.logprobs
+        self._needs_all_logits[row] = not candidates_suffice(sampling)
         write_settings(self._model, self.tables, row, sampling)
         if sampling.penalised:
             counts = torch.tensor(admit.reply, dtype=torch.int32).bincount(minlength=self._model.config.vocab)
@@ -112,7 +125,7 @@ class Sampler:
             for index, pick in enumerate(tile):
                 if pick.masked:
                     ops.write(self._masks[index], torch.from_numpy(masks[pick.token_index]))
-            self.program(self._stage(tile))()
+            self.program(*self._stage(tile))()
             counts = [self._alternatives[pick.row] for pick in tile]
             logprobs = ops.read(self._logprobs[: len(tile)]) if counts.count(None) < len(tile) else None
             output.tiles.append(SampledTile(counts, ops.read(self._tokens[: len(tile)]), logprobs))
@@ -120,37 +133,66 @@ class Sampler:
             output.tiles.append(SampledTile([], ops.read(self._tokens[:0]), None))
         return output
 
-    def program(self, bucket: int) -> Program:
-        if bucket not in self._programs:
-            self._programs[bucket] = self._ops.record(partial(self._sample, bucket))
-        return self._programs[bucket]
+    def program(self, bucket: int, gathers: bool = False) -> Program:
+        """With `gathers`, it also serves the picks that need the whole logits."""
+        if (bucket, gathers) not in self._programs:
+            self._programs[bucket, gathers] = self._ops.record(partial(self._sample, bucket, gathers))
+        return self._programs[bucket, gathers]
 
     def dry_run_program(self, count: int) -> Program:
-        return partial(self._sample, self._stage([PADDING] * min(count, self._ops.logit_rows)))
+        bucket, _ = self._stage([PADDING] * min(count, self._tile_size))
+        return partial(self._sample, bucket, gathers=True)
+
+    def dry_run(self, recorded: bool) -> None:
+        """Run each program that can be recorded, on padding."""
+        for bucket in self._buckets:
+            eager = self.dry_run_program(bucket)  # this stages the inputs for all three
+            for program in (
+                [self.program(bucket), self.program(bucket, gathers=True)] if recorded else [eager]
+            ):
+                program()
+
+    def _bucket(self, count: int) -> int:
+        if count <= FINE_BUCKETS:
+            return self._ops.bucket(count)
+        return min(round_up(count, COARSE_BUCKET), self._tile_size)
 
     def _tiles(self, picks: list[Pick]) -> Iterator[list[Pick]]:
         """A token and its drafts stay together."""
         first = 0
         while first < len(picks):
-            end = first + self._ops.logit_rows
+            end = first + self._tile_size
             if end < len(picks):
                 end -= picks[end].depth
             yield picks[first:end]
             first = end
 
-    def _stage(self, picks: list[Pick]) -> int:
-        bucket = self._ops.bucket(len(picks))
-        columns = list(zip(*picks, *[PADDING] * (bucket - len(picks)), strict=True))
-        self._ops.write(self._columns(bucket), torch.tensor(columns, dtype=torch.int32))
-        return bucket
+    def _stage(self, picks: list[Pick]) -> tuple[int, bool]:
+        """Returns the bucket, and whether a pick needs the whole logits."""
+        bucket = self._bucket(len(picks))
+        index, rows, positions, targets, *others = zip(
+            *picks, *[PADDING] * (bucket - len(picks)), strict=True
+        )
+        # Each pick has its target in the line of one sampler, and is skipped by the other.
+        for_candidates, for_all_logits = list(targets), [SKIPPED] * bucket
+        for place, pick in enumerate(picks):
+            if pick.target == SAMPLE and self._needs_all_logits[pick.row]:
+                for_candidates[place], for_all_logits[place] = SKIPPED, SAMPLE
+        lines = [index, rows, positions, for_candidates, *others, for_all_logits]
+        self._ops.write(self._lines(bucket), torch.tensor(lines, dtype=torch.int32))
+        return bucket, SAMPLE in for_all_logits
 
-    def _columns(self, count: int) -> Tensor:  # [a Pick's fields, count]
-        return self._staged[: len(Pick._fields) * count].view(-1, count)
+    def _lines(self, count: int) -> Tensor:  # [STAGED_LINES, count]
+        return self._staged[: STAGED_LINES * count].view(-1, count)
 
-    def _sample(self, count: int) -> None:
-        index, rows, positions, targets, depths, drafts, masked = self._columns(count)
+    def _sample(self, count: int, gathers: bool) -> None:
+        index, rows, positions, for_candidates, depths, drafts, masked, for_all_logits = self._lines(count)
         x = self._ops.buffer("picked", count, self._hidden.shape[1])
         self._ops.gather(x, self._hidden, index)
+        logits = self._model.logits(x)
         outputs = self._tokens[:count], self._logprobs[:count]
-        picks = Picks(rows, positions, targets, *outputs, depths, drafts, masked, self._masks)
-        self._ops.sample(self._model.logits(x, self._model.head), self.tables, picks)
+        picks = Picks(rows, positions, for_candidates, *outputs, depths, drafts, masked, self._masks)
+        sample_candidates(self._model, logits, self.tables, picks)
+        if gathers:
+            self._model.group.all_gather(logits)
+            self._ops.sample(logits, self.tables, replace(picks, targets=for_all_logits))

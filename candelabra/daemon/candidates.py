@@ -1,0 +1,26 @@
+"""Sample from a few candidates of each rank, so that no rank needs the others' logits."""
+
+from torch import Tensor
+
+from candelabra.comm.messages import Sampling
+from candelabra.limits import MAX_CANDIDATES
+from candelabra.models.decoder import Decoder
+from candelabra.ops.operands import Picks, SamplingTables
+
+
+def candidates_suffice(sampling: Sampling) -> bool:
+    """Whether they give the token that the whole logits would."""
+    return sampling.temperature == 0 or 0 < sampling.top_k <= MAX_CANDIDATES
+
+
+def sample_candidates(model: Decoder, logits: Tensor, tables: SamplingTables, picks: Picks) -> None:
+    """`logits` are as `Decoder.logits` returns them. Every rank gets the same answers."""
+    ops, group = model.ops, model.group
+    own = logits[group.rank]
+    if group.size == 1:
+        ops.sample_top_k(own, model.tokens, tables, picks)
+        return
+    candidates = ops.candidates_buffer(group.size, len(own))
+    ops.find_candidates(candidates[group.rank], own, model.tokens, tables, picks)
+    group.all_gather(candidates)
+    ops.draw_candidates(candidates, tables, picks)
