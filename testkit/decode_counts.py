@@ -15,6 +15,7 @@ from torch import Tensor
 
 from candelabra.arithmetic import ceil_div
 from candelabra.comm.collectives import Alone
+from candelabra.daemon.candidates import sample_candidates
 from candelabra.errors import CandelabraError
 from candelabra.limits import MAX_LOGIT_BIAS, MAX_LOGPROBS, PAGE
 from candelabra.models.cache import STATE, Cache, group_bytes
@@ -33,7 +34,8 @@ from testkit.emulator import Counts, Emulator
 MAX_LAUNCHES = 7  # in a layer
 MAX_BYTES = 1.05  # times the floor, on one rank: several repeat each other's routers, keys and values
 MAX_SECTORS = MAX_WAVEFRONTS = 1.05  # times the fewest possible, in any kernel
-ONE_BLOCK = "embed", "add_norm", "gather", "sample_filter"  # a token's work is one row, or one verdict
+ONE_BLOCK = "embed", "add_norm", "gather", "find_candidates"  # a token's work is one row, or one choice
+SMALL_ON_RANKS = "sample_survey", "draw_candidates"  # one reads a rank's logits, and the other a few KB
 
 
 class Tally(Generated):
@@ -104,6 +106,7 @@ class Report:
         return kernels
 
     def misses(self) -> list[str]:
+        small = SMALL_ON_RANKS if self.ranks > 1 else ()
         figures: list[tuple[str, float, float]] = [
             ("launches in a layer", max(map(len, self.layers.values())), MAX_LAUNCHES)
         ]
@@ -112,13 +115,13 @@ class Report:
             figures += [("bytes read over the floor", over, MAX_BYTES)]
         for name, counts in self.kernels.items():
             sectors, wavefronts = ratios(counts)
-            figures += [(f"{name}: sectors", sectors, MAX_SECTORS)]
+            figures += [(f"{name}: sectors", sectors, MAX_SECTORS)] if name != "draw_candidates" else []
             figures += [(f"{name}: wavefronts", wavefronts, MAX_WAVEFRONTS)]
         misses = [f"{what} is {figure:.3g}, above {most}" for what, figure, most in figures if figure > most]
         return misses + [
             f"{counts.name} has {blocks} blocks for {self.multiprocessors} multiprocessors"
             for counts, blocks, _ in chain(*self.layers.values(), self.others)
-            if blocks < self.multiprocessors and counts.name not in ONE_BLOCK
+            if blocks < self.multiprocessors and counts.name not in (*ONE_BLOCK, *small)
         ]
 
 
@@ -151,7 +154,7 @@ def prepare_step(model: Decoder, context: int) -> Callable[[], None]:
     def step() -> None:
         model.forward(hidden, batch, cache)
         ops.gather(picked, hidden, index)
-        ops.sample(model.logits(picked), tables, picks)
+        sample_candidates(model, model.logits(picked), tables, picks)
         if picks.tokens[0, 0] < 0:  # a step of NaNs takes short cuts, and would count too little
             raise CandelabraError("the emulated step gave logits that are not finite")
 

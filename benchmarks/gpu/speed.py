@@ -42,8 +42,8 @@ def sampler(ops, vocab):
     )
     answers = ints(1, 1 + MAX_LOGPROBS), torch.zeros(1, 1 + MAX_LOGPROBS)
     picks = Picks(ints(1) + 1, ints(1), ints(1) - 1, *answers)
-    operands = ops.upload(3 * torch.randn(1, 1, vocab)), on(ops, tables), on(ops, picks)
-    return lambda: ops.sample(*operands)
+    operands = ops.upload(3 * torch.randn(1, vocab)), range(vocab), on(ops, tables), on(ops, picks)
+    return lambda: ops.sample_top_k(*operands)
 
 
 def calls_in(ops, program):

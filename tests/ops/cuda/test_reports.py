@@ -58,7 +58,7 @@ def test_a_report_multiplies_each_kind_of_layer_and_names_its_misses(real_config
     layers = [replace(layer, feed_forward=moe) for layer in config.layers]
     report = decode_counts.measure(replace(config, hidden=128, vocab=512, layers=layers), context=40)
     assert [len(launches) for launches in report.layers.values()] == [7, 7]
-    assert report.total.launches == 7 * 40 + 7
+    assert report.total.launches == 7 * 40 + 6
     assert (report.kernels["delta_decode"].launches, report.kernels["attention_decode"].launches) == (30, 10)
     report.floor = {"weights": report.total.distinct_read / 1.06}
     assert "bytes read over the floor is 1.06, above 1.05" in report.misses()
