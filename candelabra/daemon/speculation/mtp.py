@@ -18,6 +18,7 @@ from candelabra.models.mtp import saved_at
 from candelabra.ops.interface import Program, Reading
 from candelabra.ops.operands import Batch, Picks, SamplingTables
 
+MAX_ROWS = 32  # that draft in one step
 # The lines that are staged, with a column for each sequence.
 SHIFTS = slice(0, 3)
 ROW, TARGET = 3, 4
@@ -51,7 +52,7 @@ class MtpDrafter:
         self._model, self._mtp, self._ops = model, model.mtp, model.ops
         self._page_table, self._slots = page_table, slots
         ops, seqs = self._ops, len(slots) - 1
-        self.buckets = sorted({ops.bucket(count + 1) for count in range(min(seqs, ops.logit_rows))})
+        self.buckets = sorted({ops.bucket(count + 1) for count in range(min(seqs, MAX_ROWS))})
         self.max_rows, self.max_depth = self.buckets[-1], self._mtp.depth
         floats, ints = (ops.empty(table.shape, table.dtype) for table in (sampling.floats, sampling.ints))
         self._sampling = replace(sampling, floats=floats, ints=ints)
