@@ -99,3 +99,9 @@ def test_these_requests_meet_right_drafts_wrong_drafts_and_preemption(
     assert replies(outputs) == alone * 2
     assert local.scheduler.preemptions
     assert 20 < sum(reply[-1].accepted for reply in outputs) < sum(reply[-1].drafted for reply in outputs)
+
+
+def test_picks_beyond_the_fine_buckets_are_padded_and_tiled(small_qwen, headless, alone, monkeypatch):
+    monkeypatch.setattr(headless.ops, "logit_rows", 70)  # as on a card, it is more than the fine buckets
+    local = Local(headless, small_qwen.folder, max_num_seqs=96, max_num_batched_tokens=512, pages=512)
+    assert replies(local.serve(*REQUESTS * 8)) == alone * 8

@@ -38,7 +38,7 @@ def start(llama, monkeypatch, tmp_path):
 
 def test_the_cache_takes_what_the_utilization_leaves(start):
     card = EmulatedCard(size=2 * gpu.RESERVE + (8 << 20))
-    runner, ready = start(card, gpu_memory_utilization=0.5, max_num_seqs=4)
+    runner, ready = start(card, gpu_memory_utilization=0.5, max_num_seqs=8, max_num_batched_tokens=8)
     assert ready.capacity.max_model_len == 1024
     page = runner.cache.nbytes / (1 + ready.capacity.pages)
     spare = card.size // 2 - gpu.RESERVE - card.taken()

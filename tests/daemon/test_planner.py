@@ -26,6 +26,7 @@ from candelabra.models.weights.loader import Loader
 from candelabra.models.weights.saved import SavedWeights
 from candelabra.models.weights.shapes import Shapes
 from candelabra.ops.cuda.driver import AbsentGpu
+from candelabra.ops.cuda.trace import trace
 from candelabra.pretrained.sources import open_source
 from candelabra.settings import Settings
 from testkit.launches import dry
@@ -225,3 +226,17 @@ def test_a_cache_never_outgrows_its_budget_but_for_one_sequence():
         assert capacity.max_num_seqs >= 1
         least = capacity.slots <= 1 and capacity.pages == -(-(asked or cache_split.LEAST_CONTEXT) // 16)
         assert costs.total(capacity) <= budget or least
+
+
+def test_the_lm_head_takes_a_whole_decode_step_in_few_sizes(real_configs):
+    planner, settings = planner_for(real_configs / MOE, "--max-num-seqs 256", 80 * GIB)
+    runner = planner.plan(settings, 0).footprint.runner
+
+    def rows_of_heads(program):
+        with trace(runner.ops) as calls:
+            program()
+        return [len(call.arguments[0]) for call in calls if call.op == "linear"]
+
+    assert rows_of_heads(runner.sampler.dry_run_program(256)) == [256]
+    sizes = rows_of_heads(lambda: runner.sampler.dry_run(recorded=False))
+    assert sizes == [1, 2, 4, 8, 16, 32, 64, 128, 192, 256]

@@ -29,6 +29,7 @@ class CudaOps(CudaContext):
     """No op reads a tensor on the host, so all of them also run in the launcher's dry mode on `meta`."""
 
     asynchronous = True
+    logit_rows = 256  # so that a decode step reads the LM head once
     exact_tokens = matmul.DECODE_TOKENS
     # The token count picks the matrix kernels. Steps of these sizes and of the largest use every one.
     warm_up_tokens = (1, matmul.DECODE_TOKENS, matmul.DECODE_TOKENS + 1)
