@@ -49,10 +49,10 @@ class Checker:
         try:
             config = read_config(Path(settings.model), settings.yarn_factor)
             platform = self._open()
-            self._findings["notices"] += platform.notices
+            self._findings["notices"] = platform.notices  # connecting may add to them
             shapes = read_shapes(Path(settings.model), config)
             if shapes.saved is None:
-                self._findings["notices"].append(NO_WEIGHTS)
+                platform.notices.append(NO_WEIGHTS)
             planner = Planner(platform, config, shapes)
             # Real cards have a checker each. Otherwise this one plans for all ranks.
             is_alone = self._assumed or settings.cpu

@@ -20,14 +20,13 @@ from candelabra.comm.messages import (
     Step,
     WindowPages,
 )
+from candelabra.daemon.link import TOKEN_WIDTH, time_link
 from candelabra.daemon.step.runner import Runner
 from candelabra.limits import NULL, PAGE
 from candelabra.ops.interface import Ops, Program
 
 Figures = dict[str, str]
 
-TOKEN_WIDTH = 2048  # of the 35B model
-ALL_REDUCES_IN_A_STEP = 80  # of that model
 PROMPT, REPLY, STREAMS = 2048, 32, 16  # or less, where the limits are lower
 SAMPLING = Sampling(top_k=20, top_p=0.95)  # as Qwen's checkpoints ask
 
@@ -59,26 +58,10 @@ def try_collectives(ops: Ops, group: Collectives) -> Iterator[tuple[str, bool]]:
 
 def time_all_reduce(ops: Ops, group: Collectives) -> Iterator[tuple[str, Figures]]:
     """A decode step waits for the latency of many small ones, and a prefill for the bandwidth."""
-    x = ops.empty([PROMPT, TOKEN_WIDTH], ops.dtype).zero_()
-
-    def small_ones() -> None:
-        for _ in range(ALL_REDUCES_IN_A_STEP):
-            group.all_reduce(x[0])
-
-    def seconds(program: Program) -> float:
-        started = time.perf_counter()
-        program()
-        x[0, 0].item()  # waits for the device
-        return time.perf_counter() - started
-
-    replay = ops.record(small_ones)
-    each = min(seconds(replay) for _ in range(5)) / ALL_REDUCES_IN_A_STEP
-    yield f"all-reduce of {x[0].nbytes >> 10} KiB in a graph", {"time": show_time(each)}
-    each = min(seconds(lambda: group.all_reduce(x)) for _ in range(5))
-    yield (
-        f"all-reduce of {x.nbytes >> 20} MiB",
-        {"time": show_time(each), "GB/s": f"{x.nbytes / each / 1e9:.1f}"},
-    )
+    small, large = time_link(ops, group, recorded=True)
+    yield f"all-reduce of {small.nbytes >> 10} KiB in a graph", {"time": show_time(small.seconds)}
+    figures = {"time": show_time(large.seconds), "GB/s": f"{large.bandwidth / 1e9:.1f}"}
+    yield f"all-reduce of {large.nbytes >> 20} MiB", figures
 
 
 def time_steps(runner: Runner, capacity: Capacity) -> Iterator[tuple[str, bool, Figures]]:

@@ -7,6 +7,7 @@ import torch
 from candelabra.comm.collectives import Collectives
 from candelabra.comm.nccl import Nccl
 from candelabra.comm.rendezvous import Rendezvous
+from candelabra.daemon.link import slow_link_notice, time_link
 from candelabra.daemon.platforms import host
 from candelabra.daemon.platforms.graph_check import find_graph_fault
 from candelabra.daemon.platforms.libraries import describe_software
@@ -65,6 +66,9 @@ class GpuPlatform:
             raise CandelabraError(
                 "some of these cards compute in bfloat16, and those before sm_80 cannot: give --dtype float16"
             )
+        notice = slow_link_notice(*time_link(self.ops, group))
+        if notice and self._rank == 0:  # each rank has its own figures, and one line is enough
+            self.notices.append(notice)
         return group
 
     def _collectives(self, place: Rendezvous) -> Collectives:
