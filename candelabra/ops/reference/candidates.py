@@ -3,6 +3,9 @@
 Whatever top-k keeps of the vocabulary is among the k best of its rank. So ranks exchange only those, and what
 logprobs need. Top-k also keeps all tokens that equal the k-th, and they can be any number. But they stay or
 go together, and only the one with the most noise can win. So that one stands for them all, with their count.
+
+Ties are found before the temperature divides the logits. So a token within a rounding error of the k-th may
+be left out here, where that division would have made the two equal.
 """
 
 import math

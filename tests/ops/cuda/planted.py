@@ -44,9 +44,7 @@ FAULTS = {
     ),
     "sample_filter": Fault("sample_filter.cu", "place] = token_of(rank)", "place] = place"),
     "sample_draw": Fault("sample_draw.cu", "pick.position)", "pick.position + 1)"),
-    "find_candidates": Fault(
-        "candidates_find.cu", "first_token + held_token", "first_token + 1 + held_token"
-    ),
+    "find_candidates": Fault("candidates_find.cu", "out.adjusted[place] = logit", "out.adjusted[place] = 0"),
     "draw_candidates": Fault("candidates_draw.cu", "(int)gridDim.x}", "0}"),
     "add_accepted": Fault("sample_draw.cu", "accepted[rows[i]]", "accepted[i]"),
 }

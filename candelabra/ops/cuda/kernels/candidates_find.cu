@@ -4,7 +4,7 @@
 
 constexpr int LISTED = FILTER_THREADS / 4;  // the most logits that `kth_largest` compares
 constexpr float LOWEST = -0x1.fffffep127f;  // only masked tokens lie below it
-static_assert(4 * MAX_CANDIDATES <= LISTED, "the list holds the peaks of fewer than 4 k groups");
+static_assert(MAX_CANDIDATES <= 64, "`first_bound` makes at most 128 groups");
 static_assert(HELD <= 32, "a lane keeps a bit for each of its tokens");
 
 __shared__ float listed_logits[LISTED];
@@ -41,9 +41,9 @@ struct Ties {
 // segments. Likely tokens tend to have near ids, so neighbouring segments are in different groups.
 // `peak` is that of this thread's segment. The whole block must call it, and it ends with a barrier.
 DEVICE float first_bound(float peak, int k) {
-    int groups_in_warp = 32;
-    ROLLED for (; groups_in_warp > 1 && 32 * groups_in_warp >= 4 * k; groups_in_warp /= 2)
-        peak = max(peak, __shfl_xor_sync(ALL_LANES, peak, groups_in_warp / 2));
+    const int groups_in_warp = k <= 16 ? 1 : k <= 32 ? 2 : 4;  // in each of the 32 warps
+    UNROLL for (int step = 16; step; step /= 2)
+        if (step >= groups_in_warp) peak = max(peak, __shfl_xor_sync(ALL_LANES, peak, step));
     if (lane_id() < groups_in_warp) listed_logits[warp_id() * groups_in_warp + lane_id()] = peak;
     __syncthreads();
     return max(kth_largest(32 * groups_in_warp, k), LOWEST);
@@ -123,7 +123,7 @@ DEVICE void find(Candidates& out, const Workspace& work, const Pick& pick, const
 }
 
 // One block a pick, and a thread for each segment.
-KERNEL(FILTER_THREADS) find_candidates(
+KERNEL(FILTER_THREADS, 1) find_candidates(
     Candidates* out,  // [picks], unless it DRAWS
     Workspace work, SamplingTables tables, Picks picks, u32* counters) {
     const Pick pick(tables, picks, blockIdx.x);
