@@ -154,7 +154,7 @@ def prepare_step(model: Decoder, context: int) -> Callable[[], None]:
     def step() -> None:
         model.forward(hidden, batch, cache)
         ops.gather(picked, hidden, index)
-        sample_candidates(model, model.logits(picked), tables, picks)
+        sample_candidates(model, model.logits(picked)[model.group.rank], model.tokens, tables, picks)
         if picks.tokens[0, 0] < 0:  # a step of NaNs takes short cuts, and would count too little
             raise CandelabraError("the emulated step gave logits that are not finite")
 

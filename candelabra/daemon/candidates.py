@@ -13,14 +13,15 @@ def candidates_suffice(sampling: Sampling) -> bool:
     return sampling.temperature == 0 or 0 < sampling.top_k <= MAX_CANDIDATES
 
 
-def sample_candidates(model: Decoder, logits: Tensor, tables: SamplingTables, picks: Picks) -> None:
-    """`logits` are as `Decoder.logits` returns them. Every rank gets the same answers."""
+def sample_candidates(
+    model: Decoder, logits: Tensor, tokens: range, tables: SamplingTables, picks: Picks
+) -> None:
+    """logits [R, >= len(tokens)] fp32 are this rank's, for these tokens. All ranks get the same answers."""
     ops, group = model.ops, model.group
-    own = logits[group.rank]
     if group.size == 1:
-        ops.sample_top_k(own, model.tokens, tables, picks)
+        ops.sample_top_k(logits, tokens, tables, picks)
         return
-    candidates = ops.candidates_buffer(group.size, len(own))
-    ops.find_candidates(candidates[group.rank], own, model.tokens, tables, picks)
+    candidates = ops.candidates_buffer(group.size, len(logits))
+    ops.find_candidates(candidates[group.rank], logits, tokens, tables, picks)
     group.all_gather(candidates)
     ops.draw_candidates(candidates, tables, picks)

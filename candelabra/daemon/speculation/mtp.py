@@ -144,4 +144,5 @@ class MtpDrafter:
         into = replace(sampling, last_tokens=sampling.last_tokens[index + 1 :], accepted=None)
         outputs = self._tokens[:count], self._logprobs[:count]
         picks = Picks(rows, positions[index + 1], staged[TARGET], *outputs)
-        sample_candidates(self._model, self._model.logits(x, self._mtp.head), into, picks)
+        logits = self._model.logits(x, self._mtp.head)[self._model.group.rank]
+        sample_candidates(self._model, logits, self._model.tokens, into, picks)

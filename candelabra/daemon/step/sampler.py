@@ -192,7 +192,7 @@ class Sampler:
         logits = self._model.logits(x)
         outputs = self._tokens[:count], self._logprobs[:count]
         picks = Picks(rows, positions, for_candidates, *outputs, depths, drafts, masked, self._masks)
-        sample_candidates(self._model, logits, self.tables, picks)
+        sample_candidates(self._model, logits[self._model.group.rank], self._model.tokens, self.tables, picks)
         if gathers:
             self._model.group.all_gather(logits)
             self._ops.sample(logits, self.tables, replace(picks, targets=for_all_logits))

@@ -118,7 +118,7 @@ class CandidatesCase(SampleCase):
 
     @staticmethod
     def of_find(out: Tensor, logits: Tensor, tokens: range, tables: SamplingTables, picks: Picks) -> Case:
-        return CandidatesCase._of_ranks(ceil_div(tables.vocab, logits.shape[1]), tables)
+        return CandidatesCase._of_ranks(max(2, ceil_div(tables.vocab, logits.shape[1])), tables)
 
     @staticmethod
     def of_draw(candidates: Tensor, tables: SamplingTables, picks: Picks) -> Case:
