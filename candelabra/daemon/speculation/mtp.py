@@ -9,6 +9,7 @@ from msgspec import structs
 from torch import Tensor
 
 from candelabra.comm.messages import SAMPLE, Admit, Sampling
+from candelabra.daemon.candidates import sample_candidates
 from candelabra.daemon.sampling_settings import write_settings
 from candelabra.limits import MAX_LOGPROBS, NULL
 from candelabra.models.cache import Cache
@@ -17,6 +18,7 @@ from candelabra.models.mtp import saved_at
 from candelabra.ops.interface import Program, Reading
 from candelabra.ops.operands import Batch, Picks, SamplingTables
 
+MAX_ROWS = 32  # that draft in one step
 # The lines that are staged, with a column for each sequence.
 SHIFTS = slice(0, 3)
 ROW, TARGET = 3, 4
@@ -50,7 +52,7 @@ class MtpDrafter:
         self._model, self._mtp, self._ops = model, model.mtp, model.ops
         self._page_table, self._slots = page_table, slots
         ops, seqs = self._ops, len(slots) - 1
-        self.buckets = sorted({ops.bucket(count + 1) for count in range(min(seqs, ops.logit_rows))})
+        self.buckets = sorted({ops.bucket(count + 1) for count in range(min(seqs, MAX_ROWS))})
         self.max_rows, self.max_depth = self.buckets[-1], self._mtp.depth
         floats, ints = (ops.empty(table.shape, table.dtype) for table in (sampling.floats, sampling.ints))
         self._sampling = replace(sampling, floats=floats, ints=ints)
@@ -142,4 +144,5 @@ class MtpDrafter:
         into = replace(sampling, last_tokens=sampling.last_tokens[index + 1 :], accepted=None)
         outputs = self._tokens[:count], self._logprobs[:count]
         picks = Picks(rows, positions[index + 1], staged[TARGET], *outputs)
-        ops.sample(self._model.logits(x, self._mtp.head), into, picks)
+        logits = self._model.logits(x, self._mtp.head)[self._model.group.rank]
+        sample_candidates(self._model, logits, self._model.tokens, into, picks)

@@ -40,6 +40,7 @@ class CudaOps(CudaContext):
     """No op reads a tensor on the host, so all of them also run in the launcher's dry mode on `meta`."""
 
     asynchronous = True
+    logit_rows = 256  # so that a decode step reads the LM head once
     exact_tokens = DECODE_TOKENS
     # The token count picks the matrix kernels. Steps of these sizes and of the largest use every one.
     warm_up_tokens = (1, DECODE_TOKENS, DECODE_TOKENS + 1)
@@ -163,6 +164,17 @@ class CudaOps(CudaContext):
 
     def sample(self, logits: Tensor, tables: SamplingTables, picks: Picks) -> None:
         sampling.sample(self, logits, tables, picks)
+
+    def find_candidates(
+        self, out: Tensor, logits: Tensor, tokens: range, tables: SamplingTables, picks: Picks
+    ) -> None:
+        sampling.find_candidates(self, out, logits, tokens, tables, picks)
+
+    def draw_candidates(self, candidates: Tensor, tables: SamplingTables, picks: Picks) -> None:
+        sampling.draw_candidates(self, candidates, tables, picks)
+
+    def sample_top_k(self, logits: Tensor, tokens: range, tables: SamplingTables, picks: Picks) -> None:
+        sampling.find_candidates(self, None, logits, tokens, tables, picks)
 
 
 def _name(dtype: torch.dtype) -> str:
