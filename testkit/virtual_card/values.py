@@ -19,6 +19,7 @@ from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
+from testkit.scaled_mm import scaled_mm
 from testkit.virtual_card.kernels import CARD, emulate
 
 # Operators that compute nothing, or that only copy bytes, which the card does itself.
@@ -90,6 +91,8 @@ def _run_twin(func: OpOverload, args: Any, kwargs: Any, result: Any) -> None:
     name = func.overloadpacket.__name__
     if name in ("mm", "addmm", "bmm"):  # in fp32, as cuBLAS adds, and as a CPU is quick
         result.copy_(getattr(torch, name)(*(x.float() for x in args if isinstance(x, Tensor))))
+    elif name == "_scaled_mm":
+        scaled_mm(*args[:4], out=result)
     elif name.startswith("_scaled_dot_product"):  # these exist only for CUDA
         q, k, v = (x.float() for x in args[:3])
         result[0].copy_(F.scaled_dot_product_attention(q, k, v, scale=kwargs.get("scale")))

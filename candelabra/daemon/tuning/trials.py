@@ -59,7 +59,7 @@ class ModelTrials:
             for call in {(call.op, CASES[call.op](*call.arguments)): call for call in calls}.values():
                 for wanted, got in zip(self._outputs(call, base), self._outputs(call, tuning), strict=True):
                     is_right &= bool((got - wanted).norm() <= option.tolerance * wanted.norm())
-        except RuntimeError:  # from a library. After a fault of the card, the vote below raises too
+        except (RuntimeError, ValueError):  # from torch. After a fault of the card, the vote below raises too
             is_available = False
         if self.on_any_rank(not is_available):
             return "unavailable"

@@ -23,6 +23,10 @@ class BatchShape(NamedTuple):
     stages: int  # passes that shared memory holds
     resident: int  # blocks on a multiprocessor
 
+    @property
+    def defines(self) -> dict[str, int]:
+        return {"TOKENS": self.tokens, "PASS": self.chunks, "STAGES": self.stages, "RESIDENT": self.resident}
+
     @staticmethod
     def of(gpu: Device, part: Packed, tokens: int) -> "BatchShape":
         if gpu.arch < 80:  # copies are not asynchronous, so depth buys nothing
@@ -63,13 +67,7 @@ def multiply(
     ops.launch(
         "batch_matmul.cu",
         "batch_matmul",
-        ops.defines(
-            FORM=part.form,
-            TOKENS=shape.tokens,
-            PASS=shape.chunks,
-            STAGES=shape.stages,
-            RESIDENT=shape.resident,
-        ),
+        ops.defines(FORM=part.form, **shape.defines),
         (strips, splits, groups) if routes else (groups, splits, strips),
         128,
         shared_bytes=max(stages, 4 * shape.tokens * TILES * TILE),  # the sums take the stages' place
