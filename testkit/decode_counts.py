@@ -184,7 +184,7 @@ def measure(
     with gpu.count() as counted:
         step()
 
-    launches, splits = [], ceil_div(context, PAGE * ops.tuning.split_pages)
+    launches, splits = [], ceil_div(context + 1, PAGE * ops.tuning.split_pages)
     for counts, grid in zip(counted, notes.grids, strict=True):
         idle = max(grid[0] - splits, 0) * prod(grid[1:]) if counts.name == "attention_decode" else 0
         launches.append(Launch(counts, prod(grid), prod(grid) - idle))

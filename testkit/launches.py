@@ -12,6 +12,8 @@ OTHER_TUNINGS = [
     Tuning(folded_tokens=0),
     Tuning(split_pages=4),
     Tuning(split_pages=16),
+    Tuning(attention_fill=2),
+    Tuning(attention_merges_apart=True),
 ]
 
 

@@ -6,16 +6,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from candelabra.arithmetic import ceil_div
+from candelabra.arithmetic import ceil_div, round_up
 from candelabra.errors import CandelabraError
-from candelabra.limits import NULL, PAGE
+from candelabra.limits import MAX_DRAFTS, NULL, PAGE
+from candelabra.ops.cuda.compiler import Define
 from candelabra.ops.cuda.context import CudaContext
 from candelabra.ops.operands import Attention, Batch
 
 FP8 = torch.float8_e4m3fn
 HEAD_SIZES = 64, 128, 256
 TILE_HEADS = 8  # the query heads of one decode block
-WAVES = 8  # a decode grid stops growing at this many blocks a multiprocessor, as idle ones cost time too
+CHUNK_PAGES = 4  # that a decode block takes at a time
 
 
 class Factors(NamedTuple):
@@ -26,51 +27,104 @@ class Factors(NamedTuple):
     v_inverse: float
 
 
+class Splits(NamedTuple):
+    """As in kernels/attention_decode.cu."""
+
+    means: Tensor
+    log_weights: Tensor
+    max_splits: int
+
+
 def attention(
     ops: CudaContext, out: Tensor, qkv: Tensor, layer: Attention, cache: Tensor, batch: Batch
 ) -> None:
+    _check(ops, layer, cache)
+    if batch.singles:
+        _decode(ops, out, qkv, layer, cache, batch)
+    if batch.sequence_count > batch.singles:
+        _prefill(ops, out, qkv, layer, cache, batch)
+
+
+def token_bytes(dim: int) -> int:
+    """The size of `TokenState` in kernels/attention_decode.cu."""
+    queries, scores, threads = 2 * TILE_HEADS * (dim + 32), 4 * TILE_HEADS * CHUNK_PAGES * PAGE, dim // 2
+    return queries + scores + 4 * (16 + 2) * threads
+
+
+def _decode(
+    ops: CudaContext, out: Tensor, qkv: Tensor, layer: Attention, cache: Tensor, batch: Batch
+) -> None:
+    file, split_pages = "attention_decode.cu", round_up(ops.tuning.split_pages, CHUNK_PAGES)
+    defines = _defines(ops, layer, cache) | {"SPLIT_PAGES": split_pages, "MAX_DRAFTS": MAX_DRAFTS}
+    tokens, threads = batch.singles, layer.dim // 2
+    tiles = layer.kv_heads * ceil_div(layer.heads // layer.kv_heads, TILE_HEADS)
+    # Smaller heads have smaller blocks. This many of them give each multiprocessor four warps.
+    card_blocks = ops.gpu.multiprocessors * 128 // threads
+    # Enough splits for one sequence to fill the card, whatever the batch: they decide how sums round.
+    max_splits = ceil_div(ops.tuning.attention_fill * card_blocks, tiles)
+    shape = tokens, tiles, max_splits, TILE_HEADS
+    splits = Splits(
+        means=ops.buffer("attention means", *shape, layer.dim),
+        log_weights=ops.buffer("attention log weights", *shape, dtype=torch.float32),
+        max_splits=max_splits,
+    )
+    block_tokens = 1
+    if batch.depths is not None:
+        new_entries = 2 * (1 + MAX_DRAFTS) * 2 * (layer.dim + 32)  # the kernel's static shared memory
+        room = (ops.gpu.shared_limit - new_entries) // token_bytes(layer.dim)
+        block_tokens = min(tokens, room, ops.tuning.attention_tokens)
+    # A draft's own blocks leave at once, so there may be as few working ones as this for each split.
+    working = tiles * ceil_div(tokens, block_tokens)
+    blocks = min(max_splits, ceil_div(ops.tuning.attention_waves * card_blocks, working))
+    merges_apart = batch.depths is not None or ops.tuning.attention_merges_apart
+    ops.launch(
+        file,
+        "attention_decode",
+        defines,
+        (blocks, tiles, tokens),
+        threads,
+        shared_bytes=block_tokens * token_bytes(layer.dim),
+        out=out,
+        **_inputs(qkv, layer, cache, batch),
+        splits=splits,
+        block_tokens=block_tokens,
+        counters=None if merges_apart else ops.counters(tokens * tiles),
+    )
+    if merges_apart:
+        grid = layer.dim // 32, tiles, tokens  # a lane takes 8 dims of one of the tile's 8 heads
+        inputs: dict[str, Any] = {"qkv": qkv, "stride": qkv.stride(0), "layer": layer, "batch": batch}
+        ops.launch(file, "attention_merge", defines, grid, 32, out=out, **inputs, splits=splits)
+
+
+def _prefill(
+    ops: CudaContext, out: Tensor, qkv: Tensor, layer: Attention, cache: Tensor, batch: Batch
+) -> None:
+    file, keys = "attention_prefill.cu", 32 if layer.dim > 128 else 64
+    row_bytes = layer.dim * qkv.element_size()
+    rows = 128 if (128 + 2 * keys) * row_bytes <= ops.gpu.shared_limit else 64
+    defines = _defines(ops, layer, cache) | {"WARPS": rows // 16, "KEYS": keys}
+    inputs = _inputs(qkv, layer, cache, batch)
+    ops.launch(file, "attention_store", defines, len(qkv) - batch.singles, 256, **inputs)
+    group, sequences = layer.heads // layer.kv_heads, batch.sequence_count - batch.singles
+    grid = ceil_div(batch.longest * group, rows), layer.kv_heads, sequences
+    size = (rows + 2 * keys) * row_bytes
+    ops.launch(file, "attention_prefill", defines, grid, 2 * rows, shared_bytes=size, out=out, **inputs)
+
+
+def _check(ops: CudaContext, layer: Attention, cache: Tensor) -> None:
     if layer.dim not in HEAD_SIZES:
         raise CandelabraError(f"the GPU kernels take attention heads of size {HEAD_SIZES}, not {layer.dim}")
     if (rotated := 2 * layer.frequency_count) % 16:
         raise CandelabraError(f"the GPU kernels rotate a multiple of 16 dims of each head, not {rotated}")
     if cache.dtype not in (ops.dtype, FP8):
         raise CandelabraError(f"the GPU kernels keep the KV cache as {ops.dtype} or {FP8}, not {cache.dtype}")
-    defines = ops.defines(FP8_CACHE=cache.dtype == FP8, DIM=layer.dim, PAGE=PAGE, NULL_PAGE=NULL)
+
+
+def _defines(ops: CudaContext, layer: Attention, cache: Tensor) -> dict[str, Define]:
+    return ops.defines(FP8_CACHE=cache.dtype == FP8, DIM=layer.dim, PAGE=PAGE, NULL_PAGE=NULL)
+
+
+def _inputs(qkv: Tensor, layer: Attention, cache: Tensor, batch: Batch) -> dict[str, Any]:
+    """What each kernel that touches the cache takes."""
     factors = Factors(layer.scale * layer.k_scale * log2(e), 1 / layer.k_scale, 1 / layer.v_scale)
-    # What each of the three kernels takes.
-    inputs: dict[str, Any] = {"qkv": qkv, "stride": qkv.stride(0), "cache": cache}
-    inputs |= {"layer": layer, "factors": factors, "batch": batch}
-    group, singles = layer.heads // layer.kv_heads, batch.singles
-
-    if singles:
-        tiles = layer.kv_heads * ceil_div(group, TILE_HEADS)
-        # Enough splits for one sequence to fill the card, whatever the batch: they decide how sums round.
-        splits = ceil_div(ops.gpu.multiprocessors, tiles)
-        blocks = min(splits, ceil_div(WAVES * ops.gpu.multiprocessors, tiles * singles))
-        shape = singles, tiles, splits, TILE_HEADS
-        for only_stores in (False,) if batch.depths is None else (True, False):
-            ops.launch(
-                "attention_decode.cu",
-                "attention_decode",
-                defines,
-                (1 if only_stores else blocks, tiles, singles),
-                128,
-                out=out,
-                **inputs,
-                means=ops.buffer("attention means", *shape, layer.dim),
-                log_weights=ops.buffer("attention log weights", *shape, dtype=torch.float32),
-                max_splits=splits,
-                split_pages=ops.tuning.split_pages,
-                counters=ops.counters(singles * tiles),
-                only_stores=only_stores,
-            )
-
-    if sequences := batch.sequence_count - singles:
-        file, keys = "attention_prefill.cu", 32 if layer.dim > 128 else 64
-        row_bytes = layer.dim * qkv.element_size()
-        rows = 128 if (128 + 2 * keys) * row_bytes <= ops.gpu.shared_limit else 64
-        defines |= {"WARPS": rows // 16, "KEYS": keys}
-        ops.launch(file, "attention_store", defines, len(qkv) - singles, 256, **inputs)
-        grid = ceil_div(batch.longest * group, rows), layer.kv_heads, sequences
-        size = (rows + 2 * keys) * row_bytes
-        ops.launch(file, "attention_prefill", defines, grid, 2 * rows, shared_bytes=size, out=out, **inputs)
+    return dict(qkv=qkv, stride=qkv.stride(0), cache=cache, layer=layer, factors=factors, batch=batch)

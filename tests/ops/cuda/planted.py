@@ -26,7 +26,8 @@ FAULTS = {
     ),
     "group_pairs": Fault("batch_route.cu", "* width] = expert;", "* width] = expert & ~1;"),
     "add_experts": Fault("batch_route.cu", "top_k + (shared != nullptr)", "top_k"),
-    "attention_decode": Fault("attention_decode.cu", "(u32)position % PAGE", "(u32)position % 8"),
+    "attention_decode": Fault("attention_decode.cu", "position % PAGE, dim,", "position % PAGE, dim ^ 8,"),
+    "attention_merge": Fault("attention_decode.cu", "batch.positions[token], head)", "0, head)"),
     "attention_store": Fault("attention_prefill.cu", "% PAGE, dim, prepared", "% 8, dim, prepared"),
     "attention_prefill": Fault(
         "attention_prefill.cu", "head) * DIM + dim, y)", "head) * DIM + (dim ^ 8), y)"

@@ -9,10 +9,10 @@ import pytest
 import torch
 
 from candelabra.errors import CandelabraError
-from candelabra.limits import NULL, PAGE
+from candelabra.limits import MAX_DRAFTS, NULL, PAGE
 from candelabra.ops.cuda.backend import CudaOps
 from candelabra.ops.cuda.driver import AbsentGpu
-from candelabra.ops.reference.random_inputs import activations, batch, on, poison, randn
+from candelabra.ops.reference.random_inputs import activations, batch, ints, on, poison, randn
 from candelabra.ops.reference.sampling import gumbel
 from testkit.emulator import Emulator
 from testkit.launches import dry
@@ -238,6 +238,38 @@ def test_attention_decode_reads_the_35b_cache_once_in_one_launch(ops, kv_dtype):
     counts = decode_counts(ops, context)
     assert cached < counts.distinct_read < cached + 0.05 * wide
     assert counts.read + counts.written < cached + 0.25 * wide
+
+
+def step_with_drafts(ops, context, x):
+    """The output of one step, in which all of x but its first token are drafts."""
+    spans = [(1, context.length + depth, 1) for depth in range(len(x))]
+    step = dataclasses.replace(batch(ops, spans, **context.tables), depths=ints(ops, range(len(x))))
+    out, cache = poison(ops, len(x), context.outputs), ops.upload(context.memory[0].to(ops.kv_dtype))
+    ops.attention(out, activations(ops, x), on(ops, context.layer), cache, step)
+    return out
+
+
+def test_drafts_share_one_read_of_the_35b_cache(ops):
+    context, cached = Context(attention_35b(), 2048), 2048 * 2 * 2 * 256 * 2
+    with ops.gpu.count() as launches:
+        step_with_drafts(ops, context, randn(3, context.inputs))  # as many as fit on sm_75
+    attend, _ = launches
+    assert cached < attend.read < 1.4 * cached  # with every block's queries, norms and frequencies
+
+
+@pytest.mark.parametrize(
+    ("multiprocessors", "window"), [(132, 0), (1, 0), (132, 250), (1, 510), (132, 3)], ids=str
+)
+def test_drafts_keep_their_bits_where_they_start_or_leave_a_split(ops, multiprocessors, window):
+    """With a window, the later drafts also no longer see the oldest run of pages."""
+    context = Context(attention_layer(10, 1, 64, window=window), 48 * PAGE)
+    context.length -= 4
+    x, ops.gpu.multiprocessors = randn(1 + MAX_DRAFTS, context.inputs), multiprocessors
+    drafted = step_with_drafts(ops, context, x)
+    for token, expected in zip(x, drafted, strict=True):
+        out, cache = context.step(ops, token[None], [(1, context.length, 1)])
+        assert torch.equal(out[0], expected)
+        context.memory, context.length = [cache], context.length + 1
 
 
 def test_delta_decode_moves_the_35b_state_once_in_one_launch(ops):

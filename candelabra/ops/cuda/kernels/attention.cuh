@@ -51,7 +51,6 @@ struct HeadTransform {
                          int dim)
         : eps(layer.eps), k_inverse(factors.k_inverse), v_inverse(factors.v_inverse),
           is_normed(layer.q_norm) {
-        if (is_normed) load8_by_pairs(q_gain, layer.q_norm + dim), load8_by_pairs(k_gain, layer.k_norm + dim);
         const int count = layer.frequency_count;
         const float magnitude = layer.magnitude;
         const bool turns = dim < 2 * count, first = dim < count;
@@ -59,14 +58,16 @@ struct HeadTransform {
         const int lowest = first ? dim : dim - count;
         float frequency[8] = {};
         if (turns) load8(frequency, layer.frequencies + lowest);
-        int place[3];  // frequencies take the three axes of an image in turn
-        const int* shifts = batch.shifts;
+        int shift[3] = {};  // frequencies take the three axes of an image in turn
         UNROLL for (int i = 0; i < 3; i++)
-            place[i] = position + (shifts ? shifts[(lowest + i) % 3 * batch.token_count + token] : 0);
+            if (batch.shifts) shift[i] = batch.shifts[(lowest + i) % 3 * batch.token_count + token];
+        // These wait for their data, so they come last: all the loads then share one trip to memory.
+        if (is_normed) load8_by_pairs(q_gain, layer.q_norm + dim), load8_by_pairs(k_gain, layer.k_norm + dim);
         UNROLL for (int i = 0; i < 8; i++) {
             // The hardware's sine is accurate only within one turn. Take whole turns off with 2 pi in two
             // parts: fused multiply-adds keep the error below 1e-6 up to millions of radians.
-            const float angle = __fmul_rn(place[i % 3], frequency[i]), whole = rintf(angle * 0.15915494f);
+            const float angle = __fmul_rn(position + shift[i % 3], frequency[i]);
+            const float whole = rintf(angle * 0.15915494f);
             const float rest = fmaf(whole, 1.7484555e-7f, fmaf(whole, -6.2831855f, angle));
             cos[i] = turns ? __cosf(rest) * magnitude : 1;
             sin[i] = turns ? __sinf(rest) * (first ? -magnitude : magnitude) : 0;
@@ -77,11 +78,11 @@ struct HeadTransform {
     DEVICE uint4 operator()(uint4 packed, Role role) const {
         float x[8], squares = 0;
         unpack8(x, packed);
-        UNROLL for (int i = 0; i < 8; i++) squares += x[i] * x[i];
+        UNROLL for (int i = 0; i < 8; i++) squares = fmaf(x[i], x[i], squares);
         const float inverse = rsqrtf(warp_sum<LANES>(squares) / DIM + eps);
         UNROLL for (int i = 0; i < 8; i++) {
             const float y = is_normed ? x[i] * inverse * (role == QUERY ? q_gain[i] : k_gain[i]) : x[i];
-            const float turned = y * cos[i] + __shfl_sync(ALL_LANES, y, partner) * sin[i];
+            const float turned = fmaf(y, cos[i], __shfl_sync(ALL_LANES, y, partner) * sin[i]);
             const float stored = as_cached(role == KEY ? turned : x[i], role == KEY ? k_inverse : v_inverse);
             x[i] = role == QUERY ? turned : stored;
         }
@@ -89,8 +90,8 @@ struct HeadTransform {
     }
 };
 
-DEVICE void apply_gate(float (&y)[8], const act* gates) {
+DEVICE void apply_gate(float (&y)[8], uint4 gates) {
     float gate[8];
-    load8(gate, gates);
+    unpack8(gate, gates);
     UNROLL for (int i = 0; i < 8; i++) y[i] *= sigmoid(gate[i]);
 }

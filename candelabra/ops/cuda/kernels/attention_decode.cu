@@ -1,219 +1,456 @@
-// Attention for sequences with one new token, in one launch: norm, rotation, store, softmax and gate.
+// Attention for sequences with one new token, and for their drafts: norm, rotation, store, softmax and gate.
 //
-// The grid is (splits, KV heads * tiles, sequences). A tile is up to 8 query heads of one KV head, which
-// share every key and value that is read. The cached context is cut into splits by its length alone, so a
-// sequence's sums are the same in any batch; the blocks along x take turns at them. The last block to finish
-// merges the splits with the new token, whose key and value never make a round trip through the cache.
+// The grid is (splits, KV heads * tiles, tokens). A tile is up to 8 query heads of one KV head. A block
+// serves one tile of a token and of the drafts after it, so all of these share each key and value it reads.
 //
-// A warp reads a whole page at a time, in 16-byte loads that go straight into mma fragments: a dot product
-// does not care in which order a lane holds the dims. The scores are Q K^T, with heads as rows. That leaves
-// them in the layout of the right operand of V^T P^T, where the 8 heads fill the narrow side of the mma.
+// The context is cut into runs of SPLIT_PAGES, which are dealt to the splits in turn, and the blocks along
+// x take turns at the splits. A page's split depends on nothing but its place in the context. So a token's
+// sums are the same in any batch, and whether or not it is a draft.
 //
-// A draft reads the keys of the tokens before it in the same step. So a step with drafts has a launch before
-// this one, of the same kernel with `only_stores`: the same instructions give the cache the same bits.
+// A block takes a chunk of 4 pages at a time. First the warps share out the pages, and leave their scores in
+// shared memory. Then they share out the dims, 64 each, and add up the values. Either way a warp's share goes
+// straight into mma fragments, in 16-byte loads: a dot product does not care in which order a lane holds the
+// dims. It stays in those registers while a loop goes over the tokens, whose sums wait in shared memory. The
+// next chunk's keys are on their way while the values are added, and its values while the keys are scored.
+//
+// The scores are Q K^T, with heads as rows. That leaves them in the layout of the right operand of V^T P^T,
+// where the 8 heads fill the narrow side of the mma.
+//
+// Without drafts, the last block to finish merges the splits. With drafts that would be too much for one
+// block, so `attention_merge` follows. Both must give the same bits: every multiply-add here is spelled out,
+// and none is left for the compiler to fuse or not.
+// More defines: SPLIT_PAGES, a multiple of 4; MAX_DRAFTS.
 #include "attention.cuh"
+#include "drafts.cuh"
 
-constexpr int WARPS = 4, THREADS = 32 * WARPS;
+constexpr int WARPS = DIM / 64, THREADS = 32 * WARPS;
+constexpr int SLOTS = THREADS / LANES;  // the heads that a block holds at a time, outside the products
 constexpr int HEADS = 8;
-constexpr int MERGED_AT_ONCE = 16;  // splits whose loads are in flight together
+constexpr int CHUNK_PAGES = 4, WARP_PAGES = CHUNK_PAGES / WARPS;
+constexpr int MERGED_AT_ONCE = 24;  // splits whose loads are in flight together: a multiple of 4
+constexpr int PADDED_DIM = DIM + 32;  // keeps two rows in different banks
 
-// The new token: the tile's queries, then its key and value. The padding keeps two rows in different banks.
-constexpr int NEW_KEY = HEADS, NEW_VALUE = HEADS + 1;
-using NewHeads = act[NEW_VALUE + 1][DIM + 32];
-
-// A warp's running softmax. Lane (g, t) has `peak` and its share of `total` for head g, and in sum[j][w]
-// dims 64j + 8g + 2w and the next one, each for heads 2t and 2t + 1.
-struct Softmax {
-    float peak = NO_SCORE, total = 0;
-    float sum[DIM / 64][4][4] = {};
+// What a block keeps in shared memory for each of its tokens. `attention.token_bytes` is its size.
+// All but the queries lie in the lanes' own order, so no bank is hit twice. g is lane / 4, and t lane % 4.
+struct TokenState {
+    act queries[HEADS][PADDED_DIM];
+    float4 scores[CHUNK_PAGES][32];  // of head g, for the entries `entry_of(0)` to `entry_of(3)`
+    float4 sums[4][THREADS];  // [w]: the warp's dims 8g + 2w and the next one, each for heads 2t and 2t + 1
+    float2 peak_and_total[THREADS];  // of head g; the total is this lane's share
 };
 
-// Add the entries `first` to `last` of a page.
-DEVICE void add_page(Softmax& softmax, const NewHeads& fresh, const cached* keys, const cached* values,
-                     int first, int last, float scale) {
-    const int g = lane_id() / 4, t = lane_id() % 4;
-    const auto entry = [&](int i) { return 2 * t + i % 2 + i / 2 * 8; };  // of this lane's scores and values
-    TwoPieces k[DIM / 32], v[DIM / 64][2];
-    UNROLL for (int j = 0; j < DIM / 32; j++) k[j].load(keys, g, 8 * t + 32 * j, first, last);
-    UNROLL for (int j = 0; j < DIM / 64; j++)
-        UNROLL for (int i = 0; i < 2; i++) v[j][i].load(values, entry(i), 8 * g + 64 * j, first, last);
-    __syncwarp();  // or the assembler saves registers by loading the values later, and waits for memory twice
+// The keys and values of the step's own tokens, by depth. They make no round trip through the cache.
+struct NewEntries {
+    act keys[1 + MAX_DRAFTS][PADDED_DIM], values[1 + MAX_DRAFTS][PADDED_DIM];
+};
 
-    float dots[2][4] = {};
-    UNROLL for (int j = 0; j < DIM / 32; j++) {
-        const uint4 q = load16(&fresh[g][8 * t + 32 * j]);
-        UNROLL for (int n = 0; n < 2; n++) {
-            const uint4 key = k[j][n];
-            mma(dots[n], {q.x, 0, q.y, 0}, key.x, key.y);
-            mma(dots[n], {q.z, 0, q.w, 0}, key.z, key.w);
+// The entries of a page for which this lane holds scores and values.
+DEVICE int entry_of(int i) { return lane_id() % 4 * 2 + i % 2 + i / 2 * 8; }
+
+// The query heads of blockIdx.y.
+struct HeadTile {
+    int kv_head, first_head, count;
+    bool is_first;  // of its KV head
+
+    DEVICE HeadTile(const Attention& layer) {
+        const int group = layer.heads / layer.kv_heads, tiles = ceil_div(group, HEADS);
+        const int before = blockIdx.y % tiles * HEADS;
+        kv_head = blockIdx.y / tiles, first_head = kv_head * group + before;
+        count = min(HEADS, group - before), is_first = before == 0;
+    }
+    DEVICE int head(int i) const { return first_head + min(i, count - 1); }  // a short tile repeats its last
+};
+
+// How a context is split, and where the splits leave their results: `attention.Splits`.
+struct Splits {
+    act* means;  // [tokens, gridDim.y, max_splits, HEADS, DIM]: each head's mean value
+    float* log_weights;  // the same without DIM: the log of its total weight
+    int max_splits;
+
+    DEVICE int run_of(int position) const { return (u32)position / (SPLIT_PAGES * PAGE); }
+    DEVICE int count(int oldest, int newest) const {
+        return min(run_of(newest) - run_of(oldest) + 1, max_splits);
+    }
+    // The index of a split's first head. A token counts its splits from that of the oldest run that it sees.
+    DEVICE i64 index(int token, int split) const {
+        return (((i64)token * gridDim.y + blockIdx.y) * max_splits + split) * HEADS;
+    }
+};
+
+// A place on a block's way through its splits. Here the splits count from the block's oldest run.
+struct Chunk {
+    int split, run, page;
+};
+
+struct ChunkOrder {
+    static constexpr int END = 1 << 26;  // the page after the last chunk, which is beyond any context
+    int first_run, last_page, splits, max_splits;
+
+    DEVICE Chunk start_of(int split) const {
+        return {split, first_run + split, split < splits ? (first_run + split) * SPLIT_PAGES : END};
+    }
+    DEVICE Chunk after(Chunk chunk) const {
+        const int page = chunk.page + CHUNK_PAGES, run = chunk.run + max_splits;
+        if (chunk.page == END) return chunk;
+        if (page < (chunk.run + 1) * SPLIT_PAGES && page <= last_page) return {chunk.split, chunk.run, page};
+        if (run * SPLIT_PAGES <= last_page) return {chunk.split, run, run * SPLIT_PAGES};
+        return start_of(chunk.split + gridDim.x);
+    }
+};
+
+// A warp's share of a chunk, as it comes from the cache.
+using ChunkKeys = TwoPieces[WARP_PAGES][DIM / 32];
+using ChunkValues = TwoPieces[CHUNK_PAGES][2];
+
+// The positions `oldest` to `newest` of one KV head. Those from `first_new` on are not in the cache yet.
+struct Context {
+    const cached* cache;
+    const int* page_table;
+    const NewEntries& fresh;
+    int kv_head, kv_heads, oldest, first_new, newest;
+
+    // Lane i gets where page i % CHUNK_PAGES of the chunk is in the cache.
+    DEVICE int look_up(Chunk chunk) const {
+        return page_table[min(chunk.page + lane_id() % CHUNK_PAGES, newest / PAGE)];
+    }
+
+    // Start to load a chunk, given its `look_up`. A page with nothing to read gives zeros.
+    DEVICE void load_keys(ChunkKeys& keys, Chunk chunk, int places) const {
+        UNROLL for (int p = 0; p < WARP_PAGES; p++) {
+            const int page = warp_id() * WARP_PAGES + p, start = (chunk.page + page) * PAGE;
+            const int first = max(oldest - start, 0), last = min(first_new - start, PAGE) - 1;
+            const cached* from = cache + key_offset(__shfl_sync(ALL_LANES, places, page), kv_head, kv_heads);
+            UNROLL for (TwoPieces& pieces : keys[p]) pieces = {};
+            if (first > last) continue;
+            UNROLL for (int j = 0; j < DIM / 32; j++)
+                keys[p][j].load(from + piece_offset(0, key_dim(0)), lane_id() / 4, 32 * j, first, last);
+        }
+    }
+    DEVICE void load_values(ChunkValues& values, Chunk chunk, int places) const {
+        UNROLL for (int page = 0; page < CHUNK_PAGES; page++) {
+            const int start = (chunk.page + page) * PAGE;
+            const int first = max(oldest - start, 0), last = min(first_new - start, PAGE) - 1;
+            const cached* from = cache + key_offset(__shfl_sync(ALL_LANES, places, page), kv_head, kv_heads) +
+                                 value_offset(kv_heads);
+            UNROLL for (TwoPieces& pieces : values[page]) pieces = {};
+            if (first > last) continue;
+            UNROLL for (int i = 0; i < 2; i++)
+                values[page][i].load(from, entry_of(i), value_dim(), first, last);
         }
     }
 
-    float p[4], peak = softmax.peak;
-    UNROLL for (int i = 0; i < 4; i++) {
-        p[i] = first <= entry(i) && entry(i) <= last ? dots[i / 2][i % 2] * scale : -INFINITY;
-        peak = max(peak, p[i]);
+    // 8 dims of the key or value at a position: the piece that was loaded, unless the position is new.
+    DEVICE uint4 key(uint4 loaded, int position, int j) const {
+        return is_new(position) ? load16(&fresh.keys[position - first_new][key_dim(j)]) : loaded;
     }
-    peak = warp_max<4>(peak);
-    UNROLL for (int i = 0; i < 4; i++) p[i] = power_of_2(p[i] - peak);
-    const float fade = power_of_2(softmax.peak - peak);
-    softmax.peak = peak;
-    softmax.total = softmax.total * fade + (p[0] + p[1] + p[2] + p[3]);
+    DEVICE uint4 value(uint4 loaded, int position) const {
+        return is_new(position) ? load16(&fresh.values[position - first_new][value_dim()]) : loaded;
+    }
 
-    const float fades[] = {__shfl_sync(ALL_LANES, fade, 8 * t), __shfl_sync(ALL_LANES, fade, 8 * t + 4)};
-    const u32 early = pack2(p[0], p[1]), late = pack2(p[2], p[3]);
-    UNROLL for (int j = 0; j < DIM / 64; j++)
-        UNROLL for (int w = 0; w < 4; w++) {
-            u32 a[4];  // pairs of dims become pairs of entries
-            UNROLL for (int i = 0; i < 4; i++) {
-                a[i] = __byte_perm(word(v[j][0][i / 2], w), word(v[j][1][i / 2], w), i % 2 ? 0x7632 : 0x5410);
-                softmax.sum[j][w][i] *= fades[i % 2];
+    DEVICE bool is_new(int position) const { return first_new <= position && position <= newest; }
+    static DEVICE int key_dim(int j) { return 32 * j + lane_id() % 4 * 8; }
+    static DEVICE int value_dim() { return 64 * warp_id() + lane_id() / 4 * 8; }
+};
+
+// A block's tokens: `count` of them, from index `first` of the batch and from `position` on.
+struct Tokens {
+    TokenState* states;
+    int first, position, count;
+};
+
+// Leave each token's scores for this warp's pages of a chunk in its state.
+DEVICE void score_keys(Tokens tokens, const ChunkKeys& loaded, Chunk chunk, const Context& context,
+                       const Attention& layer, float scale) {
+    const int g = lane_id() / 4;
+    UNROLL for (int p = 0; p < WARP_PAGES; p++) {
+        const int page = warp_id() * WARP_PAGES + p, start = (chunk.page + page) * PAGE;
+        uint4 keys[DIM / 32][2];
+        UNROLL for (int j = 0; j < DIM / 32; j++)
+            UNROLL for (int n = 0; n < 2; n++)
+                keys[j][n] = context.key(loaded[p][j][n], start + g + 8 * n, j);
+
+        ROLLED for (int token = 0; token < tokens.count; token++) {
+            TokenState& state = tokens.states[token];
+            float dots[2][2][4] = {};  // two sums for each 8 keys, so that fewer mmas wait for each other
+            UNROLL for (int j = 0; j < DIM / 32; j++) {
+                const uint4 q = load16(&state.queries[g][Context::key_dim(j)]);
+                UNROLL for (int n = 0; n < 2; n++) {
+                    mma(dots[n][0], {q.x, 0, q.y, 0}, keys[j][n].x, keys[j][n].y);
+                    mma(dots[n][1], {q.z, 0, q.w, 0}, keys[j][n].z, keys[j][n].w);
+                }
             }
-            mma(softmax.sum[j][w], a, early, late);
+            const int newest = tokens.position + token, oldest = first_seen(newest, layer);
+            float scores[4];
+            UNROLL for (int i = 0; i < 4; i++) {
+                const int position = start + entry_of(i);
+                const float dot = dots[i / 2][0][i % 2] + dots[i / 2][1][i % 2];
+                scores[i] = oldest <= position && position <= newest ? dot * scale : -INFINITY;
+            }
+            state.scores[page][lane_id()] = {scores[0], scores[1], scores[2], scores[3]};
         }
+    }
 }
 
-// Join the warps, and write each head's mean value [HEADS, DIM] and the log of its total weight [HEADS].
-DEVICE void store_split(const Softmax& softmax, act* means, float* log_weights) {
-    __shared__ float4 sums[WARPS][DIM / 64][4][32];  // in the lanes' own order, so no bank is hit twice
-    __shared__ float peaks[WARPS][HEADS], totals[WARPS][HEADS];
-    const int lane = lane_id(), warp = warp_id(), g = lane / 4, t = lane % 4;
-    const float total = warp_sum<4>(softmax.total);
-    __syncthreads();  // the split before may still be in use
-    if (t == 0) peaks[warp][g] = softmax.peak, totals[warp][g] = total;
-    UNROLL for (int j = 0; j < DIM / 64; j++)
-        UNROLL for (int w = 0; w < 4; w++) {
-            const float* c = softmax.sum[j][w];
-            sums[warp][j][w][lane] = {c[0], c[1], c[2], c[3]};
-        }
-    __syncthreads();
-    if (warp >= DIM / 64) return;  // warp j joins the dims from 64j on
+// A token's running softmax over one split, laid out as in `TokenState`.
+struct Softmax {
+    float peak = NO_SCORE, total = 0, sums[4][4] = {};
 
-    float peak[2] = {NO_SCORE, NO_SCORE}, weight[2] = {}, y[2][8] = {};
-    UNROLL for (int from = 0; from < WARPS; from++)
-        UNROLL for (int h = 0; h < 2; h++) peak[h] = max(peak[h], peaks[from][2 * t + h]);
-    ROLLED for (int from = 0; from < WARPS; from++) {
-        float fade[2];
+    DEVICE void load(const TokenState& state) {
+        const float2 both = state.peak_and_total[threadIdx.x];
+        peak = both.x, total = both.y;
+        UNROLL for (int w = 0; w < 4; w++) {
+            const float4 c = state.sums[w][threadIdx.x];
+            sums[w][0] = c.x, sums[w][1] = c.y, sums[w][2] = c.z, sums[w][3] = c.w;
+        }
+    }
+    DEVICE void store(TokenState& state) const {
+        state.peak_and_total[threadIdx.x] = {peak, total};
+        UNROLL for (int w = 0; w < 4; w++)
+            state.sums[w][threadIdx.x] = {sums[w][0], sums[w][1], sums[w][2], sums[w][3]};
+    }
+
+    // Add a chunk. One that the token does not see changes no bit.
+    DEVICE void add(const TokenState& state, const u32 (&values)[CHUNK_PAGES][4][4]) {
+        float4 scores[CHUNK_PAGES];
+        float top = peak;
+        UNROLL for (int page = 0; page < CHUNK_PAGES; page++) {
+            const float4 s = scores[page] = state.scores[page][lane_id()];
+            top = max(top, max(max(s.x, s.y), max(s.z, s.w)));
+        }
+        top = warp_max<4>(top);
+        const float fade = power_of_2(peak - top);
+        const float fades[] = {of_summed_head(fade, 0), of_summed_head(fade, 1)};
+        peak = top, total = __fmul_rn(total, fade);
+        UNROLL for (int w = 0; w < 4; w++)
+            UNROLL for (int i = 0; i < 4; i++) sums[w][i] *= fades[i % 2];
+        UNROLL for (int page = 0; page < CHUNK_PAGES; page++) {
+            const float4 s = scores[page];
+            const float p[] = {power_of_2(s.x - top), power_of_2(s.y - top), power_of_2(s.z - top),
+                               power_of_2(s.w - top)};
+            total += (p[0] + p[1]) + (p[2] + p[3]);
+            UNROLL for (int w = 0; w < 4; w++)
+                mma(sums[w], values[page][w], pack2(p[0], p[1]), pack2(p[2], p[3]));
+        }
+    }
+
+    // Write the split's result: means [HEADS, DIM] and log_weights [HEADS].
+    DEVICE void finish(act* means, float* log_weights) const {
+        const float weight = warp_sum<4>(total), inverse = __fdividef(1, weight);
         UNROLL for (int h = 0; h < 2; h++) {
-            fade[h] = power_of_2(peaks[from][2 * t + h] - peak[h]);
-            weight[h] += fade[h] * totals[from][2 * t + h];
+            const float factor = of_summed_head(inverse, h);
+            float y[8];
+            UNROLL for (int i = 0; i < 8; i++) y[i] = sums[i / 2][i % 2 * 2 + h] * factor;
+            act* to = means + (lane_id() % 4 * 2 + h) * DIM + Context::value_dim();
+            __stcg(reinterpret_cast<uint4*>(to), pack8(y));
         }
-        UNROLL for (int w = 0; w < 4; w++) {
-            const float4 c = sums[from][warp][w][lane];
-            y[0][2 * w] += fade[0] * c.x, y[0][2 * w + 1] += fade[0] * c.z;
-            y[1][2 * w] += fade[1] * c.y, y[1][2 * w + 1] += fade[1] * c.w;
+        if (warp_id() == 0 && lane_id() % 4 == 0) log_weights[lane_id() / 4] = peak + __log2f(weight);
+    }
+
+    // Lanes hold x for head g. This is that of head 2t + h, for which they hold sums.
+    static DEVICE float of_summed_head(float x, int h) {
+        return __shfl_sync(ALL_LANES, x, 4 * (lane_id() % 4 * 2 + h));
+    }
+};
+
+// Add this warp's dims of a chunk's values to each token's sums. The chunk may start or end a split.
+DEVICE void add_values(Tokens tokens, const ChunkValues& loaded, Chunk chunk, bool starts, bool ends,
+                       const Context& context, const Attention& layer, const Splits& splits) {
+    u32 values[CHUNK_PAGES][4][4];  // pairs of dims become pairs of entries
+    UNROLL for (int page = 0; page < CHUNK_PAGES; page++)
+        UNROLL for (int n = 0; n < 2; n++) {
+            const int position = (chunk.page + page) * PAGE + entry_of(2 * n);
+            const uint4 even = context.value(loaded[page][0][n], position);
+            const uint4 odd = context.value(loaded[page][1][n], position + 1);
+            UNROLL for (int w = 0; w < 4; w++) {
+                values[page][w][2 * n] = __byte_perm(word(even, w), word(odd, w), 0x5410);
+                values[page][w][2 * n + 1] = __byte_perm(word(even, w), word(odd, w), 0x7632);
+            }
         }
-    }
-    UNROLL for (int h = 0; h < 2; h++) {
-        UNROLL for (int i = 0; i < 8; i++) y[h][i] *= __fdividef(1, weight[h]);
-        __stcg(reinterpret_cast<uint4*>(means + (2 * t + h) * DIM + 64 * warp + 8 * g), pack8(y[h]));
-    }
-    if (threadIdx.x < 4)
-        UNROLL for (int h = 0; h < 2; h++) log_weights[2 * t + h] = peak[h] + __log2f(weight[h]);
-}
 
-// 8 dims of one head's result, from the new token and the splits. The whole warp must call it.
-DEVICE void merge(float (&y)[8], const NewHeads& fresh, int head, int dim, const act* means,
-                  const float* log_weights, int splits, float scale, float v_scale) {
-    float q[8], k[8], dot = 0;
-    load8(q, &fresh[head][dim]);
-    load8(k, &fresh[NEW_KEY][dim]);
-    load8(y, &fresh[NEW_VALUE][dim]);
-    UNROLL for (int i = 0; i < 8; i++) dot += q[i] * k[i];
-    float peak = warp_sum<LANES>(dot) * scale, total = 1;
-    ROLLED for (int first = 0; first < splits; first += MERGED_AT_ONCE) {
-        uint4 mean[MERGED_AT_ONCE] = {};
-        float log_weight[MERGED_AT_ONCE];
-        const float before = peak;
-        UNROLL for (int s = 0; s < MERGED_AT_ONCE; s++) {
-            const int at = (first + s) * HEADS + head;
-            log_weight[s] = first + s < splits ? __ldcg(log_weights + at) : -INFINITY;
-            if (first + s < splits) mean[s] = __ldcg(reinterpret_cast<const uint4*>(means + at * DIM + dim));
-        }
-        UNROLL for (int s = 0; s < MERGED_AT_ONCE; s++) peak = max(peak, log_weight[s]);
-        const float fade = power_of_2(before - peak);
-        total *= fade;
-        UNROLL for (int i = 0; i < 8; i++) y[i] *= fade;
-        UNROLL for (int s = 0; s < MERGED_AT_ONCE; s++) {
-            const float weight = power_of_2(log_weight[s] - peak);
-            float x[8];
-            unpack8(x, mean[s]);
-            total += weight;
-            UNROLL for (int i = 0; i < 8; i++) y[i] += weight * x[i];
-        }
-    }
-    UNROLL for (int i = 0; i < 8; i++) y[i] *= __fdividef(v_scale, total);
-}
-
-KERNEL(THREADS, 2) attention_decode(
-    act* out, const act* qkv, int stride, cached* cache, Attention layer, Factors factors, Batch batch,
-    act* means,  // [sequences, gridDim.y, max_splits, HEADS, DIM]
-    float* log_weights,  // the same without DIM
-    int max_splits, int split_pages, u32* counters, bool only_stores) {
-    __shared__ __align__(16) NewHeads fresh;
-    const int token = blockIdx.z, position = batch.positions[token];
-    const int heads = layer.heads, kv_heads = layer.kv_heads;
-    const int* page_table = batch.pages_of(token);
-    const int oldest = first_seen(position, layer), first_page = oldest / PAGE;
-    const int pages = oldest < position && !only_stores ? ceil_div(position, PAGE) - first_page : 0;
-    const int splits = min(ceil_div(pages, split_pages), max_splits), blocks = min(max(splits, 1), gridDim.x);
-    if (blockIdx.x >= blocks) return;
-    const auto start_of = [&](u32 split) -> int { return first_page + split * pages / max(splits, 1); };
-
-    const int group = heads / kv_heads, tiles = ceil_div(group, HEADS);
-    const int kv_head = blockIdx.y / tiles, tile = blockIdx.y % tiles;
-    const int first_head = kv_head * group + tile * HEADS, tile_heads = min(HEADS, group - tile * HEADS);
-    const int slot = threadIdx.x / LANES, dim = threadIdx.x % LANES * 8;
-    const int task = token * gridDim.y + blockIdx.y;
-    qkv += (i64)token * stride + dim;
-    // An index, not two pointers: at DIM 256 the loop over pages has no register to spare.
-    const auto first_of = [&](int split) -> i64 { return (task * max_splits + split) * HEADS; };
-
-    // A warp looks up its next page well ahead, so that reading one waits for memory once, not twice.
-    const auto look_up = [&](int page) { return page_table[min(page, position / PAGE)]; };
-    int next = look_up(start_of(blockIdx.x) + warp_id());
-
-    constexpr int SLOTS = THREADS / LANES, ROUNDS = ceil_div(NEW_VALUE + 1, SLOTS);
-    uint4 raw[ROUNDS];
-    UNROLL for (int round = 0; round < ROUNDS; round++) {
-        const int i = round * SLOTS + slot;  // a short tile repeats its last head
-        const int query = first_head + min(i, tile_heads - 1), key = heads + kv_head;
-        raw[round] = load16(qkv + (i < NEW_KEY ? query : i == NEW_KEY ? key : key + kv_heads) * DIM);
-    }
-    const HeadTransform transform(layer, factors, batch, token, position, dim);
-    UNROLL for (int round = 0; round < ROUNDS; round++) {
-        const int i = round * SLOTS + slot;
-        const uint4 prepared = transform(raw[round], i < NEW_KEY ? QUERY : i == NEW_KEY ? KEY : VALUE);
-        if (i <= NEW_VALUE) store16(&fresh[i][dim], prepared);
-    }
-    __syncthreads();
-
-    ROLLED for (int split = blockIdx.x; split < splits; split += gridDim.x) {
-        const int start = start_of(split), end = start_of(split + 1);
+    ROLLED for (int token = 0; token < tokens.count; token++) {
+        TokenState& state = tokens.states[token];
         Softmax softmax;
-        ROLLED for (int page = start + warp_id(); page < end; page += WARPS) {
-            const cached* keys = cache + key_offset(next, kv_head, kv_heads);
-            next = look_up(page + WARPS);
-            add_page(softmax, fresh, keys, keys + value_offset(kv_heads), oldest - page * PAGE,
-                     position - 1 - page * PAGE, factors.score);
+        if (!starts) softmax.load(state);
+        softmax.add(state, values);
+        if (ends) {
+            const int first_run = splits.run_of(first_seen(tokens.position + token, layer));
+            const int split = (u32)(chunk.run + splits.max_splits - first_run) % splits.max_splits;
+            const i64 index = splits.index(tokens.first + token, split);
+            softmax.finish(splits.means + index * DIM, splits.log_weights + index);
+        } else {
+            softmax.store(state);
         }
-        next = look_up(start_of(split + gridDim.x) + warp_id());
-        store_split(softmax, means + first_of(split) * DIM, log_weights + first_of(split));
     }
-    const int new_page = page_table[position / PAGE];
-    if (!is_last_block(counters + task, blocks)) return;
+}
 
-    if (tile == 0 && slot < 2 && new_page != NULL_PAGE) {  // padding tokens would race for the null page
-        cached* page = cache + key_offset(new_page, kv_head, kv_heads) + slot * value_offset(kv_heads);
-        store_piece(page, (u32)position % PAGE, dim, load16(&fresh[NEW_KEY + slot][dim]));
+// Over the four lanes of a warp that have the same lane % 8.
+template <class Op> DEVICE float over_splits(float x, Op op) {
+    x = op(x, __shfl_xor_sync(ALL_LANES, x, 8));
+    return op(x, __shfl_xor_sync(ALL_LANES, x, 16));
+}
+
+// Merge a token's splits, gate the result and write it. Each run of LANES threads takes COUNT heads of the
+// tile, from `first_head` on. The whole warp must call it.
+template <int COUNT>
+DEVICE void merge(act* out, const act* qkv, int stride, const Attention& layer, const Splits& splits,
+                  int token, int position, int first_head) {
+    // Each warp weighs all heads. Lane i takes head i % 8 of every fourth split, and passes its weights on.
+    constexpr int OWN = MERGED_AT_ONCE / 4;
+    const HeadTile tile(layer);
+    const int count = splits.count(first_seen(position, layer), position), dim = threadIdx.x % LANES * 8;
+    const act* gates = qkv + (i64)token * stride + (layer.heads + 2 * layer.kv_heads) * DIM + dim;
+    const float* log_weights = splits.log_weights + splits.index(token, 0) + lane_id();
+    const act* means = splits.means + (splits.index(token, 0) + first_head) * DIM + dim;
+
+    uint4 gate[COUNT] = {};
+    float peak = NO_SCORE, total = 0, y[COUNT][8] = {};
+    ROLLED for (int left = count; left > 0; left -= MERGED_AT_ONCE) {
+        float weights[OWN];
+        uint4 mean[MERGED_AT_ONCE][COUNT] = {};
+        UNROLL for (int i = 0; i < OWN; i++)
+            weights[i] = 4 * i + lane_id() / HEADS < left ? __ldcg(log_weights + 32 * i) : -INFINITY;
+        UNROLL for (int s = 0; s < MERGED_AT_ONCE; s++)
+            UNROLL for (int h = 0; h < COUNT; h++)
+                if (s < left)
+                    mean[s][h] = __ldcg(reinterpret_cast<const uint4*>(means + (s * HEADS + h) * DIM));
+        UNROLL for (int h = 0; h < COUNT; h++)  // here, the gates share their trip to memory with the rest
+            if (layer.gated) gate[h] = load16(gates + tile.head(first_head + h) * DIM);
+        log_weights += MERGED_AT_ONCE * HEADS, means += MERGED_AT_ONCE * HEADS * DIM;
+        __syncwarp();  // or the assembler saves registers by loading some later, and waits for memory twice
+
+        float top = peak;
+        UNROLL for (float weight : weights) top = max(top, weight);
+        top = over_splits(top, Max{});
+        const float fade = power_of_2(peak - top);
+        peak = top, total = __fmul_rn(total, fade);
+        UNROLL for (float& weight : weights) weight = power_of_2(weight - top), total += weight;
+        UNROLL for (int h = 0; h < COUNT; h++) {
+            const float own_fade = __shfl_sync(ALL_LANES, fade, first_head + h);
+            UNROLL for (int d = 0; d < 8; d++) y[h][d] *= own_fade;
+        }
+        UNROLL for (int s = 0; s < MERGED_AT_ONCE; s++) {
+            if (s % 4 == 0 && s >= left) break;
+            UNROLL for (int h = 0; h < COUNT; h++) {
+                const float weight = __shfl_sync(ALL_LANES, weights[s / 4], s % 4 * HEADS + first_head + h);
+                float x[8];
+                unpack8(x, mean[s][h]);
+                UNROLL for (int d = 0; d < 8; d++) y[h][d] = fmaf(weight, x[d], y[h][d]);
+            }
+        }
     }
-    if (only_stores) return;
-    means += first_of(0) * DIM, log_weights += first_of(0);
-    ROLLED for (int first = 0; first < tile_heads; first += SLOTS) {
-        const int i = min(first + slot, tile_heads - 1), head = first_head + i;
-        float y[8];
-        merge(y, fresh, i, dim, means, log_weights, splits, factors.score, layer.v_scale);
-        if (layer.gated) apply_gate(y, qkv + (heads + 2 * kv_heads + head) * DIM);
-        if (first + slot < tile_heads) store8(out + ((i64)token * heads + head) * DIM + dim, y);
+    const float scale = __fdividef(layer.v_scale, over_splits(total, Sum{}));
+    UNROLL for (int h = 0; h < COUNT; h++) {
+        const float factor = __shfl_sync(ALL_LANES, scale, first_head + h);
+        UNROLL for (int d = 0; d < 8; d++) y[h][d] *= factor;
+        if (layer.gated) apply_gate(y[h], gate[h]);
+        if (first_head + h < tile.count)
+            store8(out + ((i64)token * layer.heads + tile.head(first_head + h)) * DIM + dim, y[h]);
     }
+}
+
+// Dynamic shared memory holds a `TokenState` for each of `block_tokens`. A token with more drafts than fit
+// there is served by several blocks along z. Without `counters`, the merge is left to `attention_merge`.
+KERNEL(THREADS, 256 / THREADS) attention_decode(
+    act* out, const act* qkv, int stride, cached* cache, Attention layer, Factors factors, Batch batch,
+    Splits splits, int block_tokens, u32* counters) {
+    extern __shared__ __align__(16) TokenState states[];
+    __shared__ __align__(16) NewEntries fresh;
+    const int first_token = blockIdx.z, first_position = batch.positions[first_token];
+    // Were it not volatile, the row would be read after the return below, in a second trip to memory.
+    const int row = static_cast<const volatile int*>(batch.rows)[first_token];
+    const int* page_table = batch.page_table + (i64)row * batch.table_width;
+    const int depth = batch.depths ? batch.depths[first_token] : 0;
+    const int count = min(1 + count_drafts(batch.depths, first_token, batch.singles), block_tokens);
+    const int oldest = first_seen(first_position, layer), newest = first_position + count - 1;
+    const int split_count = splits.count(oldest, newest), blocks = min(split_count, gridDim.x);
+    if ((depth && depth % block_tokens) || blockIdx.x >= blocks) return;
+
+    const HeadTile tile(layer);
+    const Tokens tokens{states, first_token, first_position, count};
+    const Context context{
+        cache, page_table, fresh, tile.kv_head, layer.kv_heads, oldest, first_position - depth, newest};
+    const ChunkOrder order{splits.run_of(oldest), newest / PAGE, split_count, splits.max_splits};
+    // Pages are looked up a chunk before they are loaded, so that a load waits for memory once, not twice.
+    Chunk chunk = order.start_of(blockIdx.x), next = order.after(chunk);
+    const int first_places = context.look_up(chunk);
+    int places = context.look_up(next);
+
+    // Bring the new heads into shared memory: the tile's queries, then the key and the value. The tokens
+    // before the block's own have negative numbers here, and need no queries.
+    constexpr int NEW_KEY = HEADS, NEW_VALUE = HEADS + 1, ROUNDS = ceil_div(NEW_VALUE + 1, SLOTS);
+    const int slot = threadIdx.x / LANES, dim = threadIdx.x % LANES * 8;
+    const auto is_needed = [&](int token, int i) { return i < NEW_KEY ? token >= 0 : i <= NEW_VALUE; };
+    const auto piece_of = [&](int token, int i) {
+        if (i < NEW_KEY) return &states[token].queries[i][dim];
+        return &(i == NEW_KEY ? fresh.keys : fresh.values)[depth + token][dim];
+    };
+    ROLLED for (int token = -depth; token < count; token++)
+        UNROLL for (int round = 0; round < ROUNDS; round++) {
+            const int i = round * SLOTS + slot, key = layer.heads + tile.kv_head;
+            const int head = i < NEW_KEY ? tile.head(i) : i == NEW_KEY ? key : key + layer.kv_heads;
+            const act* from = qkv + (i64)(first_token + token) * stride + head * DIM + dim;
+            if (is_needed(token, i)) cp_async(piece_of(token, i), from);
+        }
+    cp_commit();
+    const auto transform_of = [&](int token) {
+        return HeadTransform(layer, factors, batch, first_token + token, first_position + token, dim);
+    };
+    HeadTransform transform = transform_of(-depth);
+
+    ChunkKeys keys;
+    ChunkValues values;
+    __syncwarp();  // these two keep the assembler from moving a load to where it costs a trip of its own
+    context.load_keys(keys, chunk, first_places);
+    context.load_values(values, chunk, first_places);
+    __syncwarp();
+
+    // While the first chunk is on its way, each thread transforms the pieces that it has copied.
+    cp_wait<0>();
+    ROLLED for (int token = -depth; token < count; token++) {
+        if (token > -depth) transform = transform_of(token);
+        uint4 pieces[ROUNDS] = {};
+        UNROLL for (int round = 0; round < ROUNDS; round++) {
+            const int i = round * SLOTS + slot;
+            if (is_needed(token, i)) pieces[round] = load16(piece_of(token, i));
+        }
+        UNROLL for (int round = 0; round < ROUNDS; round++) {
+            const int i = round * SLOTS + slot;
+            const uint4 prepared = transform(pieces[round], i < NEW_KEY ? QUERY : i == NEW_KEY ? KEY : VALUE);
+            if (is_needed(token, i)) store16(piece_of(token, i), prepared);
+        }
+    }
+
+    bool starts_split = true;
+    ROLLED while (chunk.page != ChunkOrder::END) {
+        const Chunk later = order.after(next);
+        const bool ends_split = next.split != chunk.split;
+        __syncthreads();  // the new heads are ready, and the scores of the chunk before are used up
+        score_keys(tokens, keys, chunk, context, layer, factors.score);
+        context.load_keys(keys, next, places);
+        const int later_places = context.look_up(later);
+        __syncthreads();
+        add_values(tokens, values, chunk, starts_split, ends_split, context, layer, splits);
+        context.load_values(values, next, places);
+        chunk = next, next = later, places = later_places, starts_split = ends_split;
+    }
+
+    // The last block along x has the least to do, so it fills the cache.
+    if (blockIdx.x == blocks - 1 && tile.is_first)
+        ROLLED for (int i = slot; i < 2 * count; i += SLOTS) {
+            const int token = i / 2, position = first_position + token, page = page_table[position / PAGE];
+            if (page == NULL_PAGE) continue;  // padding tokens would race for it
+            cached* to = cache + key_offset(page, tile.kv_head, layer.kv_heads);
+            to += i % 2 * value_offset(layer.kv_heads);
+            store_piece(to, (u32)position % PAGE, dim, load16(piece_of(token, NEW_KEY + i % 2)));
+        }
+
+    if (!counters || !is_last_block(counters + first_token * gridDim.y + blockIdx.y, blocks)) return;
+    merge<HEADS / SLOTS>(out, qkv, stride, layer, splits, first_token, first_position, slot * HEADS / SLOTS);
+}
+
+// The warps along x share out the heads of a tile.
+KERNEL(32, 1)
+attention_merge(act* out, const act* qkv, int stride, Attention layer, Batch batch, Splits splits) {
+    const int token = blockIdx.z, head = (32 * blockIdx.x + threadIdx.x) / LANES;
+    merge<1>(out, qkv, stride, layer, splits, token, batch.positions[token], head);
 }

@@ -194,7 +194,8 @@ KERNEL(THREADS, 1) attention_prefill(
         const i64 token = start + token_of(row);
         float y[8];
         load8(y, queries.at(i / LANES, dim));
-        if (layer.gated) apply_gate(y, qkv + token * stride + (heads + 2 * kv_heads + head) * DIM + dim);
+        const act* gates = qkv + token * stride + (heads + 2 * kv_heads + head) * DIM + dim;
+        if (layer.gated) apply_gate(y, load16(gates));
         store8(out + (token * heads + head) * DIM + dim, y);
     }
 }

@@ -67,7 +67,7 @@ struct TwoPieces {
 
     DEVICE void load(const cached* page, int e, int dim, int first, int last) {
         UNROLL for (int n = 0; n < 2; n++)
-            pieces[n] = load_cached(page + piece_offset(min(max(e + 8 * n, first), last), dim));
+            pieces[n] = load_cached(page + piece_offset(min(max(e + 8 * n, first), last), 0) + dim);
     }
     DEVICE uint4 operator[](int n) const { return pieces[n]; }
 };
