@@ -174,7 +174,8 @@ class Ops(ABC):
 
         qkv [T, ...] holds all queries, all keys, all values, then (if gated) all gates, and may be
         overwritten. out is [T, heads * dim]. cache is [pages, 2, kv_heads, PAGE * dim]: the order inside
-        its last axis is the backend's own, and what was never stored there may be NaN.
+        its last axis is the backend's own, and what was never stored there may be NaN. A layer without
+        query heads only stores.
         """
 
     @abstractmethod

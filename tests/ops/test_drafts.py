@@ -92,6 +92,23 @@ def test_attention_on_drafts(ops, kv_dtype):
     check_drafts(ops, attention_op(layer, kv_dtype), 12 * 64, 4 * 64, FP8_CACHE if kv_dtype else FP16_CACHE)
 
 
+@pytest.mark.parametrize("kv_dtype", [None, FP8], ids=["16-bit", "fp8"])
+def test_attention_without_query_heads_stores_what_a_whole_layer_would(ops, kv_dtype):
+    layer = attention_layer(2, 1, 64, turned=32, norms=True)
+    spans, qkv = [(2, 0, 1), (0, 0, 1), (1, 0, 20)], randn(22, 4 * 64)
+    later = randn(2, 4 * 64)
+
+    def attend_after(first_layer, x):
+        cache = poison(ops, 8, 2, 1, PAGE * 64, dtype=kv_dtype or ops.kv_dtype)
+        out, step = poison(ops, 22, first_layer.heads * 64), batch(ops, spans, **TABLES)
+        ops.attention(out, activations(ops, x), on(ops, first_layer), cache, step)
+        out, step = poison(ops, 2, 2 * 64), batch(ops, [(1, 20, 1), (2, 1, 1)], **TABLES)
+        ops.attention(out, activations(ops, later), on(ops, layer), cache, step)
+        return out
+
+    assert torch.equal(attend_after(replace(layer, heads=0), qkv[:, 2 * 64 :]), attend_after(layer, qkv))
+
+
 def test_the_delta_rule_on_drafts(ops):
     layer = delta_layer(1, 2, 128)
 

@@ -13,6 +13,7 @@ from candelabra.ops.cuda.compiler import Define
 from candelabra.ops.cuda.context import CudaContext
 from candelabra.ops.operands import Attention, Batch
 
+DECODE, PREFILL = "attention_decode.cu", "attention_prefill.cu"
 FP8 = torch.float8_e4m3fn
 HEAD_SIZES = 64, 128, 256
 TILE_HEADS = 8  # the query heads of one decode block
@@ -39,9 +40,13 @@ def attention(
     ops: CudaContext, out: Tensor, qkv: Tensor, layer: Attention, cache: Tensor, batch: Batch
 ) -> None:
     _check(ops, layer, cache)
+    if not layer.heads:
+        _store(ops, qkv, layer, cache, batch, first_token=0)
+        return
     if batch.singles:
         _decode(ops, out, qkv, layer, cache, batch)
     if batch.sequence_count > batch.singles:
+        _store(ops, qkv, layer, cache, batch, first_token=batch.singles)
         _prefill(ops, out, qkv, layer, cache, batch)
 
 
@@ -54,7 +59,7 @@ def token_bytes(dim: int) -> int:
 def _decode(
     ops: CudaContext, out: Tensor, qkv: Tensor, layer: Attention, cache: Tensor, batch: Batch
 ) -> None:
-    file, split_pages = "attention_decode.cu", round_up(ops.tuning.split_pages, CHUNK_PAGES)
+    split_pages = round_up(ops.tuning.split_pages, CHUNK_PAGES)
     defines = _defines(ops, layer, cache) | {"SPLIT_PAGES": split_pages, "MAX_DRAFTS": MAX_DRAFTS}
     tokens, threads = batch.singles, layer.dim // 2
     tiles = layer.kv_heads * ceil_div(layer.heads // layer.kv_heads, TILE_HEADS)
@@ -73,12 +78,12 @@ def _decode(
         new_entries = 2 * (1 + MAX_DRAFTS) * 2 * (layer.dim + 32)  # the kernel's static shared memory
         room = (ops.gpu.shared_limit - new_entries) // token_bytes(layer.dim)
         block_tokens = min(tokens, room, ops.tuning.attention_tokens)
-    # A draft's own blocks leave at once, so there may be as few working ones as this for each split.
+    # The blocks of a draft leave at once, so a split may have as few working ones as this.
     working = tiles * ceil_div(tokens, block_tokens)
     blocks = min(max_splits, ceil_div(ops.tuning.attention_waves * card_blocks, working))
     merges_apart = batch.depths is not None or ops.tuning.attention_merges_apart
     ops.launch(
-        file,
+        DECODE,
         "attention_decode",
         defines,
         (blocks, tiles, tokens),
@@ -93,22 +98,38 @@ def _decode(
     if merges_apart:
         grid = layer.dim // 32, tiles, tokens  # a lane takes 8 dims of one of the tile's 8 heads
         inputs: dict[str, Any] = {"qkv": qkv, "stride": qkv.stride(0), "layer": layer, "batch": batch}
-        ops.launch(file, "attention_merge", defines, grid, 32, out=out, **inputs, splits=splits)
+        ops.launch(DECODE, "attention_merge", defines, grid, 32, out=out, **inputs, splits=splits)
+
+
+def _store(
+    ops: CudaContext, qkv: Tensor, layer: Attention, cache: Tensor, batch: Batch, first_token: int
+) -> None:
+    defines, inputs = _prefill_defines(ops, layer, cache), _inputs(qkv, layer, cache, batch)
+    tokens = len(qkv) - first_token
+    ops.launch(PREFILL, "attention_store", defines, tokens, 256, **inputs, first_token=first_token)
 
 
 def _prefill(
     ops: CudaContext, out: Tensor, qkv: Tensor, layer: Attention, cache: Tensor, batch: Batch
 ) -> None:
-    file, keys = "attention_prefill.cu", 32 if layer.dim > 128 else 64
-    row_bytes = layer.dim * qkv.element_size()
-    rows = 128 if (128 + 2 * keys) * row_bytes <= ops.gpu.shared_limit else 64
-    defines = _defines(ops, layer, cache) | {"WARPS": rows // 16, "KEYS": keys}
-    inputs = _inputs(qkv, layer, cache, batch)
-    ops.launch(file, "attention_store", defines, len(qkv) - batch.singles, 256, **inputs)
+    defines, inputs = _prefill_defines(ops, layer, cache), _inputs(qkv, layer, cache, batch)
+    rows, keys = _prefill_tile(ops, layer.dim)
     group, sequences = layer.heads // layer.kv_heads, batch.sequence_count - batch.singles
     grid = ceil_div(batch.longest * group, rows), layer.kv_heads, sequences
-    size = (rows + 2 * keys) * row_bytes
-    ops.launch(file, "attention_prefill", defines, grid, 2 * rows, shared_bytes=size, out=out, **inputs)
+    size = (rows + 2 * keys) * layer.dim * ops.dtype.itemsize
+    ops.launch(PREFILL, "attention_prefill", defines, grid, 2 * rows, shared_bytes=size, out=out, **inputs)
+
+
+def _prefill_tile(ops: CudaContext, dim: int) -> tuple[int, int]:
+    """The queries of a block, and the keys that it takes at a time."""
+    keys = 32 if dim > 128 else 64
+    has_room = (128 + 2 * keys) * dim * ops.dtype.itemsize <= ops.gpu.shared_limit
+    return 128 if has_room else 64, keys
+
+
+def _prefill_defines(ops: CudaContext, layer: Attention, cache: Tensor) -> dict[str, Define]:
+    rows, keys = _prefill_tile(ops, layer.dim)
+    return _defines(ops, layer, cache) | {"WARPS": rows // 16, "KEYS": keys}
 
 
 def _check(ops: CudaContext, layer: Attention, cache: Tensor) -> None:
@@ -127,4 +148,5 @@ def _defines(ops: CudaContext, layer: Attention, cache: Tensor) -> dict[str, Def
 def _inputs(qkv: Tensor, layer: Attention, cache: Tensor, batch: Batch) -> dict[str, Any]:
     """What each kernel that touches the cache takes."""
     factors = Factors(layer.scale * layer.k_scale * log2(e), 1 / layer.k_scale, 1 / layer.v_scale)
-    return dict(qkv=qkv, stride=qkv.stride(0), cache=cache, layer=layer, factors=factors, batch=batch)
+    operands = {"layer": layer, "factors": factors, "batch": batch}
+    return {"qkv": qkv, "stride": qkv.stride(0), "cache": cache, **operands}

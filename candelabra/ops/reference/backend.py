@@ -92,6 +92,8 @@ class ReferenceOps(Ops):
             context = torch.arange(int(new[-1]) + 1)
             pages = batch.page_table[row].long()
             entries[pages[new // PAGE], new % PAGE] = fresh[tokens]
+            if not layer.heads:
+                continue
             stored = entries[pages[context // PAGE], context % PAGE].float() * scales
             keys, values = stored.repeat_interleave(layer.heads // layer.kv_heads, 2).unbind(1)
             age = new[:, None] - context

@@ -6,11 +6,13 @@
 constexpr int STORE_THREADS = 256;
 
 // One block a token: queries are normalised and rotated in place, keys and values go to the cache.
-KERNEL(STORE_THREADS)
-attention_store(act* qkv, int stride, cached* cache, Attention layer, Factors factors, Batch batch) {
-    const int token = batch.singles + blockIdx.x, position = batch.positions[token];
+// For a layer without query heads this is all there is to do, and then it takes the single tokens too.
+KERNEL(STORE_THREADS) attention_store(
+    act* qkv, int stride, cached* cache, Attention layer, Factors factors, Batch batch, int first_token) {
+    const int token = first_token + blockIdx.x, position = batch.positions[token];
     const int heads = layer.heads, kv_heads = layer.kv_heads, dim = threadIdx.x % LANES * 8;
     const int page = batch.pages_of(token)[position / PAGE];
+    if (token < batch.singles && page == NULL_PAGE) return;  // padding tokens would race for it
     const HeadTransform transform(layer, factors, batch, token, position, dim);
     ROLLED for (int first = 0; first < heads + 2 * kv_heads; first += STORE_THREADS / LANES) {
         const int head = first + threadIdx.x / LANES, key = head - heads, value = key - kv_heads;

@@ -74,21 +74,24 @@ class AttentionCase(Case):
         return FP8_TOLERANCE if self.cache_dtype == FP8 else TOLERANCES[dtype]
 
     def outputs(self, ops: Ops, sizes: Sequence[int]) -> Iterator[Tensor]:
-        layer, width = on(ops, self._layer()), self.heads * self.dim
+        full = on(ops, self._layer())
         cache = poison(ops, 1 + 2 * PAGES_PER_ROW, 2, self.kv_heads, PAGE * self.dim, dtype=self.cache_dtype)
-        for step in scripted_batches(ops):
-            count = len(step.tokens)
+        for number, step in enumerate(scripted_batches(ops)):
+            # A layer without query heads only stores. So it takes turns with one that shows what it stored.
+            layer = replace(full, heads=0) if not self.heads and number % 2 == 0 else full
+            count, width = len(step.tokens), layer.heads * self.dim
             qkv = randn(count, width * (1 + self.is_gated) + 2 * self.kv_heads * self.dim)
             shifts = ints(ops, torch.randint(-9, 9, [3, count])) if self.has_shifts else None
             out = poison(ops, count, width)
             ops.attention(out, activations(ops, qkv), layer, cache, replace(step, shifts=shifts))
-            yield out
+            if layer.heads:
+                yield out
 
     def _layer(self) -> Attention:
         q_norm, k_norm = 1 + randn(2, self.dim) / 4 if self.has_norms else (None, None)
         k_scale, v_scale = (0.013, 0.022) if self.cache_dtype == FP8 else (1, 1)
         return Attention(
-            heads=self.heads,
+            heads=self.heads or self.kv_heads,
             kv_heads=self.kv_heads,
             dim=self.dim,
             scale=self.dim**-0.5,
