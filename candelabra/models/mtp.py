@@ -12,15 +12,21 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from candelabra.arithmetic import span
 from candelabra.comm.collectives import Collectives
 from candelabra.limits import MAX_DRAFTS
 from candelabra.models.cache import STATE, Cache, CacheEntry
+from candelabra.models.layers.attention import AttentionMixer
 from candelabra.models.layers.layer import Layer
 from candelabra.models.layers.residual import ResidualStream
-from candelabra.models.specs.layer import AttentionSpec
+from candelabra.models.specs.layer import AttentionSpec, LayerSpec
 from candelabra.models.vision import Overlay
 from candelabra.models.weights.loader import Loader
+from candelabra.models.weights.sharding import attention_heads
 from candelabra.ops.operands import Batch, Matrix
+from candelabra.ops.weight import Weight
+
+LAYER = "mtp.layers.0"
 
 
 class Links(NamedTuple):
@@ -38,6 +44,35 @@ class Links(NamedTuple):
 def saved_at(slot: int, depth: int) -> int:
     """A slot saves the output for its last real token, at depth 0, and for each draft after that."""
     return slot * (1 + MAX_DRAFTS) + depth
+
+
+class KeyValueWriter:
+    """The part of an attention layer that fills its cache.
+
+    It has its own copy of the key and value projections, a small share of the layer's inputs, so that the
+    whole layer still makes all of those in one product.
+    """
+
+    def __init__(self, load: Loader, name: str, spec: LayerSpec, layer: Layer) -> None:
+        """`layer` was loaded from `name` and `spec`."""
+        attention, hidden, self._ops = spec.mixer, load.config.hidden, load.ops
+        assert isinstance(attention, AttentionSpec) and isinstance(layer.mixer, AttentionMixer)
+        _, own_heads = attention_heads(attention.heads, attention.kv_heads, load.rank, load.ranks)
+
+        def read(matrix: str) -> Weight:
+            module, rows = f"{name}.{attention.name}.{matrix}", attention.kv_heads * attention.dim
+            whole = load.source.matrix(module, rows, hidden, bias=attention.qkv_bias)
+            return whole.rows(span(own_heads, attention.dim)).columns()
+
+        self._norm = load.norm(f"{name}.{spec.mixer_norm}", hidden)
+        self._projection = load.pack(read("k_proj"), read("v_proj"))
+        self._heads = replace(layer.mixer.heads, heads=0)  # without queries, the op only stores
+
+    def __call__(self, x: ResidualStream, cache: list[Tensor], batch: Batch) -> None:
+        ops, heads, [pages] = self._ops, self._heads, cache
+        projected = ops.buffer("projected", batch.token_count, 2 * heads.kv_heads * heads.dim)
+        ops.linear(projected, x.norm(self._norm), self._projection)
+        ops.attention(ops.buffer("mixed", batch.token_count, 0), projected, heads, pages, batch)
 
 
 class Mtp:
@@ -63,7 +98,8 @@ class Mtp:
         self._from_hidden = load.pack(fc.columns(slice(hidden, None)))
         spec = config.mtp_layer
         assert spec and isinstance(spec.mixer, AttentionSpec)
-        self._layer = Layer(load, "mtp.layers.0", replace(spec, mixer=replace(spec.mixer, first_position=1)))
+        self._layer = Layer(load, LAYER, replace(spec, mixer=replace(spec.mixer, first_position=1)))
+        self._write_cache = KeyValueWriter(load, LAYER, spec, self._layer)
         self._norm = load.norm("mtp.norm", hidden)
         saved_outputs = CacheEntry((1 + MAX_DRAFTS, hidden), self._ops.dtype, STATE)
         self.cache = [*self._layer.mixer.cache, saved_outputs]
@@ -78,7 +114,7 @@ class Mtp:
         ops.gather(before, saved_outputs, links.saved)
         ops.scatter(saved_outputs, hidden, links.to_save)
         x = self._join(ops.buffer("followed", *hidden.shape), before, batch, overlay)
-        self._layer.mix(x, layer_cache, batch)  # nothing reads the output, so the rest of the layer is spared
+        self._write_cache(x, layer_cache, batch)
 
     def draft(self, out: Tensor, saved: Tensor | None, batch: Batch, cache: Cache) -> None:
         """out [S, H] becomes what the LM head reads to draft each sequence's next token.
