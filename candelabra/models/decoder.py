@@ -1,7 +1,5 @@
 """The decoder that all families share. T counts a step's tokens, and H is the hidden size."""
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor
 
@@ -9,6 +7,7 @@ from candelabra.arithmetic import span
 from candelabra.comm.collectives import Collectives
 from candelabra.errors import CandelabraError
 from candelabra.models.cache import Cache
+from candelabra.models.draft_head import DraftHead
 from candelabra.models.layers.layer import Layer
 from candelabra.models.layers.residual import ResidualStream
 from candelabra.models.mtp import Links, Mtp
@@ -40,7 +39,7 @@ class Decoder:
         for index, spec in enumerate(config.layers):
             load.source.read_ahead(f"{name}.layers.{index + 1}", load.rank, load.ranks)
             self.layers.append(Layer(load, f"{name}.layers.{index}", spec))
-        self.mtp = Mtp(load, group, self._embed, draft_head, drafts) if drafts else None
+        self.mtp = Mtp(load, group, self._embed, draft_head, drafts) if draft_head else None
         self.tower = Tower(load, group, config.vision) if has_vision and config.vision else None
         self.cache_entries = [layer.mixer.cache for layer in self.layers]
         if self.mtp:
@@ -76,28 +75,37 @@ class Decoder:
             self.ops.gather(out, *overlay)
 
 
-def _load_vocabulary(load: Loader, name: str, tokens: range, drafts: bool) -> tuple[Matrix, Matrix, Matrix]:
+def _load_vocabulary(
+    load: Loader, name: str, tokens: range, drafts: bool
+) -> tuple[Matrix, Matrix, DraftHead | None]:
     """The embedding, the LM head, and the head to draft from.
 
-    Reading the head is most of a draft's cost, so drafts get an int4 copy of one that is not quantized.
+    Drafts get an int4 copy of an LM head that is not quantized. Any other is cheap enough to share.
     """
 
-    def read(module: str) -> Weight:
-        return load.source.matrix(module, load.config.vocab, load.config.hidden).rows(span(tokens)).columns()
+    def read(module: str, rows: range) -> Weight:
+        return load.source.matrix(module, load.config.vocab, load.config.hidden).rows(span(rows)).columns()
 
-    weight = read(f"{name}.embed_tokens")
+    module = f"{name}.embed_tokens"
+    weight = read(module, tokens)
     if weight.kind != "plain":
         raise CandelabraError("a quantized embedding is not supported")
     embedding = head = load.pack(weight, exact=True)
     if not load.config.tied or load.source.has("lm_head.qweight"):
         load.source.release()
-        weight = read("lm_head")
+        module = "lm_head"
+        weight = read(module, tokens)
         head = load.pack(weight)
     elif load.isq:  # a tied head is quantized, and the embedding is not
         head = load.pack(weight)
-    if not drafts or weight.kind != "plain" or load.isq == "int4":
-        return embedding, head, head
-    cheap = replace(load, isq="int4", weight_bytes=0)
-    draft_head = cheap.pack(weight)
-    load.weight_bytes += cheap.weight_bytes
-    return embedding, head, draft_head
+    if not drafts:
+        return embedding, head, None
+    if weight.kind != "plain" or load.isq == "int4":
+        return embedding, head, DraftHead.whole(load, tokens, head)
+
+    def head_rows(rows: range) -> Weight:
+        if rows[0] in tokens and rows[-1] in tokens:  # these have been read already
+            return weight.map(lambda tensor: tensor[rows.start - tokens.start : rows.stop - tokens.start])
+        return read(module, rows)
+
+    return embedding, head, DraftHead.int4_copy(load, head_rows)

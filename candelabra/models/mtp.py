@@ -16,6 +16,7 @@ from candelabra.arithmetic import span
 from candelabra.comm.collectives import Collectives
 from candelabra.limits import MAX_DRAFTS
 from candelabra.models.cache import STATE, Cache, CacheEntry
+from candelabra.models.draft_head import DraftHead
 from candelabra.models.layers.attention import AttentionMixer
 from candelabra.models.layers.layer import Layer
 from candelabra.models.layers.residual import ResidualStream
@@ -23,7 +24,7 @@ from candelabra.models.specs.layer import AttentionSpec, LayerSpec
 from candelabra.models.vision import Overlay
 from candelabra.models.weights.loader import Loader
 from candelabra.models.weights.sharding import attention_heads
-from candelabra.ops.operands import Batch, Matrix
+from candelabra.ops.operands import Batch
 from candelabra.ops.weight import Weight
 
 LAYER = "mtp.layers.0"
@@ -83,10 +84,10 @@ class Mtp:
         load: Loader,
         group: Collectives,
         embed: Callable[[Tensor, Batch, Overlay | None], None],
-        head: Matrix,
+        head: DraftHead,
         depth: int,
     ) -> None:
-        """`head` is a cheap copy of the LM head. `depth` is the most drafts to make in a row."""
+        """`depth` is the most drafts to make in a row."""
         config, hidden = load.config, load.config.hidden
         self._ops, self._group, self._embed, self._config = load.ops, group, embed, config
         self.head, self.depth = head, depth

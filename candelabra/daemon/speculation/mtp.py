@@ -1,7 +1,9 @@
 """Drafts from the MTP head. They are queued right behind the sampler, and stay on the device."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import NamedTuple
 
 import torch
@@ -13,9 +15,15 @@ from candelabra.daemon.sampling_settings import write_settings
 from candelabra.limits import MAX_LOGPROBS, NULL
 from candelabra.models.cache import Cache
 from candelabra.models.decoder import Decoder
+from candelabra.models.draft_head import MAX_ROWS
 from candelabra.models.mtp import saved_at
 from candelabra.ops.interface import Program, Reading
 from candelabra.ops.operands import Batch, Picks, SamplingTables
+
+# With up to this many sequences, the draft passes are a large share of a round's time. They are then recorded
+# as one program, for each depth and each tier of the head. More sequences would gain little from either, and
+# share one recording of each pass.
+FEW_ROWS = 4
 
 # The lines that are staged, with a column for each sequence.
 SHIFTS = slice(0, 3)
@@ -31,9 +39,18 @@ class DraftStart(NamedTuple):
     slot: int
     position: int  # of the token that is being sampled, if this step accepts no draft
     shift: int  # of that token's rotation, after images
+    recent_tokens: Iterable[int]  # which decide how much of the LM head to read
 
 
-PADDING = DraftStart(NULL, NULL, 0, 0)
+class Passes(NamedTuple):
+    """Draft passes that are recorded as one program."""
+
+    bucket: int
+    drafts: range  # their numbers in the round
+    tier: int  # of the `DraftHead`
+
+
+PADDING = DraftStart(NULL, NULL, 0, 0, ())
 
 
 class MtpDrafter:
@@ -50,7 +67,7 @@ class MtpDrafter:
         self._model, self._mtp, self._ops = model, model.mtp, model.ops
         self._page_table, self._slots = page_table, slots
         ops, seqs = self._ops, len(slots) - 1
-        self.buckets = sorted({ops.bucket(count + 1) for count in range(min(seqs, ops.logit_rows))})
+        self.buckets = sorted({ops.bucket(count + 1) for count in range(min(seqs, ops.logit_rows, MAX_ROWS))})
         self.max_rows, self.max_depth = self.buckets[-1], self._mtp.depth
         floats, ints = (ops.empty(table.shape, table.dtype) for table in (sampling.floats, sampling.ints))
         self._sampling = replace(sampling, floats=floats, ints=ints)
@@ -69,7 +86,7 @@ class MtpDrafter:
 
     def use(self, cache: Cache) -> None:
         self._cache = cache
-        self._programs: dict[tuple[int, int], Program] = {}
+        self._programs: dict[Passes, Program] = {}
 
     def admit(self, admit: Admit) -> None:
         """Without penalties, a draft leaves no trace in the counts that it shares with the sampler."""
@@ -81,34 +98,56 @@ class MtpDrafter:
     def draft(self, starts: list[DraftStart], depth: int, to_host: bool) -> None:
         """Queue `depth` drafts for each sequence. With `to_host` they can be `read`, as a grammar needs."""
         bucket = self._stage(starts)
-        for index in range(depth):
-            self.program(bucket, index)()
+        for passes in self._round(bucket, depth, self._tier_for(starts)):
+            self._program(passes)()
         if to_host:
             self._drafts = self._ops.read(self._sampling.last_tokens)
 
     def read(self, row: int, count: int) -> list[int]:
         return [tokens[row] for tokens in self._drafts.values()[1 : 1 + count]]
 
-    def program(self, bucket: int, index: int) -> Program:
-        if (bucket, index) not in self._programs:
-            self._programs[bucket, index] = self._ops.record(partial(self._pass, bucket, index))
-        return self._programs[bucket, index]
-
     def dry_run_program(self, count: int) -> Program:
-        return partial(self._pass, self._stage([PADDING] * min(count, self.max_rows)), 0)
+        bucket = self._stage([PADDING] * min(count, self.max_rows))
+        return partial(self._pass, bucket, 0, self._mtp.head.last_tier)
 
     def dry_run(self, recorded: bool) -> None:
+        """Run each program that can be recorded, in the null row."""
+        # A shallow round launches nothing that the deepest does not, so it matters only as a recording.
+        depths = range(1, 1 + self.max_depth) if recorded else [self.max_depth]
+        last_tier = self._mtp.head.last_tier
         for bucket in self.buckets:
             self._stage([PADDING] * bucket)
-            for index in range(self.max_depth):
-                program = self.program(bucket, index) if recorded else partial(self._pass, bucket, index)
+            tiers = range(1 + last_tier) if bucket <= FEW_ROWS else [last_tier]
+            rounds = (self._round(bucket, depth, tier) for depth in depths for tier in tiers)
+            for passes in dict.fromkeys(chain.from_iterable(rounds)):
+                program = self._program(passes) if recorded else partial(self._run, passes)
                 program()
+
+    def _tier_for(self, starts: list[DraftStart]) -> int:
+        head = self._mtp.head
+        if len(starts) > FEW_ROWS or not head.last_tier:
+            return head.last_tier
+        return max(head.tier_for(start.recent_tokens) for start in starts)
+
+    def _round(self, bucket: int, depth: int, tier: int) -> list[Passes]:
+        if bucket <= FEW_ROWS:
+            return [Passes(bucket, range(depth), tier)]
+        return [Passes(bucket, range(index, index + 1), tier) for index in range(depth)]
+
+    def _program(self, passes: Passes) -> Program:
+        if passes not in self._programs:
+            self._programs[passes] = self._ops.record(partial(self._run, passes))
+        return self._programs[passes]
+
+    def _run(self, passes: Passes) -> None:
+        for index in passes.drafts:
+            self._pass(passes.bucket, index, passes.tier)
 
     def _stage(self, starts: list[DraftStart]) -> int:
         """Returns the bucket."""
         bucket = self._ops.bucket(len(starts))
         columns = []
-        for row, slot, position, shift in starts + [PADDING] * (bucket - len(starts)):
+        for row, slot, position, shift, _ in starts + [PADDING] * (bucket - len(starts)):
             target = 0 if row == NULL else SAMPLE  # padding scores a token, which changes nothing
             positions = range(position, position + 1 + self.max_depth)
             columns.append([shift, shift, shift, row, target, saved_at(slot, 0), *positions])
@@ -119,7 +158,7 @@ class MtpDrafter:
     def _view(self, count: int) -> Tensor:  # [lines, count]
         return self._staged[: self._lines * count].view(-1, count)
 
-    def _pass(self, count: int, index: int) -> None:
+    def _pass(self, count: int, index: int, tier: int) -> None:
         """Make draft number `index` for `count` sequences."""
         ops, sampling, staged = self._ops, self._sampling, self._view(count)
         x, rows, positions = self._hidden[:count], staged[ROW], staged[POSITIONS:]
@@ -142,4 +181,6 @@ class MtpDrafter:
         into = replace(sampling, last_tokens=sampling.last_tokens[index + 1 :], accepted=None)
         outputs = self._tokens[:count], self._logprobs[:count]
         picks = Picks(rows, positions[index + 1], staged[TARGET], *outputs)
-        ops.sample(self._model.logits(x, self._mtp.head), into, picks)
+        logits = self._mtp.head.logits(x, tier)
+        self._model.group.all_reduce(logits)  # this lowers all real logits alike, which changes no choice
+        ops.sample(logits[None], into, picks)

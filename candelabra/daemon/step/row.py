@@ -7,6 +7,7 @@ order of those calls cannot leave it wrong: what would need the missing result a
 Every rank makes the same calls with the same tokens, so the rows are the same on all.
 """
 
+from collections import deque
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
@@ -18,6 +19,7 @@ from candelabra.daemon.step.grammar_mask import GrammarCompiler, GrammarMatcher,
 from candelabra.daemon.step.mrope import MropeShifts
 from candelabra.errors import RequestError
 from candelabra.limits import NULL
+from candelabra.models.draft_head import RECENT_TOKENS
 
 OWNERS = 4096  # the latest, for whom the acceptance of lookup drafts is remembered
 
@@ -54,6 +56,7 @@ class Row:
         self.index, self.slot, self.stop_tokens = admit.row, admit.slot, admit.stop_tokens
         self.shifts = MropeShifts(admit.images)
         self.error = ""  # why its request must fail
+        self.recent_tokens = deque(admit.prompt[-RECENT_TOKENS:] + admit.reply, RECENT_TOKENS)
 
         self._position = 0  # of the next token to feed
         self._pending_samples = 0  # steps that sample for it, and that have begun but not finished
@@ -121,6 +124,7 @@ class Row:
             self._last_token = max(tokens[-1], 0)  # after NOT_FINITE, any token will do
         for token in tokens:
             if token >= 0:
+                self.recent_tokens.append(token)
                 self._ngram.append(token)
                 if self._grammar:
                     self._grammar.append(token)

@@ -232,6 +232,11 @@ class Runner:
             return 0
         chosen, depth = self._rows.plan_mtp_drafts(spans, threshold, drafter.max_rows, drafter.max_depth)
         if chosen:
-            starts = [DraftStart(s.row.index, s.row.slot, s.end, s.row.shifts.last) for s in chosen]
+            starts = [_draft_start(span) for span in chosen]
             drafter.draft(starts, depth, to_host=any(span.row.is_constrained for span in chosen))
         return depth
+
+
+def _draft_start(span: Span) -> DraftStart:
+    row = span.row
+    return DraftStart(row.index, row.slot, span.end, row.shifts.last, row.recent_tokens)
