@@ -32,6 +32,7 @@ class Emulator(Device):
         self.check_shared = check_shared  # for races, uninitialised reads and un-awaited copies
         self.reverse = reverse  # run blocks and warps last to first, which exposes reliance on their order
         self.max_loops = 20_000_000  # backward branches of one warp, after which its loop counts as endless
+        self.watched = None  # a contiguous tensor whose reads are also counted apart
         self._memory = weakref.WeakSet()  # the storages that stand for device memory
         self._counts = self._recording = None
 
@@ -108,7 +109,11 @@ class Emulator(Device):
     def _run(self, job):
         counting = self._counts is not None
         counts = job.run(
-            check_shared=self.check_shared, counting=counting, reverse=self.reverse, max_loops=self.max_loops
+            check_shared=self.check_shared,
+            counting=counting,
+            reverse=self.reverse,
+            max_loops=self.max_loops,
+            watched=self.watched,
         )
         if counting:
             self._counts.append(counts)

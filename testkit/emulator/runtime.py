@@ -28,6 +28,7 @@ class Counts:
     ideal_sectors: int = 0
     wavefronts: int = 0  # passes through shared memory's banks
     ideal_wavefronts: int = 0
+    watched_read: int = 0  # the part of `read` that lies in `Emulator.watched`
 
     def __add__(self, other):
         return Counts("", *(a + b for a, b in zip(astuple(self)[1:], astuple(other)[1:], strict=True)))
@@ -39,6 +40,7 @@ class Launch(ctypes.Structure):
         ("constants", c_void_p),
         ("parameters", c_char_p),
         ("regions", c_char_p),
+        *((name, c_uint64) for name in ("watched_begin", "watched_size")),
         ("region_count", c_uint32),
         ("grid", c_uint32 * 3),
         ("block", c_uint32 * 3),
@@ -81,8 +83,10 @@ class Job:
             resident_blocks=resident_blocks,
         )
 
-    def run(self, *, check_shared, counting, reverse, max_loops):
-        launch, counts, fault = self._launch, (c_uint64 * 9)(), Fault()
+    def run(self, *, check_shared, counting, reverse, max_loops, watched):
+        launch, counts, fault = self._launch, (c_uint64 * 10)(), Fault()
+        if watched is not None:
+            launch.watched_begin, launch.watched_size = watched.data_ptr(), watched.nbytes
         launch.check_shared, launch.counting = check_shared, counting
         launch.reverse, launch.max_loops = reverse, max_loops
         if build.runtime().run(ctypes.byref(launch), counts, ctypes.byref(fault)):

@@ -18,6 +18,7 @@ inline void count_global(Machine& machine, const u64* addresses, u32 lanes, u32 
     for (u32 i = 0; i < count; i++) {
         counts.sectors += i == 0 || sorted[i] / 32 != sorted[i - 1] / 32;
         if (reads) counts.distinct_read += machine.read.add(sorted[i], size);
+        if (reads && sorted[i] - machine.watched_begin < machine.watched_size) counts.watched_read += size;
         if (writes) counts.distinct_written += machine.written.add(sorted[i], size);
     }
     counts.ideal_sectors += (count * size + 31) / 32;

@@ -31,7 +31,7 @@ struct Region {
 
 struct Counts {
     u64 instructions, read, written, distinct_read, distinct_written;
-    u64 sectors, ideal_sectors, wavefronts, ideal_wavefronts;
+    u64 sectors, ideal_sectors, wavefronts, ideal_wavefronts, watched_read;
 };
 
 struct Fault {
@@ -45,6 +45,7 @@ struct Launch {
     u8* constants;
     u8* parameters;
     const Region* regions;
+    u64 watched_begin, watched_size;
     u32 region_count, grid[3], block[3];
     u32 register_bytes, shared_bytes, local_bytes;
     u32 granule;  // the kernel's narrowest store to shared memory
