@@ -249,14 +249,6 @@ def step_with_drafts(ops, context, x):
     return out
 
 
-def test_drafts_share_one_read_of_the_35b_cache(ops):
-    context, cached = Context(attention_35b(), 2048), 2048 * 2 * 2 * 256 * 2
-    with ops.gpu.count() as launches:
-        step_with_drafts(ops, context, randn(3, context.inputs))  # as many as fit on sm_75
-    attend, _ = launches
-    assert cached < attend.read < 1.4 * cached  # with every block's queries, norms and frequencies
-
-
 @pytest.mark.parametrize(
     ("multiprocessors", "window"), [(132, 0), (1, 0), (132, 250), (1, 510), (132, 3)], ids=str
 )

@@ -11,7 +11,7 @@ import pytest
 from candelabra.models.config import read_config
 from candelabra.ops.cuda import compiler
 from candelabra.ops.cuda.packing import FORMS
-from testkit import decode_counts, kernel_survey
+from testkit import decode_counts, kernel_survey, round_counts
 from testkit.server.emulated import ENVIRONMENT
 
 GPTQ_35B = "Qwen3.5-35B-A3B-GPTQ-Int4"
@@ -65,6 +65,14 @@ def test_a_report_multiplies_each_kind_of_layer_and_names_its_misses(real_config
     assert "decode_down has 16 blocks for 132 multiprocessors" in report.misses()
 
 
+def test_a_round_of_drafts_reads_the_decoders_cache_once_and_the_heads_once_a_pass(real_configs):
+    counted = round_counts.measure_round(read_config(real_configs / GPTQ_35B), context=512, drafts=3)
+    assert counted.decoder == (10 * 512 * 2048,) * 2
+    assert 3 <= counted.mtp.times < 3.1 and not counted.misses()
+    [miss] = counted._replace(decoder=round_counts.CacheReads(size=10, read=12)).misses()
+    assert miss == "after 512 tokens, the decoder's cache is read 1.200 times a round, above 1.1"
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("ranks", [1, 4])
 def test_a_decode_step_of_the_35b_meets_its_bounds(real_configs, ranks):
@@ -74,6 +82,7 @@ def test_a_decode_step_of_the_35b_meets_its_bounds(real_configs, ranks):
         "benchmarks.gpu.decode_report",
         real_configs / GPTQ_35B,
         f"--ranks={ranks}",
+        "--round-contexts=2048",
     )
     result = subprocess.run(command, env=ENVIRONMENT, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr  # it fails if it misses a bound
