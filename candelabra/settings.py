@@ -38,6 +38,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     prefix_cache: bool = True
     mtp_drafts: int | None = None  # None: limits.USUAL_DRAFTS, if the checkpoint has the head
     lookup_drafts: int = MAX_DRAFTS
+    exact_drafts: bool = True  # on a GPU, drafts never move a step to kernels that round differently
     max_restarts: int = 10
     ray_address: str | None = None
 

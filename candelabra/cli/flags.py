@@ -61,6 +61,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         default=DEFAULTS.lookup_drafts,
         help="most drafts from the context (default: %(default)s)",
     )
+    add("--inexact-drafts", action="store_true", help="more drafts in small GPU batches; low bits may change")
 
     add = parser.add_argument_group("server").add_argument
     add("--h", "--host", dest="host", default="127.0.0.1", help="the address to bind (default: %(default)s)")
@@ -147,6 +148,7 @@ def make_settings(args: argparse.Namespace) -> Settings:
         prefix_cache=args.prefix_cache,
         mtp_drafts=args.mtp,
         lookup_drafts=args.lookup,
+        exact_drafts=not args.inexact_drafts,
         max_restarts=args.max_restarts,
         ray_address=args.ray_address,
         host=args.host,

@@ -81,7 +81,7 @@ def load(
     source.finish()
 
     status.phase = "warming up"
-    runner = Runner(model, planned.limits, grammars, settings.lookup_drafts)
+    runner = Runner(model, planned.limits, grammars, settings.lookup_drafts, settings.exact_drafts)
     barrier(ops, group)
     platform.warm_up(runner)
     room, costs = platform.room(settings), cache_split.CacheCosts.of(model.cache_entries)

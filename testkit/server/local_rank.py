@@ -26,7 +26,18 @@ def load_model(folder, ops, drafts=0, isq=None, has_vision=False):
 
 
 class Local:
-    def __init__(self, model, folder=None, *, drafts=0, lookups=0, threshold=0.0, caching=True, **limits):
+    def __init__(
+        self,
+        model,
+        folder=None,
+        *,
+        drafts=0,
+        lookups=0,
+        threshold=0.0,
+        caching=True,
+        exact_drafts=True,
+        **limits,
+    ):
         """Drafts likelier than `threshold` are made, whatever the clock says."""
         sizes = {"max_model_len": 256, "max_num_seqs": 4, "max_num_batched_tokens": 64, "pages": 64} | limits
         hybrid = any(isinstance(layer.mixer, DeltaNetSpec) for layer in model.config.layers)
@@ -41,6 +52,7 @@ class Local:
             capacity,
             folder and GrammarCompiler(read_resolved(folder).tokenizer, capacity.vocab),
             lookups,
+            exact_drafts,
         )
         self.runner.allocate_cache(capacity.pages, capacity.slots, capacity.window_pages)
         self.outputs, self._pending = defaultdict(list), deque()

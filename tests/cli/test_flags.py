@@ -118,3 +118,7 @@ def test_the_manual_names_every_flag(request):
     names = {name for action in parser._actions for name in action.option_strings} - {"-h", "--help"}
     assert {name for name in names if f"`{name}" not in manual} == set()
     assert len(names) > len(FLAGS)
+
+
+def test_drafts_are_exact_unless_the_user_says_otherwise(parse):
+    assert parse("DIR").exact_drafts and not parse("DIR --inexact-drafts").exact_drafts

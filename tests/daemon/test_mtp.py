@@ -107,3 +107,24 @@ def test_a_missing_tensor_of_the_head_is_named(trained_qwen, tmp_path):
     small.edit_tensors(folder, lambda tensors: tensors.pop("mtp.layers.0.self_attn.k_norm.weight"))
     with pytest.raises(CandelabraError, match=r"lacks the tensor mtp\.layers\.0\.self_attn\.k_norm\.weight"):
         load(folder)
+
+
+@pytest.mark.parametrize(
+    ("streams", "exact_drafts", "wanted"),
+    [
+        (4, True, [3] * 4),
+        (8, True, [1] * 8),
+        (16, True, [0] * 16),
+        (8, False, [3] * 8),
+        (16, False, [3] * 16),
+    ],
+)
+def test_streams_share_the_room_for_drafts(trained_qwen, streams, exact_drafts, wanted):
+    model = load(trained_qwen.folder)
+    model.ops.exact_tokens = 16  # as on a GPU
+    local = Local(model, drafts=DEPTH, exact_drafts=exact_drafts, max_num_seqs=64, pages=128)
+    for token in range(streams):
+        local.scheduler.add(Request(prompt=[token], sampling=Sampling(temperature=0), max_tokens=20))
+    local.run_one_step()
+    assert local.runner.sampler.tables.last_tokens[1:].any(1).sum() == max(wanted)  # no pass is wasted
+    assert local.runner.launch(local.scheduler.schedule()).result.drafted == wanted

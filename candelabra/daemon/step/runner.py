@@ -35,10 +35,19 @@ class Runner:
     """
 
     def __init__(
-        self, model: Decoder, limits: Capacity, grammars: GrammarCompiler | None = None, lookups: int = 0
+        self,
+        model: Decoder,
+        limits: Capacity,
+        grammars: GrammarCompiler | None = None,
+        lookups: int = 0,
+        exact_drafts: bool = True,
     ) -> None:
-        """`lookups` is the most drafts to take from a sequence's context."""
+        """`lookups` is the most drafts to take from a sequence's context.
+
+        With `exact_drafts`, a step takes no drafts that would move it to kernels which round differently.
+        """
         self.model, self.ops = model, model.ops
+        self._exact_tokens = self.ops.exact_tokens if exact_drafts else 0
         ops, rows = self.ops, 1 + limits.max_num_seqs
         self._max_tokens = limits.max_num_batched_tokens
         self._max_decodes = max(limits.max_num_seqs, min(ROOM_FOR_DRAFTS, self._max_tokens))  # drafts too
@@ -79,7 +88,8 @@ class Runner:
             self._finish_previous()
         started = time.perf_counter()
         self._prepare_device(step)
-        spans = self._rows.begin_step(step, self._room_for_drafts(step))
+        room = self._room_for_drafts([len(advance.tokens) for advance in step.advances])
+        spans = self._rows.begin_step(step, room)
         is_decode = not step.image_chunks and all(len(span.tokens) == 1 for span in spans)
         self._queue_forward(step, spans, is_decode)
 
@@ -173,12 +183,12 @@ class Runner:
             self.cache.copy(STATE, source, target)
         self._tables.update(step)
 
-    def _room_for_drafts(self, step: Step) -> int:
-        lengths = [len(advance.tokens) for advance in step.advances]
+    def _room_for_drafts(self, lengths: list[int]) -> int:
+        """In a step whose sequences have this many tokens of their own."""
         tokens = sum(lengths)
         room = min(self._max_decodes - lengths.count(1), self._max_tokens - tokens)
-        if tokens <= self.ops.exact_tokens:  # drafts must not move the step to other kernels
-            room = min(room, self.ops.exact_tokens - tokens)
+        if tokens <= self._exact_tokens:
+            room = min(room, self._exact_tokens - tokens)
         return room
 
     def _queue_forward(self, step: Step, spans: list[Span], is_decode: bool) -> None:
@@ -230,7 +240,14 @@ class Runner:
         drafter = self._drafter
         if not drafter:
             return 0
-        chosen, depth = self._rows.plan_mtp_drafts(spans, threshold, drafter.max_rows, drafter.max_depth)
+        # Draft no more than the next step can verify. Early drafts are the likeliest, so share out the room.
+        sequences = sum(span.samples for span in spans)
+        room = self._room_for_drafts([1] * sequences)
+        max_rows = min(drafter.max_rows, sequences, room)
+        if max_rows <= 0:
+            return 0
+        max_depth = min(drafter.max_depth, ceil_div(room, max_rows))
+        chosen, depth = self._rows.plan_mtp_drafts(spans, threshold, max_rows, max_depth)
         if chosen:
             starts = [_draft_start(span) for span in chosen]
             drafter.draft(starts, depth, to_host=any(span.row.is_constrained for span in chosen))
