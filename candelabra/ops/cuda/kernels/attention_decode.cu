@@ -27,7 +27,7 @@ constexpr int WARPS = DIM / 64, THREADS = 32 * WARPS;
 constexpr int SLOTS = THREADS / LANES;  // the heads that a block holds at a time, outside the products
 constexpr int HEADS = 8;
 constexpr int CHUNK_PAGES = 4, WARP_PAGES = CHUNK_PAGES / WARPS;
-constexpr int MERGED_AT_ONCE = 24;  // splits whose loads are in flight together: a multiple of 4
+constexpr int MERGED_AT_ONCE = 20;  // splits whose loads are in flight together: a multiple of 4
 constexpr int PADDED_DIM = DIM + 32;  // keeps two rows in different banks
 
 // What a block keeps in shared memory for each of its tokens. `attention.token_bytes` is its size.
@@ -171,19 +171,21 @@ DEVICE void score_keys(Tokens tokens, const ChunkKeys& loaded, Chunk chunk, cons
 
         ROLLED for (int token = 0; token < tokens.count; token++) {
             TokenState& state = tokens.states[token];
-            float dots[2][2][4] = {};  // two sums for each 8 keys, so that fewer mmas wait for each other
+            // Rows g and g + 8 both stand for head g, each with half of a piece's dims. So one operand serves
+            // two mmas, of which the first is read in its upper rows and the second in its lower ones.
+            float upper[2][4] = {}, lower[2][4] = {};
             UNROLL for (int j = 0; j < DIM / 32; j++) {
                 const uint4 q = load16(&state.queries[g][Context::key_dim(j)]);
                 UNROLL for (int n = 0; n < 2; n++) {
-                    mma(dots[n][0], {q.x, 0, q.y, 0}, keys[j][n].x, keys[j][n].y);
-                    mma(dots[n][1], {q.z, 0, q.w, 0}, keys[j][n].z, keys[j][n].w);
+                    mma(upper[n], {q.x, q.z, q.y, q.w}, keys[j][n].x, keys[j][n].y);
+                    mma(lower[n], {q.x, q.z, q.y, q.w}, keys[j][n].z, keys[j][n].w);
                 }
             }
             const int newest = tokens.position + token, oldest = first_seen(newest, layer);
             float scores[4];
             UNROLL for (int i = 0; i < 4; i++) {
                 const int position = start + entry_of(i);
-                const float dot = dots[i / 2][0][i % 2] + dots[i / 2][1][i % 2];
+                const float dot = upper[i / 2][i % 2] + lower[i / 2][2 + i % 2];
                 scores[i] = oldest <= position && position <= newest ? dot * scale : -INFINITY;
             }
             state.scores[page][lane_id()] = {scores[0], scores[1], scores[2], scores[3]};
@@ -362,8 +364,8 @@ KERNEL(THREADS, 256 / THREADS) attention_decode(
     const int depth = batch.depths ? batch.depths[first_token] : 0;
     const int count = min(1 + count_drafts(batch.depths, first_token, batch.singles), block_tokens);
     const int oldest = first_seen(first_position, layer), newest = first_position + count - 1;
-    const int split_count = splits.count(oldest, newest), blocks = min(split_count, gridDim.x);
-    if ((depth && depth % block_tokens) || blockIdx.x >= blocks) return;
+    const int split_count = splits.count(oldest, newest);
+    if ((depth && depth % block_tokens) || blockIdx.x >= split_count) return;
 
     const HeadTile tile(layer);
     const Tokens tokens{states, first_token, first_position, count};
@@ -434,7 +436,8 @@ KERNEL(THREADS, 256 / THREADS) attention_decode(
         chunk = next, next = later, places = later_places, starts_split = ends_split;
     }
 
-    // The last block along x has the least to do, so it fills the cache.
+    // No block along x has less to do than the last that works, so that one fills the cache.
+    const int blocks = min(split_count, gridDim.x);
     if (blockIdx.x == blocks - 1 && tile.is_first)
         ROLLED for (int i = slot; i < 2 * count; i += SLOTS) {
             const int token = i / 2, position = first_position + token, page = page_table[position / PAGE];
