@@ -25,11 +25,12 @@ from candelabra.ops.operands import Batch, Picks, SamplingTables
 # share one recording of each pass.
 FEW_ROWS = 4
 
-# The lines that are staged, with a column for each sequence.
-SHIFTS = slice(0, 3)
-ROW, TARGET = 3, 4
-SAVED = 5  # where the decoder's last output is. The device adds the accepted drafts to this and the positions
-POSITIONS = 6  # and on: that of the sampled token, then that of each draft
+# A round's inputs go to the device as one table, with a column for each sequence. These are its lines.
+SHIFTS = slice(0, 3)  # as in `Batch`
+ROW, TARGET = 3, 4  # as in `Picks`
+# The host does not know yet how many drafts this step accepts. The device adds that to all lines below.
+SAVED = 5  # where the decoder's last output is
+POSITIONS = 6  # and the lines after it: the position of the sampled token, then that of each draft
 
 
 class DraftStart(NamedTuple):
@@ -56,7 +57,8 @@ PADDING = DraftStart(NULL, NULL, 0, 0, ())
 class MtpDrafter:
     """Runs the MTP head once for each draft, and samples from its logits.
 
-    It samples with the reply's own noise, so where the head is right about the logits, its draft wins.
+    It samples with the reply's own noise. So if the head's logits are right, its draft is the very token that
+    the sampler will choose, at any temperature.
     """
 
     _cache: Cache
@@ -89,7 +91,7 @@ class MtpDrafter:
         self._programs: dict[Passes, Program] = {}
 
     def admit(self, admit: Admit) -> None:
-        """Without penalties, a draft leaves no trace in the counts that it shares with the sampler."""
+        """Drafts go without penalties, which would add them to the sampler's counts of tokens seen."""
         plain = structs.replace(
             admit.sampling, presence_penalty=0, frequency_penalty=0, repetition_penalty=1, logprobs=None
         )

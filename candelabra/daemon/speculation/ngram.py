@@ -11,9 +11,10 @@ class NgramDrafter:
     """Follows an earlier place in one sequence that matches its end, and drafts what came next there."""
 
     def __init__(self, tokens: Iterable[int], acceptance: NgramAcceptance, max_drafts: int) -> None:
-        self._text = "".join(map(chr, tokens))  # a character a token, for the speed of `rfind`
+        self._text = "".join(map(chr, tokens))  # one character for each token, as `str.rfind` is fast
         self._acceptance, self._max_drafts = acceptance, max_drafts
-        self._match_end = self._match_length = 0  # the text ends with the tokens of this earlier place
+        # The text's last `_match_length` tokens also stand earlier in it, just before `_match_end`.
+        self._match_end = self._match_length = 0
 
     def append(self, token: int) -> None:
         self._text += chr(token)
@@ -43,7 +44,8 @@ class NgramDrafter:
         """As many as have a chance above `threshold` of being reached and accepted."""
         drafts: list[int] = []
         chance = 1.0
-        period = len(self._text) - self._match_end  # a match that runs into the end of the text is a loop
+        # If the drafts reach the end of the text, it is repeating itself, so they start again at the match.
+        period = len(self._text) - self._match_end
         while self._match_length and len(drafts) < min(most, self._max_drafts):
             chance *= self._acceptance.rate(self._match_length + len(drafts))
             if chance <= threshold:
@@ -52,7 +54,7 @@ class NgramDrafter:
         return drafts
 
     def gain(self, count: int, threshold: float) -> float:
-        """The tokens that `count` drafts are expected to give, less those that their time would make."""
+        """The tokens that `count` drafts are expected to give, less what plain steps make in their time."""
         chance, expected = 1.0, 0.0
         for index in range(count):
             chance *= self._acceptance.rate(self._match_length + index)

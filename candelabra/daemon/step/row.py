@@ -21,7 +21,7 @@ from candelabra.errors import RequestError
 from candelabra.limits import NULL
 from candelabra.models.draft_head import RECENT_TOKENS
 
-OWNERS = 4096  # the latest, for whom the acceptance of lookup drafts is remembered
+OWNERS = 4096  # the acceptance of lookup drafts is remembered for this many of the latest owners of requests
 
 
 class Span(NamedTuple):
@@ -61,11 +61,11 @@ class Row:
         self._position = 0  # of the next token to feed
         self._pending_samples = 0  # steps that sample for it, and that have begun but not finished
         self._last_token: int | None = None  # the next to feed, if the host knows it
-        self._folds = 0
+        self._folds = 0  # as in `Span`, for the next step
 
         self._ngram = ngram
         self._mtp_acceptance = MtpAcceptance()
-        self._mtp_drafts = 0  # that wait on the device
+        self._mtp_drafts = 0  # how many drafts of the MTP head wait on the device
 
         self._grammar: GrammarMatcher | None = None
         if constraint := admit.sampling.constraint:
@@ -158,7 +158,8 @@ class Rows:
     def __init__(self, grammars: GrammarCompiler | None, lookups: int) -> None:
         self._rows: dict[int, Row] = {}
         self._grammars, self._lookups = grammars, lookups
-        # A reply counts its drafts, so shared figures would tell it how repetitive the text of others was.
+        # Each owner has an estimate of their own. A reply reports how many drafts it got, so a shared one
+        # would reveal how repetitive other users' text is.
         self._acceptance_of = lru_cache(OWNERS)(lambda owner: NgramAcceptance())
 
     def have_drafts(self, step: Step) -> bool:

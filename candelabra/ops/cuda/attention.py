@@ -1,4 +1,8 @@
-"""Paged attention: one launch for the sequences with one new token (two with drafts), two for the others."""
+"""Paged attention.
+
+Sequences with one new token take one launch, or two if the step has drafts. Longer ones take two: the first
+fills the cache, and the second attends to it.
+"""
 
 from math import e, log2
 from typing import Any, NamedTuple
