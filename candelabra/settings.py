@@ -6,7 +6,8 @@ from msgspec import Struct
 
 from candelabra.limits import MAX_DRAFTS
 
-Isq = Literal["int8", "int4"]
+IsqKind = Literal["int8", "int4"]
+Isq = Literal["int8", "int4", "head-int8"]
 ToolFormat = Literal["qwen_xml", "hermes", "granite", "llama", "mistral"]
 
 
@@ -39,6 +40,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     prefix_cache: bool = True
     mtp_drafts: int | None = None  # None: limits.USUAL_DRAFTS, if the checkpoint has the head
     lookup_drafts: int = MAX_DRAFTS
+    exact_drafts: bool = True  # on a GPU, drafts never move a step to kernels that round differently
     max_restarts: int = 10
     ray_address: str | None = None
 

@@ -1,12 +1,13 @@
 """Count one decode step of a full-size model on the emulator, and hold the counts to their bounds.
 
-One layer of each kind and the head run at their true widths, and each layer's counts are multiplied.
+One layer of each kind and the head run at their true widths, and each layer's counts are multiplied. Norms
+are folded into products, as on a card that finds this faster.
 """
 
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from itertools import chain, pairwise
+from itertools import accumulate, chain, pairwise
 from math import prod
 from typing import Any, NamedTuple
 
@@ -28,11 +29,13 @@ from candelabra.models.weights.stored import Stored
 from candelabra.ops.cuda.backend import CudaOps
 from candelabra.ops.cuda.driver import AbsentGpu
 from candelabra.ops.cuda.launcher import Launcher
+from candelabra.ops.cuda.trace import trace
 from candelabra.ops.operands import Batch, Picks, SamplingTables
 from testkit.emulator import Counts, Emulator
+from testkit.launches import FOLDING
 
-MAX_LAUNCHES = 7  # in a layer
-MAX_BYTES = 1.05  # times the floor, on one rank: several repeat each other's routers, keys and values
+MAX_LAUNCHES = 6  # in a layer
+MAX_BYTES = 1.01  # times the floor, on one rank: several repeat each other's routers, keys and values
 MAX_SECTORS = MAX_WAVEFRONTS = 1.05  # times the fewest possible, in any kernel
 ONE_BLOCK = "embed", "add_norm", "gather", "find_candidates"  # a token's work is one row, or one choice
 SMALL_ON_RANKS = "sample_survey", "draw_candidates"  # one reads a rank's logits, and the other a few KB
@@ -181,20 +184,22 @@ def measure(
     short = replace(config, layers=list(dict.fromkeys(config.layers)))
     gpu = Emulator(arch, multiprocessors, check_shared=False)
     ops = CudaOps(gpu)
+    ops.tuning = FOLDING
     notes = ops.launch = GridNotes(gpu)
     model = Decoder(Loader(short, Generated(short, "cpu"), ops, 0, ranks), FirstRank(0, ranks))
     step = prepare_step(model, context)
-    with gpu.count() as counted:
+    with gpu.count() as counted, trace(ops) as calls:
         step()
 
-    launches, splits = [], ceil_div(context, PAGE * ops.tuning.split_pages)
+    launches, splits = [], ceil_div(context + 1, PAGE * ops.tuning.split_pages)
     for counts, grid in zip(counted, notes.grids, strict=True):
         idle = max(grid[0] - splits, 0) * prod(grid[1:]) if counts.name == "attention_decode" else 0
         launches.append(Launch(counts, prod(grid), prod(grid) - idle))
-    # A layer starts at the last norm before its mixer, and the head at the last of all.
-    norms = [i for i, counts in enumerate(counted) if counts.name == "add_norm"]
-    mixers = [i for i, counts in enumerate(counted) if counts.name in ("delta_decode", "attention_decode")]
-    starts = [max(i for i in norms if i < end) for end in [*mixers, len(counted)]]
+    # A layer starts with the product before its mixer, and the head with the only norm that has none.
+    firsts = accumulate((len(call.kernels) for call in calls), initial=0)
+    starts = [
+        at for at, call in zip(firsts, calls, strict=False) if call.op in ("add_norm_linear", "add_norm")
+    ]
     layers = {kind: launches[a:b] for kind, (a, b) in zip(short.layers, pairwise(starts), strict=True)}
     before, after = launches[: starts[0]], launches[starts[-1] :]
     whole = [launch.counts for launch in chain(before, *(layers[kind] for kind in config.layers), after)]

@@ -12,5 +12,10 @@ def with_all_options(*names):
 
 PREFETCHING = with_all_options("lead", "upcoming")
 FOLDING = with_all_options("folded_tokens")
-# Besides those that a start tries.
-OTHER_TUNINGS = [Tuning(fill=2), Tuning(split_pages=4), Tuning(split_pages=16)]
+# A start does not try these, as they show only after a long context.
+OTHER_TUNINGS = [
+    Tuning(split_pages=4),
+    Tuning(split_pages=16),
+    Tuning(attention_fill=2),
+    Tuning(attention_merges_apart=True),
+]

@@ -1,4 +1,4 @@
-"""Compile a model's kernels for an H100 from nothing, and count what their machine code does. It needs no GPU.
+"""Compile a model's kernels for an H100 from nothing, and count their machine code. It needs no GPU.
 
     python -m benchmarks.gpu.kernel_report FOLDER_WITH_A_CONFIG
 

@@ -26,7 +26,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     source("--w", "--weight-path", dest="folder", help="a folder with config.json and safetensors")
     source("--m", "--model", dest="model", help="a model on the Hugging Face hub, or a folder")
     add = model.add_argument
-    add("--isq", choices=get_args(Isq), help="quantize unquantized matrices while loading")
+    add("--isq", choices=get_args(Isq), help="quantize unquantized matrices, or only the LM head, on loading")
     add("--yarn-scaling-factor", type=values.factor, metavar="X", help="stretch the context by YaRN")
     add("--chat-template", type=values.template, metavar="FILE", help="in place of the checkpoint's")
     add("--default-chat-template-kwargs", **JSON, help='such as {"enable_thinking": false}')
@@ -62,6 +62,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         default=DEFAULTS.lookup_drafts,
         help="most drafts from the context (default: %(default)s)",
     )
+    add("--inexact-drafts", action="store_true", help="more drafts in small GPU batches; low bits may change")
 
     add = parser.add_argument_group("server").add_argument
     add("--h", "--host", dest="host", default="127.0.0.1", help="the address to bind (default: %(default)s)")
@@ -149,6 +150,7 @@ def make_settings(args: argparse.Namespace) -> Settings:
         prefix_cache=args.prefix_cache,
         mtp_drafts=args.mtp,
         lookup_drafts=args.lookup,
+        exact_drafts=not args.inexact_drafts,
         max_restarts=args.max_restarts,
         ray_address=args.ray_address,
         host=args.host,

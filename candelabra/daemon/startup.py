@@ -95,7 +95,7 @@ def load(
     status.phase = "warming up"
     if not is_tight:
         prepare_kernels()
-    runner = Runner(model, planned.limits, grammars, settings.lookup_drafts)
+    runner = Runner(model, planned.limits, grammars, settings.lookup_drafts, settings.exact_drafts)
     barrier(ops, group)
     platform.warm_up(runner)
     if platform.tunes:

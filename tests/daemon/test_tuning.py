@@ -18,7 +18,7 @@ from candelabra.settings import Settings
 from testkit.emulator import EmulatorError
 from testkit.scaled_mm import scaled_mm
 from testkit.server.emulated_platform import EmulatedCard, EmulatedPlatform
-from testkit.small_models import small
+from testkit.small_models import small, writers
 from tests.ops.cuda.planted import Fault, plant
 
 pytestmark = pytest.mark.usefixtures("one_core")
@@ -116,7 +116,11 @@ def test_torchs_fp8_product_is_held_to_the_plain_one(start, tmp_path, monkeypatc
     """The CPU's own has no such recipe, and refuses as a torch for an older CUDA does."""
     config = {"quant_method": "fp8", "weight_block_size": [128, 128]}
     model = small.quantized(
-        tmp_path / "model", "qwen3", "_proj", config, num_hidden_layers=1, hidden_size=256
+        tmp_path / "model",
+        "qwen3",
+        "_proj",
+        config,
+        lambda name, weight, _: writers.fp8(name, weight, (128, 128)),
     )
     if product:
         monkeypatch.setattr(torch, "_scaled_mm", product)

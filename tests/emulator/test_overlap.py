@@ -12,7 +12,10 @@ FAULTS = {
     "a load": (f"const float y = x[1]; {WAIT} x[0] = y;", EARLY),
     "a store": (f"x[1] = 0; {WAIT} x[0] += 1;", EARLY),
     "an atomic": (f"atomicAdd(x, 1); {WAIT}", EARLY),
-    "a copy": (f'asm volatile("cp.async.cg.shared.global [0], [%0], 16;" :: "l"(x)); {WAIT}', EARLY),
+    "a copy": (
+        f'asm volatile("cp.async.cg.shared.global [%1], [%0], 16;" :: "l"(x), "r"(n - 1)); {WAIT}',
+        EARLY,
+    ),
     "a store that no thread comes to": (f"if (n > 99) x[1] = 0; {WAIT}", EARLY),
     "a wait that some skip": (f"if (n) {{ {WAIT} }} x[0] = 1;", EARLY),
     "an early return": (f"if (threadIdx.x > n) return; {WAIT} x[0] = 1;", "can end without waiting"),

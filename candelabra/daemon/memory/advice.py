@@ -122,7 +122,7 @@ def _possible_changes(planner: Planner, settings: Settings) -> Iterator[Settings
         yield SettingsChange("--mtp 0", {"mtp_drafts": 0})
     if not settings.fp8_cache:
         yield SettingsChange("--kv-cache-dtype fp8", {"fp8_cache": True})
-    if not settings.isq:
+    if settings.isq in (None, "head-int8"):
         yield SettingsChange("--isq int8", {"isq": "int8"})
     if settings.isq != "int4":
         yield SettingsChange("--isq int4", {"isq": "int4"})

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from candelabra.models.weights.workers import for_each
 from candelabra.ops.weight import BITS, GROUP_UNIT, Weight, pack_fields
-from candelabra.settings import Isq
+from candelabra.settings import IsqKind
 
 GROUPS = {"int8": 128, "int4": 32}
 # A reach is how many steps from zero a group's largest weight is put. Each is tried. On real weights these
@@ -17,7 +17,7 @@ REACHES = {"int8": (127.0, 128.0), "int4": (7.3, 8.0, 8.6)}
 CHUNK, GPU_CHUNK = 1 << 17, 1 << 21
 
 
-def quantize(weight: Weight, kind: Isq, device: torch.device | None = None) -> Weight:
+def quantize(weight: Weight, kind: IsqKind, device: torch.device | None = None) -> Weight:
     """Symmetric, on `device` if that is a GPU. A matrix that is quantized already, or too ragged, stays."""
     bits, columns, home = BITS[kind], weight.columns, weight.codes.device
     group = gcd(columns, GROUPS[kind])

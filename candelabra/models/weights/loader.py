@@ -35,13 +35,16 @@ class Loader:
 
     def pack(self, *parts: Weight, exact: bool = False) -> Matrix:
         """One matrix in the backend's own layout, from the rows of all parts. `exact` exempts it from isq."""
-        weights = [
-            quantize(part, self.isq, self.ops.device) if self.isq and not exact else part for part in parts
-        ]
+        kind = None if exact or self.isq == "head-int8" else self.isq
+        weights = [quantize(part, kind, self.ops.device) if kind else part for part in parts]
         self.weight_bytes += sum(weight.nbytes for weight in weights)
         matrix = self.ops.pack(weights)
         self.source.release()
         return matrix
+
+    def pack_head(self, weight: Weight) -> Matrix:
+        """The LM head, which `isq` may name alone."""
+        return self.pack(quantize(weight, "int8", self.ops.device) if self.isq == "head-int8" else weight)
 
     def inputs(self, stored: Stored, columns: Index) -> Weight:
         """A shard whose outputs the ranks will add up, so only one of them keeps the bias."""

@@ -12,6 +12,7 @@ KERNEL(THREADS) sample_survey(
     Workspace work, SamplingTables tables, Picks picks,
     bool for_candidates) {  // which need no weights, and no copy of logits that nothing adjusts
     __shared__ float bias[WARPS * SEGMENT];
+    wait_for_inputs();
     const int segment = blockIdx.x * WARPS + warp_id(), first = work.first_token, count = work.token_count;
     const Pick pick(tables, picks, blockIdx.y);
     if (pick.is_skipped()) return;
@@ -20,7 +21,6 @@ KERNEL(THREADS) sample_survey(
 
     const int biases = pick.samples() ? pick.options.biases : 0;
     if (biases) {
-    wait_for_inputs();
         UNROLL for (int i = 0; i < HELD; i++) bias[i * THREADS + threadIdx.x] = 0;
         __syncthreads();
         ROLLED for (int i = threadIdx.x; i < biases; i += THREADS) {
