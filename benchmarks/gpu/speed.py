@@ -12,6 +12,7 @@ from benchmarks.gpu import torch_ops
 from benchmarks.gpu.clock import REHEARSING, open_platform, seconds
 from candelabra.check_report import announce, verdict
 from candelabra.daemon.timing import show_time
+from candelabra.daemon.tuning.options import OPTIONS
 from candelabra.limits import MAX_LOGIT_BIAS, MAX_LOGPROBS
 from candelabra.ops.cuda.trace import trace
 from candelabra.ops.cuda.tuning import Tuning
@@ -52,7 +53,7 @@ def calls_in(ops, program):
     with trace(ops) as calls:
         program()
     for op, arguments, _ in calls:
-        widths = f" {arguments[1].shape[1]} to {arguments[0].shape[1]}" if op == "linear" else ""
+        widths = f" {arguments[1].shape[1]} to {arguments[0].shape[1]}" if op.endswith("linear") else ""
         by_label[op, op + widths].append(arguments)
     return by_label
 
@@ -68,9 +69,9 @@ def bytes_moved(op, arguments):
         return size(mlp.gate_up, mlp.down) if mlp else 0
 
     match op, arguments:
-        case "linear", (_, _, matrix):
+        case "linear" | "add_norm_linear", (*_, matrix):
             return size(matrix)
-        case "mlp", (_, _, mlp):
+        case "add_norm_mlp", (*_, mlp):
             return mlp_size(mlp)
         case "add_norm_moe", (_, _, _, moe):
             return size(moe.router) + mlp_size(moe.shared) + mlp_size(moe.experts) * moe.top_k // moe.count
@@ -103,8 +104,9 @@ def time_ops(ops, label, calls, decoding, bandwidth):
 
 
 def time_candidates(ops, label, steps, program, moved, bandwidth):
-    """The same step under each of the other tunings."""
-    for ops.tuning in OTHER_TUNINGS:
+    """The same step with each optional path alone."""
+    options = (option.applied_to(Tuning()) for option in OPTIONS if option.tokens == 1)
+    for ops.tuning in *(each for each in options if ops.gpu.arch >= 90 or not each.overlap), *OTHER_TUNINGS:
         steps.compile(program)
         finite, duration = program().isfinite().all(), seconds(ops.record(program))
         changes = (f"{k}={v}" for k, v in ops.tuning._asdict().items() if v != getattr(Tuning(), k))

@@ -12,8 +12,11 @@ LARGE = 1 << 26  # weights in a matrix that outgrows it alone
 def seconds_for(ops, op, arguments, context):
     """None where torch has nothing like it."""
     out = arguments[0]
-    large = op == "linear" and out.shape[1] * arguments[1].shape[1] > LARGE
-    steps = [_equivalent(ops, op, arguments, context) for _ in range(1 if large or op == "mlp" else LAYERS)]
+    large = op.endswith("linear") and out.shape[1] * arguments[1].shape[1] > LARGE
+    steps = [
+        _equivalent(ops, op, arguments, context)
+        for _ in range(1 if large or op == "add_norm_mlp" else LAYERS)
+    ]
     if steps[0] is None:
         return None
 
@@ -39,10 +42,10 @@ def _equivalent(ops, op, arguments, context):
         return step
 
     match op, arguments:
-        case "linear", (out, x, _):
+        case "linear" | "add_norm_linear", (out, x, *_):  # with no norm
             weight = random(out.shape[1], x.shape[1])
             return lambda: F.linear(x, weight)
-        case "mlp", (_, x, ours):
+        case "add_norm_mlp", (_, x, _, ours):
             return mlp(x, ours.width)
         case "add_norm_moe", (_, x, _, moe):  # a dense MLP of the same arithmetic, with no norm or routing
             return mlp(x, moe.top_k * moe.experts.width + moe.shared.width)

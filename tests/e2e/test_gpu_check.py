@@ -14,13 +14,12 @@ from candelabra.models.config import read_config
 from candelabra.models.decoder import Decoder
 from candelabra.models.weights.generated import Generated
 from candelabra.models.weights.loader import Loader
-from candelabra.ops.cuda.tuning import Tuning
 from testkit import full_size_models
 from testkit.configs import sizes as gpu_configs
 from testkit.server.emulated import ENVIRONMENT, ROOT
 
-PARTS = {"kernels", "nccl", "graphs", "steps", "ops", "server", "speed"}
-PROFILED = "embed", "add_norm", "linear", "mlp", "add_norm_moe", "attention", "delta_net", "sample"
+PARTS = {"kernels", "nccl", "graphs", "tuning", "steps", "ops", "server", "speed"}
+PROFILED = "embed", "add_norm", "linear", "add_norm_mlp", "add_norm_moe", "attention", "delta_net", "sample"
 CRASHING = """
 import os, signal
 
@@ -43,7 +42,8 @@ def test_the_rehearsal_passes_every_part(tmp_path):
     assert {row[0][2:] for row in rows if {"passed", "timed"} & set(row)} == PARTS
     assert all(f"{name}, decode of 1" in table for name in full_size_models.MODELS)
     assert all(f": {op}" in table for op in PROFILED)
-    assert all(f"with {name}=" in table for name in Tuning._fields)
+    assert all(f"with {name}=" in table for name in ("overlap", "lead", "fill", "split_pages"))
+    assert "overlapped launches: " in table
 
 
 def test_a_part_names_every_package_that_it_lacks(tmp_path):

@@ -52,12 +52,8 @@ def test_ragged_and_quantized_matrices_stay():
     assert quantize(done, "int4") is done
 
 
-def test_a_tied_head_is_quantized_and_its_embedding_is_not(tmp_path):
-    model = load_model(
-        loader(write_checkpoint(tmp_path, llama_tensors(), tie_word_embeddings=True), isq="int8")
-    )
-    assert [matrix[0].kind for matrix in (model.embedding, model.head, model.layers[0].mixer.inputs)] == [
-        "plain",
-        "int8",
-        "int8",
-    ]
+@pytest.mark.parametrize(("isq", "layers"), [("int8", "int8"), ("head-int8", "plain")])
+def test_a_tied_head_is_quantized_and_its_embedding_is_not(tmp_path, isq, layers):
+    model = load_model(loader(write_checkpoint(tmp_path, llama_tensors(), tie_word_embeddings=True), isq=isq))
+    matrices = model.embedding, model.head, model.layers[0].mixer.inputs
+    assert [matrix[0].kind for matrix in matrices] == ["plain", "int8", layers]

@@ -59,11 +59,11 @@ def test_a_report_multiplies_each_kind_of_layer_and_names_its_misses(real_config
     moe = replace(config.layers[0].feed_forward, experts=8, width=128)
     layers = [replace(layer, feed_forward=moe) for layer in config.layers]
     report = decode_counts.measure(replace(config, hidden=128, vocab=512, layers=layers), context=40)
-    assert [len(launches) for launches in report.layers.values()] == [7, 7]
-    assert report.total.launches == 7 * 40 + 6
+    assert [len(launches) for launches in report.layers.values()] == [6, 6]
+    assert report.total.launches == 6 * 40 + 6
     assert (report.kernels["delta_decode"].launches, report.kernels["attention_decode"].launches) == (30, 10)
-    report.floor = {"weights": report.total.distinct_read / 1.06}
-    assert "bytes read over the floor is 1.06, above 1.05" in report.misses()
+    report.floor = {"weights": report.total.distinct_read / 1.02}
+    assert "bytes read over the floor is 1.02, above 1.01" in report.misses()
     assert "decode_down has 16 blocks for 132 multiprocessors" in report.misses()
 
 
@@ -89,3 +89,11 @@ def test_a_decode_step_of_the_35b_meets_its_bounds(real_configs, ranks):
     result = subprocess.run(command, env=ENVIRONMENT, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr  # it fails if it misses a bound
     assert float(re.search(r"Bytes read over the floor: (\S+)", result.stdout)[1]) > 1
+
+
+@pytest.mark.slow
+def test_the_35bs_machine_code_waits_before_it_touches_memory(real_configs):
+    command = sys.executable, "-m", "benchmarks.gpu.kernel_report", real_configs / GPTQ_35B
+    result = subprocess.run(command, env=ENVIRONMENT, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "batch_matmul.cu BF16=True FORM=Int4<64> TOKENS=16" in result.stdout

@@ -48,6 +48,7 @@ KERNEL(THREADS) sample_draw(
     const Verdict* verdicts,  // [picks]
     float* estimates,         // [picks, segments]
     u32* counters) {          // [2, picks]
+    wait_for_inputs();
     const Pick pick(tables, picks, blockIdx.y);
     if (pick.is_skipped()) return;
     const int segments = work.segments(), segment = blockIdx.x * WARPS + warp_id();
@@ -55,7 +56,6 @@ KERNEL(THREADS) sample_draw(
     int token = verdict.raw.is_finite() ? pick.target : -1;
 
     if (pick.samples() && verdict.raw.is_finite()) {
-    wait_for_inputs();
         const bool is_noisy = !pick.settings.is_greedy();
         const Depths below{work.adjusted_of(pick.index), verdict.peak, pick.settings.divisor()};
         const Race race{below, verdict.limit, is_noisy, Gumbel(pick.options.seed, pick.position)};
