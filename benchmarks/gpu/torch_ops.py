@@ -55,10 +55,10 @@ def _equivalent(ops, op, arguments, context):
             q = random(1, layer.heads, len(out), layer.dim)
             k, v = random(2, 1, layer.kv_heads, context, layer.dim)
             return lambda: F.scaled_dot_product_attention(q, k, v, is_causal=len(out) > 1, enable_gqa=True)
-        case "sample", (logits, _, _):
+        case "sample_top_k", (logits, *_):
 
             def step():
-                chances = logits[0].topk(20).values.softmax(-1)
+                chances = logits.topk(20).values.softmax(-1)
                 kept = chances * (chances.cumsum(-1) - chances < 0.95)
                 return (kept / torch.empty_like(kept).exponential_()).argmax(-1)
 
