@@ -10,7 +10,7 @@ def with_all_options(*names):
     return Tuning(**{name: changes[name] for name in names})
 
 
-PREFETCHING = with_all_options("lead", "upcoming")
+PREFETCHING = with_all_options("warp_bytes", "upcoming_bytes")
 FOLDING = with_all_options("folded_tokens")
 # A start does not try these, as they show only after a long context.
 OTHER_TUNINGS = [

@@ -42,7 +42,11 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     kernels = ["auto", "avx512", "avx2", "neon", "portable", "reference"]
     add("--cpu-kernels", choices=kernels, default="auto", help="default: the fastest that can run")
     add("--disable-cuda-graph", action="store_true", help="launch a GPU's decode kernels one by one")
-    add("--disable-self-check", action="store_true", help="trust a GPU's kernels and graphs untested")
+    add(
+        "--disable-self-check",
+        action="store_true",
+        help="trust a GPU's plain paths untested, and try no others",
+    )
     add("--disable-tuning", action="store_true", help="take a GPU's plain paths, and try no faster ones")
     add("--dtype", choices=DTYPES, default="auto", help="on a GPU (default: bfloat16 from sm_80 on)")
     add("--gpu-memory-utilization", type=values.share, metavar="X", help="of each card (default: 0.9)")

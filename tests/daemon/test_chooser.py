@@ -11,9 +11,9 @@ from candelabra.daemon.tuning.findings import Findings
 from candelabra.daemon.tuning.options import Option
 from candelabra.ops.cuda.tuning import Tuning
 
-OVERLAP, LEAD = Option("overlap", {"overlap": True}), Option("lead", {"lead": 64})
+OVERLAP, LEAD = Option("overlap", {"overlap": True}), Option("lead", {"warp_bytes": 64})
 FILL = Option("fill", {"fill": 0.9}, tolerance=0.01)
-OPTIONS = OVERLAP, FILL, LEAD
+OPTIONS = OVERLAP, FILL, LEAD, Option("more", {"warp_bytes": 128})
 
 
 class CardFault(Exception):
@@ -40,6 +40,10 @@ class MadeUp:
         self.timed.append((option.name, base))
         return self.results[option.name]
 
+    def run_every_step(self, tuning):
+        if self.results.get("large_steps") is CardFault:
+            raise CardFault
+
 
 @pytest.fixture(autouse=True)
 def cache(tmp_path, monkeypatch):
@@ -53,8 +57,8 @@ def start(trials, subject="card", conditions="driver", seconds=60):
 
 
 def test_a_path_must_beat_the_choices_before_it_by_more_than_noise():
-    trials = MadeUp(overlap=0.2, fill=0.02, lead=0.04)
-    assert start(trials) == Tuning(overlap=True, lead=64)
+    trials = MadeUp(overlap=0.2, fill=0.02, lead=0.02)
+    assert start(trials) == Tuning(overlap=True, warp_bytes=64)
     assert trials.timed == [
         ("overlap", Tuning()),
         ("fill", Tuning(overlap=True)),
@@ -65,7 +69,7 @@ def test_a_path_must_beat_the_choices_before_it_by_more_than_noise():
 def test_later_starts_try_nothing_but_another_card_does():
     first, opposite = start(MadeUp(overlap=0.2, fill=0, lead=0)), MadeUp(overlap=0, fill=0.2, lead=0.2)
     assert (start(opposite), opposite.checked) == (first, [])
-    assert start(opposite, subject="another card") == Tuning(fill=0.9, lead=64)
+    assert start(opposite, subject="another card") == Tuning(fill=0.9, warp_bytes=64)
 
 
 @pytest.mark.parametrize("flaw", ["wrong", "unavailable"])
@@ -79,7 +83,28 @@ def test_a_path_that_ends_the_process_is_not_tried_again():
     with pytest.raises(CardFault):
         start(MadeUp(overlap=0.2, fill=CardFault, lead=0.2))
     trials = MadeUp(overlap=0.2, fill=CardFault, lead=0.2)
-    assert (start(trials), trials.checked) == (Tuning(overlap=True, lead=64), ["lead"])
+    assert (start(trials), trials.checked) == (Tuning(overlap=True, warp_bytes=64), ["lead"])
+
+
+def test_new_choices_that_fault_in_a_larger_step_are_given_up():
+    start(MadeUp(fill=0.2))
+    with pytest.raises(CardFault):
+        start(MadeUp(overlap=0.2, fill=0.2, large_steps=CardFault))
+    assert start(MadeUp(overlap=0.2, fill=0.2, large_steps=CardFault)) == Tuning(fill=0.9)
+
+
+def test_what_bars_a_path_bars_its_larger_form():
+    assert start(MadeUp(lead="wrong", more=0.2)) == Tuning()
+
+
+def test_a_trial_without_memory_decides_nothing():
+    assert start(MadeUp(overlap="no memory")) == Tuning()
+    assert start(MadeUp(overlap=0.2)).overlap
+
+
+def test_a_start_that_cannot_try_a_path_which_changes_bits_does_not_inherit_it():
+    start(MadeUp(overlap=0.2, fill=0.2))
+    assert start(MadeUp()) == Tuning(overlap=True)
 
 
 @pytest.mark.parametrize("gain", [0, 0.2])
@@ -95,7 +120,7 @@ def test_under_a_new_driver_a_choice_that_changes_bits_is_checked_again_but_stay
 def test_what_the_time_leaves_waits_for_the_next_start_unless_it_changes_bits():
     gains = {"overlap": 0.2, "fill": 0.2, "lead": 0.2}
     assert start(MadeUp(**gains), seconds=-1) == Tuning(fill=0.9)
-    assert start(MadeUp(**gains)) == Tuning(fill=0.9, overlap=True, lead=64)
+    assert start(MadeUp(**gains)) == Tuning(fill=0.9, overlap=True, warp_bytes=64)
 
 
 def test_nothing_is_tried_if_a_fault_could_not_be_remembered(tmp_path):

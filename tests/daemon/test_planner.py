@@ -178,7 +178,7 @@ def test_defaults_shrink_to_the_memory_at_hand(real_configs):
     planner, settings = planner_for(real_configs / MOE, BARE, 80 * GIB)
     roomy = planner.plan(settings, 0)
     assert roomy.capacity.max_model_len == 262144
-    assert (roomy.capacity.max_num_seqs, roomy.capacity.max_num_batched_tokens) == (128, 4096)
+    assert (roomy.capacity.max_num_seqs, roomy.capacity.max_num_batched_tokens) == (256, 4096)
 
     six_states = 6 * roomy.footprint.costs.slot
     size = 80 * GIB - int((roomy.room - roomy.footprint.weights - six_states) / 0.9)

@@ -62,7 +62,8 @@ def start(monkeypatch, tmp_path):
         monkeypatch.setattr(gpu, "OPTIONS", [each for each in OPTIONS if each.name in names or not names])
         monkeypatch.setattr(trials, "perf_counter", lambda: card.now)
         monkeypatch.setattr(startup, "open_platform", lambda launch: platform)
-        runner, _ = startup.start(Launch(settings, 0, str(tmp_path)), Status())
+        runner, ready = startup.start(Launch(settings, 0, str(tmp_path)), Status())
+        runner.notices = ready.notices
         return {name: found.outcome for name, found in platform.findings.items()}, runner
 
     return run
@@ -93,10 +94,28 @@ def test_a_wrong_path_is_not_taken_however_fast(start, moe):
     plant(Fault("decode_matmul.cu", "blockIdx.x + blockIdx.y == 0", "false"), compiler.KERNELS)
     outcomes, runner = start(moe, FOLD)
     assert (outcomes, runner.ops.tuning) == ({FOLD: "wrong"}, Tuning())
+    assert f"gave a wrong result: {FOLD}. To try it again, delete" in runner.notices[0]
+
+
+def test_overlap_that_changes_only_a_batch_is_not_taken(start, moe, monkeypatch):
+    """The emulator has no races, so this card loses a launch instead."""
+    load = TimedCard.load
+
+    def losing(card, binary, signature):
+        launch = load(card, binary, signature)
+        return lambda *given: None if card._overlaps and signature.name == "add_experts" else launch(*given)
+
+    monkeypatch.setattr(TimedCard, "load", losing)
+    outcomes, _ = start(moe, "overlapped launches", max_num_batched_tokens=20)
+    assert outcomes == {"overlapped launches": "wrong"}
 
 
 def test_a_path_that_faults_is_not_tried_at_the_next_start(start, moe):
-    fault = Fault("decode_matmul.cu", "!rides) strip.prefetch(lead)", "!rides) strip.prefetch(lead, 1 << 20)")
+    fault = Fault(
+        "decode_matmul.cu",
+        "!rides) strip.prefetch(prefetched)",
+        "!rides) strip.prefetch(prefetched, 1 << 20)",
+    )
     plant(fault, compiler.KERNELS)
     names = "4 KiB of prefetch for each warp", FOLD
     with pytest.raises(EmulatorError, match="out of bounds"):

@@ -42,7 +42,7 @@ def test_the_rehearsal_passes_every_part(tmp_path):
     assert {row[0][2:] for row in rows if {"passed", "timed"} & set(row)} == PARTS
     assert all(f"{name}, decode of 1" in table for name in full_size_models.MODELS)
     assert all(f": {op}" in table for op in PROFILED)
-    assert all(f"with {name}=" in table for name in ("overlap", "lead", "fill", "split_pages"))
+    assert all(f"with {name}=" in table for name in ("overlap", "warp_bytes", "fill", "split_pages"))
     assert "overlapped launches: " in table
 
 

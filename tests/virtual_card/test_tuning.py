@@ -30,7 +30,9 @@ def test_check_run_tries_each_path_on_two_ranks_and_prints_its_gain(model, tmp_p
 
 def test_a_path_that_faults_costs_a_second_start_of_the_ranks_and_no_more(model, tmp_path):
     fault = Fault(
-        "decode_matmul.cu", "    wait_for_inputs();", "    wait_for_inputs();\n if (lead) x[1 << 30] = {};"
+        "decode_matmul.cu",
+        "    wait_for_inputs();",
+        "    wait_for_inputs();\n if (prefetched) x[1 << 30] = {};",
     )
     environment = {"PYTHONPATH": package_with(fault, tmp_path), "XDG_CACHE_HOME": str(tmp_path)}
     with serve(

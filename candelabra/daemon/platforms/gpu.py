@@ -1,5 +1,6 @@
 """A rank on an NVIDIA card."""
 
+from contextlib import nullcontext
 from weakref import WeakKeyDictionary
 
 import torch
@@ -14,7 +15,7 @@ from candelabra.daemon.platforms.libraries import describe_software
 from candelabra.daemon.step.runner import Runner
 from candelabra.daemon.tuning import chooser
 from candelabra.daemon.tuning.findings import Finding, Findings
-from candelabra.daemon.tuning.options import OPTIONS
+from candelabra.daemon.tuning.options import OPTIONS, OVERLAP
 from candelabra.daemon.tuning.trials import ModelTrials
 from candelabra.daemon.votes import on_any_rank, sum_over_ranks
 from candelabra.errors import CandelabraError
@@ -46,6 +47,7 @@ class GpuPlatform:
     check_room = 8 << 30  # the self-check makes matrices as large as the model's
     tuning_seconds: float = chooser.SECONDS
     _verdict_file: VerdictFile
+    _chooser: chooser.Chooser
 
     def __init__(self, settings: Settings, rank: int, gpu: Device) -> None:
         self._settings, self._rank, self._gpu = settings, rank, gpu
@@ -165,21 +167,27 @@ class GpuPlatform:
 
     def tune(self, runner: Runner) -> None:
         ops, gpu, model, settings = self._cuda, self._gpu, runner.model, self._settings
-        # No limit is a part of the subject, so that no limit changes a reply.
+        # No limit is a part of the subject, so that raising one keeps the choices.
         card, shard = (gpu.name, gpu.multiprocessors), (self._rank, len(settings.devices))
         forms = [part.form for layer in model.layers for part in layer.mixer.inputs]
         findings = Findings(repr((card, shard, model.config, forms, ops.dtype, source_digest())))
-        conditions = f"{gpu.identity}; {describe_software()}"
-        choice = chooser.Chooser(ModelTrials(runner), findings, conditions, self.tuning_seconds)
+        trials = ModelTrials(runner, lambda: self.dry_run(runner))
+        self._chooser = chooser.Chooser(trials, findings, describe_software(), self.tuning_seconds)
         runner.allocate_cache(pages=1, slots=1)
-        choice.choose(OPTIONS)
+        with findings.locked() if self._rank == 0 else nullcontext():
+            self._chooser.choose(OPTIONS)
         runner.allocate_cache(pages=0, slots=0)
-        ops.tuning, self.findings = choice.tuning, choice.found
+        ops.tuning, self.findings = self._chooser.tuning, self._chooser.found
         ops.counters(0).zero_()  # a wrong path may have left a count
         if ops.tuning != Tuning():
-            self.dry_run(runner)
-            taken = (name for name, found in choice.found.items() if found.outcome == "taken")
-            ops.description += f"; chosen by trial: {'; '.join(taken)}"
+            self.dry_run(runner)  # grows the buffers that the chosen paths need
+        for name, found in self.findings.items():
+            if found.outcome in ("wrong", "faulted"):
+                how = "gave a wrong result" if found.outcome == "wrong" else "was on trial when a start ended"
+                self.notices.append(
+                    f"an optional path is not used on {gpu.name}, as it {how}: {name}. "
+                    f"To try it again, delete {findings.path}"
+                )
 
     def finish(self, runner: Runner) -> None:
         self._cuda.launch.freeze()
@@ -187,6 +195,7 @@ class GpuPlatform:
             self.graph_fault = find_graph_fault(runner)
         if self.graph_fault and self._cuda.tuning.overlap:  # a race need not show at every start
             self.notices.append(f"self-check on {self._gpu.name}: {self.graph_fault} if launches overlap")
+            self._chooser.bar(OVERLAP)
             self._cuda.tuning = self._cuda.tuning._replace(overlap=False)
             runner.forget_recordings()
             self.graph_fault = find_graph_fault(runner)
@@ -199,6 +208,8 @@ class GpuPlatform:
             )
         runner.dry_run_decoding(recorded=True)  # a graph's first replay uploads it
         self._gpu.memory()  # waits, so that a fault surfaces before "ready"
+        if taken := [name for name, found in self.findings.items() if found.outcome == "taken"]:
+            self.ops.description += f"; chosen by trial: {'; '.join(taken)}"
 
     def _check_dry_run(self, runner: Runner) -> None:
         """Check the ops of the runner's dry run that launch a kernel which the verdict does not cover."""

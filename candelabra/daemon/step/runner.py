@@ -57,11 +57,11 @@ class Runner:
         self.largest_step = [1] * (seqs - 1) + [self._max_tokens - seqs + 1]
         tokens = max(self._max_tokens, self.buckets[-1])
 
-        self._hidden = ops.empty([tokens, model.config.hidden], ops.dtype)
+        self.hidden = ops.empty([tokens, model.config.hidden], ops.dtype)
         # A dry run runs in the null row, and may be longer than the context.
         pages_per_row = ceil_div(max(limits.max_model_len, tokens), PAGE)
         self._tables = CacheTables(ops, rows, pages_per_row, windows_of(model.cache_entries))
-        self.sampler = Sampler(model, self._hidden, rows, self._max_decodes)
+        self.sampler = Sampler(model, self.hidden, rows, self._max_decodes)
         last_tokens = self.sampler.tables.last_tokens
         self._staging = Staging(
             ops, tokens, self._tables, last_tokens, links=bool(model.mtp), shifts=bool(model.tower)
@@ -79,8 +79,6 @@ class Runner:
         entries = self.model.cache_entries
         self.cache = Cache(self.ops, entries, pages, slots, window_pages, self._tables.window_tables)
         self.forget_recordings()
-        if self._drafter:
-            self._drafter.use(self.cache)
 
     def launch(self, step: Step) -> PendingStep:
         """Queue the step. When this returns, the one before it is done."""
@@ -115,6 +113,9 @@ class Runner:
 
     def forget_recordings(self) -> None:
         self._recordings: dict[tuple[int, bool], Program] = {}
+        self.sampler.forget_recordings()
+        if self._drafter:
+            self._drafter.use(self.cache)
 
     def dry_run_program(self, lengths: list[int]) -> Program:
         """Stage a step of sequences this long in the null row. Returns its ops, the sampler's included."""
@@ -150,7 +151,7 @@ class Runner:
             self._staging.write([Span(row, [token], position)])
             forward = self.decode(1) if recorded else self._forward([1], False)
             forward()
-            outputs.append(self._hidden[0].to("cpu", copy=True))
+            outputs.append(self.hidden[0].to("cpu", copy=True))
         return torch.stack(outputs)
 
     def _needs_previous_result(self, step: Step) -> bool:
@@ -203,7 +204,7 @@ class Runner:
     def _forward(self, lengths: list[int], drafting: bool, overlay: Overlay | None = None) -> Program:
         """The ops for what was staged."""
         batch, links = self._staging.view(lengths, drafting)
-        return partial(self.model.forward, self._hidden[: sum(lengths)], batch, self.cache, links, overlay)
+        return partial(self.model.forward, self.hidden[: sum(lengths)], batch, self.cache, links, overlay)
 
     def _picks(self, spans: list[Span]) -> tuple[list[Pick], dict[int, Mask]]:
         """What the sampler is asked: a pick for each target and each draft, and the masks of some."""

@@ -104,8 +104,11 @@ class Sampler:
         self._logprobs = ops.empty([most, 1 + MAX_LOGPROBS], torch.float32)
         self._alternatives: list[int | None] = [None] * rows
         self._needs_all_logits = [False] * rows
-        self._programs: dict[tuple[int, bool], Program] = {}
+        self.forget_recordings()
         self.admit(Admit(NULL, NULL, Sampling(), [], []))
+
+    def forget_recordings(self) -> None:
+        self._programs: dict[tuple[int, bool], Program] = {}
 
     def admit(self, admit: Admit) -> None:
         sampling, row = admit.sampling, admit.row

@@ -4,14 +4,15 @@ import time
 from collections.abc import Sequence
 from typing import Literal, Protocol
 
+from msgspec.structs import replace
+
 from candelabra.daemon.tuning.findings import Finding, Findings
 from candelabra.daemon.tuning.options import Option
 from candelabra.ops.cuda.tuning import Tuning
 
-LEAST_GAIN = 0.03  # less may be noise
 SECONDS = 2  # for the trials of one start. What is left waits for the next
 
-Flaw = Literal["wrong", "unavailable"]
+Flaw = Literal["wrong", "unavailable", "no memory"]
 
 
 class Trials(Protocol):
@@ -26,6 +27,8 @@ class Trials(Protocol):
 
     def gain(self, option: Option, base: Tuning) -> float: ...
 
+    def run_every_step(self, tuning: Tuning) -> None: ...
+
 
 class Chooser:
     """Takes each option that is right and faster than the choices before it, and remembers what it found."""
@@ -37,41 +40,67 @@ class Chooser:
         self.found: dict[str, Finding] = {}  # by option, of those that have been tried
 
     def choose(self, options: Sequence[Option]) -> None:
-        deadline = time.monotonic() + self._seconds
+        self._trials.on_any_rank(False)  # waits for the first rank, which holds the lock for all
+        deadline, barred_fields = time.monotonic() + self._seconds, set[str]()
         for option in options:
+            # A larger prefetch takes the same path as a smaller one, so what bars one bars the other.
+            if self._trials.on_any_rank(not barred_fields.isdisjoint(option.changes)):
+                continue
             # One that changes bits never waits, or the next start would give other replies.
             finding = self._decide(option, is_late=time.monotonic() > deadline and not option.changes_bits)
             if finding:
                 self.found[option.name] = finding
+            if finding and finding.is_barred:
+                barred_fields.update(option.changes)
             if finding and finding.outcome == "taken":
                 self.tuning = option.applied_to(self.tuning)
+        self._prove_choices()
+
+    def bar(self, option: Option) -> None:
+        """It has turned out wrong after all."""
+        self.found[option.name] = Finding("wrong", self._conditions)
+        self._findings.keep(option.name, self.found[option.name])
 
     def _decide(self, option: Option, is_late: bool) -> Finding | None:
-        on_any_rank, earlier = self._trials.on_any_rank, self._findings.by_name.get(option.name)
+        on_any_rank, earlier = self._trials.on_any_rank, self._findings.read().get(option.name)
         known = earlier if earlier and earlier.conditions == self._conditions else None
         if on_any_rank(bool(known and known.is_barred)):
             return known if known and known.is_barred else None
+        # What another start found under other flags must not change the replies of this one.
+        if option.changes_bits and not self._trials.is_possible(option, self.tuning):
+            return None
         if not on_any_rank(known is None) and self._all_agree(known):
             return known
         if on_any_rank(is_late) or not self._trials.is_possible(option, self.tuning):
             return None
-        # A fault ends the process, and then this is what the next one reads.
-        if on_any_rank(not self._findings.keep(option.name, Finding("faulted", self._conditions))):
-            self._findings.keep(option.name, earlier)  # another rank cannot keep its findings
-            return None
-        finding = self._try(option, earlier)
-        self._findings.keep(option.name, finding)
+        finding = None if on_any_rank(not self._expect_fault(option.name)) else self._try(option, earlier)
+        self._findings.keep(option.name, finding or earlier)
         return finding
 
-    def _try(self, option: Option, earlier: Finding | None) -> Finding:
+    def _expect_fault(self, name: str) -> bool:
+        """A fault ends the process, and then this is what the next one reads. False if it cannot be noted."""
+        return self._findings.keep(name, Finding("faulted", self._conditions))
+
+    def _try(self, option: Option, earlier: Finding | None) -> Finding | None:
         if flaw := self._trials.find_flaw(option, self.tuning):
-            return Finding(flaw, self._conditions)
+            return None if flaw == "no memory" else Finding(flaw, self._conditions)
         # Under a new driver or torch, a choice that changes bits is checked again, but stays as it fell.
         is_settled = option.changes_bits and earlier is not None and not earlier.is_barred
         if not self._trials.on_any_rank(not is_settled) and earlier and self._all_agree(earlier):
             return Finding(earlier.outcome, self._conditions, earlier.gain)
         gain = self._trials.gain(option, self.tuning)
-        return Finding("taken" if gain > LEAST_GAIN else "no faster", self._conditions, gain)
+        return Finding("taken" if gain > option.least_gain else "no faster", self._conditions, gain)
+
+    def _prove_choices(self) -> None:
+        """A trial is one small step. If new choices fault in any other, they are all given up."""
+        new = [name for name, found in self.found.items() if found.outcome == "taken" and not found.is_proven]
+        if not self._trials.on_any_rank(bool(new)):
+            return
+        for name in new:
+            self._expect_fault(name)
+        self._trials.run_every_step(self.tuning)
+        for name in new:
+            self._findings.keep(name, replace(self.found[name], is_proven=True))
 
     def _all_agree(self, finding: Finding | None) -> bool:
         is_taken = finding is not None and finding.outcome == "taken"

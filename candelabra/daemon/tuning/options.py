@@ -19,19 +19,25 @@ class Option(NamedTuple):
     def changes_bits(self) -> bool:
         return self.tolerance > 0
 
+    @property
+    def least_gain(self) -> float:
+        """Less may be noise. A choice that changes bits has to be worth more."""
+        return 0.03 if self.changes_bits else 0.01
+
     def applied_to(self, tuning: Tuning) -> Tuning:
         return tuning._replace(**self.changes)
 
 
+OVERLAP = Option("overlapped launches", {"overlap": True})
 OPTIONS = (
-    Option("overlapped launches", {"overlap": True}),
-    Option("4 KiB of prefetch for each warp", {"lead": 4 << 10}),
+    OVERLAP,
+    Option("4 KiB of prefetch for each warp", {"warp_bytes": 4 << 10}),
     # Blocks that split K pay a second trip to memory, which a few idle multiprocessors may not repay.
     Option("fewer split sums", {"fill": 0.9}, tolerance=REORDERED),
     Option("norms folded into products", {"folded_tokens": 1}),
-    Option("5 MiB of prefetch for the next product", {"upcoming": 5 << 20}),
-    Option("18 MiB of prefetch for the next product", {"upcoming": 18 << 20}),
-    Option("16 KiB of prefetch for each warp", {"lead": 16 << 10}),
+    Option("5 MiB of prefetch for the next product", {"upcoming_bytes": 5 << 20}),
+    Option("18 MiB of prefetch for the next product", {"upcoming_bytes": 18 << 20}),
+    Option("16 KiB of prefetch for each warp", {"warp_bytes": 16 << 10}),
     Option("norms folded into products with drafts", {"folded_tokens": 4}, tokens=4),
     Option("a launch of its own for the router's norm", {"router_folded_tokens": 0}),
     Option("cuBLAS above 512 tokens", {"unpack_tokens": 512}, tokens=576, tolerance=REORDERED),

@@ -85,6 +85,6 @@ def multiply(
         rider_out=rider and output_struct(ops, out[:, part.rows :], rider),
         rider=rider and rider.struct,
         rider_strips=rider_strips,
-        lead=ops.tuning.lead,
+        prefetched=ops.tuning.warp_bytes,
         upcoming=upcoming,
     )

@@ -82,7 +82,7 @@ def moe(ops: CudaContext, out: Tensor, x: Tensor, moe: Moe, norm: FoldedNorm | N
         shared=shared and shared.struct,
         shared_hidden=shared_hidden,
         shared_slices=shared_slices,
-        lead=ops.tuning.lead,
+        prefetched=ops.tuning.warp_bytes,
     )
 
 
@@ -130,7 +130,7 @@ def _route(
         hidden=hidden_output,
         gate_up=gate_up and gate_up.struct,
         gate_up_grid=gate_up_grid,
-        lead=ops.tuning.lead,
+        prefetched=ops.tuning.warp_bytes,
         upcoming=upcoming_matrix(ops, len(x)),
     )
     return hidden

@@ -19,15 +19,15 @@ class UpcomingStruct(NamedTuple):
 
 def upcoming_matrix(ops: CudaContext, tokens: int) -> UpcomingStruct | None:
     """The start of the matrix that the model has announced. A larger step keeps memory busy by itself."""
-    if not ops.upcoming or not ops.tuning.upcoming or tokens > 4:
+    if not ops.upcoming or not ops.tuning.upcoming_bytes or tokens > 4:
         return None
     part = ops.upcoming[0]
-    return _first_tiles(part, min(part.tiles, ops.tuning.upcoming // part.tile_bytes))
+    return _first_tiles(part, min(part.tiles, ops.tuning.upcoming_bytes // part.tile_bytes))
 
 
 def upcoming_experts(ops: CudaContext, stack: Packed, pairs: int) -> UpcomingStruct | None:
     """One whole expert of the stack, if there is room for that of every pair of a token and a choice."""
-    fits = pairs * stack.tiles * stack.tile_bytes <= ops.tuning.upcoming
+    fits = pairs * stack.tiles * stack.tile_bytes <= ops.tuning.upcoming_bytes
     return _first_tiles(stack, stack.tiles) if fits else None
 
 

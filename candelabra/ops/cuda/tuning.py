@@ -1,4 +1,7 @@
-"""The choices that only a real card can settle. The defaults are the plain paths: see `daemon/tuning`."""
+"""The choices that only a real card can settle. The defaults are the plain paths.
+
+A start tries those that `daemon/tuning/options.py` lists. `scripts/gpu_check` also times attention's.
+"""
 
 from math import inf
 from typing import NamedTuple
@@ -8,9 +11,9 @@ class Tuning(NamedTuple):
     # In a recorded step, a kernel may start before the last has ended: see kernels/overlap.cuh.
     overlap: bool = False
     # Each warp of a decode product first asks the L2 cache for this many bytes of its weights.
-    lead: int = 0
+    warp_bytes: int = 0
     # A kernel that leaves memory idle asks for this many bytes of the next product's weights.
-    upcoming: int = 0
+    upcoming_bytes: int = 0
     # In steps of up to this many tokens, a product's blocks make the norm before it, which saves a launch.
     folded_tokens: int = 0
     router_folded_tokens: int = 4  # the same before a mixture of experts, which has far fewer blocks

@@ -33,7 +33,7 @@ struct Term {
 KERNEL(32 * MAX_WARPS, 1)
 decode_down(Output out, int tokens, int top_k, const int* groups, const float* weights,
             Matrix down, const act* hidden, int slices,
-            Matrix shared, const act* shared_hidden, int shared_slices, u32 lead) {
+            Matrix shared, const act* shared_hidden, int shared_slices, u32 prefetched) {
     extern __shared__ __align__(16) float terms[];
     // An item is a slice of a group. The last warps start with one of the shared expert, which is negative.
     const int warps = blockDim.x / 32, items = tokens * top_k * slices;
@@ -44,14 +44,15 @@ decode_down(Output out, int tokens, int top_k, const int* groups, const float* w
     const auto routed_slice = [&](int expert, int index) {
         return Slice(down, expert, blockIdx.x, blockIdx.y * slices + index, gridDim.y * slices);
     };
-    if (lead && first < 0) prefetch_slice<SHARED_FORM>(shared, shared_slice(-1 - first), lead, lane_id(), 32);
+    if (prefetched && first < 0)
+        prefetch_slice<SHARED_FORM>(shared, shared_slice(-1 - first), prefetched, lane_id(), 32);
     wait_for_inputs();
     // A lane looks ahead at each of the warp's next items, so that their trips to memory overlap.
     const int ahead = first + lane_id() * warps;
-    if (lead && lane_id() < LOOK_AHEAD && 0 <= ahead && ahead < items) {
+    if (prefetched && lane_id() < LOOK_AHEAD && 0 <= ahead && ahead < items) {
         const Group<TOKENS> group(groups, ahead >> log2_of(slices), tokens);
         const Slice slice = routed_slice(group.expert, ahead & (slices - 1));
-        if (group.count) prefetch_slice<FORM>(down, slice, lead, 0, 1);
+        if (group.count) prefetch_slice<FORM>(down, slice, prefetched, 0, 1);
     }
 
     const int count = top_k * slices + shared_slices;

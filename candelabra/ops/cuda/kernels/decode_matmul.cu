@@ -11,21 +11,22 @@ constexpr int REGISTERS = IS_LEAN ? 80 : 128;
 KERNEL(DECODE_THREADS, IS_LEAN ? 3 : 2)
 decode_matmul(Output out, Matrix matrix, act* x, int tokens, const int* groups, u32 share, int tiles,
               FoldedNorm norm, Output rider_out, Matrix rider, int rider_strips,
-              u32 lead, Upcoming upcoming) {  // the second is a stack, of which each group wants its expert
+              u32 prefetched,  // bytes for each warp
+              Upcoming upcoming) {  // a stack, of which each group asks for its own expert
     __shared__ __align__(16) float sums[TOKENS * DECODE_WARPS * TILE];
     const int width = matrix.chunks * CHUNK;
     const bool rides = HAS_RIDER && blockIdx.x < rider_strips;
     Place place = place_in_grid();
     if (HAS_RIDER && !rides) place.strip -= rider_strips;
     const Strip<FORM> strip{out, matrix, tiles, place};
-    if (!groups && !rides) strip.prefetch(lead);
+    if (!groups && !rides) strip.prefetch(prefetched);
     norm.prefetch_weight(width);
     wait_for_inputs();
 
     const Group<TOKENS> group(groups, blockIdx.z, tokens);
     if (!group.count) return;
     if (groups) {
-        strip.prefetch(lead, group.expert);
+        strip.prefetch(prefetched, group.expert);
         upcoming.prefetch_share(blockIdx.y * gridDim.x + blockIdx.x, gridDim.y * gridDim.x, group.expert);
     }
     const Inputs inputs = norm.inputs(x, share, tokens, width, blockIdx.x + blockIdx.y == 0);

@@ -105,11 +105,11 @@ struct Slice {
           end(matrix.chunks * (index + 1) >> log2_of(count)) {}
 };
 
-// Ask for the first `lead` bytes of a slice, and for its tile's scales. 1 or 32 `lanes` call this together.
+// Ask for the first `prefetched` bytes of a slice, and for its tile's scales. 1 or 32 `lanes` call this together.
 template <class Form>
-DEVICE void prefetch_slice(const Matrix& matrix, Slice slice, u32 lead, int lane, int lanes) {
+DEVICE void prefetch_slice(const Matrix& matrix, Slice slice, u32 prefetched, int lane, int lanes) {
     const uint4* codes = matrix.codes_of<Form>(slice.tile) + slice.first * Cursor<Form>::STEP;
-    const u32 bytes = min((slice.end - slice.first) * 128 * Form::BITS, lead);
+    const u32 bytes = min((slice.end - slice.first) * 128 * Form::BITS, prefetched);
     if constexpr (Form::SPANS == 0) {  // the rows lie apart
         ROLLED for (int row = lane; row < TILE; row += lanes)
             prefetch(codes + row * matrix.chunks * 8, bytes / TILE);
@@ -147,8 +147,8 @@ template <class Form> struct Strip {
         return {matrix, expert, tile, index, place.splits * slices()};
     }
 
-    DEVICE void prefetch(u32 lead, int expert = 0) const {
-        if (lead) prefetch_slice<Form>(matrix, own_slice(expert), lead, lane_id(), 32);
+    DEVICE void prefetch(u32 prefetched, int expert = 0) const {
+        if (prefetched) prefetch_slice<Form>(matrix, own_slice(expert), prefetched, lane_id(), 32);
     }
 
     template <int REGISTERS> DEVICE void multiply(float* shared, Inputs x, const Group<TOKENS>& group) const {

@@ -6,7 +6,7 @@
 #include "folded_norm.cuh"
 #include "routing.cuh"
 
-// The blocks of one of the launch's two products: `matmul.DecodeGrid`.
+// The blocks of one of the launch's two products: `decode_matmul.DecodeGrid`.
 struct DecodeGrid {
     int strips, splits, tiles;
 
@@ -36,14 +36,14 @@ KERNEL(DECODE_THREADS, 2)
 decode_route(Router router, int* groups, FoldedNorm norm, act* x, int tokens,
              u32* arrivals,  // a counter for all of the router's blocks
              Output logits, Matrix router_matrix, DecodeGrid router_grid,
-             Output hidden, Matrix gate_up, DecodeGrid gate_up_grid, u32 lead, Upcoming upcoming) {
+             Output hidden, Matrix gate_up, DecodeGrid gate_up_grid, u32 prefetched, Upcoming upcoming) {
     __shared__ __align__(16) float sums[TOKENS * DECODE_WARPS * TILE];
     __shared__ int experts[TOKENS * 32];
     const int width = router_matrix.chunks * CHUNK, shared_block = (int)blockIdx.x - router_grid.blocks();
     const Strip<Plain> routing{logits, router_matrix, router_grid.tiles, router_grid.place_of(blockIdx.x)};
     const Strip<SHARED_FORM> shared{hidden, gate_up, gate_up_grid.tiles, gate_up_grid.place_of(shared_block)};
-    if (shared_block < 0) routing.prefetch(lead);
-    else shared.prefetch(lead);
+    if (shared_block < 0) routing.prefetch(prefetched);
+    else shared.prefetch(prefetched);
     norm.prefetch_weight(width);
     wait_for_inputs();
 

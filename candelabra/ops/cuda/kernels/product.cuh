@@ -77,7 +77,7 @@ struct Share {
           step(threads >> log2_of(width / 4)) {}
 };
 
-// Where a product's results go: `matmul.OutputStruct`.
+// Where a product's results go: `product.OutputStruct`.
 struct Output {
     void* data;
     int stride, columns;
