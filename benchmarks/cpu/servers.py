@@ -5,15 +5,17 @@ import subprocess
 import sys
 import tempfile
 import time
+import urllib.request
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
-import httpx
 import psutil
 
 from candelabra.cli.load_generator import Client
+from candelabra.errors import CandelabraError
 
 
 class Workload(NamedTuple):
@@ -44,6 +46,7 @@ class Running:
     process: psutil.Process
     url: str
     log: str
+    seconds: float  # from its launch until it was ready
 
 
 def candelabra(model: object, *flags: object) -> list[object]:
@@ -51,24 +54,32 @@ def candelabra(model: object, *flags: object) -> list[object]:
 
 
 @contextmanager
-def running(command: list[object], environment: dict[str, str] | None = None) -> Iterator[Running]:
+def running(
+    command: list[object], environment: dict[str, str] | None = None, log_path: Path | None = None
+) -> Iterator[Running]:
     """The command takes --host and --port, and answers /health with 200 once it is ready."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     url = f"http://127.0.0.1:{port}"
-    with tempfile.NamedTemporaryFile("w+") as log, httpx.Client() as http:
+    with log_path.open("w") if log_path else tempfile.NamedTemporaryFile("w") as log:
         words = [*map(str, command), "--host", "127.0.0.1", "--port", str(port)]
+        launched = time.perf_counter()
         process = subprocess.Popen(words, stdout=log, stderr=log, env=environment)
         try:
-            while process.poll() is None:
-                with suppress(httpx.TransportError):
-                    if http.get(f"{url}/health").status_code == 200:
-                        break
+            while process.poll() is None and not is_ready(url):
                 time.sleep(0.05)
-            log.seek(0)
+            seconds, logged = time.perf_counter() - launched, Path(log.name).read_text()
             if process.poll() is not None:
-                sys.exit(log.read())
-            yield Running(Client(url), psutil.Process(process.pid), url, log.read())
+                raise CandelabraError(f"the server exited:\n{logged}")
+            yield Running(Client(url), psutil.Process(process.pid), url, logged, seconds)
         finally:
             process.terminate()
             process.wait()
+
+
+def is_ready(url: str) -> bool:
+    try:
+        with urllib.request.urlopen(f"{url}/health"):
+            return True
+    except OSError:  # no connection yet, or an error status
+        return False
