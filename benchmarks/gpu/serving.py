@@ -113,13 +113,19 @@ class Meter:
         if not row.drafts:
             return f"{rate:,.0f} tokens/s", f"{1e3 * row.streams / rate:.2f} ms a step; {note}"
 
-        tokens = counts["vllm:generation_tokens_total"] - 1  # the first comes from the prefill
-        rounds = tokens - counts["vllm:spec_decode_num_accepted_tokens_total"]
-        drafts, seconds = counts["vllm:spec_decode_num_draft_tokens_total"] / rounds, tokens / rounds / rate
+        drafted, accepted = (
+            counts[f"vllm:spec_decode_num_{of}_tokens_total"] for of in ("draft", "accepted")
+        )
+        # A round may have no drafts. And the last ones come too late for their tokens to be counted.
+        rounds = max(
+            counts["vllm:spec_decode_num_drafts_total"], counts["vllm:generation_tokens_total"] - accepted
+        )
+        tokens, drafts = 1 + accepted / rounds, drafted / rounds  # in one round
+        seconds = tokens / rate
         note = f"{1e3 * seconds:.2f} ms a round of {drafts:.1f} drafts; {note}"
         if self._checkpoint.is_generated:
             return f"{TOKENS_A_ROUND / seconds:,.0f} tokens/s if a round gave {TOKENS_A_ROUND} tokens", note
-        return f"{rate:,.0f} tokens/s", f"{tokens / rounds:.2f} tokens and {note}"
+        return f"{rate:,.0f} tokens/s", f"{tokens:.2f} tokens and {note}"
 
     def _body(self, prompt_tokens: int) -> dict[str, object]:
         prompt = self._checkpoint.prompt(prompt_tokens)
