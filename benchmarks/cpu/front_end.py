@@ -26,6 +26,7 @@ from typing import Any
 import uvicorn
 
 from candelabra.api.app import create_app
+from candelabra.api.http.transport import race
 from candelabra.api.service import Service
 from candelabra.comm.channel import MainEnd, RankEnd
 from candelabra.comm.messages import Capacity, Heartbeat, Launch, Ready, StepResult
@@ -192,7 +193,7 @@ async def serving() -> AsyncIterator[Bench]:
         answering = asyncio.create_task(http.serve([listener]))
         running = asyncio.create_task(engine.run(partial(InstantRank, settings)))
         try:
-            await engine.ready.wait()
+            await race(engine.ready.wait(), asyncio.wait_for(asyncio.shield(running), 60))  # or its error
             yield Bench(engine, listener.getsockname()[1], clients)
         finally:
             running.cancel()

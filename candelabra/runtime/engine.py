@@ -139,7 +139,8 @@ class Engine:
         queue.put_nowait(Output(token=0, finish="error", error=error))
 
     def _on_ready(self, ranks: list[Ready]) -> None:
-        self._weight_pin.check([rank.weights for rank in ranks if rank.weights])
+        if fingerprints := [rank.weights for rank in ranks if rank.weights]:  # generated weights have none
+            self._weight_pin.check(fingerprints)
         capacity = least_capacity([rank.capacity for rank in ranks])
         for notice in dict.fromkeys(notice for rank in ranks for notice in rank.notices):
             log.warning("%s", notice)

@@ -11,9 +11,6 @@ from itertools import count, islice, product
 from pathlib import Path
 from string import ascii_lowercase
 
-from msgspec.structs import replace
-
-from candelabra.comm.messages import Fingerprint
 from testkit.configs.template import SPECIAL_TOKENS, TAGS
 from testkit.configs.uploads import END_OF_TEXT, UPLOADS
 
@@ -64,8 +61,7 @@ def run_rank():
         config = make_config(source.resolve(launch.settings.digest), source.path, launch.settings.yarn_factor)
         platform = startup.open_platform(launch)
         planner = Planner(platform, config, Shapes(config))
-        runner, ready = startup.load(launch, status, planner, Generated(config, platform.ops.device))
-        return runner, replace(ready, weights=Fingerprint(sample="generated", host="", times=""))
+        return startup.load(launch, status, planner, Generated(config, platform.ops.device))
 
     startup.start = start
     main.main()
