@@ -36,10 +36,7 @@ from candelabra.runtime.request import Request
 from candelabra.settings import Settings
 from testkit.small_models.folders import AGENT_TEMPLATE, agent_tokenizer, write_folder
 
-CAPACITY = Capacity(
-    vocab=49160, max_model_len=262144, max_num_seqs=32, max_num_batched_tokens=4096, pages=32768, slots=0
-)
-STREAMS, STEPS = 32, 500
+STEPS = 500
 WORDS = range(1000, 1500)  # the tokens that the rank says
 SENTENCE = "The quick brown fox jumps over the lazy dog."  # ten tokens
 PATHS = {"chat": "/v1/chat/completions", "Messages": "/v1/messages", "Responses": "/v1/responses"}
@@ -54,7 +51,8 @@ def answer_steps(launch: Launch) -> None:
             time.sleep(1)
 
     channel, heartbeat = RankEnd(launch), Heartbeat("serving", 0, 0, 0)
-    channel.send(Ready(CAPACITY, "no device", 0, 0, [], heartbeat))
+    capacity = Capacity(49160, 262144, launch.settings.max_num_seqs, 4096, pages=32768, slots=0)
+    channel.send(Ready(capacity, "no device", 0, 0, [], heartbeat))
     threading.Thread(target=beat, daemon=True).start()
     while step := channel.receive():
         tokens = [WORDS[step.number % len(WORDS)] for advance in step.advances for _ in advance.targets]
@@ -107,12 +105,12 @@ def post_all(port: int, path: str, bodies: list[bytes]) -> None:
 class Bench:
     """Sends requests to the main process: over HTTP from another process, or straight to the engine."""
 
-    def __init__(self, engine: Engine, port: int, clients: ProcessPoolExecutor) -> None:
-        self._engine, self._port, self._clients = engine, port, clients
+    def __init__(self, engine: Engine, port: int, clients: ProcessPoolExecutor, streams: int) -> None:
+        self._engine, self._port, self._clients, self._streams = engine, port, clients, streams
         self._numbers = count()
 
-    def body(self, tokens: int = 100, tools: int = 0, reply: int = 1, **fields: Any) -> bytes:
-        """A request's body, which every dialect accepts unless it has tools."""
+    def body(self, tokens: int = 100, tools: int = 0, reply: int = 1, path: str = "", **fields: Any) -> bytes:
+        """A request's body. Only chat takes these tools."""
         turns = tokens // 100 | 1  # of 100 tokens each; an odd number, so that the last is the user's
         messages = [
             {"role": ("user", "assistant")[turn % 2], "content": " ".join([SENTENCE] * 10)}
@@ -124,10 +122,9 @@ class Bench:
         }
         function = {"description": SENTENCE, "parameters": {"type": "object", "properties": properties}}
         offered = [{"type": "function", "function": {"name": f"tool_{i}", **function}} for i in range(tools)]
-        limit = {"max_tokens": reply, "max_output_tokens": reply}
-        return json.dumps(
-            {"messages": messages, "input": messages, "tools": offered} | limit | fields
-        ).encode()
+        if path == PATHS["Responses"]:
+            return json.dumps({"input": messages, "max_output_tokens": reply} | fields).encode()
+        return json.dumps({"messages": messages, "max_tokens": reply, "tools": offered} | fields).encode()
 
     async def post(self, path: str, bodies: list[bytes]) -> None:
         """Post the bodies, and hold the engine back until all of them are in its queue."""
@@ -157,10 +154,10 @@ class Bench:
                 async for _ in outputs:
                     pass
 
-        await asyncio.gather(*(read(next(self._numbers)) for _ in range(STREAMS)))
+        await asyncio.gather(*(read(next(self._numbers)) for _ in range(self._streams)))
 
     async def with_http(self, path: str, steps: int) -> None:
-        await self.post(path, [self.body(reply=steps, stream=True) for _ in range(STREAMS)])
+        await self.post(path, [self.body(reply=steps, path=path, stream=True) for _ in range(self._streams)])
 
 
 async def timed(work: Awaitable[None]) -> float:
@@ -176,14 +173,14 @@ async def per_step(run: Callable[[int], Awaitable[None]], runs: int) -> float:
 
 
 @asynccontextmanager
-async def serving() -> AsyncIterator[Bench]:
+async def serving(streams: int) -> AsyncIterator[Bench]:
     with (
         tempfile.TemporaryDirectory() as folder,
         socket.create_server(("127.0.0.1", 0), backlog=4096) as listener,
         ProcessPoolExecutor(1, PROCESSES) as clients,
     ):
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        engine = Engine(settings := Settings(model=folder, mtp_drafts=0))
+        engine = Engine(settings := Settings(model=folder, mtp_drafts=0, max_num_seqs=streams))
         service = Service(settings, engine)
         files = {"chat_template.jinja": AGENT_TEMPLATE, "tokenizer.json": agent_tokenizer()}
         service.load(write_folder(Path(folder), files))
@@ -194,22 +191,24 @@ async def serving() -> AsyncIterator[Bench]:
         running = asyncio.create_task(engine.run(partial(InstantRank, settings)))
         try:
             await race(engine.ready.wait(), asyncio.wait_for(asyncio.shield(running), 60))  # or its error
-            yield Bench(engine, listener.getsockname()[1], clients)
+            yield Bench(engine, listener.getsockname()[1], clients, streams)
         finally:
             running.cancel()
             http.should_exit = True
             await asyncio.wait([answering, running])
 
 
-async def report(runs: int) -> None:
-    async with serving() as bench:
+async def report(runs: int, streams: int, only_step: bool) -> None:
+    async with serving(streams) as bench:
         await bench.post(PATHS["chat"], [bench.body(tools=1, tool_choice="required")])
         engine = await per_step(bench.without_http, runs)
-        print(f"| a step of {STREAMS} streams | CPU ms |\n| --- | --- |")
+        print(f"| a step of {streams} streams | CPU ms |\n| --- | --- |")
         print(f"| channel, scheduler and engine | {engine:.2f} |")
         for dialect, path in PATHS.items():
             total = await per_step(partial(bench.with_http, path), runs)
             print(f"| HTTP on top, {dialect} | {total - engine:.2f} |", flush=True)
+        if only_step:
+            return
 
         cases: dict[str, tuple[int, Callable[[int], list[bytes]]]] = {
             "prompt tokens": (20_000, lambda size: [bench.body(tokens=size)]),
@@ -227,4 +226,7 @@ async def report(runs: int) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=3, help="the least time of this many is shown")
-    asyncio.run(report(parser.parse_args().runs))
+    parser.add_argument("--streams", type=int, default=32, help="that run at a time")
+    parser.add_argument("--only-step", action="store_true", help="leave out how time and memory grow")
+    args = parser.parse_args()
+    asyncio.run(report(args.runs, args.streams, args.only_step))
