@@ -4,9 +4,11 @@ On one machine it is a Unix socket in a directory that only its owner can enter.
 encrypted by CURVE and open only to the ranks' keys.
 """
 
+import asyncio
 import threading
 from collections.abc import Callable, Collection
 from pathlib import Path
+from typing import cast
 
 import msgspec
 import zmq
@@ -14,6 +16,8 @@ import zmq.asyncio
 
 from candelabra import system
 from candelabra.comm.messages import Launch, Report, Step
+
+READABLE = int(zmq.POLLIN)  # as a plain number, as arithmetic on an enum is slow
 
 
 class StoreRequest(msgspec.Struct, tag=True):
@@ -40,7 +44,11 @@ def new_keys() -> tuple[str, str]:
 
 
 class MainEnd:
-    """The main process's end. It sends each step to every rank, and hears from all of them."""
+    """The main process's end. It sends each step to every rank, and hears from all of them.
+
+    Its socket is a plain one that the event loop watches. pyzmq's asynchronous socket takes several futures
+    and turns of the loop for each message, and there are two messages in every step.
+    """
 
     def __init__(self, ranks: int) -> None:
         self._names = [_socket_name(rank, "steps") for rank in range(ranks)]
@@ -48,8 +56,11 @@ class MainEnd:
             msgspec.msgpack.Encoder(),
             msgspec.msgpack.Decoder(Report | StoreRequest),
         )
-        self._context = zmq.asyncio.Context()
-        self._socket = self._context.socket(zmq.ROUTER)
+        self._context = zmq.asyncio.Context()  # as the authenticator needs
+        self._socket = self._context.socket(zmq.ROUTER, socket_class=zmq.Socket)
+        self._readable = asyncio.Event()
+        self._loop = asyncio.get_running_loop()
+        self._loop.add_reader(self._socket.fileno(), self._poll)
         self._store: dict[str, bytes] = {}
         self._stop_authenticator: Callable[[], None] = lambda: None
 
@@ -74,22 +85,38 @@ class MainEnd:
     def send(self, step: Step) -> None:
         data = self._encoder.encode(step)
         for name in self._names:
-            self._socket.send_multipart([name, data])  # a router never blocks
+            self._send(name, data)
 
     async def receive(self) -> tuple[int, Report]:
         """The next report, and its rank. Requests to the rendezvous store are answered meanwhile."""
         while True:
-            name, data = await self._socket.recv_multipart()
+            while not self._readable.is_set():
+                await self._readable.wait()
+            name, data = self._socket.recv(), self._socket.recv()
+            self._poll()
             message: Report | StoreRequest = self._decoder.decode(data)
             if not isinstance(message, StoreRequest):
                 return int(name.partition(b"/")[0]), message
             if message.value is not None:
                 self._store[message.key] = message.value
-            self._socket.send_multipart([name, self._encoder.encode(self._store.get(message.key))])
+            self._send(name, self._encoder.encode(self._store.get(message.key)))
 
     def close(self) -> None:
         self._stop_authenticator()
+        self._loop.remove_reader(self._socket.fileno())
         self._context.destroy(linger=0)
+
+    def _send(self, name: bytes, data: bytes) -> None:
+        self._socket.send(name, zmq.SNDMORE)  # a router never blocks
+        self._socket.send(data)
+        self._poll()
+
+    def _poll(self) -> None:
+        """ZeroMQ signals only that something may have changed, and any call may take that signal away."""
+        if cast(int, self._socket.get(zmq.EVENTS)) & READABLE:
+            self._readable.set()
+        else:
+            self._readable.clear()
 
 
 class RankEnd:
