@@ -21,8 +21,6 @@ class ImageTurns:
 
         Sequences ask from the oldest on. While one waits, no younger one begins an image.
         """
-        if not seq.request.images:
-            return count
         reader, start = self._reader or seq, seq.num_computed_tokens
         is_taken = reader is not seq and reader.num_computed_tokens < self._end
         for image, picture in seq.images_ahead(count):

@@ -1,10 +1,11 @@
 """Decide each step. Plain data in, plain data out: no sockets, clocks or tensors."""
 
 from collections import deque
-from typing import NamedTuple
 
-from candelabra.comm.messages import NOT_FINITE, Advance, Capacity, Logprobs, Step, StepResult
-from candelabra.limits import NULL
+from msgspec import Struct
+
+from candelabra.comm.messages import NOT_FINITE, Advance, Capacity, Step, StepResult
+from candelabra.limits import NULL, PAGE
 from candelabra.runtime.request import Output, Request
 from candelabra.runtime.scheduling.blame import Blame
 from candelabra.runtime.scheduling.cache_manager import CacheManager
@@ -17,7 +18,7 @@ from candelabra.runtime.scheduling.sequence import Sequence, SequenceStatus
 MAX_STEPS_IN_FLIGHT = 2  # the next step is queued while one runs
 
 
-class Scheduled(NamedTuple):
+class Scheduled(Struct):
     """What is remembered of an advance until its result comes back."""
 
     seq: Sequence
@@ -78,7 +79,8 @@ class Scheduler:
         outputs: list[tuple[Sequence, Output]] = []
         end = 0
         counts = zip(self._in_flight.popleft(), result.drafted, result.accepted, strict=True)
-        for (seq, advance, last_shared_page), drafted, accepted in counts:
+        for scheduled, drafted, accepted in counts:
+            seq, advance = scheduled.seq, scheduled.advance
             start, end = end, end + len(advance.targets) + accepted
             if seq.is_finished:
                 continue
@@ -88,14 +90,19 @@ class Scheduler:
                 outputs.append((seq, self._fail(seq, error, is_finite=NOT_FINITE not in tokens)))
                 continue
             if tokens:
-                self.cache.prefixes.mark_finite(last_shared_page)
+                self.cache.prefixes.mark_finite(scheduled.last_shared_page)
             scored = len(advance.targets)  # tokens of the prompt, which come before those sampled
             if advance.samples:
                 seq.finish_sample(drafted, accepted)
                 scored -= 1
             if scored:
                 seq.prompt_logprobs += filter(None, logprobs[:scored])
-            outputs += self._append(seq, tokens[scored:], logprobs[scored:])
+            for index in range(scored, len(tokens)):
+                output = seq.append(tokens[index], logprobs[index])
+                outputs.append((seq, output))
+                if output.finish:
+                    self.end(seq, resumable=output.finish == "stop")
+                    break
         return outputs
 
     def end(self, seq: Sequence, resumable: bool = False) -> None:
@@ -139,8 +146,11 @@ class Scheduler:
         while index < len(self.running) or (budget and self._may_join() and self._admit()):
             seq = self.running[index]
             index += 1
-            share = self._share_of_step(budget, num_later=len(self.running) - index)
-            count = self._image_turns.allow(seq, self._chunk_size(seq, share))
+            count = seq.num_wanted_tokens()
+            if count > 1:  # a single token always has room
+                count = self._chunk_size(seq, self._share_of_step(budget, len(self.running) - index))
+            if seq.request.images:
+                count = self._image_turns.allow(seq, count)
             if advance := self._advance(seq, count):
                 advances.append((seq, advance))
                 budget -= count
@@ -206,6 +216,9 @@ class Scheduler:
 
     def _reserve_drafts(self, seq: Sequence, end: int) -> int:
         """Pages must hold this step's drafts and the next one's, and nobody is preempted for them."""
+        wanted = end + 2 * self._max_drafts
+        if wanted <= seq.max_length and wanted <= len(seq.pages) * PAGE and not seq.window_tables:
+            return self._max_drafts  # as in most steps
         room = min(seq.max_length, self.cache.room(seq, reserve=len(self.running)))
         drafts = min(self._max_drafts, (room - end) // 2)
         self.cache.grow(seq, end + 2 * drafts)
@@ -224,18 +237,6 @@ class Scheduler:
         self.running.remove(seq)
         self._free_rows.append(seq.row)
         seq.row = NULL
-
-    def _append(
-        self, seq: Sequence, tokens: list[int], logprobs: list[Logprobs | None]
-    ) -> list[tuple[Sequence, Output]]:
-        outputs = []
-        for index, token in enumerate(tokens):
-            output = seq.append(token, logprobs[index])
-            outputs.append((seq, output))
-            if output.finish:
-                self.end(seq, resumable=output.finish == "stop")
-                break
-        return outputs
 
     def _fail(self, seq: Sequence, error: str | None, is_finite: bool) -> Output:
         self.end(seq)

@@ -125,14 +125,17 @@ class Sequence:
         """Count `count` more tokens as computed, and return the message that has them computed."""
         start, end = self.num_computed_tokens, self.num_computed_tokens + count
         prompt = self.request.prompt  # not `tokens`, where some are cache keys
-        known_tokens = prompt[start:end] + self.tokens[max(start, len(prompt)) : end]
-        targets = prompt[self._last_scored + 1 : end + 1]
-        self._last_scored += len(targets)
+        if start < len(prompt):
+            known_tokens = prompt[start:end] + self.tokens[len(prompt) : end]
+            targets = prompt[self._last_scored + 1 : end + 1]
+            self._last_scored += len(targets)
+        else:
+            known_tokens, targets = self.tokens[start:end], []
         if self.samples_after(count):
             targets.append(SAMPLE)
             self.pending_samples.append(drafts)
         first_page, self.num_synced_pages = self.num_synced_pages, len(self.pages)
-        pages = [page.id for page in self.pages[first_page:]]
+        pages = [page.id for page in self.pages[first_page:]] if first_page < len(self.pages) else []
         self.num_computed_tokens, self.state_lag = end, 0
         advance = Advance(self.row, start, known_tokens or [LAST_SAMPLED], first_page, pages, targets, drafts)
         for table in self.window_tables:
