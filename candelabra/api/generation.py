@@ -27,7 +27,6 @@ Deltas = AsyncGenerator["Delta", None]
 Finish = Literal["stop", "length", "tool_calls", "broken_call"]
 
 LONGEST_CHARACTER = 4  # in bytes, and so in tokens
-BURST = 32  # queued tokens that one stream may handle before the event loop serves the others
 
 
 class GenerationError(CandelabraError):
@@ -57,6 +56,23 @@ class Delta(Struct, kw_only=True):
 
     def text(self, kind: Kind = "text") -> str:
         return "".join([piece.text for piece in self.pieces if piece.kind == kind])
+
+    def absorb(self, later: "Delta") -> bool:
+        """Take in the next delta, if both hold more of one stretch of text or reasoning.
+
+        Many clients read only one kind of field from an event, so the kinds are kept apart.
+        """
+        if len(self.pieces) != 1 or len(later.pieces) != 1:
+            return False
+        [piece], [more] = self.pieces, later.pieces
+        if piece.kind != more.kind or piece.call:
+            return False
+        self.pieces = [Piece(piece.kind, piece.text + more.text)]
+        self.tokens += later.tokens
+        self.reasoning_tokens += later.reasoning_tokens
+        self.finish, self.stop = later.finish, later.stop
+        self.drafted, self.accepted = later.drafted, later.accepted
+        return True
 
 
 class TokenUsage:
@@ -113,7 +129,20 @@ class DeltaWriter:
         delta.finish = "length" if self._job.options.max_tokens == 0 else None
         return delta
 
-    def write(self, output: Output) -> Delta:
+    def write(self, outputs: list[Output]) -> list[Delta]:
+        """Usually one delta for all of them. Tokens after the choice's end are dropped."""
+        deltas: list[Delta] = []
+        for output in outputs:
+            if output.finish == "error":
+                break
+            delta = self._write_token(output)
+            if not (deltas and deltas[-1].absorb(delta)):
+                deltas.append(delta)
+            if delta.finish:
+                break
+        return deltas
+
+    def _write_token(self, output: Output) -> Delta:
         delta = self._begin(output)
         delta.tokens.append(Token(output.token, self._offset, output.logprobs))
         text = "" if output.finish == "stop" else self._detokenizer.feed(output.token)
@@ -124,7 +153,8 @@ class DeltaWriter:
             delta.finish = "length"
         if self._parser:
             self._parse(self._parser, text, delta)
-            self._check_calls(self._parser, delta)
+            if self._parser.calls:
+                self._check_calls(self._parser, delta)
         else:
             delta.pieces = [Piece("text", self._stops.feed(text, last=delta.finish is not None))]
             if self._stops.found:
@@ -176,24 +206,25 @@ def run(job: Job, engine: EngineInterface, halt: asyncio.Future[Exception] | Non
 
 async def follow(job: Job, index: int, engine: EngineInterface) -> Deltas:
     """The deltas of one choice."""
-    writer, count = DeltaWriter(job, index), 0
-    async with aclosing(engine.generate(job.choices[index].request)) as outputs:
-        async for output in outputs:
-            if output.finish == "error":
-                raise GenerationError(output.error)
-            if count == 0 and job.options.echo:
-                if (delta := await asyncio.to_thread(writer.echo, output)).finish:
+    writer, wants_echo = DeltaWriter(job, index), job.options.echo
+    async with aclosing(engine.generate(job.choices[index].request)) as batches:
+        async for outputs in batches:
+            deltas = []
+            if wants_echo and outputs[0].finish != "error":
+                deltas, wants_echo = [await asyncio.to_thread(writer.echo, outputs[0])], False
+                if deltas[0].finish:
                     break
-                yield delta
-            if (delta := writer.write(output)).finish:
+            deltas += writer.write(outputs)
+            if deltas and deltas[-1].finish:
                 break
-            yield delta
-            count += 1
-            if count % BURST == 0:
-                await asyncio.sleep(0)
+            for delta in deltas:
+                yield delta
+            if outputs[-1].finish == "error":
+                raise GenerationError(outputs[-1].error)
         else:
             raise GenerationError("the engine ended the reply early")
-    yield delta  # after the engine's stream has closed, so that a slow client does not hold it open
+    for delta in deltas:  # after the engine's stream has closed, so that a slow client does not hold it open
+        yield delta
 
 
 async def merge(streams: list[Deltas], halt: asyncio.Future[Exception] | None) -> Deltas:

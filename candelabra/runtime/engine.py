@@ -10,6 +10,7 @@ from candelabra.comm.messages import NOT_FINITE, Capacity, Heartbeat, Ready, Ste
 from candelabra.errors import CandelabraError
 from candelabra.limits import USUAL_DRAFTS
 from candelabra.runtime.metrics import Metrics, Timing
+from candelabra.runtime.outbox import Outbox, ReaderPacer
 from candelabra.runtime.ranks.launcher import Ranks
 from candelabra.runtime.ranks.supervisor import Supervisor
 from candelabra.runtime.ranks.watchdog import RankFailure, Watchdog
@@ -51,7 +52,8 @@ class Engine:
         self._settings, self._down_since = settings, 0.0
         self._watch = Watchdog(len(settings.devices))
         self._weight_pin = WeightPin()
-        self._open: dict[Sequence, tuple[asyncio.Queue[Output], Timing]] = {}
+        self._open: dict[Sequence, tuple[Outbox, Timing]] = {}
+        self._pacer = ReaderPacer()
 
     @property
     def load(self) -> int:
@@ -93,22 +95,24 @@ class Engine:
             for seq in self._open:
                 self._fail(seq, self.failure)
 
-    async def generate(self, request: Request) -> AsyncGenerator[Output, None]:
-        """One output a token; the last has `finish`. Closing the generator aborts the request."""
+    async def generate(self, request: Request) -> AsyncGenerator[list[Output], None]:
+        """The tokens that have come since the last were taken. The very last has `finish`.
+
+        Closing the generator aborts the request.
+        """
         if self.failure:
-            yield Output(token=0, finish="error", error=self.failure)
+            yield [Output(token=0, finish="error", error=self.failure)]
             return
         seq = self._scheduler.add(request)
-        self._open[seq] = asyncio.Queue(), Timing()
-        queue, timing = self._open[seq]
+        outbox, timing = self._open[seq] = Outbox(), Timing()
         loop = asyncio.get_running_loop()
         loop.call_soon(self._send_steps)  # not at once: requests that arrive together share their first step
         finish: str | None = None
         try:
             while not finish:
-                output = await queue.get()
-                finish = output.finish
-                yield output
+                outputs = await outbox.take()
+                finish = outputs[-1].finish
+                yield outputs
         finally:
             del self._open[seq]
             self._scheduler.end(seq)
@@ -134,9 +138,11 @@ class Engine:
             self._fail(seq, f"this request made the ranks fail twice: {failure}")
 
     def _fail(self, seq: Sequence, error: str) -> None:
-        self._scheduler.end(seq)
-        queue, _ = self._open[seq]
-        queue.put_nowait(Output(token=0, finish="error", error=error))
+        if not seq.is_finished:  # or its last output is there already
+            self._scheduler.end(seq)
+            outbox, _ = self._open[seq]
+            outbox.outputs.append(Output(token=0, finish="error", error=error))
+            outbox.wake()
 
     def _on_ready(self, ranks: list[Ready]) -> None:
         if fingerprints := [rank.weights for rank in ranks if rank.weights]:  # generated weights have none
@@ -165,16 +171,21 @@ class Engine:
     def _on_result(self, result: StepResult) -> None:
         outputs = self._scheduler.complete(result)
         self._send_steps()
-        now, metrics = time.monotonic(), self.metrics
+        now, metrics, due = time.monotonic(), self.metrics, self._pacer.due
         for seq, output in outputs:
-            queue, timing = self._open[seq]
-            queue.put_nowait(output)
+            outbox, timing = self._open[seq]
+            outbox.outputs.append(output)
+            if output.finish or not timing.first:  # a reply's first token and its last are never held back
+                outbox.wake()
+            else:
+                due[outbox] = None
             if not output.error:
                 metrics.token(seq, timing, now)
             elif NOT_FINITE in result.tokens:  # the remedy is the operator's, who does not see the reply
                 log.warning("a request failed: %s", output.error)
-            if queue.qsize() > MOST_UNREAD and not seq.is_finished:
+            if len(outbox.outputs) > MOST_UNREAD:
                 self._fail(seq, f"the client has left {MOST_UNREAD} tokens unread")
+        self._pacer.wake_soon()
         if drafted := sum(result.drafted):
             metrics.counts["spec_decode_num_drafts"] += len(result.drafted) - result.drafted.count(0)
             metrics.counts["spec_decode_num_draft_tokens"] += drafted
@@ -184,7 +195,7 @@ class Engine:
         scheduler, metrics = self._scheduler, self.metrics
         while self.ready.is_set() and not self.failure and (step := scheduler.schedule()):
             self._supervisor.send(step)
-            metrics.histograms["iteration_tokens_total"].add(sum(len(a.tokens) for a in step.advances))
+            metrics.histograms["iteration_tokens_total"].add(sum([len(a.tokens) for a in step.advances]))
             if step.admits:
                 for seq in scheduler.running:
                     self._note_start(seq)

@@ -4,7 +4,7 @@ import asyncio
 import socket
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import aclosing, contextmanager
 from types import SimpleNamespace
 
 import uvicorn
@@ -43,12 +43,22 @@ class FakeEngine:
     def reset(self):
         self.capacity, self.heartbeats, self.failure = self._capacity, [], None
         self.script = [EOS]  # or a function of the request
+        self.tokens_at_once = 1
         self.requests = []
         self.running = 0
         self.ready = asyncio.Event()
         self.ready.set()
 
     async def generate(self, request):
+        batch = []
+        async with aclosing(self._outputs(request)) as outputs:
+            async for output in outputs:
+                batch.append(output)
+                if output.finish or len(batch) == self.tokens_at_once:
+                    yield batch
+                    batch = []
+
+    async def _outputs(self, request):
         self.requests.append(request)
         self.running += 1
         try:

@@ -85,7 +85,7 @@ class ReplyParser:
 
     def _add(self, text: str, last: bool, cut: bool) -> None:
         self._reader.add(self._stops.feed(text, last))
-        stopped = self.stop is not None
+        stopped = self._stops.found is not None
         self._reader.ended, self._reader.cut = last or stopped, cut or stopped
 
     def _watch_all_stops(self) -> None:
