@@ -5,6 +5,7 @@ from functools import cached_property
 from itertools import pairwise
 
 from candelabra.comm.messages import NOT_FINITE, StepResult
+from candelabra.daemon.profiler import ProfilerRange
 from candelabra.daemon.step.row import Span
 from candelabra.daemon.step.sampler import SamplerOutput
 from candelabra.ops.operands import REJECTED
@@ -30,6 +31,7 @@ class PendingStep:
         return self._output.done()
 
     @cached_property
+    @ProfilerRange("result")
     def result(self) -> StepResult:
         """Waits for the device."""
         result = StepResult(self._number, [], [], errors=self._errors)

@@ -12,6 +12,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from candelabra.comm.messages import LAST_SAMPLED, SAMPLE, Admit, Advance, Sampling, Step, StepResult
+from candelabra.daemon.profiler import ProfilerRange
 from candelabra.daemon.speculation.acceptance import MtpAcceptance, NgramAcceptance
 from candelabra.daemon.speculation.ngram import NgramDrafter
 from candelabra.daemon.step.grammar_mask import GrammarCompiler, GrammarMatcher, Mask
@@ -162,6 +163,7 @@ class Rows:
         rows = (self._rows.get(advance.row) for advance in step.advances if advance.drafts)
         return any(row and row.has_drafts(step.draft_threshold) for row in rows)
 
+    @ProfilerRange("schedule in")
     def begin_step(self, step: Step, room_for_drafts: int) -> list[Span]:
         for admit in step.admits:
             ngram = NgramDrafter(admit.prompt + admit.reply, self._acceptance_of(admit.owner), self._lookups)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from candelabra.arithmetic import ceil_div
 from candelabra.comm.messages import SAMPLE, Capacity, Step
+from candelabra.daemon.profiler import ProfilerRange
 from candelabra.daemon.speculation.mtp import DraftStart, MtpDrafter
 from candelabra.daemon.step.grammar_mask import GrammarCompiler, Mask
 from candelabra.daemon.step.images import Images
@@ -73,6 +74,7 @@ class Runner:
         if self._drafter:
             self._drafter.use(self.cache)
 
+    @ProfilerRange("step")
     def launch(self, step: Step) -> PendingStep:
         """Queue the step. When this returns, the one before it is done."""
         if self._needs_previous_result(step):
@@ -85,7 +87,8 @@ class Runner:
 
         if any(span.row.is_constrained for span in spans):
             self._finish_previous()  # a grammar's mask depends on the last token
-        output = self.sampler.run(*self._picks(spans))
+        with ProfilerRange("sampling"):
+            output = self.sampler.run(*self._picks(spans))
         mtp_depth = self._queue_mtp_drafts(spans, step.draft_threshold)
 
         if self._previous:
@@ -160,6 +163,7 @@ class Runner:
             self._rows.finish_step(self._previous.spans, self._previous.result)
             self._previous = None
 
+    @ProfilerRange("cache tables")
     def _prepare_device(self, step: Step) -> None:
         for admit in step.admits:
             self.sampler.admit(admit)
@@ -181,6 +185,7 @@ class Runner:
             room = min(room, self.ops.exact_tokens - tokens)
         return room
 
+    @ProfilerRange("forward")
     def _queue_forward(self, step: Step, spans: list[Span], is_decode: bool) -> None:
         lengths = sequence_lengths(spans)
         drafting = len(lengths) > len(spans) or any(span.folds for span in spans)
@@ -225,6 +230,7 @@ class Runner:
                     masks[index + depth] = mask
         return picks, masks
 
+    @ProfilerRange("drafts")
     def _queue_mtp_drafts(self, spans: list[Span], threshold: float) -> int:
         """Draft for the step after this one. Returns how deep."""
         drafter = self._drafter

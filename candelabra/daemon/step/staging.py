@@ -5,6 +5,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+from candelabra.daemon.profiler import ProfilerRange
 from candelabra.daemon.step.row import Span
 from candelabra.daemon.step.tables import CacheTables
 from candelabra.limits import NULL
@@ -32,6 +33,7 @@ class Staging:
         columns = COLUMNS + self._shift_axes + self._link_columns
         self._inputs = ops.empty([columns * max_tokens + 1], torch.int32)
 
+    @ProfilerRange("staging")
     def write(self, spans: list[Span]) -> None:
         tokens: list[int] = []
         positions: list[int] = []
