@@ -1,6 +1,6 @@
 """Measure the main process: what a step costs it, and how its time and memory grow with the load.
 
-The real routes, engine, scheduler and channel run here. The rank, which answers each step at once, and the
+The real routes, engine, scheduler and channel run here. The rank, which has no model, and the
 clients have processes of their own. Times are CPU times.
 """
 
@@ -44,7 +44,7 @@ PROCESSES = multiprocessing.get_context("spawn")
 Json = dict[str, Any]
 
 
-def answer_steps(launch: Launch) -> None:
+def answer_steps(launch: Launch, step_seconds: float) -> None:
     def beat() -> None:
         while True:
             channel.send(heartbeat)
@@ -55,17 +55,19 @@ def answer_steps(launch: Launch) -> None:
     channel.send(Ready(capacity, "no device", 0, 0, [], heartbeat))
     threading.Thread(target=beat, daemon=True).start()
     while step := channel.receive():
+        if step_seconds:
+            time.sleep(step_seconds)
         tokens = [WORDS[step.number % len(WORDS)] for advance in step.advances for _ in advance.targets]
         none = [0] * len(step.advances)
         channel.send(StepResult(step.number, tokens, [None] * len(tokens), none, none))
 
 
-class InstantRank:
-    """Takes the place of the launcher. Its one rank has no model, and answers each step at once."""
+class ModellessRank:
+    """Takes the place of the launcher. Its one rank has no model, and only waits for a step's time."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, step_seconds: float) -> None:
         self._launch = Launch(settings, 0, settings.model)
-        self._process = PROCESSES.Process(target=answer_steps, args=[self._launch], daemon=True)
+        self._process = PROCESSES.Process(target=answer_steps, args=[self._launch, step_seconds], daemon=True)
 
     async def start(self, channel: MainEnd, on_wait: Callable[[int], None]) -> None:
         channel.listen_in(Path(self._launch.directory))
@@ -173,7 +175,7 @@ async def per_step(run: Callable[[int], Awaitable[None]], runs: int) -> float:
 
 
 @asynccontextmanager
-async def serving(streams: int) -> AsyncIterator[Bench]:
+async def serving(streams: int, step_seconds: float = 0) -> AsyncIterator[Bench]:
     with (
         tempfile.TemporaryDirectory() as folder,
         socket.create_server(("127.0.0.1", 0), backlog=4096) as listener,
@@ -188,7 +190,7 @@ async def serving(streams: int) -> AsyncIterator[Bench]:
             uvicorn.Config(create_app(service), log_config=None, access_log=False, backlog=4096)
         )
         answering = asyncio.create_task(http.serve([listener]))
-        running = asyncio.create_task(engine.run(partial(InstantRank, settings)))
+        running = asyncio.create_task(engine.run(partial(ModellessRank, settings, step_seconds)))
         try:
             await race(engine.ready.wait(), asyncio.wait_for(asyncio.shield(running), 60))  # or its error
             yield Bench(engine, listener.getsockname()[1], clients, streams)
@@ -198,8 +200,8 @@ async def serving(streams: int) -> AsyncIterator[Bench]:
             await asyncio.wait([answering, running])
 
 
-async def report(runs: int, streams: int, only_step: bool) -> None:
-    async with serving(streams) as bench:
+async def report(runs: int, streams: int, step_seconds: float, only_step: bool) -> None:
+    async with serving(streams, step_seconds) as bench:
         await bench.post(PATHS["chat"], [bench.body(tools=1, tool_choice="required")])
         engine = await per_step(bench.without_http, runs)
         print(f"| a step of {streams} streams | CPU ms |\n| --- | --- |")
@@ -227,6 +229,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=3, help="the least time of this many is shown")
     parser.add_argument("--streams", type=int, default=32, help="that run at a time")
+    parser.add_argument("--step-ms", type=float, default=0, help="that the rank takes to answer")
     parser.add_argument("--only-step", action="store_true", help="leave out how time and memory grow")
     args = parser.parse_args()
-    asyncio.run(report(args.runs, args.streams, args.only_step))
+    asyncio.run(report(args.runs, args.streams, args.step_ms / 1e3, args.only_step))
