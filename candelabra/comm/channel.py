@@ -113,7 +113,7 @@ class MainEnd:
 
     def _poll(self) -> None:
         """ZeroMQ signals only that something may have changed, and any call may take that signal away."""
-        if cast(int, self._socket.get(zmq.EVENTS)) & READABLE:
+        if _has_message(self._socket):
             self._readable.set()
         else:
             self._readable.clear()
@@ -132,10 +132,14 @@ class RankEnd:
         socket.send(msgspec.msgpack.encode(report))
 
     def has_step(self) -> bool:
-        return bool(self._steps.poll(0))
+        return _has_message(self._steps)
 
     def receive(self) -> Step:
         return self._decoder.decode(self._steps.recv())
+
+
+def _has_message(socket: zmq.Socket[bytes]) -> bool:
+    return bool(cast(int, socket.get(zmq.EVENTS)) & READABLE)
 
 
 def _socket_name(rank: int, purpose: str) -> bytes:
