@@ -5,7 +5,7 @@ from collections import deque
 from msgspec import Struct
 
 from candelabra.comm.messages import NOT_FINITE, Advance, Capacity, Step, StepResult
-from candelabra.limits import NULL, PAGE
+from candelabra.limits import NULL
 from candelabra.runtime.request import Output, Request
 from candelabra.runtime.scheduling.blame import Blame
 from candelabra.runtime.scheduling.cache_manager import CacheManager
@@ -205,6 +205,8 @@ class Scheduler:
         if not count:
             return None
         end = seq.max_computed_tokens + count
+        if seq.is_decoding and seq.has_pages_for(end + 2 * self._max_drafts):
+            return seq.advance(count, self._max_drafts)  # as in most steps
         while not self.cache.grow(seq, end):
             if seq is self.running[-1]:
                 return None
@@ -216,9 +218,6 @@ class Scheduler:
 
     def _reserve_drafts(self, seq: Sequence, end: int) -> int:
         """Pages must hold this step's drafts and the next one's, and nobody is preempted for them."""
-        wanted = end + 2 * self._max_drafts
-        if wanted <= seq.max_length and wanted <= len(seq.pages) * PAGE and not seq.window_tables:
-            return self._max_drafts  # as in most steps
         room = min(seq.max_length, self.cache.room(seq, reserve=len(self.running)))
         drafts = min(self._max_drafts, (room - end) // 2)
         self.cache.grow(seq, end + 2 * drafts)

@@ -56,6 +56,11 @@ class Sequence:
         return self.status is SequenceStatus.FINISHED
 
     @property
+    def is_decoding(self) -> bool:
+        """Whether a step in flight samples the token that it needs next."""
+        return bool(self.pending_samples)
+
+    @property
     def max_computed_tokens(self) -> int:
         """`num_computed_tokens`, should every draft in flight be accepted."""
         return self.num_computed_tokens + sum(self.pending_samples)
@@ -81,6 +86,10 @@ class Sequence:
         if self.slot and end - computed > 1:  # a state can be saved only between steps, so stop at a mark
             end = min([end, *(mark for mark in self.marks if mark > computed)])
         return end - computed
+
+    def has_pages_for(self, length: int) -> bool:
+        """Whether it may grow to this length as it is. Only their pools can tell that for window groups."""
+        return length <= self.max_length and length <= len(self.pages) * PAGE and not self.window_tables
 
     def samples_after(self, count: int) -> bool:
         """Whether `count` more tokens take it to its end, where the next token is sampled."""
