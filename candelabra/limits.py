@@ -7,6 +7,10 @@ MAX_DRAFTS = 8  # tokens guessed for one sequence in one step
 USUAL_DRAFTS = 4  # the most of the MTP head, unless the user says otherwise
 USUAL_PIXELS = 2048 * 2048  # a larger image is scaled down, unless the user says otherwise
 
+# New objects after which Python's collector runs. A step of many sequences makes thousands, which soon go by
+# themselves. The usual 700 would age them, and so bring on full collections that take as long as many steps.
+GC_THRESHOLD = 20_000
+
 # Row 0, page 0 and state slot 0 belong to no sequence: the padding of a recorded step writes there.
 NULL = 0
 

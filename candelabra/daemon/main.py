@@ -18,6 +18,7 @@ from candelabra.comm.channel import RankEnd
 from candelabra.comm.messages import Fault, Launch, StepResult
 from candelabra.daemon.status import Status
 from candelabra.errors import CandelabraError, summarize
+from candelabra.limits import GC_THRESHOLD
 
 
 def main() -> NoReturn:
@@ -66,6 +67,7 @@ def _serve(launch: Launch, channel: RankEnd, status: Status) -> NoReturn:
 
         status.memory = lambda: memory_reserved(launch.settings.devices[launch.rank])
     runner, ready = start(launch, status)
+    gc.set_threshold(GC_THRESHOLD)
     channel.send(ready)
 
     def report(result: StepResult) -> None:

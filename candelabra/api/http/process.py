@@ -1,5 +1,6 @@
 """Fit the process to thousands of connections, and to threads that work beside the event loop."""
 
+import gc
 import logging
 import sys
 from collections.abc import AsyncIterator
@@ -9,6 +10,7 @@ from starlette.applications import Starlette
 
 from candelabra import system
 from candelabra.api.http import limits
+from candelabra.limits import GC_THRESHOLD
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +31,9 @@ def allow_requests() -> int:
 @asynccontextmanager
 async def fit_process(app: Starlette) -> AsyncIterator[None]:
     limits.REQUESTS.most = allow_requests()
-    usual = sys.getswitchinterval()
+    usual_interval, usual_thresholds = sys.getswitchinterval(), gc.get_threshold()
     sys.setswitchinterval(SWITCH_SECONDS)
+    gc.set_threshold(GC_THRESHOLD)
     yield
-    sys.setswitchinterval(usual)
+    sys.setswitchinterval(usual_interval)
+    gc.set_threshold(*usual_thresholds)
