@@ -56,7 +56,11 @@ class ReaderPacer:
         if self._timer:
             self._timer.cancel()
             self._timer = None
-        self._pause_end = time.monotonic() + min(PAUSE_PER_READER * len(self.due), LONGEST_PAUSE)
         for outbox in self.due:
             outbox.wake()
+        # Queued behind the readers, so that the time they take is no part of the pause.
+        asyncio.get_running_loop().call_soon(self._pause, len(self.due))
         self.due.clear()
+
+    def _pause(self, readers: int) -> None:
+        self._pause_end = time.monotonic() + min(PAUSE_PER_READER * readers, LONGEST_PAUSE)
