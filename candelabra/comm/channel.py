@@ -57,7 +57,7 @@ class MainEnd:
             msgspec.msgpack.Decoder(Report | StoreRequest),
         )
         self._context = zmq.asyncio.Context()  # as the authenticator needs
-        self._socket = self._context.socket(zmq.ROUTER, socket_class=zmq.Socket)
+        self._socket: zmq.Socket[bytes] = zmq.Socket(self._context, zmq.ROUTER)
         self._readable = asyncio.Event()
         self._loop = asyncio.get_running_loop()
         self._loop.add_reader(self._socket.fileno(), self._poll)
@@ -104,6 +104,7 @@ class MainEnd:
     def close(self) -> None:
         self._stop_authenticator()
         self._loop.remove_reader(self._socket.fileno())
+        self._socket.close(linger=0)
         self._context.destroy(linger=0)
 
     def _send(self, name: bytes, data: bytes) -> None:

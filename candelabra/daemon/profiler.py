@@ -21,7 +21,7 @@ class ProfilerRange(ContextDecorator):
     def __enter__(self) -> None:
         if HAS_NVTX:
             torch.cuda.nvtx.range_push(self._name)
-        if torch.autograd._profiler_enabled():
+        if torch._C._autograd._profiler_enabled():
             self._record = torch.profiler.record_function(self._name)
             self._record.__enter__()
 
