@@ -49,9 +49,11 @@ class Engine:
         self.ready = asyncio.Event()  # clear while the ranks start, or start again
         self.restarts: list[Restart] = []
         self.metrics = Metrics(settings.name)
-        self._settings, self._down_since = settings, 0.0
-        self._watch = Watchdog(len(settings.devices))
+        self._settings = settings
+        self._down_since = 0.0  # when the ranks last failed while they were ready
+        self._watchdog = Watchdog(len(settings.devices))
         self._weight_pin = WeightPin()
+        # The requests whose readers have not left.
         self._open: dict[Sequence, tuple[Outbox, Timing]] = {}
         self._pacer = ReaderPacer()
 
@@ -62,19 +64,19 @@ class Engine:
 
     @property
     def heartbeats(self) -> list[Heartbeat]:
-        return self._watch.heartbeats
+        return self._watchdog.heartbeats
 
     @property
     def silence(self) -> list[float]:
         """Seconds since each rank's last heartbeat."""
-        return self._watch.silence
+        return self._watchdog.silence
 
     async def run(self, new_ranks: Callable[[], Ranks]) -> None:
         """Serve until the ranks fail for good or this is cancelled. Either way, no rank is left."""
         reporting = asyncio.create_task(self._report())
         try:
             while True:
-                self._supervisor = Supervisor(new_ranks(), self._watch)
+                self._supervisor = Supervisor(new_ranks(), self._watchdog)
                 try:
                     await self._supervisor.run(self._on_ready, self._on_result)
                 except RankFailure as failure:
@@ -120,7 +122,7 @@ class Engine:
                 finish, replied = "abort", len(seq.tokens) - len(request.prompt)
                 log.info("a request ended after %d tokens: its client left", replied)
             self.metrics.end(seq, timing, finish or "stop")  # at a stop string, the reader just closes this
-            loop.call_soon(self._send_steps)  # those that waited for it may be all that is left
+            loop.call_soon(self._send_steps)  # its memory is free, so waiting requests may now run
 
     def _recover(self, failure: RankFailure) -> None:
         now, budget = time.time(), self._settings.max_restarts
@@ -133,7 +135,7 @@ class Engine:
         log.warning("%s. Restarting the ranks; %s will go on", failure, show_requests(self.load))
         if self.ready.is_set():
             self._down_since = now
-        self._watch.reset()
+        self._watchdog.reset()
         for seq in self._scheduler.rewind():
             self._fail(seq, f"this request made the ranks fail twice: {failure}")
 

@@ -7,7 +7,7 @@ from candelabra.runtime.request import Output
 
 BURST = 32  # tokens that one stream may handle before the event loop serves the others
 PAUSE_PER_READER = 0.2e-3  # seconds; so the readers are woken at most 5,000 times a second in all
-LONGEST_PAUSE = 0.02  # no token is held back for longer
+LONGEST_PAUSE = 0.02  # seconds
 
 
 class Outbox:
