@@ -49,7 +49,6 @@ export async function receive(chunks, reply, started, changed) {
     if (choice && !choice.delta.role) {
       stats.first_token_seconds ??= seconds();
       stats.decode_seconds = Math.round(1000 * (seconds() - stats.first_token_seconds)) / 1000;
-      stats.tokens += 1; // a reply that is stopped gets no `usage`
       if (choice.delta.reasoning_content) stats.reasoning_seconds = stats.decode_seconds;
       if (choice.finish_reason) reply.finish = choice.finish_reason;
       addDelta(reply, choice.delta);

@@ -29,7 +29,9 @@ export const health = () =>
 
 // Throws if the server refuses. Else gives the reply's chunks, which throw unless they reach the end.
 export async function complete(fields, signal) {
-  const body = JSON.stringify({ ...fields, stream: true, stream_options: { include_usage: true } });
+  // A chunk may hold several tokens, and a reply that is stopped has no last chunk to count them.
+  const stream_options = { include_usage: true, continuous_usage_stats: true };
+  const body = JSON.stringify({ ...fields, stream: true, stream_options });
   return chunks((await call("v1/chat/completions", { method: "POST", body, signal })).body);
 }
 
