@@ -10,6 +10,7 @@ from candelabra.comm.messages import NOT_FINITE, Capacity, Heartbeat, Ready, Ste
 from candelabra.errors import CandelabraError
 from candelabra.limits import USUAL_DRAFTS
 from candelabra.runtime.metrics import Metrics, Timing
+from candelabra.runtime.outbox import Outbox, ReaderPacer
 from candelabra.runtime.ranks.launcher import Ranks
 from candelabra.runtime.ranks.supervisor import Supervisor
 from candelabra.runtime.ranks.watchdog import RankFailure, Watchdog
@@ -49,10 +50,13 @@ class Engine:
         self.ready = asyncio.Event()  # clear while the ranks start, or start again
         self.restarts: list[Restart] = []
         self.metrics = Metrics(settings.name)
-        self._settings, self._down_since = settings, 0.0
-        self._watch = Watchdog(len(settings.devices))
+        self._settings = settings
+        self._down_since = 0.0  # when the ranks last failed while they were ready
+        self._watchdog = Watchdog(len(settings.devices))
         self._weight_pin = WeightPin()
-        self._open: dict[Sequence, tuple[asyncio.Queue[Output], Timing]] = {}
+        # The requests whose readers have not left.
+        self._open: dict[Sequence, tuple[Outbox, Timing]] = {}
+        self._pacer = ReaderPacer()
 
     @property
     def load(self) -> int:
@@ -61,19 +65,19 @@ class Engine:
 
     @property
     def heartbeats(self) -> list[Heartbeat]:
-        return self._watch.heartbeats
+        return self._watchdog.heartbeats
 
     @property
     def silence(self) -> list[float]:
         """Seconds since each rank's last heartbeat."""
-        return self._watch.silence
+        return self._watchdog.silence
 
     async def run(self, new_ranks: Callable[[], Ranks]) -> None:
         """Serve until the ranks fail for good or this is cancelled. Either way, no rank is left."""
         reporting, failed_trials = asyncio.create_task(self._report()), 0
         try:
             while True:
-                self._supervisor = Supervisor(new_ranks(), self._watch)
+                self._supervisor = Supervisor(new_ranks(), self._watchdog)
                 try:
                     await self._supervisor.run(self._on_ready, self._on_result)
                 except RankFailure as failure:
@@ -97,22 +101,24 @@ class Engine:
             for seq in self._open:
                 self._fail(seq, self.failure)
 
-    async def generate(self, request: Request) -> AsyncGenerator[Output, None]:
-        """One output a token; the last has `finish`. Closing the generator aborts the request."""
+    async def generate(self, request: Request) -> AsyncGenerator[list[Output], None]:
+        """The tokens that have come since the last were taken. The very last has `finish`.
+
+        Closing the generator aborts the request.
+        """
         if self.failure:
-            yield Output(token=0, finish="error", error=self.failure)
+            yield [Output(token=0, finish="error", error=self.failure)]
             return
         seq = self._scheduler.add(request)
-        self._open[seq] = asyncio.Queue(), Timing()
-        queue, timing = self._open[seq]
+        outbox, timing = self._open[seq] = Outbox(), Timing()
         loop = asyncio.get_running_loop()
         loop.call_soon(self._send_steps)  # not at once: requests that arrive together share their first step
         finish: str | None = None
         try:
             while not finish:
-                output = await queue.get()
-                finish = output.finish
-                yield output
+                outputs = await outbox.take()
+                finish = outputs[-1].finish
+                yield outputs
         finally:
             del self._open[seq]
             self._scheduler.end(seq)
@@ -120,7 +126,7 @@ class Engine:
                 finish, replied = "abort", len(seq.tokens) - len(request.prompt)
                 log.info("a request ended after %d tokens: its client left", replied)
             self.metrics.end(seq, timing, finish or "stop")  # at a stop string, the reader just closes this
-            loop.call_soon(self._send_steps)  # those that waited for it may be all that is left
+            loop.call_soon(self._send_steps)  # its memory is free, so waiting requests may now run
 
     def _recover(self, failure: RankFailure) -> None:
         now, budget = time.time(), self._settings.max_restarts
@@ -133,17 +139,20 @@ class Engine:
         log.warning("%s. Restarting the ranks; %s will go on", failure, show_requests(self.load))
         if self.ready.is_set():
             self._down_since = now
-        self._watch.reset()
+        self._watchdog.reset()
         for seq in self._scheduler.rewind():
             self._fail(seq, f"this request made the ranks fail twice: {failure}")
 
     def _fail(self, seq: Sequence, error: str) -> None:
-        self._scheduler.end(seq)
-        queue, _ = self._open[seq]
-        queue.put_nowait(Output(token=0, finish="error", error=error))
+        if not seq.is_finished:  # or its last output is there already
+            self._scheduler.end(seq)
+            outbox, _ = self._open[seq]
+            outbox.outputs.append(Output(token=0, finish="error", error=error))
+            outbox.wake()
 
     def _on_ready(self, ranks: list[Ready]) -> None:
-        self._weight_pin.check([rank.weights for rank in ranks if rank.weights])
+        if fingerprints := [rank.weights for rank in ranks if rank.weights]:  # generated weights have none
+            self._weight_pin.check(fingerprints)
         capacity = least_capacity([rank.capacity for rank in ranks])
         for notice in dict.fromkeys(notice for rank in ranks for notice in rank.notices):
             log.warning("%s", notice)
@@ -168,16 +177,21 @@ class Engine:
     def _on_result(self, result: StepResult) -> None:
         outputs = self._scheduler.complete(result)
         self._send_steps()
-        now, metrics = time.monotonic(), self.metrics
+        now, metrics, due = time.monotonic(), self.metrics, self._pacer.due
         for seq, output in outputs:
-            queue, timing = self._open[seq]
-            queue.put_nowait(output)
+            outbox, timing = self._open[seq]
+            outbox.outputs.append(output)
+            if output.finish or not timing.first:  # a reply's first token and its last are never held back
+                outbox.wake()
+            else:
+                due[outbox] = None
             if not output.error:
                 metrics.token(seq, timing, now)
             elif NOT_FINITE in result.tokens:  # the remedy is the operator's, who does not see the reply
                 log.warning("a request failed: %s", output.error)
-            if queue.qsize() > MOST_UNREAD and not seq.is_finished:
+            if len(outbox.outputs) > MOST_UNREAD:
                 self._fail(seq, f"the client has left {MOST_UNREAD} tokens unread")
+        self._pacer.wake_soon()
         if drafted := sum(result.drafted):
             metrics.counts["spec_decode_num_drafts"] += len(result.drafted) - result.drafted.count(0)
             metrics.counts["spec_decode_num_draft_tokens"] += drafted
@@ -187,7 +201,7 @@ class Engine:
         scheduler, metrics = self._scheduler, self.metrics
         while self.ready.is_set() and not self.failure and (step := scheduler.schedule()):
             self._supervisor.send(step)
-            metrics.histograms["iteration_tokens_total"].add(sum(len(a.tokens) for a in step.advances))
+            metrics.histograms["iteration_tokens_total"].add(sum([len(a.tokens) for a in step.advances]))
             if step.admits:
                 for seq in scheduler.running:
                     self._note_start(seq)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from candelabra.arithmetic import ceil_div
 from candelabra.comm.messages import SAMPLE, Capacity, Step
+from candelabra.daemon.profiler import ProfilerRange
 from candelabra.daemon.speculation.mtp import DraftStart, MtpDrafter
 from candelabra.daemon.step.grammar_mask import GrammarCompiler, Mask
 from candelabra.daemon.step.images import Images
@@ -80,6 +81,7 @@ class Runner:
         self.cache = Cache(self.ops, entries, pages, slots, window_pages, self._tables.window_tables)
         self.forget_recordings()
 
+    @ProfilerRange("step")
     def launch(self, step: Step) -> PendingStep:
         """Queue the step. When this returns, the one before it is done."""
         if self._needs_previous_result(step):
@@ -93,7 +95,8 @@ class Runner:
 
         if any(span.row.is_constrained for span in spans):
             self._finish_previous()  # a grammar's mask depends on the last token
-        output = self.sampler.run(*self._picks(spans))
+        with ProfilerRange("sampling"):
+            output = self.sampler.run(*self._picks(spans))
         mtp_depth = self._queue_mtp_drafts(spans, step.draft_threshold)
 
         if self._previous:
@@ -168,6 +171,7 @@ class Runner:
             self._rows.finish_step(self._previous.spans, self._previous.result)
             self._previous = None
 
+    @ProfilerRange("cache tables")
     def _prepare_device(self, step: Step) -> None:
         for admit in step.admits:
             self.sampler.admit(admit)
@@ -189,6 +193,7 @@ class Runner:
             room = min(room, self._exact_tokens - tokens)
         return room
 
+    @ProfilerRange("forward")
     def _queue_forward(self, step: Step, spans: list[Span], is_decode: bool) -> None:
         lengths = sequence_lengths(spans)
         drafting = len(lengths) > len(spans) or any(span.folds for span in spans)
@@ -233,6 +238,7 @@ class Runner:
                     masks[index + depth] = mask
         return picks, masks
 
+    @ProfilerRange("drafts")
     def _queue_mtp_drafts(self, spans: list[Span], threshold: float) -> int:
         """Draft for the step after this one. Returns how deep."""
         drafter = self._drafter

@@ -56,6 +56,11 @@ class Sequence:
         return self.status is SequenceStatus.FINISHED
 
     @property
+    def is_decoding(self) -> bool:
+        """Whether a step in flight samples the token that it needs next."""
+        return bool(self.pending_samples)
+
+    @property
     def max_computed_tokens(self) -> int:
         """`num_computed_tokens`, should every draft in flight be accepted."""
         return self.num_computed_tokens + sum(self.pending_samples)
@@ -81,6 +86,10 @@ class Sequence:
         if self.slot and end - computed > 1:  # a state can be saved only between steps, so stop at a mark
             end = min([end, *(mark for mark in self.marks if mark > computed)])
         return end - computed
+
+    def has_pages_for(self, length: int) -> bool:
+        """Whether it may grow to this length as it is. Only their pools can tell that for window groups."""
+        return length <= self.max_length and length <= len(self.pages) * PAGE and not self.window_tables
 
     def samples_after(self, count: int) -> bool:
         """Whether `count` more tokens take it to its end, where the next token is sampled."""
@@ -125,14 +134,17 @@ class Sequence:
         """Count `count` more tokens as computed, and return the message that has them computed."""
         start, end = self.num_computed_tokens, self.num_computed_tokens + count
         prompt = self.request.prompt  # not `tokens`, where some are cache keys
-        known_tokens = prompt[start:end] + self.tokens[max(start, len(prompt)) : end]
-        targets = prompt[self._last_scored + 1 : end + 1]
-        self._last_scored += len(targets)
+        if start < len(prompt):
+            known_tokens = prompt[start:end] + self.tokens[len(prompt) : end]
+            targets = prompt[self._last_scored + 1 : end + 1]
+            self._last_scored += len(targets)
+        else:
+            known_tokens, targets = self.tokens[start:end], []
         if self.samples_after(count):
             targets.append(SAMPLE)
             self.pending_samples.append(drafts)
         first_page, self.num_synced_pages = self.num_synced_pages, len(self.pages)
-        pages = [page.id for page in self.pages[first_page:]]
+        pages = [page.id for page in self.pages[first_page:]] if first_page < len(self.pages) else []
         self.num_computed_tokens, self.state_lag = end, 0
         advance = Advance(self.row, start, known_tokens or [LAST_SAMPLED], first_page, pages, targets, drafts)
         for table in self.window_tables:
