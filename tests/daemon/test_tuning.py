@@ -43,7 +43,9 @@ class TimedCard(EmulatedCard):
 
 @pytest.fixture(scope="module")
 def moe(tmp_path_factory):
-    return small.plain(tmp_path_factory.mktemp("moe"), "qwen3_moe", num_hidden_layers=1).folder
+    return small.plain(
+        tmp_path_factory.mktemp("moe"), "qwen3_moe", num_hidden_layers=1, mlp_only_layers=[]
+    ).folder
 
 
 @pytest.fixture

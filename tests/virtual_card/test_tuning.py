@@ -14,7 +14,7 @@ from tests.virtual_card.test_self_check import package_with
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    return small.plain(tmp_path_factory.mktemp("moe"), "qwen3_moe", num_hidden_layers=1)
+    return small.plain(tmp_path_factory.mktemp("moe"), "qwen3_moe", num_hidden_layers=1, mlp_only_layers=[])
 
 
 def test_check_run_tries_each_path_on_two_ranks_and_prints_its_gain(model, tmp_path):

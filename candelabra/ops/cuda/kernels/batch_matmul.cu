@@ -193,8 +193,8 @@ DEVICE void multiply_pass(Accumulators& c, const Reader& read, Stage& stage, int
     }
 }
 
-// The grid is (strips, splits of K, groups) for experts, and (groups, splits of K, strips) for a dense matrix.
-// Blocks that run together then share what would be read again: an expert's tokens, or the dense rows.
+// The grid is (strips, splits of K, groups) for experts, and (groups, splits of K, strips) for a dense
+// matrix. Blocks that run together then share what would be read again: an expert's tokens, or dense rows.
 KERNEL(THREADS, RESIDENT)
 batch_matmul(Output out, Matrix matrix, const uint4* x, int tokens, const int* groups, u32 share) {
     extern __shared__ __align__(128) Stage stages[];

@@ -105,7 +105,7 @@ struct Slice {
           end(matrix.chunks * (index + 1) >> log2_of(count)) {}
 };
 
-// Ask for the first `prefetched` bytes of a slice, and for its tile's scales. 1 or 32 `lanes` call this together.
+// Ask for the first `prefetched` bytes of a slice, and for its tile's scales. 1 or 32 `lanes` call this.
 template <class Form>
 DEVICE void prefetch_slice(const Matrix& matrix, Slice slice, u32 prefetched, int lane, int lanes) {
     const uint4* codes = matrix.codes_of<Form>(slice.tile) + slice.first * Cursor<Form>::STEP;

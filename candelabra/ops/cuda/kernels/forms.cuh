@@ -30,7 +30,7 @@ template <int FIELD_BITS, int SPAN, bool HAS_ZEROS> struct Integer {
     static DEVICE u32 values(u32 fields, int bit, u32 zero) {
         if constexpr (HAS_ZEROS) return subtract(prepare(fields >> bit), zero);
         if constexpr (BITS > ACT_MANTISSA) return prepare(fields >> bit);
-        // fp16 has room for a second field above the first. That saves its shift, and 1 / 16 undoes its place.
+        // fp16 has room for a second field above the first. That saves a shift; 1 / 16 undoes its place.
         if (BITS == 4 && !BF16 && bit % 8) {
             const u32 raised = mask_xor(fields >> bit - 4, 0x00f000f0, BASE);  // 1024 + 16 * field
             return multiply_add2(raised, powers_of_2(-4), 0xd480d480);  // the last is -(64 + 8), twice

@@ -1,4 +1,4 @@
-// The two operands of a product on fp8 tensor cores: row-major bytes, and scales [blocks of 128 columns][rows].
+// The two operands of a product on fp8 tensor cores: row-major bytes, and scales [columns / 128][rows].
 #include "weights.cuh"
 
 constexpr int BLOCK = 128;

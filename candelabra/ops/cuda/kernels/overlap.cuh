@@ -17,7 +17,8 @@ DEVICE void wait_for_inputs() {
 // multiples of 16.
 DEVICE void prefetch(const void* from, u32 bytes, u32 lane = 0, u32 lanes = 1) {
 #if __CUDA_ARCH__ >= 900
-    if (lane == 0 && bytes) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+    if (lane == 0 && bytes)
+        asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
 #else
     constexpr u32 FETCHED = 64;  // by one miss of the cache
     ROLLED for (u32 at = lane * FETCHED; at < bytes; at += lanes * FETCHED)
