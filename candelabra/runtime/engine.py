@@ -83,7 +83,10 @@ class Engine:
                 except RankFailure as failure:
                     if self.capacity is not None:
                         self._recover(failure)
-                    elif self._watch.is_tuning and (failed_trials := failed_trials + 1) <= MOST_FAILED_TRIALS:
+                    elif (
+                        self._watchdog.is_tuning
+                        and (failed_trials := failed_trials + 1) <= MOST_FAILED_TRIALS
+                    ):
                         log.warning("%s. Starting again without the path that was on trial", failure)
                     else:  # a first start that fails would fail again
                         raise

@@ -33,7 +33,7 @@ def emulate(
     memory = [_bytes_at(*extent) for extent in set(map(_allocation_of, words)) if extent]
     grid, block = tuple(shape[:3]), tuple(shape[3:6])
     job = Job(_program(name, code, code_size), grid, block, shared, packed, memory, RESIDENT_BLOCKS)
-    job.run(check_shared=False, counting=False, reverse=False, max_loops=MAX_LOOPS)
+    job.run(check_shared=False, counting=False, reverse=False, max_loops=MAX_LOOPS, watched=None)
 
 
 @cache
