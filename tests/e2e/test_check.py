@@ -68,4 +68,5 @@ def test_real_ranks_connect_and_load_their_kernels(small_qwen):
     assert result.returncode == 0, result.stderr
     assert ranks_in(result) == ["0", "1"]
     assert "emulated sm_90" in result.stdout
-    assert "note" not in result.stdout
+    notes = [line for line in result.stdout.splitlines() if "note" in line]
+    assert all("the link between the cards is slow" in note for note in notes)  # Gloo stands in for NCCL

@@ -88,6 +88,7 @@ def test_a_slow_first_collective_gets_advice_and_more_time(caplog):
 
 def test_a_start_that_stands_still_ends():
     Ranks("serving", "warming up").fail_after(limits.STALLED_START, "rank 1: no progress.*while warming up")
+    Ranks("tuning", "tuning").fail_after(limits.STALLED_TUNING, "rank 0: no progress.*while tuning")
 
 
 def test_a_heartbeat_that_was_overtaken_is_dropped():

@@ -1,14 +1,15 @@
 """Optional paths on the real torch and CuPy, through the real command."""
 
 import re
+from textwrap import dedent
 
 import pytest
 
 from testkit.server import accuracy
 from testkit.small_models import small
-from testkit.virtual_card import Cards
+from testkit.virtual_card import LOG_MARK, PYTHON, Cards
 from tests.ops.cuda.planted import Fault
-from tests.virtual_card.harness import COMMAND, LIMITS, run, run_python, serve, torch_cuda
+from tests.virtual_card.harness import COMMAND, LIMITS, run, serve, torch_cuda
 from tests.virtual_card.test_self_check import package_with
 
 
@@ -64,6 +65,8 @@ def test_torch_takes_our_operands_for_fp8_tensor_cores():
         print("torch._scaled_mm" in [kernel.name for kernel in kernels])
         print(float((out.cpu() - wanted).norm() / wanted.norm()))
     """
-    is_used, error = run_python(Cards(values=True), source)
+    result = run(Cards(values=True), PYTHON, "-c", dedent(source))
+    assert (result.returncode, LOG_MARK in result.stderr) == (0, False), result.stderr
+    is_used, error = result.stdout.splitlines()
     assert is_used == "True"
     assert float(error) < 0.04
