@@ -53,7 +53,7 @@ def main():
         folder = hub.download(name) if hub.is_hub_name(name) else hub.local_folder(name)
         tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
         passages = [tokenizer.encode(topics[topic]).ids[:LENGTH] for topic in TOPICS]
-        for isq in None, "int8", "int4":
+        for isq in None, "head-int8", "int8", "int4":
             started = time.process_time()
             model = load_model(loader(folder, ops=CpuOps(args.threads, usable_isas()[0]), isq=isq))
             seconds = time.process_time() - started
