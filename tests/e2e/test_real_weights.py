@@ -12,8 +12,10 @@ from testkit.small_models.small import load_oracle
     ids=["smol", "granite"],
 )
 def test_real_weights_match_transformers(model, rank_counts):
-    oracle = load_oracle(hub.download(model))
+    results = {}
     for ranks in rank_counts:
         with serve(model, *ranks_flag(ranks), "--max-num-batched-tokens", 64) as server:
-            result = accuracy.run(server, accuracy.TEXT)
+            results[ranks] = accuracy.run(server, accuracy.TEXT)
+    oracle = load_oracle(hub.download(model))  # only now, as it takes twice a server's memory
+    for ranks, result in results.items():
         accuracy.check(result, oracle, f"{model} on {ranks} ranks")

@@ -53,6 +53,7 @@ class ModelTrials:
         return not self.on_any_rank(option == OVERLAP and self._ops.gpu.arch < 90) and self._has_graphs
 
     def find_flaw(self, option: Option, base: Tuning) -> Flaw | None:
+        self._ops.counters(0).zero_()  # a wrong path before this one may have left a count
         own_flaw = self._compare_products(option, base)
         for flaw in get_args(Flaw):  # after a fault of the card, the first vote raises
             if self.on_any_rank(own_flaw == flaw):
@@ -78,6 +79,7 @@ class ModelTrials:
 
     def run_every_step(self, tuning: Tuning) -> None:
         with self._ops.tuned(tuning):
+            self._ops.counters(0).zero_()
             self._runner.forget_recordings()
             self._dry_run()
             self._runner.dry_run_decoding(recorded=True)
