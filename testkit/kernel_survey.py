@@ -28,6 +28,8 @@ from testkit.emulator.lowering import Lowering
 from testkit.emulator.overlap import waits_for_inputs
 
 GROUPS = 16, 32, 48, 64, 128
+USUAL_GROUPS = (128,)
+Groups = tuple[int, ...]
 VOCABULARIES = 248_320, 300_000
 WIDTH = 384  # of every matrix: all the groups divide it
 
@@ -53,10 +55,11 @@ def blank(*shape: int, dtype: torch.dtype = torch.int32) -> Tensor:
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
-def weights(*stack: int) -> Iterator[Weight]:
+def weights(groups: Groups, *stack: int) -> Iterator[Weight]:
     """One of each kind and group size, with and without act order and zero points."""
-    yield Weight("plain", blank(*stack, WIDTH, WIDTH, dtype=torch.bfloat16))
-    for (kind, bits), group in product(BITS.items(), GROUPS):
+    plain = Weight("plain", blank(*stack, WIDTH, WIDTH, dtype=torch.bfloat16))
+    yield from (plain, plain.replace(perm=blank(*stack, WIDTH)))
+    for (kind, bits), group in product(BITS.items(), groups):
         scales = blank(
             *stack, WIDTH, WIDTH // group, dtype=torch.float8_e4m3fn if kind == "fp4" else torch.half
         )
@@ -66,7 +69,7 @@ def weights(*stack: int) -> Iterator[Weight]:
             yield weight.replace(zeros=blank(*scales.shape, dtype=torch.uint8))
 
 
-def step(ops: CudaOps, tokens: int, is_decode: bool) -> None:
+def step(ops: CudaOps, tokens: int, is_decode: bool, groups: Groups) -> None:
     """Every op, on every form of operand that picks another kernel."""
     floats, x = partial(blank, dtype=torch.float32), blank(tokens, WIDTH, dtype=ops.dtype)
     each, sequences = blank(tokens), tokens if is_decode else 1
@@ -76,9 +79,9 @@ def step(ops: CudaOps, tokens: int, is_decode: bool) -> None:
         batch = replace(batch, depths=each, folds=each)
 
     router = ops.pack([Weight("plain", blank(65, WIDTH, dtype=torch.bfloat16))])
-    plain = next(weights())
+    plain = next(weights(groups))
     plain_mlp = Mlp(ops.pack([plain, plain]), ops.pack([plain]), WIDTH)
-    for one, stack in zip(weights(), weights(128), strict=True):
+    for one, stack in zip(weights(groups), weights(groups, 128), strict=True):
         dense, experts = (Mlp(ops.pack([w, w]), ops.pack([w]), WIDTH) for w in (one, stack))
         ops.mlp(x, x, dense)
         ops.linear(blank(tokens, 2 * WIDTH, dtype=ops.dtype), x, ops.pack([one, plain]))
@@ -110,7 +113,7 @@ def step(ops: CudaOps, tokens: int, is_decode: bool) -> None:
         ops.add_accepted(blank(2, tokens), each, tables)
 
 
-def survey(target: str) -> tuple[CudaOps, dict[Kernel, int], set[Kernel]]:
+def survey(target: str, groups: Groups = GROUPS) -> tuple[CudaOps, dict[Kernel, int], set[Kernel]]:
     """The backend, each kernel's dynamic shared memory, and the kernels of small decode steps."""
     arch, _, fp16 = target.partition("-")
     gpu = AbsentGpu(int(arch))
@@ -118,11 +121,13 @@ def survey(target: str) -> tuple[CudaOps, dict[Kernel, int], set[Kernel]]:
     launch = ops.launch = Survey(gpu)
     ops.tuning = Tuning(folded_tokens=4)
     for tokens in 4, DECODE_TOKENS:
-        step(ops, tokens, is_decode=True)
+        step(ops, tokens, is_decode=True, groups=groups)
     decode = set(launch.shared)
     for tokens in DECODE_TOKENS + 1, ops.tuning.unpack_tokens + 1:
-        step(ops, tokens, is_decode=False)
-    fp8 = next(weight for weight in weights() if weight.kind == "fp8" and weight.group == fp8_matmul.BLOCK)
+        step(ops, tokens, is_decode=False, groups=groups)
+    fp8 = next(
+        weight for weight in weights(groups) if weight.kind == "fp8" and weight.group == fp8_matmul.BLOCK
+    )
     x = blank(4, WIDTH, dtype=ops.dtype)
     fp8_matmul.multiply(ops, x, x, *ops.pack([fp8]))
     return ops, launch.shared, decode
@@ -139,9 +144,9 @@ def overlap_faults(kernel: Kernel, text: str) -> list[str]:
     return [] if waits else [f"{kernel} never waits for the kernel before"]
 
 
-def check(target: str) -> tuple[dict[Kernel, Usage], list[str]]:
+def check(target: str, groups: Groups = GROUPS) -> tuple[dict[Kernel, Usage], list[str]]:
     """What each kernel uses, dynamic shared memory included, and what is wrong."""
-    ops, dynamic, decode = survey(target)
+    ops, dynamic, decode = survey(target, groups)
     binaries = compile_variants((kernel.variant for kernel in dynamic), ops.gpu.arch)
     usages, faults = {}, []
     for kernel, shared in dynamic.items():

@@ -15,7 +15,7 @@ from candelabra.arithmetic import ceil_div
 from candelabra.errors import CandelabraError
 from candelabra.ops.cuda.compiler import Usage
 from candelabra.ops.cuda.launcher import Kernel
-from testkit.kernel_survey import check
+from testkit.kernel_survey import GROUPS, USUAL_GROUPS, check
 
 # A card computes in its default type, but one of the newer ones also stands for fp16 on all of them.
 TARGETS = ["70", "75", "80", "86", "86-fp16", "89", "90", "100", "120"]
@@ -37,13 +37,16 @@ def tabulate(results: dict[str, dict[Kernel, Usage]]) -> Table:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("targets", nargs="*", default=TARGETS, help=f"default: {' '.join(TARGETS)}")
-    results, faults = {}, []
-    for target in parser.parse_args().targets:
+    parser.add_argument(
+        "--usual", action="store_true", help="only weights in groups of 128, in half the time"
+    )
+    arguments, results, faults = parser.parse_args(), {}, []
+    for target in arguments.targets:
         if not re.fullmatch(r"\d+(-fp16)?", target):
             parser.error(f"`{target}` is not a target like 86 or 86-fp16")
         started = time.process_time()
         try:
-            results[target], found = check(target)
+            results[target], found = check(target, USUAL_GROUPS if arguments.usual else GROUPS)
         except CandelabraError as error:
             found = [str(error)]
         faults += [f"sm_{target}: {fault}" for fault in found]

@@ -39,7 +39,7 @@ def test_a_spill_too_much_shared_memory_and_a_missed_kernel_are_faults(tmp_path,
     source = tmp_path / "rows.cu"
     source.write_text(source.read_text().replace("KERNEL(THREADS) add_norm", "KERNEL(THREADS, 6) add_norm"))
     monkeypatch.setattr(compiler, "KERNELS", tmp_path)
-    monkeypatch.setattr(kernel_survey, "survey", lambda _: (ops, {kernel: ops.gpu.shared_limit}, decode))
+    monkeypatch.setattr(kernel_survey, "survey", lambda *_: (ops, {kernel: ops.gpu.shared_limit}, decode))
     _, (shared, spill, *missed) = kernel_survey.check("86")
     assert "bytes of shared memory" in shared
     assert "add_norm (rows.cu BF16=True ROUNDS=16) spills" in spill
