@@ -85,13 +85,16 @@ def test_echo_scores_the_prompt_alike_when_it_is_cached(client):
 
 
 def test_a_bad_request_does_not_disturb_a_running_stream(client, chat):
-    stream = chat(STORY, stream=True, max_tokens=40, ignore_eos=True)
+    story = {"max_tokens": 40, "ignore_eos": True, "stream_options": {"include_usage": True}}
+    stream = chat(STORY, stream=True, **story)
     next(stream)
     with pytest.raises(openai.BadRequestError, match="vocabulary"):
         client.completions.create(model="any", prompt=[10**6])
     with pytest.raises(openai.BadRequestError, match="maximum context length"):
         client.completions.create(model="any", prompt=[5] * 8192)
-    assert [chunk.choices[0].finish_reason for chunk in stream] == [None] * 39 + ["length"]
+    *chunks, last, totals = stream  # tokens may share a chunk, so only `usage` counts them
+    assert {chunk.choices[0].finish_reason for chunk in chunks} <= {None}
+    assert (last.choices[0].finish_reason, totals.usage.completion_tokens) == ("length", 40)
 
 
 def test_a_client_that_leaves_gives_up_its_seats(client, chat):
