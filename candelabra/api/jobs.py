@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from functools import cache
+from itertools import count
 from typing import TypeVar
 
 from msgspec import Struct
@@ -10,7 +11,7 @@ from msgspec.structs import replace
 from starlette.requests import Request as HttpRequest
 
 from candelabra.api.http import limits
-from candelabra.api.http.owner import owner_of
+from candelabra.api.http.owner import key_of, owner_of
 from candelabra.api.http.transport import Json
 from candelabra.api.prompt.conversation import Conversation
 from candelabra.api.prompt.prompts import Prompt, PromptBuilder, check_tokens
@@ -25,6 +26,7 @@ from candelabra.runtime.request import Request
 
 T = TypeVar("T")
 BARRED = -1e9  # a bias that no temperature or penalty makes up for
+_job_numbers = count(1)
 
 
 class Options(Struct, frozen=True, kw_only=True):
@@ -33,6 +35,7 @@ class Options(Struct, frozen=True, kw_only=True):
     sampling: SamplingOptions
     max_tokens: int | None = None
     n: int = 1
+    priority: int = 0
     seed: int | None = None
     logit_bias: dict[int, float] = {}
     stop_strings: tuple[str, ...] = ()
@@ -65,8 +68,8 @@ class Job(Struct, frozen=True):
 class JobBuilder:
     """Turns one HTTP request's prompts and options into a job. It is slow: use it through `prepare`."""
 
-    def __init__(self, service: Service, owner: bytes) -> None:
-        self.owner = owner
+    def __init__(self, service: Service, owner: bytes, key: bytes = b"") -> None:
+        self.owner, self._key, self._number = owner, key, next(_job_numbers)
         self.model_files, self.capacity = service.ready()
         self.prompt_builder = PromptBuilder(self.model_files, self.capacity)
         self._tokenizer = self.model_files.tokenizer
@@ -191,6 +194,9 @@ class JobBuilder:
         )
         request = Request(
             owner=self.owner,
+            key=self._key,
+            job=self._number,
+            priority=options.priority,
             prompt=prompt.tokens,
             max_tokens=max_tokens,
             stop_tokens=stop_tokens,
@@ -206,4 +212,5 @@ async def prepare(
     service: Service, request: HttpRequest, work: Callable[[JobBuilder, Json], T], fields: Json
 ) -> T:
     """Templates, tokenizers and grammars are slow, so they run in a thread."""
-    return await asyncio.to_thread(work, JobBuilder(service, owner_of(request, fields)), fields)
+    builder = JobBuilder(service, owner_of(request, fields), key_of(request))
+    return await asyncio.to_thread(work, builder, fields)

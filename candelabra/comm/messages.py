@@ -72,12 +72,21 @@ class Image(Struct, frozen=True, array_like=True):
         return self.start + self.rows * self.columns
 
 
+IMAGE_PARTS = 4096  # the encoding of an image is counted in this many equal parts
+
+
 class ImageChunk(Struct):
-    """A row's advance has tokens of this image."""
+    """The tower works on a row's image. Once that is whole, the row's advance may have tokens of it."""
 
     row: int
     image: Image
     pixels: bytes | None  # RGB, line after line; None if they are those that were sent last
+    parts_before: int = 0  # that earlier steps have encoded
+    parts_after: int = IMAGE_PARTS
+
+    @property
+    def is_whole(self) -> bool:
+        return self.parts_after == IMAGE_PARTS
 
 
 class Admit(Struct):

@@ -4,6 +4,7 @@ The ranks share the heads and the MLPs, and every result is an all-reduce, so al
 Only the residual, keys and values are held for the whole image; the rest is done a chunk at a time.
 """
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -107,8 +108,12 @@ class Tower:
             values += self._down.weight.numel()
         self.scratch_bytes = values * torch.float32.itemsize
 
-    def encode(self, pixels: Tensor) -> None:
-        """Fill the first `embeddings` from pixels [height, width, 3] uint8, which are on the host."""
+    def encode(self, pixels: Tensor) -> Iterator[float]:
+        """Fill the first `embeddings` from pixels [height, width, 3] uint8, which are on the host.
+
+        It works in pieces, so that other steps can run between them, and after each gives the share that is
+        done. Before an all-reduce, that is the same on all ranks.
+        """
         config, dtype, device = self.config, self._ops.dtype, self._ops.device
         rows, columns = (side // config.patch for side in pixels.shape[:2])
         grid = torch.cartesian_prod(torch.arange(rows), torch.arange(columns)).view(rows, columns, 2)
@@ -125,22 +130,36 @@ class Tower:
         exponents = torch.arange(0, self._dim // 2, 2, device=device) / (self._dim // 2)
         angles = (cells[:, :, None] / config.theta**exponents).view(count, 1, -1)
         cos, sin = angles.cos(), angles.sin()
+        attention = count / (count + 6 * config.width)  # its share of a block's arithmetic, roughly
+        piece, done = 1 / (len(self._blocks) * len(chunks) + 1), 0.0  # of one chunk in one block
         for block in self._blocks:
             for chunk in chunks:
                 normed = block.attention_norm(x[chunk], dtype)
                 keys[chunk] = _rotate(block.key(normed).view_as(keys[chunk]), cos[chunk], sin[chunk])
                 values[chunk] = block.value(normed).view_as(keys[chunk])
+                yield (done := done + piece * (1 - attention) / 6)
             for chunk in chunks:
                 queries = block.query(block.attention_norm(x[chunk], dtype)).view_as(keys[chunk])
-                mixed = _attend(_rotate(queries, cos[chunk], sin[chunk]), keys, values)
-                x[chunk] += self._sum(self._update, block.output(mixed))
+                mixed = _rotate(queries, cos[chunk], sin[chunk])
+                for heads in self._head_groups(count):
+                    yield done + piece * attention * heads.start / len(self._heads)
+                    mixed[:, heads] = _attend(mixed[:, heads], keys[:, heads], values[:, heads])
+                yield (done := done + piece * attention)
+                x[chunk] += self._sum(self._update, block.output(mixed.flatten(1)))
                 inner = F.gelu(block.up(block.mlp_norm(x[chunk], dtype)), approximate="tanh")
                 x[chunk] += self._sum(self._update, block.down(inner))
+                yield (done := done + piece * (1 - attention) * 5 / 6)
 
         merged = config.merge**2
         for chunk in chunks:
             joined = self._norm(x[chunk], dtype).view(-1, merged * config.width)
             self._sum(self.embeddings[chunk.start // merged :], self._down(F.gelu(self._up(joined))))
+
+    def _head_groups(self, patches: int) -> list[slice]:
+        """Those that attend at once. On a CPU, all heads of a large image would take seconds."""
+        heads = len(self._heads)  # none, if there are more ranks than heads
+        size = 1 if self._ops.device.type == "cpu" and patches > CHUNK else max(1, heads)
+        return [slice(start, start + size) for start in range(0, heads, size)]
 
     def _position_embeddings(self, where: Tensor) -> Tensor:  # [N, (row, column)] from 0 to 1 -> [N, W] fp32
         """The learned square of embeddings, stretched bilinearly over the image."""
@@ -172,13 +191,11 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:  # [N, heads, dim], 
     return torch.cat([a * cos - b * sin, b * cos + a * sin], -1).to(x.dtype)
 
 
-def _attend(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:  # [., heads, dim] -> [., heads * dim]
-    if not queries.numel():  # there are more ranks than heads
-        return queries.flatten(1)
+def _attend(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:  # [., heads, dim] -> [., heads, dim]
     q, k, v = (part.transpose(0, 1)[None] for part in (queries, keys, values))
     with sdpa_kernel(FUSED_ATTENTION):
         mixed = F.scaled_dot_product_attention(q, k, v)
-    return mixed[0].transpose(0, 1).flatten(1)
+    return mixed[0].transpose(0, 1)
 
 
 class _TowerLoader:

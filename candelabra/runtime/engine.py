@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections import deque
 from collections.abc import AsyncGenerator, Callable
 from typing import NamedTuple, NoReturn
 
@@ -57,6 +58,9 @@ class Engine:
         # The requests whose readers have not left.
         self._open: dict[Sequence, tuple[Outbox, Timing]] = {}
         self._pacer = ReaderPacer()
+        # A step begins when it is sent, or when the one before it ends.
+        self._sent: deque[float] = deque()
+        self._last_result = 0.0
 
     @property
     def load(self) -> int:
@@ -143,6 +147,7 @@ class Engine:
         if self.ready.is_set():
             self._down_since = now
         self._watchdog.reset()
+        self._sent.clear()
         for seq in self._scheduler.rewind():
             self._fail(seq, f"this request made the ranks fail twice: {failure}")
 
@@ -178,9 +183,10 @@ class Engine:
         self._send_steps()
 
     def _on_result(self, result: StepResult) -> None:
-        outputs = self._scheduler.complete(result)
-        self._send_steps()
         now, metrics, due = time.monotonic(), self.metrics, self._pacer.due
+        began, self._last_result = max(self._sent.popleft(), self._last_result), now
+        outputs = self._scheduler.complete(result, seconds=now - began)
+        self._send_steps()
         for seq, output in outputs:
             outbox, timing = self._open[seq]
             outbox.outputs.append(output)
@@ -204,6 +210,7 @@ class Engine:
         scheduler, metrics = self._scheduler, self.metrics
         while self.ready.is_set() and not self.failure and (step := scheduler.schedule()):
             self._supervisor.send(step)
+            self._sent.append(time.monotonic())
             metrics.histograms["iteration_tokens_total"].add(sum([len(a.tokens) for a in step.advances]))
             if step.admits:
                 for seq in scheduler.running:

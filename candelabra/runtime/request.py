@@ -21,6 +21,9 @@ class Picture(Struct, frozen=True):
 class Request(Struct, frozen=True, kw_only=True):
     prompt: list[int]
     owner: bytes = b""  # a digest; only requests of one owner share cached or running work
+    key: bytes = b""  # the API key's digest; keys get equal shares of the ranks
+    job: int = 0  # the choices of one HTTP request have the same; a key's jobs get equal shares
+    priority: int = 0  # within a key, lower goes first
     sampling: Sampling = Sampling()
     max_tokens: int | None = None  # at least 1; the context's end limits it too
     stop_tokens: frozenset[int] = frozenset()

@@ -81,7 +81,8 @@ def embeddings_of(folder, image, ranks):
 
     def run(tower):
         tower.reserve(image.width * image.height // 1024)
-        tower.encode(pixels)
+        shares_done = list(tower.encode(pixels))
+        assert shares_done == sorted(shares_done) and shares_done[-1] < 1
         return tower.embeddings
 
     class Threads(Alone):

@@ -40,7 +40,7 @@ def requests(draw):
 def test_every_token_of_an_image_gets_that_image(asked, budget, pages, slots, failure):
     capacity = Capacity(VOCAB, 96, 4, budget, pages, slots, image_tokens=18)
     scheduler, rank, held, encodings = Scheduler(capacity), Rank(capacity), None, 0
-    waiting, seqs = deque(asked), []
+    waiting, seqs, parts = deque(asked), [], 0
     for tick in range(2000):
         if waiting:
             seqs.append(scheduler.add(waiting.popleft()))
@@ -52,14 +52,20 @@ def test_every_token_of_an_image_gets_that_image(asked, budget, pages, slots, fa
             seen = {}
             for chunk in step.image_chunks:
                 held, encodings = chunk.pixels or held, encodings + bool(chunk.pixels)
-                seen[chunk.row, chunk.image] = held
+                assert chunk.parts_before == (0 if chunk.pixels else parts)
+                parts = chunk.parts_after
+                if chunk.is_whole:
+                    seen[chunk.row, chunk.image] = held
             owners = {seq.row: seq for seq in scheduler.running}
-            assert seen == {
-                (advance.row, image): picture.pixels
-                for advance in step.advances
-                for image, picture in owners[advance.row].request.images
-                if advance.start < image.end and image.start < advance.start + len(advance.tokens)
-            }
+            assert (
+                seen.items()
+                >= {
+                    (advance.row, image): picture.pixels
+                    for advance in step.advances
+                    for image, picture in owners[advance.row].request.images
+                    if advance.start < image.end and image.start < advance.start + len(advance.tokens)
+                }.items()
+            )
             rank.run(step)
         if rank.results:
             scheduler.complete(rank.results.popleft())

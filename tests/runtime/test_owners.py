@@ -32,14 +32,13 @@ class Audited(World):
                 assert owner == self._image_owner
                 self.shared["images"] += 1
             self._image_owner = owner
+        for seq, leader in self.scheduler._admission._leaders._leaders.items():
+            assert leader.seq.request.owner == seq.request.owner
+            self.shared["prefills"] += 1
         return step
 
     def add(self, request):
-        seq = self.scheduler.add(request)
-        if leader := self.scheduler._leaders._leaders.get(seq):
-            assert leader.seq.request.owner == request.owner
-            self.shared["prefills"] += 1
-        return seq
+        return self.scheduler.add(request)
 
 
 def contents(seq):

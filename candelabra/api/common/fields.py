@@ -123,7 +123,7 @@ HARMLESS = frozenset().union(
     user user_profile_id workspace_id"""),
     # Speed and caching
     names("""backend_sampling cache_control cache_prompt guided_decoding_backend id_slot image mm_payload
-    n_cache_reuse prediction priority prompt_cache_key prompt_cache_retention speculative.n_max
+    n_cache_reuse prediction prompt_cache_key prompt_cache_retention speculative.n_max
     speculative.n_min speculative.p_min speed sse_ping_interval stream_interval"""),
     # How to shorten a history that is too long. It is never shortened: the client gets an error instead.
     names("context_management n_discard n_keep truncation truncation_side"),

@@ -1,8 +1,10 @@
-"""A step's images: run the tower on those that are new, and lay their embeddings out for its tokens."""
+"""A step's images: run the tower for a while, and lay their embeddings out for its tokens."""
+
+from collections.abc import Iterator
 
 import torch
 
-from candelabra.comm.messages import ImageChunk
+from candelabra.comm.messages import IMAGE_PARTS, ImageChunk
 from candelabra.daemon.step.row import Span
 from candelabra.models.vision import CHUNK, Overlay, Tower
 from candelabra.ops.interface import Ops
@@ -17,6 +19,8 @@ class Images:
         self._embeddings = ops.empty([step_tokens, tower.embeddings.shape[1]], ops.dtype)
         self._index = ops.empty([step_tokens], torch.int32)
         self.threads: int | None = None  # for the tower, where torch otherwise has fewer
+        self._pieces: Iterator[float] = iter(())  # the rest of the tower's work on its image
+        self._done = 1.0  # the share of that work
 
     def lay_out(self, image_chunks: list[ImageChunk], spans: list[Span], count: int) -> Overlay:
         """For a step of `count` tokens."""
@@ -26,28 +30,46 @@ class Images:
             first += len(span.tokens) + len(span.drafts)
         index = torch.full([count], -1, dtype=torch.int32)
         for chunk in image_chunks:
-            (span, offset), image = places[chunk.row], chunk.image
-            if chunk.pixels is not None:
-                side = self._tower.config.token_side
-                pixels = torch.frombuffer(bytearray(chunk.pixels), dtype=torch.uint8)
-                self._encode(pixels.view(image.rows * side, image.columns * side, 3))
-            start, end = max(image.start, span.start), min(image.end, span.end)
-            own = slice(start + offset, end + offset)
-            self._embeddings[own] = self._tower.embeddings[start - image.start : end - image.start]
-            index[own] = torch.arange(own.start, own.stop)
+            self.encode(chunk)
+            if has_tokens(chunk, spans):
+                (span, offset), image = places[chunk.row], chunk.image
+                start, end = max(image.start, span.start), min(image.end, span.end)
+                own = slice(start + offset, end + offset)
+                self._embeddings[own] = self._tower.embeddings[start - image.start : end - image.start]
+                index[own] = torch.arange(own.start, own.stop)
         self._ops.write(self._index[:count], index)
         return Overlay(self._embeddings, self._index[:count])
+
+    def encode(self, chunk: ImageChunk) -> None:
+        """Do the step's parts of the tower's work. No clock decides, as all ranks must stop at one place."""
+        if chunk.pixels is not None:
+            image, side = chunk.image, self._tower.config.token_side
+            pixels = torch.frombuffer(bytearray(chunk.pixels), dtype=torch.uint8)
+            self._begin(pixels.view(image.rows * side, image.columns * side, 3))
+        self._encode_until(chunk.parts_after / IMAGE_PARTS)
 
     def dry_run(self) -> None:
         """Let torch load the tower's kernels and take its memory."""
         config = self._tower.config
         tokens = min(len(self._tower.embeddings), CHUNK // config.merge**2)
-        self._encode(torch.zeros(config.token_side, tokens * config.token_side, 3, dtype=torch.uint8))
+        self._begin(torch.zeros(config.token_side, tokens * config.token_side, 3, dtype=torch.uint8))
+        self._encode_until(1)
 
-    def _encode(self, pixels: torch.Tensor) -> None:
+    def _begin(self, pixels: torch.Tensor) -> None:
+        self._pieces, self._done = self._tower.encode(pixels), 0.0
+
+    def _encode_until(self, share: float) -> None:
+        if self._done >= share:
+            return
         usual = torch.get_num_threads()
         torch.set_num_threads(self.threads or usual)
         try:
-            self._tower.encode(pixels)
+            while self._done < share:
+                self._done = next(self._pieces, 1)
         finally:
             torch.set_num_threads(usual)
+
+
+def has_tokens(chunk: ImageChunk, spans: list[Span]) -> bool:
+    """Whether the step feeds tokens of the image to the decoder."""
+    return any(span.row.index == chunk.row and chunk.image.start < span.end for span in spans)

@@ -11,7 +11,7 @@ from candelabra.comm.messages import SAMPLE, Capacity, Step
 from candelabra.daemon.profiler import ProfilerRange
 from candelabra.daemon.speculation.mtp import DraftStart, MtpDrafter
 from candelabra.daemon.step.grammar_mask import GrammarCompiler, Mask
-from candelabra.daemon.step.images import Images
+from candelabra.daemon.step.images import Images, has_tokens
 from candelabra.daemon.step.pending_step import PendingStep
 from candelabra.daemon.step.row import NULL_ROW, Row, Rows, Span
 from candelabra.daemon.step.sampler import Pick, Sampler
@@ -90,7 +90,8 @@ class Runner:
         self._prepare_device(step)
         room = self._room_for_drafts([len(advance.tokens) for advance in step.advances])
         spans = self._rows.begin_step(step, room)
-        is_decode = not step.image_chunks and all(len(span.tokens) == 1 for span in spans)
+        has_images = any(has_tokens(chunk, spans) for chunk in step.image_chunks)
+        is_decode = not has_images and all(len(span.tokens) == 1 for span in spans)
         self._queue_forward(step, spans, is_decode)
 
         if any(span.row.is_constrained for span in spans):
@@ -103,7 +104,8 @@ class Runner:
             self._finish_previous()
             started = time.perf_counter()  # the device has only now come to this step
         # The time tells what drafts cost if the step verifies some, or else if it makes none either.
-        is_timed = is_decode and not step.admits and (not mtp_depth or any(span.drafts for span in spans))
+        is_plain = is_decode and not step.admits and not step.image_chunks
+        is_timed = is_plain and (not mtp_depth or any(span.drafts for span in spans))
         is_fp16 = self.ops.dtype == torch.float16
         self._previous = PendingStep(step.number, spans, output, started if is_timed else None, is_fp16)
         return self._previous
@@ -197,14 +199,18 @@ class Runner:
     def _queue_forward(self, step: Step, spans: list[Span], is_decode: bool) -> None:
         lengths = sequence_lengths(spans)
         drafting = len(lengths) > len(spans) or any(span.folds for span in spans)
-        if is_decode:
-            bucket = self.ops.bucket(len(lengths))
-            self._staging.write(spans + [PADDING] * (bucket - len(lengths)))
-            self.decode(bucket, drafting)()
-        else:
+        if not is_decode:
             overlay = self.images.lay_out(step.image_chunks, spans, sum(lengths)) if self.images else None
             self._staging.write(spans)
             self.ops.run(self._forward(lengths, drafting, overlay))
+            return
+        for chunk in step.image_chunks:
+            assert self.images
+            self.images.encode(chunk)
+        if spans:  # a step may only encode
+            bucket = self.ops.bucket(len(lengths))
+            self._staging.write(spans + [PADDING] * (bucket - len(lengths)))
+            self.decode(bucket, drafting)()
 
     def _forward(self, lengths: list[int], drafting: bool, overlay: Overlay | None = None) -> Program:
         """The ops for what was staged."""

@@ -121,9 +121,9 @@ class Watchdog:
             attention += len(advance.tokens) * (BASE_CONTEXT + advance.start)
             logits += len(advance.targets)
         grammar = any(admit.sampling.constraint for admit in step.admits)
-        text = Work(tokens, attention, max(1, logits))
+        text = Work(max(1, tokens), max(BASE_CONTEXT, attention), max(1, logits))  # it may only encode
         for chunk in step.image_chunks:
-            if chunk.pixels is not None:  # otherwise an earlier step has encoded the image
+            if chunk.parts_after > chunk.parts_before:  # a part is allowed the time of the whole
                 size = TOWER_TOKENS * chunk.image.rows * chunk.image.columns
                 tokens += size
                 attention += size * (BASE_CONTEXT + size)

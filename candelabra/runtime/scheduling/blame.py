@@ -25,6 +25,12 @@ class Blame:
     def is_suspect(self, seq: Sequence) -> bool:
         return seq in self._suspicions and len(seq.tokens) < self._suspicions[seq].until
 
+    def suspects(self) -> list[Sequence]:
+        """The oldest first."""
+        if self._suspicions:
+            self._suspicions = {seq: each for seq, each in self._suspicions.items() if self.is_suspect(seq)}
+        return sorted(self._suspicions, key=lambda seq: seq.arrival)
+
     def accuse(self, in_flight: set[Sequence]) -> list[Sequence]:
         """The ranks have failed with these sequences in flight. Returns those that are now found guilty."""
         guilty = []

@@ -1,8 +1,12 @@
 """Give sequences their KV pages and state slots, and leave what they computed in the prefix cache."""
 
+from bisect import bisect_left
+from collections.abc import Iterable
+
 from candelabra.arithmetic import ceil_div
 from candelabra.comm.messages import Capacity, Step, window_pages_for_one
 from candelabra.limits import NULL, PAGE
+from candelabra.runtime.scheduling.page import Page
 from candelabra.runtime.scheduling.prefix_cache import Hit, PrefixCache
 from candelabra.runtime.scheduling.sequence import Sequence
 from candelabra.runtime.scheduling.window_pool import WindowTable
@@ -32,12 +36,28 @@ class CacheManager:
     def slots_held(self) -> int:
         return self._capacity.slots - self.prefixes.spare_slots
 
-    def allocate(self, seq: Sequence, step: Step, reserve: int) -> bool:
-        """Start a sequence from its longest cached prefix, if that leaves `reserve` pages to spare."""
-        hit = self.prefixes.find(seq.tokens, seq.max_cached_tokens)
-        if not self._has_room(len(seq.tokens), hit, reserve):
-            return False
+    def make_room(self, seq: Sequence, victims: Iterable[Sequence], reserve: int) -> list[Sequence] | None:
+        """The first of the `victims`, as many as must go for it to start with `reserve` pages to spare.
 
+        None if all of them would not be enough. Each one that goes needs no page in reserve either.
+        """
+        hit = self.prefixes.find(seq.tokens, seq.max_cached_tokens)
+        missing, needed = self._missing_pages(len(seq.tokens), hit, reserve), list[Sequence]()
+        if max(missing) <= 0:
+            return needed
+        kept = set(hit.full_pages)
+        for victim in victims:
+            needed.append(victim)
+            freed = self._own_pages(victim, kept)
+            missing = [lack - pages - 1 for lack, pages in zip(missing, freed, strict=True)]
+            # Pages that victims share are not counted. But one sequence always fits alone.
+            if max(missing) <= 0 or len(needed) == reserve:
+                return needed
+        return None
+
+    def allocate(self, seq: Sequence, step: Step) -> None:
+        """Start a sequence from its longest cached prefix. `make_room` has found that it fits."""
+        hit = self.prefixes.find(seq.tokens, seq.max_cached_tokens)
         full_pages = hit.full_pages
         self.prefixes.hold(full_pages)
         seq.pages, seq.num_synced_pages = full_pages, 0
@@ -51,7 +71,6 @@ class CacheManager:
         if self._capacity.slots:
             self._allocate_slot(seq, hit, step)
         self._allocate_pages(seq, hit, step)
-        return True
 
     def grow(self, seq: Sequence, length: int) -> bool:
         """Give it pages for `length` tokens. If they run out, it keeps those that it got."""
@@ -69,12 +88,9 @@ class CacheManager:
         return room
 
     def limit_chunk(self, seq: Sequence, count: int) -> int:
-        """A prompt gets its window pages chunk by chunk, so cut this one to those that are spare.
-
-        One token is always let through, so that the sequence can preempt a younger one.
-        """
+        """A prompt gets its window pages chunk by chunk, so cut this one to those that are spare."""
         for table in seq.window_tables:
-            count = min(count, max(1, table.room(reserve=0) - seq.max_computed_tokens))
+            count = min(count, table.room(reserve=0) - seq.max_computed_tokens)
         return count
 
     def after_advance(self, seq: Sequence, next_step: Step) -> None:
@@ -105,19 +121,23 @@ class CacheManager:
         self.prefixes.release(seq.pages)
         seq.slot, seq.pages, seq.window_tables = NULL, [], []
 
-    def _has_room(self, length: int, hit: Hit, reserve: int) -> bool:
-        """Whether each group has the pages for a sequence this long. Those that others hold cost nothing."""
+    def _missing_pages(self, length: int, hit: Hit, reserve: int) -> list[int]:
+        """What each group lacks for a sequence this long. Pages that others hold cost nothing."""
         num_pages, full_pages = ceil_div(length, PAGE), hit.full_pages
         shared = sum(page.holders > 0 for page in full_pages)
-        if num_pages - shared + reserve > self.prefixes.spare_pages:
-            return False
+        missing = [num_pages - shared + reserve - self.prefixes.spare_pages]
         for pool in self.prefixes.window_pools:
             first = pool.first_visible(hit.length)
             at_once = min(num_pages - first, window_pages_for_one(pool.window))
             shared = sum(not pool.is_idle(page) for page in full_pages[first:])
-            if at_once - shared + reserve > pool.spare_pages:
-                return False
-        return True
+            missing.append(at_once - shared + reserve - pool.spare_pages)
+        return missing
+
+    def _own_pages(self, seq: Sequence, kept: set[Page]) -> list[int]:
+        """How many pages of each group it alone holds, apart from those `kept`. They are its last ones."""
+        first = bisect_left(seq.pages, True, key=lambda page: page.holders == 1 and page not in kept)
+        in_windows = (max(0, table.end - max(first, table.start)) for table in seq.window_tables)
+        return [len(seq.pages) - first, *in_windows]
 
     def _allocate_pages(self, seq: Sequence, hit: Hit, step: Step) -> None:
         """It takes pages for all its tokens now, but those of window groups only as it advances."""

@@ -1,46 +1,62 @@
 """The ranks have room for the embeddings of one image, so sequences with images take turns."""
 
-from candelabra.comm.messages import ImageChunk
+from candelabra.comm.messages import IMAGE_PARTS, Image, ImageChunk
+from candelabra.runtime.request import Picture
 from candelabra.runtime.scheduling.sequence import Sequence
+from candelabra.runtime.scheduling.step_budget import StepBudget
 
 
 class ImageTurns:
-    """Knows which image the ranks hold, and keeps other images out until its sequence is through it."""
+    """Knows which image the ranks hold, and keeps other images out until its sequence is through it.
+
+    A turn is one image, so a prompt that has many does not hold up one that has few.
+    """
 
     def __init__(self) -> None:
         self._held: tuple[bytes, int] | None = None  # the image's owner, and the picture's key
-        self._reader: Sequence | None = None  # the last sequence to read it
-        self._end = 0  # of the image, in that sequence
-        self._is_awaited = False  # an older sequence had to stop before an image in this step
+        self._encoded = 0  # parts of it
+        self._reader: Sequence | None = None  # whose turn it is
+        self._image = Image(0, 0, 0)  # in that sequence
+        self._line: dict[Sequence, None] = {}  # those that wait for a turn, in order
+
+    @property
+    def awaited(self) -> Sequence | None:
+        """The sequence that those in line are waiting for."""
+        return (self._reader or next(iter(self._line))) if self._line else None
 
     def begin_step(self) -> None:
-        self._is_awaited = False
-
-    def allow(self, seq: Sequence, count: int) -> int:
-        """How many of these tokens can go ahead without making the vision tower encode an image twice.
-
-        Sequences ask from the oldest on. While one waits, no younger one begins an image.
-        """
-        reader, start = self._reader or seq, seq.num_computed_tokens
-        is_taken = reader is not seq and reader.num_computed_tokens < self._end
-        for image, picture in seq.images_ahead(count):
-            is_held = reader is seq and self._held == (seq.request.owner, picture.key)
-            if is_held and image.start < start:  # it goes on with the image that it began
-                continue
-            if is_taken or self._is_awaited:
-                self._is_awaited = True
-                return max(0, image.start - start)
-        return count
-
-    def take(self, seq: Sequence, count: int) -> list[ImageChunk]:
-        """What the ranks must know of the images in the sequence's next `count` tokens."""
-        chunks = []
-        for image, picture in seq.images_ahead(count):
-            wanted = seq.request.owner, picture.key
-            chunks.append(ImageChunk(seq.row, image, None if wanted == self._held else picture.pixels))
-            self._held, self._reader, self._end = wanted, seq, image.end
-        return chunks
-
-    def leave(self, seq: Sequence) -> None:
-        if self._reader is seq:
+        """End the turn of a sequence that is through its image, and forget those that no longer run."""
+        reader = self._reader
+        if reader and not (reader.is_running and reader.num_computed_tokens < self._image.end):
             self._reader = None
+        self._line = {seq: None for seq in self._line if seq.is_running}
+
+    def give_turn(self, seq: Sequence) -> None:
+        """For a sequence that has the ranks to itself, and so cannot wait for another."""
+        self._line.clear()
+        if self._reader is not seq:
+            self._reader = None
+
+    def take(self, seq: Sequence, image: Image, picture: Picture, budget: StepBudget) -> ImageChunk | None:
+        """Encode as much of the sequence's next image as the budget allows. None if it must wait."""
+        if not self._may_read(seq, image):
+            self._line[seq] = None
+            return None
+        wanted, pixels = (seq.request.owner, picture.key), None
+        encoded = self._encoded if wanted == self._held else 0
+        if encoded < IMAGE_PARTS:
+            parts = budget.spend_on_image(image.rows * image.columns, IMAGE_PARTS - encoded)
+            if not parts:
+                return None
+            pixels = None if encoded else picture.pixels
+            self._held, self._encoded = wanted, encoded + parts
+        self._reader, self._image = seq, image
+        self._line.pop(seq, None)
+        return ImageChunk(seq.row, image, pixels, encoded, self._encoded)
+
+    def _may_read(self, seq: Sequence, image: Image) -> bool:
+        reader = self._reader
+        if reader is seq and image == self._image:
+            return True
+        is_free = reader is None or reader is seq or reader.num_computed_tokens >= self._image.end
+        return is_free and next(iter(self._line), seq) is seq

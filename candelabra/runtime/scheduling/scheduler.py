@@ -1,21 +1,24 @@
 """Decide each step. Plain data in, plain data out: no sockets, clocks or tensors."""
 
 from collections import deque
+from math import inf
 
 from msgspec import Struct
 
 from candelabra.comm.messages import NOT_FINITE, Advance, Capacity, Step, StepResult
-from candelabra.limits import NULL
 from candelabra.runtime.request import Output, Request
+from candelabra.runtime.scheduling.admission import Admission
 from candelabra.runtime.scheduling.blame import Blame
-from candelabra.runtime.scheduling.cache_manager import CacheManager
 from candelabra.runtime.scheduling.draft_cost import DraftCostModel
 from candelabra.runtime.scheduling.image_turns import ImageTurns
-from candelabra.runtime.scheduling.leaders import Leaders
 from candelabra.runtime.scheduling.page import Page
-from candelabra.runtime.scheduling.sequence import Sequence, SequenceStatus
+from candelabra.runtime.scheduling.prefill_policy import seconds_for_prompts, share_step
+from candelabra.runtime.scheduling.sequence import Sequence
+from candelabra.runtime.scheduling.step_budget import StepBudget
+from candelabra.runtime.scheduling.step_cost import StepCostModel, Work
 
 MAX_STEPS_IN_FLIGHT = 2  # the next step is queued while one runs
+LONG_STEP = 0.1  # seconds; nothing is queued behind such a step, as a newcomer would have to wait for both
 
 
 class Scheduled(Struct):
@@ -26,42 +29,52 @@ class Scheduled(Struct):
     last_shared_page: Page | None  # finite logits will show that no NaN lies in it, or before it
 
 
-class Scheduler:
-    """Keeps the waiting and the running sequences, and says by how many tokens each step advances them.
+class StepInFlight(Struct):
+    advances: list[Scheduled]
+    others: list[Sequence]  # that it admits, or whose images it encodes
+    work: Work
 
-    Prefill chunks and decodes differ only in that number, and share a step. The oldest sequence is served
-    first and preempted last, and one always fits alone, so none can starve.
+
+class Scheduler:
+    """Says by how many tokens each step advances the running sequences.
+
+    Prefill chunks and decodes differ only in that number, and share a step. Decodes go first, and prompts share
+    the rest as `prefill_policy` says. `Admission` decides which sequences run.
     """
 
     _step: Step  # the next to be sent: it gathers admissions and copies until then
+    _advances: list[tuple[Sequence, Advance]]  # of that step
 
     def __init__(self, capacity: Capacity, prefix_cache: bool = True, drafts: int = 0) -> None:
         """`drafts` is the most that a sequence may have verified in one step."""
-        self.waiting: deque[Sequence] = deque()
-        self.running: list[Sequence] = []  # oldest first
-        self.preemptions = 0
-        self.draft_cost = DraftCostModel()
-        self._caching, self._max_drafts = prefix_cache, drafts
-        self._in_flight: deque[list[Scheduled]] = deque()  # for each step, oldest first
-        self._blame, self._leaders = Blame(), Leaders()
+        self._admission = Admission(prefix_cache)
+        self.waiting, self.running = self._admission.waiting, self._admission.running
+        self.draft_cost, self.step_cost = DraftCostModel(), StepCostModel()
+        self.prefilled_tokens = 0  # prompt tokens that the ranks have computed, each counted once
+        self._max_drafts = drafts
+        self._in_flight: deque[StepInFlight] = deque()  # oldest first
+        self._blame = Blame()
         self.resize(capacity)
+
+    @property
+    def preemptions(self) -> int:
+        return self._admission.preemptions
 
     def add(self, request: Request) -> Sequence:
         seq = Sequence(request, self.capacity.max_model_len)
-        leader = self._leaders.choose(seq, self.waiting, self.running) if self._caching else None
-        if leader and self.cache.uses_marks:
-            leader.seq.suggest_mark(leader.num_shared_tokens)
-        self.waiting.append(seq)
+        self._admission.add(seq)
         return seq
 
     def schedule(self) -> Step | None:
         """The next step, or None if nothing can be done before a result comes back."""
-        if len(self._in_flight) == MAX_STEPS_IN_FLIGHT:
+        if self._in_flight and (
+            len(self._in_flight) == MAX_STEPS_IN_FLIGHT
+            or self.step_cost.seconds(self._in_flight[-1].work) > LONG_STEP
+        ):
             return None
-        advances = self._schedule_suspect()
-        if advances is None:
-            advances = self._schedule_all()
-        if not advances:
+        advances = self._advances = []
+        work = self._plan()
+        if not advances and not self._step.image_chunks:
             return None
 
         step, self._step = self._step, _empty_step(self._step.number + 1)
@@ -70,15 +83,20 @@ class Scheduler:
         step.draft_threshold = self.draft_cost.threshold(len(advances))
         for seq, _ in advances:
             self.cache.after_advance(seq, next_step=self._step)
-        self._in_flight.append([Scheduled(seq, advance, seq.last_shared_page) for seq, advance in advances])
+        scheduled = [Scheduled(seq, advance, seq.last_shared_page) for seq, advance in advances]
+        rows = {admit.row for admit in step.admits} | {chunk.row for chunk in step.image_chunks}
+        others = [seq for seq in self.running if seq.row in rows] if rows else []
+        self._in_flight.append(StepInFlight(scheduled, others, work))
         return step
 
-    def complete(self, result: StepResult) -> list[tuple[Sequence, Output]]:
-        """Take in the result of the oldest step in flight."""
+    def complete(self, result: StepResult, seconds: float = 0) -> list[tuple[Sequence, Output]]:
+        """Take in the result of the oldest step in flight, and how long it took if that is known."""
+        step = self._in_flight.popleft()
         self.draft_cost.observe(result)
+        self.step_cost.observe(step.work, seconds)
         outputs: list[tuple[Sequence, Output]] = []
         end = 0
-        counts = zip(self._in_flight.popleft(), result.drafted, result.accepted, strict=True)
+        counts = zip(step.advances, result.drafted, result.accepted, strict=True)
         for scheduled, drafted, accepted in counts:
             seq, advance = scheduled.seq, scheduled.advance
             start, end = end, end + len(advance.targets) + accepted
@@ -89,6 +107,8 @@ class Scheduler:
             if error or NOT_FINITE in tokens:
                 outputs.append((seq, self._fail(seq, error, is_finite=NOT_FINITE not in tokens)))
                 continue
+            if not seq.is_prefilled:
+                self.prefilled_tokens += seq.note_prefill(advance)
             if tokens:
                 self.cache.prefixes.mark_finite(scheduled.last_shared_page)
             scored = len(advance.targets)  # tokens of the prompt, which come before those sampled
@@ -107,114 +127,104 @@ class Scheduler:
 
     def end(self, seq: Sequence, resumable: bool = False) -> None:
         """Finish or abort. What is still in flight for the sequence will be dropped."""
-        if seq.status is SequenceStatus.WAITING:
-            self.waiting.remove(seq)
-        elif seq.status is SequenceStatus.RUNNING:
-            self._stop_running(seq, resumable)
-        seq.status = SequenceStatus.FINISHED
+        self._admission.end(seq, self._step, resumable)
         self._blame.forget(seq)
-        self._leaders.forget(seq)
 
     def rewind(self) -> list[Sequence]:
         """The ranks have failed: all sequences wait for `resize`. Returns those found to be the cause."""
-        guilty = self._blame.accuse({each.seq for step in self._in_flight for each in step})
+        in_flight = {each.seq for step in self._in_flight for each in step.advances}
+        guilty = self._blame.accuse(in_flight.union(*(step.others for step in self._in_flight)))
         self._in_flight.clear()
-        self.waiting.extendleft(reversed(self.running))
-        self.running.clear()
-        for seq in self.waiting:
-            seq.rewind()
-            self._leaders.forget(seq)
+        self._admission.rewind()
         return guilty
 
     def resize(self, capacity: Capacity) -> list[Sequence]:
         """Begin on new ranks. Returns the waiting sequences that are too long for them."""
-        self.capacity = capacity
-        self.cache = CacheManager(capacity, self._caching)
+        self._admission.resize(capacity)
+        self.capacity, self.cache = capacity, self._admission.cache
         self._image_turns = ImageTurns()
-        self._free_rows = list(range(capacity.max_num_seqs, 0, -1))
         self._step = _empty_step(1)
         for seq in self.waiting:
             seq.max_length = min(seq.max_length, capacity.max_model_len)
         return [seq for seq in self.waiting if len(seq.tokens) >= seq.max_length]
 
-    def _schedule_all(self) -> list[tuple[Sequence, Advance]]:
-        """Advance the running sequences from the oldest on, then admit more while the step has room."""
-        advances = []
-        budget = self.capacity.max_num_batched_tokens
-        self._image_turns.begin_step()
-        index = 0  # no `for`, as admission and preemption change the end of the list
-        while index < len(self.running) or (budget and self._may_join() and self._admit()):
-            seq = self.running[index]
-            index += 1
-            count = seq.num_wanted_tokens()
-            if count > 1:  # a single token always has room
-                count = self._chunk_size(seq, self._share_of_step(budget, len(self.running) - index))
-            if seq.request.images:
-                count = self._image_turns.allow(seq, count)
-            if advance := self._advance(seq, count):
-                advances.append((seq, advance))
-                budget -= count
-        return advances
+    def _plan(self) -> Work:
+        """Fill the next step. A suspect has its steps to itself, and nobody is admitted while one waits."""
+        suspects = self._blame.suspects()
+        if suspects and (work := self._plan_suspect(suspects)) is not None:
+            return work
+        for seq in self.running.copy():  # this may preempt, so it comes before any advance
+            end = seq.max_computed_tokens + 1
+            if not seq.has_pages_for(end) and seq.is_running and seq.num_wanted_tokens():
+                self._admission.grow(seq, end, self._step)
+        if not suspects:
+            self._admission.admit_all(self._step)
+        return self._plan_advances([seq for seq in self.running if self._can_advance(seq)])
 
-    def _share_of_step(self, budget: int, num_later: int) -> int:
-        """The prefill policy: how much of what is left of the step a sequence may take.
-
-        First come, first served. One token is reserved for each later sequence, so that it can decode.
-        """
-        return budget - num_later
-
-    def _chunk_size(self, seq: Sequence, share: int) -> int:
-        count = min(seq.num_wanted_tokens(), share)
-        return self.cache.limit_chunk(seq, count) if count > 1 else count
-
-    def _may_join(self) -> bool:
-        return bool(self.waiting) and not self._blame.is_suspect(self.waiting[0])
-
-    def _schedule_suspect(self) -> list[tuple[Sequence, Advance]] | None:
-        """A suspect has its steps to itself. Returns [] while it waits for them, and None if none can run."""
-        if not (self.running and self._blame.is_suspect(self.running[-1])):
-            if not self.waiting or self._may_join():
-                return None
+    def _plan_suspect(self, suspects: list[Sequence]) -> Work | None:
+        """None if no suspect can run until the others have freed some memory."""
+        seq = next((seq for seq in suspects if seq.is_running), suspects[0])
+        if not seq.is_running:
             if self._in_flight:
-                return []
-            if not self._admit():
+                return Work()
+            if not self._admission.admit(seq, self._step):
                 return None
-        seq = self.running[-1]
-        if advance := self._advance(seq, self._chunk_size(seq, self.capacity.max_num_batched_tokens)):
-            return [(seq, advance)]
+        self._image_turns.give_turn(seq)
+        if self._can_advance(seq):
+            return self._plan_advances([seq])
         if self._in_flight:
-            return []
-        self._preempt_youngest()  # the suspect itself: it needs a page that only the others can free
+            return Work()
+        self._admission.preempt(seq, self._step)
         return None
 
-    def _admit(self) -> bool:
-        """Let the first of the waiting sequences run, if it can."""
-        seq = self.waiting[0]
-        # One that was preempted waits for its last tokens, as the ranks must be told all of its reply.
-        if not self._free_rows or seq.pending_samples or self._leaders.must_wait(seq):
-            return False
-        if not self.cache.allocate(seq, self._step, reserve=len(self.running)):  # each will soon want a page
-            return False
-        self.running.append(self.waiting.popleft())
-        seq.status, seq.row = SequenceStatus.RUNNING, self._free_rows.pop()
-        self._step.admits.append(seq.admission())
-        return True
+    def _can_advance(self, seq: Sequence) -> bool:
+        return bool(seq.num_wanted_tokens()) and self.cache.grow(seq, seq.max_computed_tokens + 1)
 
-    def _advance(self, seq: Sequence, count: int) -> Advance | None:
-        """Find pages for `count` more tokens, at the cost of younger sequences if need be."""
-        if not count:
-            return None
-        end = seq.max_computed_tokens + count
-        if seq.is_decoding and seq.has_pages_for(end + 2 * self._max_drafts):
-            return seq.advance(count, self._max_drafts)  # as in most steps
-        while not self.cache.grow(seq, end):
-            if seq is self.running[-1]:
-                return None
-            self._preempt_youngest()
-        if seq.request.images:
-            self._step.image_chunks += self._image_turns.take(seq, count)
-        drafts = self._reserve_drafts(seq, end) if self._max_drafts and seq.samples_after(count) else 0
-        return seq.advance(count, drafts)
+    def _plan_advances(self, sequences: list[Sequence]) -> Work:
+        prompts, context = [], 0
+        for seq in sequences:
+            if seq.needs_one_token:
+                context += seq.num_computed_tokens
+                self._advance(seq, 1)
+            else:
+                prompts.append(seq)
+        decodes = len(self._advances)
+        work = Work(1, decodes, context)
+        if not prompts:
+            return work
+        tokens = self.capacity.max_num_batched_tokens
+        seconds = seconds_for_prompts(self.step_cost.seconds(work)) if decodes else inf
+        budget = StepBudget(self.step_cost, tokens - decodes, tokens, seconds)
+        self._image_turns.begin_step()
+        share_step(prompts, budget, self._image_turns.awaited, self._prefill)
+        return work.plus(budget.spent)
+
+    def _prefill(self, seq: Sequence, budget: StepBudget) -> None:
+        """Advance a prompt as far as the budget goes. It stops before an image that is not encoded yet."""
+        start, count, is_scored = seq.num_computed_tokens, 0, seq.request.score_prompt
+        most = self.cache.limit_chunk(seq, min(seq.num_wanted_tokens(), budget.tokens))
+        for image, picture in seq.images_ahead(most):
+            before = max(0, image.start - start)
+            count += budget.spend_on_prompt(start + count, before - count, is_scored)
+            chunk = self._image_turns.take(seq, image, picture, budget) if count == before else None
+            if chunk:
+                self._step.image_chunks.append(chunk)
+            if not (chunk and chunk.is_whole):
+                break
+        else:
+            count += budget.spend_on_prompt(start + count, most - count, is_scored)
+        if count:
+            self.cache.grow(seq, start + count)
+            self._advance(seq, count)
+
+    def _advance(self, seq: Sequence, count: int) -> None:
+        """It has the pages for `count` more tokens."""
+        end, drafts = seq.max_computed_tokens + count, self._max_drafts
+        if drafts and not (
+            seq.is_decoding and seq.has_pages_for(end + 2 * drafts)
+        ):  # as it has in most steps
+            drafts = self._reserve_drafts(seq, end) if seq.samples_after(count) else 0
+        self._advances.append((seq, seq.advance(count, drafts)))
 
     def _reserve_drafts(self, seq: Sequence, end: int) -> int:
         """Pages must hold this step's drafts and the next one's, and nobody is preempted for them."""
@@ -222,20 +232,6 @@ class Scheduler:
         drafts = min(self._max_drafts, (room - end) // 2)
         self.cache.grow(seq, end + 2 * drafts)
         return drafts
-
-    def _preempt_youngest(self) -> None:
-        seq = self.running[-1]
-        self._stop_running(seq, resumable=True)
-        seq.status = SequenceStatus.WAITING
-        self.waiting.appendleft(seq)
-        self.preemptions += 1
-
-    def _stop_running(self, seq: Sequence, resumable: bool) -> None:
-        self.cache.free(seq, resumable)
-        self._image_turns.leave(seq)
-        self.running.remove(seq)
-        self._free_rows.append(seq.row)
-        seq.row = NULL
 
     def _fail(self, seq: Sequence, error: str | None, is_finite: bool) -> Output:
         self.end(seq)

@@ -9,6 +9,8 @@ from candelabra.runtime.scheduling.page import Page
 from candelabra.runtime.scheduling.window_pool import WindowTable
 
 MARK_EVERY = 8192  # tokens between the marks of a long prompt
+SHORT_PROMPT = 128  # tokens, not counting cached ones
+SHORT_MARKS = 2  # the most that a short prompt stops at, as each costs it a step
 
 
 class SequenceStatus(Enum):
@@ -27,6 +29,10 @@ class Sequence:
     def __init__(self, request: Request, max_model_len: int) -> None:
         self.request = request
         self.status = SequenceStatus.WAITING
+        self.job = request.key, request.job, request.priority
+        self.arrival = 0  # the queue numbers sequences as they come
+        self.is_short = False  # when it was admitted, it had little to compute and no token yet
+        self._goal = 0  # the length of a prefix that a follower waits for
         self.tokens = _cache_keys(request)  # the prompt, then the reply so far
         self.max_length = min(max_model_len, len(self.tokens) + (request.max_tokens or max_model_len))
 
@@ -47,6 +53,7 @@ class Sequence:
         self.marks: set[int] = set()  # lengths from which later requests are likely to resume
 
         # For the reply's usage, and the log.
+        self.num_prefilled_tokens = 0  # of the prompt, cached ones included, that the ranks have been through
         self.num_cached_tokens: int | None = None  # of the prompt, when it was first admitted
         self.miss_reason = ""  # why the cache did not supply more
         self.num_drafted = self.num_accepted = 0
@@ -54,6 +61,27 @@ class Sequence:
     @property
     def is_finished(self) -> bool:
         return self.status is SequenceStatus.FINISHED
+
+    @property
+    def is_running(self) -> bool:
+        return self.status is SequenceStatus.RUNNING
+
+    @property
+    def tokens_to_goal(self) -> int:
+        """What it must compute before someone gains: a follower its prefix, or itself a token."""
+        computed = self.num_computed_tokens
+        return (self._goal if self._goal > computed else len(self.tokens)) - computed
+
+    @property
+    def is_prefilled(self) -> bool:
+        return self.num_prefilled_tokens == len(self.request.prompt)
+
+    @property
+    def needs_one_token(self) -> bool:
+        """Whether its next step is a decode, or as cheap as one."""
+        if self.pending_samples:
+            return True
+        return self.num_computed_tokens == len(self.tokens) - 1 and not self.images_ahead(1)
 
     @property
     def is_decoding(self) -> bool:
@@ -117,6 +145,22 @@ class Sequence:
         if not any(0 <= mark - other < PAGE for other in others):
             self.marks.add(mark)
 
+    def lead(self, length: int) -> None:
+        """A follower waits for this many of its tokens."""
+        self._goal = min(self._goal, length) if self._goal > self.num_computed_tokens else length
+        if self.slot or self.window_tables:
+            self.suggest_mark(length)
+
+    def start(self, row: int) -> None:
+        """It has its memory, and runs from now on."""
+        self.status, self.row = SequenceStatus.RUNNING, row
+        computed, is_new = self.num_computed_tokens, len(self.tokens) == len(self.request.prompt)
+        left = len(self.tokens) - computed
+        self.is_short = is_new and left <= SHORT_PROMPT and not self.images_ahead(left)
+        if self.is_short:
+            ahead = sorted(mark for mark in self.marks if computed < mark < len(self.tokens))
+            self.marks -= set(ahead[:-SHORT_MARKS])
+
     def admission(self) -> Admit:
         request = self.request
         return Admit(
@@ -150,6 +194,13 @@ class Sequence:
         for table in self.window_tables:
             advance.window_pages += table.sync(self.pages)
         return advance
+
+    def note_prefill(self, advance: Advance) -> int:
+        """The ranks have done this advance. Returns how many of its tokens had never been computed before."""
+        done = max(self.num_prefilled_tokens, self.num_cached_tokens or 0)
+        end = min(advance.start + len(advance.tokens), len(self.request.prompt))
+        self.num_prefilled_tokens = max(done, end)
+        return self.num_prefilled_tokens - done
 
     def finish_sample(self, drafted: int, accepted: int) -> None:
         """The oldest of its `pending_samples` has come back."""
