@@ -55,7 +55,10 @@ def candelabra(model: object, *flags: object) -> list[object]:
 
 @contextmanager
 def running(
-    command: list[object], environment: dict[str, str] | None = None, log_path: Path | None = None
+    command: list[object],
+    environment: dict[str, str] | None = None,
+    log_path: Path | None = None,
+    key: str | None = None,
 ) -> Iterator[Running]:
     """The command takes --host and --port, and answers /health with 200 once it is ready."""
     with socket.create_server(("127.0.0.1", 0)) as free:
@@ -71,7 +74,7 @@ def running(
             seconds, logged = time.perf_counter() - launched, Path(log.name).read_text()
             if process.poll() is not None:
                 raise CandelabraError(f"the server exited:\n{logged}")
-            yield Running(Client(url), psutil.Process(process.pid), url, logged, seconds)
+            yield Running(Client(url, key=key), psutil.Process(process.pid), url, logged, seconds)
         finally:
             process.terminate()
             process.wait()

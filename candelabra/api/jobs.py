@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from starlette.requests import Request as HttpRequest
 
 from candelabra.api.http import limits
-from candelabra.api.http.owner import key_of, owner_of
+from candelabra.api.http.owner import key_of, owner_of, priority_of
 from candelabra.api.http.transport import Json
 from candelabra.api.prompt.conversation import Conversation
 from candelabra.api.prompt.prompts import Prompt, PromptBuilder, check_tokens
@@ -35,7 +35,6 @@ class Options(Struct, frozen=True, kw_only=True):
     sampling: SamplingOptions
     max_tokens: int | None = None
     n: int = 1
-    priority: int = 0
     seed: int | None = None
     logit_bias: dict[int, float] = {}
     stop_strings: tuple[str, ...] = ()
@@ -68,8 +67,8 @@ class Job(Struct, frozen=True):
 class JobBuilder:
     """Turns one HTTP request's prompts and options into a job. It is slow: use it through `prepare`."""
 
-    def __init__(self, service: Service, owner: bytes, key: bytes = b"") -> None:
-        self.owner, self._key, self._number = owner, key, next(_job_numbers)
+    def __init__(self, service: Service, owner: bytes, key: bytes = b"", priority: int = 0) -> None:
+        self.owner, self._key, self._priority, self._number = owner, key, priority, next(_job_numbers)
         self.model_files, self.capacity = service.ready()
         self.prompt_builder = PromptBuilder(self.model_files, self.capacity)
         self._tokenizer = self.model_files.tokenizer
@@ -196,7 +195,7 @@ class JobBuilder:
             owner=self.owner,
             key=self._key,
             job=self._number,
-            priority=options.priority,
+            priority=self._priority,
             prompt=prompt.tokens,
             max_tokens=max_tokens,
             stop_tokens=stop_tokens,
@@ -212,5 +211,5 @@ async def prepare(
     service: Service, request: HttpRequest, work: Callable[[JobBuilder, Json], T], fields: Json
 ) -> T:
     """Templates, tokenizers and grammars are slow, so they run in a thread."""
-    builder = JobBuilder(service, owner_of(request, fields), key_of(request))
+    builder = JobBuilder(service, owner_of(request, fields), key_of(request), priority_of(request, fields))
     return await asyncio.to_thread(work, builder, fields)

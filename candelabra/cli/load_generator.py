@@ -61,7 +61,7 @@ class Client:
 
     def measure_prompts(self, prompts: list[str], reply_tokens: int, **options: Any) -> Figures:
         with ThreadPoolExecutor(len(prompts)) as pool:
-            replies = list(pool.map(lambda prompt: self._complete(prompt, reply_tokens, options), prompts))
+            replies = list(pool.map(lambda prompt: self.complete(prompt, reply_tokens, **options), prompts))
         start = min(reply.sent for reply in replies)
         gaps = sorted(b - a for reply in replies for a, b in pairwise(reply.arrivals)) or [0.0]
         rates = [
@@ -80,7 +80,7 @@ class Client:
             throughput=sum(r.tokens for r in replies) / (max(r.arrivals[-1] for r in replies) - start),
         )
 
-    def _complete(self, prompt: str, reply_tokens: int, options: dict[str, Any]) -> TimedReply:
+    def complete(self, prompt: str, reply_tokens: int, **options: Any) -> TimedReply:
         body = {"model": self.model, "prompt": prompt, "max_tokens": reply_tokens, "temperature": 0}
         body |= {"ignore_eos": True, "stream": True, "stream_options": {"include_usage": True}} | options
         sent = time.perf_counter()

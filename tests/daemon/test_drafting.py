@@ -1,10 +1,12 @@
 """What is drafted, and when drafting stops."""
 
 import random
+import time
 
 from candelabra.comm.messages import StepResult
 from candelabra.daemon.speculation.acceptance import NgramAcceptance
 from candelabra.daemon.speculation.ngram import NgramDrafter
+from candelabra.daemon.speculation.ngram_index import NgramIndex
 from candelabra.runtime.scheduling.draft_cost import DraftCostModel
 
 
@@ -39,6 +41,31 @@ def test_matches_of_a_length_that_keeps_failing_stop_being_drafted():
         lookup.search()
     assert not lookup_after(short, acceptance).drafts(8, 0.5)
     assert len(lookup_after(long, acceptance).drafts(8, 0.5)) == 8
+
+
+def test_an_index_finds_the_same_whether_it_was_built_at_once_or_grew():
+    tokens = random.Random(0).choices(range(6), k=1500)  # enough for the table to be built again
+    grown = NgramIndex([])
+    for length, token in enumerate(tokens, 1):
+        grown.append(token)
+        if length < 20 or length % 97 == 0:
+            assert grown.earlier_ends() == NgramIndex(tokens[:length]).earlier_ends()
+
+
+def test_a_token_costs_the_same_at_any_length_of_context():
+    rng = random.Random(0)
+
+    def cpu_seconds(context):
+        lookup, rounds = lookup_after(rng.choices(range(50_000), k=context)), []
+        for _ in range(5):
+            began = time.thread_time()
+            for token in rng.choices(range(50_000), k=1000):
+                lookup.append(token)
+                lookup.search()
+            rounds.append(time.thread_time() - began)
+        return min(rounds)
+
+    assert cpu_seconds(260_000) < 5 * cpu_seconds(100)
 
 
 def simulate(acceptance, cost_of_a_draft):

@@ -24,7 +24,7 @@ class CommonBody(SamplingOptions, kw_only=True):
     model: str | None = None
     stream: bool | None = None
     cache_salt: Annotated[str, Meta(min_length=1)] | None = None  # read by owner.py
-    priority: int | None = None
+    priority: int | None = None  # likewise
     seed: int | None = None
     logit_bias: Annotated[dict[int, Bias], Meta(max_length=MAX_LOGIT_BIAS)] | None = None
     repeat_penalty: RepetitionPenalty | None = None
@@ -80,7 +80,6 @@ class CommonBody(SamplingOptions, kw_only=True):
         return Options(
             sampling=self,
             max_tokens=self.token_limit(),
-            priority=self.priority or 0,
             seed=self.seed,
             logit_bias=self.logit_bias or {},
             stop_strings=stop_strings(list(dict.fromkeys(stops)), "stop"),

@@ -3,21 +3,23 @@
 from collections.abc import Iterable
 
 from candelabra.daemon.speculation.acceptance import LONG_MATCH, NgramAcceptance
-
-NGRAM_SIZES = 2, 4, 8  # lengths of the ending to look for, in tokens
+from candelabra.daemon.speculation.ngram_index import NGRAM_SIZES, NgramIndex
 
 
 class NgramDrafter:
     """Follows an earlier place in one sequence that matches its end, and drafts what came next there."""
 
     def __init__(self, tokens: Iterable[int], acceptance: NgramAcceptance, max_drafts: int) -> None:
-        self._text = "".join(map(chr, tokens))  # one character for each token, as `str.rfind` is fast
+        self._index = NgramIndex(tokens if max_drafts else ())
+        self._text = self._index.tokens
         self._acceptance, self._max_drafts = acceptance, max_drafts
         # The text's last `_match_length` tokens also stand earlier in it, just before `_match_end`.
         self._match_end = self._match_length = 0
 
     def append(self, token: int) -> None:
-        self._text += chr(token)
+        if not self._max_drafts:
+            return
+        self._index.append(token)
         if self._match_length:
             is_right = self._text[self._match_end] == self._text[-1]
             self._acceptance.observe(self._match_length, is_right)
@@ -26,19 +28,15 @@ class NgramDrafter:
 
     def search(self) -> None:
         """Look for a longer match than the one that is being followed."""
-        if not self._max_drafts:
-            return
         text = self._text
-        for size in NGRAM_SIZES:
+        for size, end in zip(NGRAM_SIZES, self._index.earlier_ends(), strict=False):
             if size <= self._match_length:
                 continue
-            found = text.rfind(text[-size:], 0, -1)
-            if found < 0:
-                return
-            end, length = found + size, size
+            length = 0
             while length < min(LONG_MATCH, end) and text[end - length - 1] == text[-length - 1]:
                 length += 1
-            self._match_end, self._match_length = end, length
+            if length >= size:
+                self._match_end, self._match_length = end, length
 
     def drafts(self, most: int, threshold: float) -> list[int]:
         """As many as have a chance above `threshold` of being reached and accepted."""
@@ -50,7 +48,7 @@ class NgramDrafter:
             chance *= self._acceptance.rate(self._match_length + len(drafts))
             if chance <= threshold:
                 break
-            drafts.append(ord(self._text[self._match_end + len(drafts) % period]))
+            drafts.append(self._text[self._match_end + len(drafts) % period])
         return drafts
 
     def gain(self, count: int, threshold: float) -> float:

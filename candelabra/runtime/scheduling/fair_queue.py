@@ -79,7 +79,7 @@ class FairQueue:
         self._put_back(seq, key, job)
 
     def stop(self, seq: Sequence, resumes: bool) -> None:
-        """A running sequence has given up its row. If it `resumes`, it does so before those that came later."""
+        """A running sequence has given up its row. If it `resumes`, it goes before later arrivals."""
         key, job = self._take_out(seq)
         key.rows, job.rows = key.rows - 1, job.rows - 1
         if resumes:

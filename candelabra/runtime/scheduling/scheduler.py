@@ -38,8 +38,8 @@ class StepInFlight(Struct):
 class Scheduler:
     """Says by how many tokens each step advances the running sequences.
 
-    Prefill chunks and decodes differ only in that number, and share a step. Decodes go first, and prompts share
-    the rest as `prefill_policy` says. `Admission` decides which sequences run.
+    Prefill chunks and decodes differ only in that number, and share a step. Decodes go first, and prompts
+    share the rest as `prefill_policy` says. `Admission` decides which sequences run.
     """
 
     _step: Step  # the next to be sent: it gathers admissions and copies until then
