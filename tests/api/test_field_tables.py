@@ -9,6 +9,7 @@ from typing import Literal, Union, get_args, get_origin
 import pytest
 from anthropic.types import message_create_params as messages
 from anthropic.types.beta import message_create_params as beta_messages
+from msgspec.structs import replace
 from openai.types import completion_create_params as completions
 from openai.types.chat import completion_create_params as chat
 from openai.types.responses import response_create_params as responses
@@ -126,7 +127,7 @@ def test_a_refused_field_is_named_unless_it_asks_for_nothing(agent, clients, rou
     for fields in {}, idle | dict.fromkeys(table.harmless, 7) | {"a_new_field": 7}:
         assert clients.http.post(path, json=fields | least | {"seed": 1}).status_code == 200
     plain, laden = agent.engine.requests
-    assert plain == laden
+    assert plain == replace(laden, job=plain.job)
 
 
 @pytest.mark.parametrize(

@@ -51,7 +51,7 @@ def model(checkpoint):
 def encodings(model, monkeypatch):
     """The size of each image that the tower has run on."""
     sizes, encode = [], model.tower.encode
-    monkeypatch.setattr(model.tower, "encode", lambda pixels: (sizes.append(pixels.shape), encode(pixels)))
+    monkeypatch.setattr(model.tower, "encode", lambda pixels: sizes.append(pixels.shape) or encode(pixels))
     return sizes
 
 
