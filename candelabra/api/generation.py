@@ -18,7 +18,7 @@ from candelabra.api.reply.parsing.pieces import Kind, Piece, blocks
 from candelabra.api.reply.stops import StopScanner
 from candelabra.api.service import EngineInterface
 from candelabra.comm.messages import Logprobs
-from candelabra.errors import CandelabraError
+from candelabra.errors import CandelabraError, RequestError
 from candelabra.runtime.request import Output
 
 log = logging.getLogger(__name__)
@@ -220,7 +220,7 @@ async def follow(job: Job, index: int, engine: EngineInterface) -> Deltas:
             for delta in deltas:
                 yield delta
             if outputs[-1].finish == "error":
-                raise GenerationError(outputs[-1].error)
+                raise (RequestError if outputs[-1].is_refusal else GenerationError)(outputs[-1].error)
         else:
             raise GenerationError("the engine ended the reply early")
     for delta in deltas:  # after the engine's stream has closed, so that a slow client does not hold it open

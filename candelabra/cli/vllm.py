@@ -99,6 +99,7 @@ FLAGS = {
     "--no-enable-chunked-prefill": refused(
         "prefill is always chunked: raise --max-num-batched-tokens instead"
     ),
+    "--scheduling-policy": one_of({"priority": {}, "fcfs": None}),  # `priority` is always honoured
     "--enforce-eager": switch(disable_cuda_graph=True),
     "--speculative-config": Flag(_speculation),
     "--enable-auto-tool-choice": switch(),

@@ -6,7 +6,7 @@ encrypted by CURVE and open only to the ranks' keys.
 
 import asyncio
 import threading
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import cast
 
@@ -15,7 +15,7 @@ import zmq
 import zmq.asyncio
 
 from candelabra import system
-from candelabra.comm.messages import Launch, Report, Step
+from candelabra.comm.messages import Compile, CompilerIdle, Launch, Report, Step
 
 READABLE = int(zmq.POLLIN)  # as a plain number, as arithmetic on an enum is slow
 
@@ -44,14 +44,17 @@ def new_keys() -> tuple[str, str]:
 
 
 class MainEnd:
-    """The main process's end. It sends each step to every rank, and hears from all of them.
+    """The main process's end. It sends each order to every rank, and hears from all of them.
 
     Its socket is a plain one that the event loop watches. pyzmq's asynchronous socket takes several futures
     and turns of the loop for each message, and there are two messages in every step.
     """
 
     def __init__(self, ranks: int) -> None:
-        self._names = [_socket_name(rank, "steps") for rank in range(ranks)]
+        self._names = {
+            kind: [_socket_name(rank, purpose) for rank in range(ranks)]
+            for kind, purpose in ((Step, "steps"), (Compile, "grammars"))
+        }
         self._encoder, self._decoder = (
             msgspec.msgpack.Encoder(),
             msgspec.msgpack.Decoder(Report | StoreRequest),
@@ -82,9 +85,9 @@ class MainEnd:
         self._socket.bind(f"tcp://[{host}]:*" if ":" in host else f"tcp://{host}:*")
         return self._socket.getsockopt_string(zmq.LAST_ENDPOINT), public
 
-    def send(self, step: Step) -> None:
-        data = self._encoder.encode(step)
-        for name in self._names:
+    def send(self, order: Step | Compile) -> None:
+        data = self._encoder.encode(order)
+        for name in self._names[type(order)]:
             self._send(name, data)
 
     async def receive(self) -> tuple[int, Report]:
@@ -137,6 +140,14 @@ class RankEnd:
 
     def receive(self) -> Step:
         return self._decoder.decode(self._steps.recv())
+
+
+def grammar_orders(launch: Launch) -> Iterator[Compile]:
+    """For a rank's grammar thread. It has a socket of its own, so that an order waits for no step."""
+    socket = connect(launch, "grammars")
+    while True:
+        socket.send(msgspec.msgpack.encode(CompilerIdle()))
+        yield msgspec.msgpack.decode(socket.recv(), type=Compile)
 
 
 def _has_message(socket: zmq.Socket[bytes]) -> bool:

@@ -1,6 +1,6 @@
 """Everything that the main process and the ranks say to each other."""
 
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import astuple, replace
@@ -58,6 +58,29 @@ class Sampling(Struct, frozen=True, kw_only=True):
     @property
     def penalised(self) -> bool:
         return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
+
+
+class GrammarKey(NamedTuple):
+    """Owners share no compiled grammar, or its speed would tell one what another has sent."""
+
+    owner: bytes
+    grammar: str
+
+
+def grammar_key(owner: bytes, sampling: Sampling) -> GrammarKey | None:
+    grammar = sampling.constraint and sampling.constraint.grammar
+    return GrammarKey(owner, grammar) if grammar else None
+
+
+class Compile(Struct):
+    """For a rank's grammar thread, which answers with `CompilerIdle`."""
+
+    key: GrammarKey
+    forget: GrammarKey | None = None
+
+
+class CompilerIdle(Struct, tag=True):
+    """A rank's grammar thread has started, or has carried out its order."""
 
 
 class Image(Struct, frozen=True, array_like=True):
@@ -241,4 +264,4 @@ class Fault(Struct, tag=True):
     trace: str = ""  # only for a failure that we did not foresee
 
 
-Report = Heartbeat | Ready | StepResult | Fault
+Report = Heartbeat | Ready | StepResult | CompilerIdle | Fault

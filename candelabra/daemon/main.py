@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
@@ -14,8 +15,8 @@ import msgspec
 from msgspec.structs import replace
 
 from candelabra import hub, system
-from candelabra.comm.channel import RankEnd
-from candelabra.comm.messages import Fault, Launch, StepResult
+from candelabra.comm.channel import RankEnd, grammar_orders
+from candelabra.comm.messages import Compile, Fault, Launch, StepResult
 from candelabra.daemon.status import Status
 from candelabra.errors import CandelabraError, summarize
 from candelabra.limits import GC_THRESHOLD
@@ -68,6 +69,10 @@ def _serve(launch: Launch, channel: RankEnd, status: Status) -> NoReturn:
         status.memory = lambda: memory_reserved(launch.settings.devices[launch.rank])
     runner, ready = start(launch, status)
     gc.set_threshold(GC_THRESHOLD)
+    if runner.grammars:
+        threading.Thread(
+            target=_compile_grammars, args=(launch, runner.grammars.prepare), daemon=True
+        ).start()
     channel.send(ready)
 
     def report(result: StepResult) -> None:
@@ -87,6 +92,15 @@ def _serve(launch: Launch, channel: RankEnd, status: Status) -> NoReturn:
         if running:
             report(running.result)
         running = queued
+
+
+def _compile_grammars(launch: Launch, prepare: Callable[[Compile], None]) -> None:
+    try:
+        for order in grammar_orders(launch):
+            prepare(order)
+    finally:  # without this thread, every request that has a grammar would wait for ever
+        traceback.print_exc()
+        os._exit(1)
 
 
 def _beat(channel: RankEnd, status: Status) -> None:

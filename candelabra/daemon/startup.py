@@ -17,7 +17,7 @@ from candelabra.daemon.platforms.cpu import CpuPlatform
 from candelabra.daemon.platforms.gpu import GpuPlatform
 from candelabra.daemon.platforms.libraries import open_gpu
 from candelabra.daemon.status import Status
-from candelabra.daemon.step.grammar_mask import GrammarCompiler
+from candelabra.daemon.step.grammar_compiler import GrammarCompiler
 from candelabra.daemon.step.runner import Runner
 from candelabra.daemon.votes import on_any_rank, sum_over_ranks
 from candelabra.errors import CandelabraError

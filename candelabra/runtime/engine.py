@@ -81,7 +81,7 @@ class Engine:
         reporting, failed_trials = asyncio.create_task(self._report()), 0
         try:
             while True:
-                self._supervisor = Supervisor(new_ranks(), self._watchdog)
+                self._supervisor = Supervisor(new_ranks(), self._watchdog, self._on_compiled)
                 try:
                     await self._supervisor.run(self._on_ready, self._on_result)
                 except RankFailure as failure:
@@ -206,6 +206,15 @@ class Engine:
             metrics.counts["spec_decode_num_draft_tokens"] += drafted
             metrics.counts["spec_decode_num_accepted_tokens"] += sum(result.accepted)
 
+    def _on_compiled(self) -> None:
+        if self.ready.is_set():
+            self._scheduler.grammars.finish_order()
+            self._send_steps()
+
+    def _send_grammar(self) -> None:
+        if self.ready.is_set() and self._supervisor.can_compile and (order := self._scheduler.next_grammar()):
+            self._supervisor.compile(order)
+
     def _send_steps(self) -> None:
         scheduler, metrics = self._scheduler, self.metrics
         while self.ready.is_set() and not self.failure and (step := scheduler.schedule()):
@@ -215,6 +224,7 @@ class Engine:
             if step.admits:
                 for seq in scheduler.running:
                     self._note_start(seq)
+        self._send_grammar()
         metrics.counts["num_preemptions"] = scheduler.preemptions
         metrics.slots_held = scheduler.cache.slots_held
         metrics.gauges.update(

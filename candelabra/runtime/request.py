@@ -40,6 +40,7 @@ class Output(Struct, kw_only=True):
     logprobs: Logprobs | None = None
     finish: Finish | None = None
     error: str = ""
+    is_refusal: bool = False  # the error lies in what was asked for, not in the server
     cached_tokens: int = 0  # of the prompt
     drafted: int = 0  # tokens, so far
     accepted: int = 0

@@ -4,7 +4,7 @@ from collections import defaultdict, deque
 
 from candelabra.comm.collectives import Alone
 from candelabra.comm.messages import Capacity
-from candelabra.daemon.step.grammar_mask import GrammarCompiler
+from candelabra.daemon.step.grammar_compiler import GrammarCompiler
 from candelabra.daemon.step.runner import Runner
 from candelabra.models.cache import windows_of
 from candelabra.models.config import read_config
@@ -60,9 +60,16 @@ class Local:
 
     def run_one_step(self):
         """With no other queued behind it."""
+        self.compile_grammars()
         self.scheduler.complete(self.runner.launch(self.scheduler.schedule()).result)
 
+    def compile_grammars(self):
+        while order := self.scheduler.next_grammar():
+            self.runner.grammars.prepare(order)
+            self.scheduler.grammars.finish_order()
+
     def tick(self):
+        self.compile_grammars()
         while step := self.scheduler.schedule():
             self._pending.append(self.runner.launch(step))
         if self._pending:

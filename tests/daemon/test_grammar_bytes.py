@@ -8,8 +8,9 @@ import pytest
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
 from candelabra.api.grammar.lark import literal
-from candelabra.comm.messages import Constraint
-from candelabra.daemon.step.grammar_mask import GrammarCompiler, GrammarMatcher
+from candelabra.comm.messages import Admit, Constraint, Sampling
+from candelabra.daemon.step.grammar_compiler import GrammarCompiler
+from candelabra.daemon.step.grammar_mask import GrammarMatcher
 from candelabra.errors import RequestError
 from testkit.server.process import serve
 from testkit.small_models import small
@@ -91,7 +92,7 @@ def compiler_for(tokenizer):
 def write(compiler, text, rng):
     """The tokens of a reply that must be `text`, each drawn from its mask."""
     constraint = Constraint(grammar=f"start: {literal(text)}", stop_tokens=(END,))
-    matcher, tokens = GrammarMatcher(compiler, constraint, [], []), []
+    matcher, tokens = GrammarMatcher(compiler, Admit(1, 0, Sampling(constraint=constraint), [], [])), []
     while True:
         (mask,) = matcher.masks([])
         token = int(rng.choice(np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little"))))

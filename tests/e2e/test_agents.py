@@ -1,6 +1,7 @@
 """Agents' loops through the official clients, against the real command and models that run."""
 
 import json
+import re
 from itertools import pairwise
 
 import pytest
@@ -159,6 +160,29 @@ def test_grammars_make_the_model_say_what_it_never_would(qwen, way):
             way, [question], [function("go", schema)], choice="go", thinking=thinking, budget=30, seed=1
         )
         assert forced.calls in ([("go", {"km": 11})], [("go", {"km": 12})]) and forced.finish == "tool_calls"
+
+
+def test_a_choice_among_thousands_and_a_pattern_that_counts_words(qwen):
+    def complete(**fields):
+        return qwen.http.post("/v1/completions", json={"prompt": "a", "seed": 0} | fields)
+
+    labels = [f"{number * 7919} label" for number in range(5000)]
+    choices = complete(guided_choice=labels, n=8, max_tokens=30).json()["choices"]
+    assert {choice["text"] for choice in choices} <= set(labels)
+    (words,) = complete(guided_regex=r"^(\w+\s?){1,500}$", max_tokens=300).json()["choices"]
+    assert re.fullmatch(r"\w[\w\s]*", words["text"], re.ASCII)
+
+
+def test_a_grammar_that_cannot_be_followed_to_its_end_is_the_requests_fault(qwen):
+    body = {
+        "prompt": "a",
+        "guided_regex": r"((((\w+\s?){1,50}\.?){1,50},?){1,50};?){50}x{999}",
+        "max_tokens": 900,
+    }
+    refusal = qwen.http.post("/v1/completions", json=body)
+    assert refusal.status_code == 400 and "grammar cannot be followed" in refusal.text
+    last = qwen.http.post("/v1/completions", json=body | {"stream": True}).text.split("data: ")
+    assert any("invalid_request_error" in event for event in last[-2:])
 
 
 @every_dialect

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from candelabra.comm.messages import IMAGE_PARTS, SAMPLE, Capacity, Image, StepResult
 from candelabra.limits import PAGE
 from candelabra.runtime.request import Picture, Request
-from candelabra.runtime.scheduling.prefill_policy import STREAM_PAUSE
+from candelabra.runtime.scheduling.prefill_policy import NEWCOMER_WAIT, STREAM_PAUSE
 from candelabra.runtime.scheduling.scheduler import Scheduler
 from candelabra.runtime.scheduling.sequence import SHORT_PROMPT
 from tests.runtime.test_scheduler import capacities, check_random_traffic, random_request
@@ -38,10 +38,16 @@ class Load:
         seqs = [self.scheduler.add(request) for _ in range(n)]
         return seqs if n > 1 else seqs[0]
 
+    def queue_steps(self):
+        while step := self.scheduler.schedule():
+            self._queued.append(step)
+
+    def forget_steps(self):
+        self._queued.clear()
+
     def step(self, count=1):
         for _ in range(count):
-            while step := self.scheduler.schedule():
-                self._queued.append(step)
+            self.queue_steps()
             assert self._queued, "stalled"
             step = self._queued.pop(0)
             tokens = [1 for advance in step.advances for target in advance.targets if target == SAMPLE]
@@ -129,6 +135,17 @@ def test_a_lone_prompt_is_cut_alike_on_any_machine(speed):
     assert load.steps_to_first_token(load.ask(30, image=4096)) == 16 + 8
 
 
+def test_once_chats_have_come_a_long_prompt_keeps_its_steps_short_for_the_next():
+    load = Load()
+    long = load.ask(30_000)
+    load.step(30)
+    assert load.seconds[-1] > 2
+    load.steps_to_first_token(load.ask(20))
+    steps = load.steps_to_first_token(long)
+    assert max(load.seconds[-steps:]) < 1.25 * NEWCOMER_WAIT
+    assert load.steps_to_first_token(load.ask(40 * 512)) == 40
+
+
 def test_an_image_is_not_encoded_to_its_end_for_a_client_that_has_left():
     load = Load()
     photo = load.ask(5, image=4096)
@@ -138,7 +155,7 @@ def test_an_image_is_not_encoded_to_its_end_for_a_client_that_has_left():
 
 
 def test_prompts_that_arrive_together_finish_one_after_another():
-    load = Load()
+    load = Load(speed=10)  # so that tokens limit a step, and not time
     seqs = [load.ask(512) for _ in range(8)]
     for step in range(1, 9):
         load.step()
@@ -146,7 +163,7 @@ def test_prompts_that_arrive_together_finish_one_after_another():
 
 
 def test_keys_share_the_prefill_equally_however_many_prompts_they_have():
-    load = Load()
+    load = Load(speed=10)
     crowd, one = [load.ask(20_000) for _ in range(5)], load.ask(40_000, key=KEYS[1])
     load.step(10)
     assert sum(seq.num_computed_tokens for seq in crowd) == one.num_computed_tokens

@@ -40,8 +40,8 @@ STOPS = Limit(64, "stop strings")
 STOP_LENGTH = Limit(1024, "characters in a stop string")
 STOP_TOKENS = Limit(1024, "stop token ids")
 
-# A rank builds each choice's matcher between two steps. That takes time in proportion to the grammar's size,
-# and to the square of an object's width.
+# The ranks compile one grammar at a time. That takes time in proportion to the grammar's size, and to the
+# square of an object's width.
 GRAMMAR = Limit(256 << 10, "characters in a grammar")
 GRAMMARS = Limit(4 << 20, "characters of grammar over all choices")
 SYMBOLS = Limit(25_000, "symbols in a compiled grammar")

@@ -41,7 +41,9 @@ class Shape(Struct, frozen=True):
         if self.kind == "schema":
             what = f"`{self.param}`"
             return lark.json(strict_schema(self.value, what, self.param) if self.strict else self.value)
-        return regex(self.value) if self.kind == "regex" else either(map(literal, self.value))
+        if self.kind == "regex":
+            return regex(self.value)
+        return lark.terminal(either(map(literal, self.value)))  # the parser would follow each label apart
 
 
 class AllowedCalls(Struct, frozen=True):

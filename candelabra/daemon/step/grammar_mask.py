@@ -1,65 +1,34 @@
 """Which tokens a constrained reply may go on with."""
 
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from copy import copy
 
 import numpy as np
-from llguidance import LLMatcher, LLTokenizer
 from numpy.typing import NDArray
 
 from candelabra.arithmetic import ceil_div
-from candelabra.comm.messages import Constraint
+from candelabra.comm.messages import Admit, grammar_key
 from candelabra.daemon.step.bad_words import BadWords
-from candelabra.daemon.step.grammar_tokenizer import lossless
+from candelabra.daemon.step.grammar_compiler import GrammarCompiler
 from candelabra.errors import RequestError
 
 Mask = NDArray[np.int32]  # [ceil(vocab / 32)]: bit t % 32 of word t // 32 allows token t
 
 
-class GrammarCompiler:
-    """Compiles grammars for one tokenizer.
-
-    Indexing a large vocabulary takes a second, so it goes on beside the loading of the weights.
-    """
-
-    def __init__(self, tokenizer: str, vocab: int) -> None:
-        """`tokenizer` is the text of a tokenizer.json."""
-        self.vocab = vocab
-        self._worker = ThreadPoolExecutor(1)
-        self._tokenizer = self._worker.submit(lambda: LLTokenizer(lossless(tokenizer, vocab), n_vocab=vocab))
-
-    @property
-    def end(self) -> int:
-        """The token with which the library would end a reply. A request has its own."""
-        return self._tokenizer.result().eos_token
-
-    def byte_tokens(self, byte: bytes) -> tuple[int, ...]:
-        """The token that spells one byte, or none if the vocabulary lacks it."""
-        tokenizer = self._tokenizer.result()
-        tokens = tokenizer.tokenize_bytes(byte)
-        return tuple(tokens) if tokenizer.decode_bytes(tokens) == byte else ()
-
-    def matcher(self, grammar: str) -> LLMatcher:
-        try:
-            return LLMatcher(self._tokenizer.result(), grammar, log_level=0)
-        except ValueError as error:
-            raise RequestError(f"this model's tokenizer cannot follow a grammar: {error}") from None
-
-
 class GrammarMatcher:
     """Follows one reply through its `Constraint`: reasoning, then the grammar, and bad words throughout."""
 
-    def __init__(
-        self, compiler: GrammarCompiler, constraint: Constraint, prompt: list[int], reply: list[int]
-    ) -> None:
+    def __init__(self, compiler: GrammarCompiler, admit: Admit) -> None:
+        constraint = admit.sampling.constraint
+        assert constraint
         self._constraint, self._compiler, self._vocab = constraint, compiler, compiler.vocab
-        self._matcher = None if constraint.grammar is None else compiler.matcher(constraint.grammar)
+        key = grammar_key(admit.owner, admit.sampling)
+        self._matcher = key and compiler.matcher(key)
         self._reasoning = constraint.reasoning_end is not None
         self._length = 0
         self._bad_words = BadWords(constraint.bad_words)
-        self._recent = self._bad_words.context(prompt)
-        for token in reply:
+        self._recent = self._bad_words.context(admit.prompt)
+        for token in admit.reply:
             self.append(token)
 
     def append(self, token: int) -> None:
@@ -114,7 +83,11 @@ class GrammarMatcher:
             return self._set(~np.zeros(words, np.uint32), self._constraint.stop_tokens, allowed=False)
         bits = np.resize(np.frombuffer(matcher.compute_bitmask(), np.uint32), words)
         if matcher.is_error():
-            raise RequestError(f"the grammar cannot be followed: {matcher.get_error().splitlines()[0]}")
+            cause = matcher.get_error().splitlines()[0]
+            raise RequestError(
+                f"the grammar cannot be followed past token {self._length} of the reply ({cause}). "
+                "Nested repeats that match a text in many ways are the usual reason"
+            )
         forced = matcher.compute_ff_tokens()[:1] if np.count_nonzero(bits) == 1 else []
         if forced and not matcher.validate_tokens(forced):
             # The text ahead spells an added token, such as <think>, which a grammar matches only by its id.

@@ -16,7 +16,8 @@ from candelabra.comm.messages import LAST_SAMPLED, SAMPLE, Admit, Advance, Sampl
 from candelabra.daemon.profiler import ProfilerRange
 from candelabra.daemon.speculation.acceptance import MtpAcceptance, NgramAcceptance
 from candelabra.daemon.speculation.ngram import NgramDrafter
-from candelabra.daemon.step.grammar_mask import GrammarCompiler, GrammarMatcher, Mask
+from candelabra.daemon.step.grammar_compiler import GrammarCompiler
+from candelabra.daemon.step.grammar_mask import GrammarMatcher, Mask
 from candelabra.daemon.step.mrope import MropeShifts
 from candelabra.errors import RequestError
 from candelabra.limits import NULL
@@ -69,10 +70,10 @@ class Row:
         self._mtp_drafts = 0  # how many drafts of the MTP head wait on the device
 
         self._grammar: GrammarMatcher | None = None
-        if constraint := admit.sampling.constraint:
+        if admit.sampling.constraint:
             assert grammars
             try:
-                self._grammar = GrammarMatcher(grammars, constraint, admit.prompt, admit.reply)
+                self._grammar = GrammarMatcher(grammars, admit)
             except RequestError as error:
                 self.error = str(error)
 

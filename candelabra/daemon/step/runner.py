@@ -10,7 +10,8 @@ from candelabra.arithmetic import ceil_div
 from candelabra.comm.messages import SAMPLE, Capacity, Step
 from candelabra.daemon.profiler import ProfilerRange
 from candelabra.daemon.speculation.mtp import DraftStart, MtpDrafter
-from candelabra.daemon.step.grammar_mask import GrammarCompiler, Mask
+from candelabra.daemon.step.grammar_compiler import GrammarCompiler
+from candelabra.daemon.step.grammar_mask import Mask
 from candelabra.daemon.step.images import Images, has_tokens
 from candelabra.daemon.step.pending_step import PendingStep
 from candelabra.daemon.step.row import NULL_ROW, Row, Rows, Span
@@ -47,7 +48,7 @@ class Runner:
 
         With `exact_drafts`, a step takes no drafts that would move it to kernels which round differently.
         """
-        self.model, self.ops = model, model.ops
+        self.model, self.ops, self.grammars = model, model.ops, grammars
         self._exact_tokens = self.ops.exact_tokens if exact_drafts else 0
         ops, rows = self.ops, 1 + limits.max_num_seqs
         self._max_tokens = limits.max_num_batched_tokens

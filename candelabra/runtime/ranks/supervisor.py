@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from candelabra.comm.channel import MainEnd
-from candelabra.comm.messages import Fault, Heartbeat, Ready, Step, StepResult
+from candelabra.comm.messages import Compile, CompilerIdle, Fault, Heartbeat, Ready, Step, StepResult
 from candelabra.runtime.ranks.launcher import Ranks
 from candelabra.runtime.ranks.progress import StartupProgress
 from candelabra.runtime.ranks.watchdog import TICK, RankFailure, Watchdog
@@ -18,9 +18,15 @@ log = logging.getLogger("candelabra")
 class Supervisor:
     """Runs one start of the ranks: it passes steps and results, and feeds the watchdog."""
 
-    def __init__(self, ranks: Ranks, watchdog: Watchdog) -> None:
+    def __init__(self, ranks: Ranks, watchdog: Watchdog, on_compiled: Callable[[], None]) -> None:
+        """`on_compiled` is called whenever all ranks can take another grammar."""
         self._ranks, self._watchdog, self._count = ranks, watchdog, len(watchdog.heartbeats)
         self._channel = MainEnd(self._count)
+        self._on_compiled, self._idle_compilers = on_compiled, 0
+
+    @property
+    def can_compile(self) -> bool:
+        return self._idle_compilers == self._count
 
     async def run(
         self, on_ready: Callable[[list[Ready]], None], on_result: Callable[[StepResult], None]
@@ -40,6 +46,10 @@ class Supervisor:
     def send(self, step: Step) -> None:
         self._channel.send(step)
         self._watchdog.sent(step)
+
+    def compile(self, order: Compile) -> None:
+        self._idle_compilers = 0
+        self._channel.send(order)
 
     async def close(self) -> None:
         self._channel.close()
@@ -61,6 +71,10 @@ class Supervisor:
                 self._watchdog.done()
                 on_result(report)
                 await asyncio.sleep(0)  # while results are waiting, `receive` lets nothing else run
+            elif isinstance(report, CompilerIdle):
+                self._idle_compilers += 1
+                if self.can_compile:
+                    self._on_compiled()
             elif isinstance(report, Fault):
                 await self._blame(rank, report)
             elif isinstance(report, Heartbeat):

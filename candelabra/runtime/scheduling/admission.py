@@ -6,6 +6,7 @@ from itertools import islice
 from candelabra.comm.messages import Capacity, Step
 from candelabra.limits import NULL
 from candelabra.runtime.scheduling.cache_manager import CacheManager
+from candelabra.runtime.scheduling.compiled_grammars import CompiledGrammars
 from candelabra.runtime.scheduling.fair_queue import FairQueue, last_in_line, victims_for
 from candelabra.runtime.scheduling.leaders import Leaders
 from candelabra.runtime.scheduling.sequence import SHORT_PROMPT, Sequence, SequenceStatus
@@ -22,6 +23,7 @@ class Admission:
         self.waiting = FairQueue()
         self.running: list[Sequence] = []  # in the order of their admission
         self.preemptions = 0
+        self.has_had_company = False  # two jobs have run together, and the server has not been idle since
         self._caching, self._leaders = caching, Leaders()
         self._short: dict[Sequence, None] = {}  # short prompts that have never run
         self._claimant: Sequence | None = None
@@ -31,6 +33,7 @@ class Admission:
     def resize(self, capacity: Capacity) -> None:
         """Begin on new ranks, with nothing running."""
         self.cache = CacheManager(capacity, self._caching)
+        self.grammars = CompiledGrammars(self.waiting, capacity.max_num_seqs)
         self._free_rows = list(range(capacity.max_num_seqs, 0, -1))
 
     def add(self, seq: Sequence) -> None:
@@ -92,6 +95,7 @@ class Admission:
         self.cache.allocate(seq, step)
         self.waiting.start(seq)
         self._stop_waiting(seq)
+        self.has_had_company = bool(self.running) and (self.has_had_company or self.running[0].job != seq.job)
         self.running.append(seq)
         if self._claimant:
             self._passed.add(seq)
@@ -119,6 +123,9 @@ class Admission:
             for seq in line:
                 if seq in blocked or not (self._free_rows or self._victim_for_row(seq)):
                     break
+                if self.grammars.is_missing_for(seq):  # it soon has it, and so keeps its place in the line
+                    self._is_settled = False
+                    break
                 if self._must_wait(seq):
                     self._is_settled = False
                 elif self._admit_fairly(seq, step):
@@ -130,7 +137,9 @@ class Admission:
 
     def _admit_short_prompts(self, step: Step) -> None:
         for seq in list(islice(self._short, len(self._free_rows))):
-            if not self._must_wait(seq) and not self._admit_fairly(seq, step):
+            if self.grammars.is_missing_for(seq) or self._must_wait(seq):
+                continue
+            if not self._admit_fairly(seq, step):
                 return
 
     def _admit_fairly(self, seq: Sequence, step: Step) -> bool:

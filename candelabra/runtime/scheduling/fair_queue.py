@@ -39,6 +39,7 @@ class FairQueue:
     """The waiting sequences, and how many rows each key and each job has."""
 
     def __init__(self) -> None:
+        self.changes = 0  # so far
         self._keys: dict[bytes, Key] = {}  # both hold only those that have a sequence waiting or running
         self._jobs: dict[tuple[bytes, int, int], Job] = {}
         self._waiting: dict[Sequence, None] = {}
@@ -103,6 +104,7 @@ class FairQueue:
         return key, job
 
     def _put_back(self, seq: Sequence, key: Key, job: Job) -> None:
+        self.changes += 1
         if job.waiting:
             insort(key.line, job, key=place_of_job)
         elif not job.rows:

@@ -8,6 +8,8 @@ from candelabra.runtime.scheduling.sequence import Sequence
 from candelabra.runtime.scheduling.step_budget import StepBudget
 
 STREAM_PAUSE = 0.3  # seconds that a step is meant to take at most, while streams run
+NEWCOMER_WAIT = 0.5  # the same while none runs, but requests keep coming
+MOST_OVERHEAD = 1 / 20  # the share of such a step that reading the weights may take
 UNNOTICED = 0.02  # seconds that others may always add to the step of a chat's short prompt
 FIRST_SHARE = 1 / 4  # of a key's part, for its first prompt, however many shorter ones it has
 
@@ -17,6 +19,11 @@ Prefill = Callable[[Sequence, StepBudget], None]  # advances a prompt as far as 
 def seconds_for_prompts(decode_seconds: float) -> float:
     """Streams keep flowing. But where decoding alone is slow, prompts still get half of the time."""
     return max(STREAM_PAUSE - decode_seconds, decode_seconds)
+
+
+def seconds_without_streams(empty_step_seconds: float) -> float:
+    """A newcomer waits for the step that is under way. But steps that are too short waste time."""
+    return max(NEWCOMER_WAIT, empty_step_seconds / MOST_OVERHEAD)
 
 
 def share_step(

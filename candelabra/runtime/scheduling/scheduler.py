@@ -5,14 +5,18 @@ from math import inf
 
 from msgspec import Struct
 
-from candelabra.comm.messages import NOT_FINITE, Advance, Capacity, Step, StepResult
+from candelabra.comm.messages import NOT_FINITE, Advance, Capacity, Compile, Step, StepResult
 from candelabra.runtime.request import Output, Request
 from candelabra.runtime.scheduling.admission import Admission
 from candelabra.runtime.scheduling.blame import Blame
 from candelabra.runtime.scheduling.draft_cost import DraftCostModel
 from candelabra.runtime.scheduling.image_turns import ImageTurns
 from candelabra.runtime.scheduling.page import Page
-from candelabra.runtime.scheduling.prefill_policy import seconds_for_prompts, share_step
+from candelabra.runtime.scheduling.prefill_policy import (
+    seconds_for_prompts,
+    seconds_without_streams,
+    share_step,
+)
 from candelabra.runtime.scheduling.sequence import Sequence
 from candelabra.runtime.scheduling.step_budget import StepBudget
 from candelabra.runtime.scheduling.step_cost import StepCostModel, Work
@@ -89,6 +93,11 @@ class Scheduler:
         self._in_flight.append(StepInFlight(scheduled, others, work))
         return step
 
+    def next_grammar(self) -> Compile | None:
+        """For the ranks to compile beside the steps. When they have, tell `grammars.finish_order`."""
+        # A suspect must be the ranks' only work, so its grammar is compiled in its step.
+        return None if self._blame.suspects() else self.grammars.next_order()
+
     def complete(self, result: StepResult, seconds: float = 0) -> list[tuple[Sequence, Output]]:
         """Take in the result of the oldest step in flight, and how long it took if that is known."""
         step = self._in_flight.popleft()
@@ -133,15 +142,18 @@ class Scheduler:
     def rewind(self) -> list[Sequence]:
         """The ranks have failed: all sequences wait for `resize`. Returns those found to be the cause."""
         in_flight = {each.seq for step in self._in_flight for each in step.advances}
+        if self.grammars.compiling:
+            in_flight.add(self.grammars.compiling)
         guilty = self._blame.accuse(in_flight.union(*(step.others for step in self._in_flight)))
         self._in_flight.clear()
+        self.grammars.compiling = None
         self._admission.rewind()
         return guilty
 
     def resize(self, capacity: Capacity) -> list[Sequence]:
         """Begin on new ranks. Returns the waiting sequences that are too long for them."""
         self._admission.resize(capacity)
-        self.capacity, self.cache = capacity, self._admission.cache
+        self.capacity, self.cache, self.grammars = capacity, self._admission.cache, self._admission.grammars
         self._image_turns = ImageTurns()
         self._step = _empty_step(1)
         for seq in self.waiting:
@@ -193,7 +205,11 @@ class Scheduler:
         if not prompts:
             return work
         tokens = self.capacity.max_num_batched_tokens
-        seconds = seconds_for_prompts(self.step_cost.seconds(work)) if decodes else inf
+        seconds = inf
+        if decodes:
+            seconds = seconds_for_prompts(self.step_cost.seconds(work))
+        elif self._admission.has_had_company:  # a lone prompt is always cut alike, and so rounds alike
+            seconds = seconds_without_streams(self.step_cost.seconds(work))
         budget = StepBudget(self.step_cost, tokens - decodes, tokens, seconds)
         self._image_turns.begin_step()
         share_step(prompts, budget, self._image_turns.awaited, self._prefill)
@@ -237,7 +253,9 @@ class Scheduler:
         self.end(seq)
         if not is_finite:
             self.cache.prefixes.forget(seq.tokens)
-        return Output(token=0, finish="error", error=error or "the model's logits are not finite")
+        error = error or "the model's logits are not finite"
+        # With finite logits, only the request's grammar or bad words can have left no token to sample.
+        return Output(token=0, finish="error", error=error, is_refusal=is_finite)
 
 
 def _empty_step(number: int) -> Step:

@@ -2,7 +2,7 @@
 
 from enum import Enum, auto
 
-from candelabra.comm.messages import LAST_SAMPLED, SAMPLE, Admit, Advance, Image, Logprobs
+from candelabra.comm.messages import LAST_SAMPLED, SAMPLE, Admit, Advance, Image, Logprobs, grammar_key
 from candelabra.limits import NULL, PAGE
 from candelabra.runtime.request import Finish, Output, Picture, Request
 from candelabra.runtime.scheduling.page import Page
@@ -30,6 +30,7 @@ class Sequence:
         self.request = request
         self.status = SequenceStatus.WAITING
         self.job = request.key, request.job, request.priority
+        self.grammar = grammar_key(request.owner, request.sampling)
         self.arrival = 0  # the queue numbers sequences as they come
         self.is_short = False  # when it was admitted, it had little to compute and no token yet
         self._goal = 0  # the length of a prefix that a follower waits for
