@@ -22,7 +22,7 @@ def test_steps_go_on_while_a_grammar_compiles_once_for_all_choices():
     assert load.scheduler.next_grammar().key.grammar == "a"
     load.step(10)
     assert replied(stream) == 10 and not any(seq.is_running for seq in choices)
-    assert load.steps_to_first_token(load.ask(20)) == 1
+    assert [load.steps_to_first_token(load.ask(20, key=key)) for key in KEYS] == [1, 1, 1]
 
     load.scheduler.grammars.finish_order()
     load.steps_until(lambda: all(seq.is_finished for seq in choices), most=10)

@@ -298,3 +298,54 @@ def test_replies_are_right_whoever_is_preempted_for_whom(capacity, caching, draf
         return replace(request, key=rng.choice(KEYS), job=rng.randrange(3), priority=rng.choice([0, 0, 1]))
 
     check_random_traffic(capacity, caching, drafts, seed, of_anyone)
+
+
+def test_a_prompt_that_is_preempted_in_its_second_image_takes_its_turn_again():
+    load = Load(8, 128, pages=400, slots=16, speed=100)
+    large = [load.ask(2500, 100) for _ in range(2)]
+    load.steps_until(lambda: all(map(replied, large)))
+    images = tuple((Image(start, 1, 300), Picture(b"x", 1, 300, 10**9 + start)) for start in (1, 310))
+    two = load.scheduler.add(Request(prompt=[77] + [0] * 620, max_tokens=5, key=KEYS[0], images=images))
+    load.steps_until(lambda: two.num_computed_tokens > 310)
+    one = load.ask(5, key=KEYS[2], image=20)
+    load.step()
+    load.ask(2000, 5, key=KEYS[1])
+    load.steps_until(lambda: two.is_finished and one.is_finished, most=3000)
+    assert load.scheduler.preemptions
+
+
+def test_a_prompt_that_its_own_key_holds_back_does_not_hold_back_another_keys():
+    load, rng, urgent = Load(8, pages=200), random.Random(0), []
+
+    def top_up():
+        urgent[:] = [seq for seq in urgent if not seq.is_finished]
+        urgent.extend(load.ask(300, rng.randint(10, 30)) for _ in range(4 - len(urgent)))
+
+    load.steps_until(lambda: top_up() or load.steps == 10)
+    load.ask(2900, 5, priority=1)
+    load.steps_until(lambda: top_up() or load.steps == 60)
+    other = load.ask(2900, 5, key=KEYS[1])
+    load.steps_until(lambda: top_up() or other.is_finished, most=100)
+
+
+def test_many_keys_take_turns_at_steps_that_stay_short():
+    load = Load(speed=0.5)
+    load.ask(20, ENDLESS)
+    load.step(10)
+    prompts = [load.ask(3000, key=bytes([number])) for number in range(31)]
+    load.step(40)
+    assert max(load.seconds[-30:]) < 1.25 * STREAM_PAUSE
+    computed = [seq.num_computed_tokens for seq in prompts]
+    assert min(computed) > max(computed) / 2
+
+
+def test_long_prompts_that_are_cached_are_admitted_a_few_at_a_step_and_a_chat_passes_them():
+    load = Load(rows=64, tokens=8192, speed=100)
+    first = load.ask(20_000)
+    load.steps_until(lambda: first.is_finished)
+    for job in range(60):
+        prompt = [*first.request.prompt, job]
+        load.scheduler.add(replace(first.request, prompt=prompt, max_tokens=ENDLESS, job=100 + job))
+    chat = load.ask(20)
+    step = load.scheduler.schedule()
+    assert len(step.admits) == 5 and chat.is_running

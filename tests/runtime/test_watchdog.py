@@ -4,7 +4,17 @@ from itertools import count
 
 import pytest
 
-from candelabra.comm.messages import SAMPLE, Admit, Advance, Constraint, Heartbeat, Sampling, Step
+from candelabra.comm.messages import (
+    SAMPLE,
+    Admit,
+    Advance,
+    Constraint,
+    Heartbeat,
+    Image,
+    ImageChunk,
+    Sampling,
+    Step,
+)
 from candelabra.runtime.ranks import watchdog as limits
 from candelabra.runtime.ranks.watchdog import TICK, RankFailure, Vitals, Watchdog
 
@@ -120,6 +130,22 @@ def test_scoring_a_prompt_and_compiling_a_grammar_get_more_time():
     ranks.run(100, 512, targets=512)
     ranks.run(0, 1)
     ranks.run(100, 1, admits=[Admit(1, 0, Sampling(constraint=Constraint(grammar="")), [0], [])])
+
+
+def test_a_grammar_that_one_rank_never_compiles():
+    ranks = Ranks()
+    ranks.watch.sent_grammar()
+    ranks.watch.compiled(0)
+    ranks.fail_after(limits.GRAMMAR, "rank 1: a grammar")
+
+
+def test_a_step_that_only_encodes_does_not_set_the_pace():
+    ranks = Ranks()
+    ranks.run(30, 1)
+    ranks.watch.sent(Step(9, [], [], [], [], image_chunks=[ImageChunk(1, Image(0, 9, 9), None, 0, 1)]))
+    ranks.watch.done()
+    ranks.send(1)
+    ranks.fail_after(limits.ANY_STEP + limits.MARGIN * 30 + TICK, "no progress")
 
 
 def test_a_large_step_is_judged_by_the_last_large_one():

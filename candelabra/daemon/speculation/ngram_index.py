@@ -8,7 +8,7 @@ import numpy as np
 NGRAM_SIZES = 2, 4, 8  # in tokens
 MULTIPLIER = 0x9E3779B1  # of the hash, which has 32 bits
 SLOTS_PER_TOKEN = 16  # or up to twice that; so that few runs are lost to a later one with the same slot
-LEAST_BITS = 14
+LEAST_BITS, MOST_BITS = 14, 20  # a table takes 4 MiB at most, as every row has one
 
 
 class NgramIndex:
@@ -26,7 +26,7 @@ class NgramIndex:
         for slot in self._last_slots:  # only now, or the text's ending would find itself
             self._table[slot] = len(tokens)
         tokens.append(token)
-        if len(tokens) * SLOTS_PER_TOKEN > len(self._table):
+        if len(self._table) < min(len(tokens) * SLOTS_PER_TOKEN, 1 << MOST_BITS):
             self._build()
         else:
             self._hash_ending()
@@ -36,7 +36,7 @@ class NgramIndex:
         return [self._table[slot] for slot in self._last_slots]
 
     def _build(self) -> None:
-        bits = max(LEAST_BITS, (len(self.tokens) * SLOTS_PER_TOKEN).bit_length())
+        bits = min(max(LEAST_BITS, (len(self.tokens) * SLOTS_PER_TOKEN).bit_length()), MOST_BITS)
         self._shift, self._table = 32 - bits, array("I", [0]) * (1 << bits)
         table, tokens = np.frombuffer(self._table, np.uint32), np.array(self.tokens[:-1], np.uint32)
         hashes = np.zeros(len(tokens), np.uint32)  # of the run that ends with each token

@@ -50,6 +50,7 @@ class Supervisor:
     def compile(self, order: Compile) -> None:
         self._idle_compilers = 0
         self._channel.send(order)
+        self._watchdog.sent_grammar()
 
     async def close(self) -> None:
         self._channel.close()
@@ -72,6 +73,7 @@ class Supervisor:
                 on_result(report)
                 await asyncio.sleep(0)  # while results are waiting, `receive` lets nothing else run
             elif isinstance(report, CompilerIdle):
+                self._watchdog.compiled(rank)
                 self._idle_compilers += 1
                 if self.can_compile:
                     self._on_compiled()

@@ -19,7 +19,7 @@ FIRST_STEP = 600  # for each FIRST_STEP_TOKENS, as no earlier step tells the pac
 FIRST_STEP_TOKENS = 4096
 ANY_STEP = 10  # a later step gets this long, plus MARGIN times what its work should take
 MARGIN = 20
-GRAMMAR = 120  # more, for a step that compiles one
+GRAMMAR = 120  # to compile one, be it beside the steps or in one
 TOWER_TOKENS = 4  # the vision tower costs at most this many tokens of text for each token of an image
 BASE_CONTEXT = 1024  # added to each context, so that a short one does not make a longer one look far costlier
 PHASES = get_args(Phase)
@@ -97,6 +97,7 @@ class Watchdog:
         self._connecting = 0.0  # spent in the first all-reduce
         self._stalled = 0.0  # since a starting rank last made progress
         self._waited = 0.0  # for the oldest step in flight
+        self._compiling: dict[int, float] = {}  # how long each rank has been at a grammar
         self._steps: deque[WatchedStep] = deque()
 
     @property
@@ -121,7 +122,7 @@ class Watchdog:
             attention += len(advance.tokens) * (BASE_CONTEXT + advance.start)
             logits += len(advance.targets)
         grammar = any(admit.sampling.constraint for admit in step.admits)
-        text = Work(max(1, tokens), max(BASE_CONTEXT, attention), max(1, logits))  # it may only encode
+        text = Work(tokens, attention, max(1, logits))
         for chunk in step.image_chunks:
             if chunk.parts_after > chunk.parts_before:  # a part is allowed the time of the whole
                 size = TOWER_TOKENS * chunk.image.rows * chunk.image.columns
@@ -132,8 +133,15 @@ class Watchdog:
     def done(self) -> None:
         """The oldest step in flight has finished."""
         # Counting in ticks can miss up to one. `Pace` multiplies by MARGIN, so this addition allows for it.
-        self._pace.note(self._steps.popleft().text, self._waited + TICK / MARGIN)
+        if (text := self._steps.popleft().text).tokens:  # one that only encodes tells nothing of the decoder
+            self._pace.note(text, self._waited + TICK / MARGIN)
         self._waited, self._patience = 0, 1
+
+    def sent_grammar(self) -> None:
+        self._compiling = dict.fromkeys(range(self._ranks), 0.0)
+
+    def compiled(self, rank: int) -> None:
+        self._compiling.pop(rank, None)
 
     def check_alive(self, vitals: list[Vitals]) -> None:
         for rank, process in enumerate(vitals):
@@ -146,6 +154,7 @@ class Watchdog:
         for rank, process in enumerate(vitals):
             self._check_silence(rank, process)
         self._check_start()
+        self._check_grammar()
         if self._steps:
             self._check_step()
 
@@ -172,6 +181,12 @@ class Watchdog:
             raise RankFailure(phases.index(behind), cause)
         if self._stalled > (limit := STALLED_TUNING if behind == "tuning" else STALLED_START):
             raise RankFailure(phases.index(behind), f"no progress for {limit} s while {behind}")
+
+    def _check_grammar(self) -> None:
+        for rank in self._compiling:
+            self._compiling[rank] += TICK
+            if self._compiling[rank] > GRAMMAR:
+                raise RankFailure(rank, f"a grammar was not compiled in {GRAMMAR} s")
 
     def _check_step(self) -> None:
         self._waited += TICK

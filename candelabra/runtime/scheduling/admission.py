@@ -7,9 +7,14 @@ from candelabra.comm.messages import Capacity, Step
 from candelabra.limits import NULL
 from candelabra.runtime.scheduling.cache_manager import CacheManager
 from candelabra.runtime.scheduling.compiled_grammars import CompiledGrammars
-from candelabra.runtime.scheduling.fair_queue import FairQueue, last_in_line, victims_for
+from candelabra.runtime.scheduling.fair_queue import FairQueue
 from candelabra.runtime.scheduling.leaders import Leaders
 from candelabra.runtime.scheduling.sequence import SHORT_PROMPT, Sequence, SequenceStatus
+from candelabra.runtime.scheduling.victims import Holdings, last_in_line
+
+# Finding a prompt's cached pages holds up the event loop, so a step admits about this many tokens at most.
+ADMITTED_TOKENS = 65_536
+RETRY_EVERY = 16  # steps, for a sequence that found no memory, unless some is freed sooner
 
 
 class Admission:
@@ -25,10 +30,12 @@ class Admission:
         self.preemptions = 0
         self.has_had_company = False  # two jobs have run together, and the server has not been idle since
         self._caching, self._leaders = caching, Leaders()
-        self._short: dict[Sequence, None] = {}  # short prompts that have never run
+        self._short: dict[Sequence, None] = {}  # new prompts that are short even if nothing is cached
         self._claimant: Sequence | None = None
         self._passed: set[Sequence] = set()  # running, and admitted while it has had the claim
-        self._is_settled = False  # the rows are all taken, and rightly so
+        self._blocked: set[Sequence] = set()  # they have found no memory
+        self._steps_to_retry = 0  # until those look again
+        self._is_settled = False  # nobody can be admitted until a sequence comes or goes
 
     def resize(self, capacity: Capacity) -> None:
         """Begin on new ranks, with nothing running."""
@@ -60,6 +67,7 @@ class Admission:
         self.running.clear()
         self._claimant, self._is_settled = None, False
         self._passed.clear()
+        self._blocked.clear()
         for seq in self.waiting:
             seq.rewind()
 
@@ -68,16 +76,19 @@ class Admission:
         if self._is_settled or not self.waiting:
             return
         self._is_settled = True  # until a sequence is found that waits for something else than a row
-        blocked: set[Sequence] = set()  # for want of memory
-        if self._claimant:
-            self._admit_claimant(self._claimant, step)
-        while self._admit_next(step, blocked):
-            pass
-        if blocked and not self._claimant:
-            self._claimant = min(blocked, key=lambda seq: seq.arrival)
-        if blocked:
+        self._steps_to_retry -= 1
+        if self._steps_to_retry <= 0:
+            self._steps_to_retry = RETRY_EVERY
+            self._blocked.clear()
+        self._admit_claimant(step)
+        tokens = 0
+        while tokens < ADMITTED_TOKENS and (admitted := self._admit_next(step)):
+            tokens += len(admitted.tokens)
+        if not self._claimant:
+            entitled = (seq for seq in self._blocked if not self._is_outranked(seq))
+            self._claimant = min(entitled, key=lambda seq: seq.arrival, default=None)
+        if self._blocked or self._claimant or tokens >= ADMITTED_TOKENS:
             self._admit_short_prompts(step)
-        if blocked or self._claimant:
             self._is_settled = False
 
     def admit(self, seq: Sequence, step: Step, victims: Iterable[Sequence] = ()) -> bool:
@@ -89,7 +100,7 @@ class Admission:
         for victim in needed:
             self.preempt(victim, step)
         if not self._free_rows:
-            if not (victim_for_row := self._victim_for_row(seq)):
+            if not (victim_for_row := next(self._rows_held().victims_for(seq), None)):
                 return False
             self.preempt(victim_for_row, step)
         self.cache.allocate(seq, step)
@@ -100,6 +111,7 @@ class Admission:
         if self._claimant:
             self._passed.add(seq)
         seq.start(row=self._free_rows.pop())
+        seq.last_turn = step.number
         step.admits.append(seq.admission())
         return True
 
@@ -118,59 +130,64 @@ class Admission:
         self.waiting.stop(seq, resumes=True)
         self.preemptions += 1
 
-    def _admit_next(self, step: Step, blocked: set[Sequence]) -> bool:
+    def _admit_next(self, step: Step) -> Sequence | None:
+        rows, memory = self._rows_held(), self._memory_held()
         for line in self.waiting.lines():
             for seq in line:
-                if seq in blocked or not (self._free_rows or self._victim_for_row(seq)):
-                    break
-                if self.grammars.is_missing_for(seq):  # it soon has it, and so keeps its place in the line
-                    self._is_settled = False
+                if seq in self._blocked or not (self._free_rows or any(rows.victims_for(seq))):
                     break
                 if self._must_wait(seq):
                     self._is_settled = False
-                elif self._admit_fairly(seq, step):
-                    return True
+                    if not self._free_rows and self.grammars.is_missing_for(seq):
+                        break  # it soon has it, and the victims of a long line would take long to find
+                elif self.admit(seq, step, memory.victims_for(seq)):
+                    return seq
                 else:
-                    blocked.add(seq)
+                    self._blocked.add(seq)
                     break
-        return False
+        return None
 
     def _admit_short_prompts(self, step: Step) -> None:
         for seq in list(islice(self._short, len(self._free_rows))):
-            if self.grammars.is_missing_for(seq) or self._must_wait(seq):
-                continue
-            if not self._admit_fairly(seq, step):
+            if not self._must_wait(seq) and not self.admit(seq, step, self._memory_held().victims_for(seq)):
                 return
 
-    def _admit_fairly(self, seq: Sequence, step: Step) -> bool:
-        return self.admit(seq, step, victims_for(seq, self.running, size=lambda each: len(each.tokens)))
+    def _admit_claimant(self, step: Step) -> None:
+        if not (seq := self._claimant) or seq in self._blocked:
+            return
+        if self._is_outranked(seq):  # it may wait for good, and would keep the claim from other keys
+            self._claimant = None
+            self._passed.clear()
+        else:  # if that fails, it is tried again in its line, against whoever has too much
+            self.admit(seq, step, [other for other in reversed(self.running) if other in self._passed])
 
-    def _admit_claimant(self, seq: Sequence, step: Step) -> None:
+    def _is_outranked(self, seq: Sequence) -> bool:
         key, priority = seq.request.key, seq.request.priority
-        victims = [
-            other
-            for other in reversed(self.running)
-            if other in self._passed and (other.request.key != key or other.request.priority >= priority)
-        ]
-        self.admit(seq, step, victims)
+        return any(other.request.key == key and other.request.priority < priority for other in self.running)
 
-    def _victim_for_row(self, seq: Sequence) -> Sequence | None:
-        return next(victims_for(seq, self.running, size=lambda _: 1), None)
+    def _rows_held(self) -> Holdings:
+        return Holdings(self.running, size=lambda _: 1)
+
+    def _memory_held(self) -> Holdings:
+        return Holdings(self.running, size=lambda seq: len(seq.tokens))
 
     def _must_wait(self, seq: Sequence) -> bool:
         # One that was preempted waits for its last tokens, as the ranks must be told all of its reply.
-        return bool(seq.pending_samples) or (self._caching and self._leaders.must_wait(seq, self.running))
+        if seq.pending_samples or self.grammars.is_missing_for(seq):
+            return True
+        return self._caching and self._leaders.must_wait(seq, self.running)
 
     def _stop_waiting(self, seq: Sequence) -> None:
         self._is_settled = False
         self._short.pop(seq, None)
+        self._blocked.discard(seq)
         self._leaders.forget(seq)
         if seq is self._claimant:
             self._claimant = None
             self._passed.clear()
 
     def _stop_running(self, seq: Sequence, step: Step, resumable: bool) -> None:
-        self._is_settled = False
+        self._is_settled, self._steps_to_retry = False, 0
         self.cache.free(seq, resumable)
         self.running.remove(seq)
         self._passed.discard(seq)

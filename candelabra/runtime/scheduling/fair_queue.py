@@ -5,15 +5,13 @@ has the fewest rows, and among equals whoever has waited longest for a turn.
 """
 
 from bisect import bisect_left, insort
-from collections import Counter, deque
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import count
 from operator import attrgetter
 
 from candelabra.runtime.scheduling.sequence import Sequence
-
-Size = Callable[[Sequence], int]  # how much of a scarce resource a sequence takes
 
 
 @dataclass(eq=False, slots=True)
@@ -39,7 +37,7 @@ class FairQueue:
     """The waiting sequences, and how many rows each key and each job has."""
 
     def __init__(self) -> None:
-        self.changes = 0  # so far
+        self.changes = 0  # counts them, so that a caller can tell that the order is as it was
         self._keys: dict[bytes, Key] = {}  # both hold only those that have a sequence waiting or running
         self._jobs: dict[tuple[bytes, int, int], Job] = {}
         self._waiting: dict[Sequence, None] = {}
@@ -111,62 +109,3 @@ class FairQueue:
             del self._jobs[seq.job]
             if not key.rows and not key.line:
                 del self._keys[seq.request.key]
-
-
-def last_in_line(running: list[Sequence]) -> Sequence:
-    """The one to preempt when memory runs out: the last of the key that has the most rows.
-
-    Priorities aside, that is never the oldest of several. So one sequence always gets to its end.
-    """
-    keys = _by_key(running).values()
-    return _last_of_key(max(keys, key=lambda own: (len(own), min(seq.arrival for seq in own))))
-
-
-def victims_for(seq: Sequence, running: list[Sequence], size: Size) -> Iterator[Sequence]:
-    """The running sequences that must give way to a waiting one, in order, if each before has done so.
-
-    A key or a job gives one up only if it is then left with as much as the other will have. So the two never
-    take it back and forth.
-    """
-    running = list(running)
-    while victim := _victim_in_another_key(seq, running, size) or _victim_in_its_key(seq, running, size):
-        running.remove(victim)
-        yield victim
-
-
-def _victim_in_another_key(seq: Sequence, running: list[Sequence], size: Size) -> Sequence | None:
-    keys = _by_key(running)
-    own = keys.pop(seq.request.key, [])
-    if not keys:
-        return None
-    richest = max(keys.values(), key=lambda held: sum(map(size, held)))
-    victim = _last_of_key(richest)
-    return victim if _can_spare(richest, victim, [*own, seq], size) else None
-
-
-def _victim_in_its_key(seq: Sequence, running: list[Sequence], size: Size) -> Sequence | None:
-    own = [other for other in running if other.request.key == seq.request.key]
-    if not own:
-        return None
-    victim = _last_of_key(own)
-    if victim.request.priority != seq.request.priority:
-        return victim if victim.request.priority > seq.request.priority else None
-    theirs, ours = ([other for other in own if other.job == each.job] for each in (victim, seq))
-    return victim if _can_spare(theirs, victim, [*ours, seq], size) else None
-
-
-def _can_spare(held: list[Sequence], victim: Sequence, wanted: list[Sequence], size: Size) -> bool:
-    return sum(map(size, held)) - size(victim) >= sum(map(size, wanted))
-
-
-def _last_of_key(own: list[Sequence]) -> Sequence:
-    """Of its least urgent sequences, the youngest of the job that has the most rows."""
-    rows = Counter([seq.job for seq in own])
-    return max(own, key=lambda seq: (seq.request.priority, rows[seq.job], seq.arrival))
-
-
-def _by_key(sequences: list[Sequence]) -> dict[bytes, list[Sequence]]:
-    keys: dict[bytes, list[Sequence]] = {}
-    for seq in sequences:
-        keys.setdefault(seq.request.key, []).append(seq)
-    return keys

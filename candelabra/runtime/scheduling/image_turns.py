@@ -24,12 +24,19 @@ class ImageTurns:
         """The sequence that those in line are waiting for."""
         return (self._reader or next(iter(self._line))) if self._line else None
 
-    def begin_step(self) -> None:
-        """End the turn of a sequence that is through its image, and forget those that no longer run."""
+    def begin_step(self, new_rows: set[int]) -> None:
+        """End the turn of a sequence that is through its image, and forget those that have stopped.
+
+        `new_rows` are being admitted. One that was preempted goes on from wherever the cache lets it.
+        """
+
+        def goes_on(seq: Sequence) -> bool:
+            return seq.is_running and seq.row not in new_rows
+
         reader = self._reader
-        if reader and not (reader.is_running and reader.num_computed_tokens < self._image.end):
+        if reader and not (goes_on(reader) and reader.num_computed_tokens < self._image.end):
             self._reader = None
-        self._line = {seq: None for seq in self._line if seq.is_running}
+        self._line = dict.fromkeys(filter(goes_on, self._line))
 
     def give_turn(self, seq: Sequence) -> None:
         """For a sequence that has the ranks to itself, and so cannot wait for another."""

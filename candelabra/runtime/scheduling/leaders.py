@@ -55,6 +55,9 @@ def _best_leader(seq: Sequence, others: list[Sequence]) -> Leader | None:
         prompt_length = len(other.request.prompt)
         if prompt_length <= max(best, other.num_computed_tokens):
             continue
+        needed = max(best - 1, other.num_computed_tokens)  # they must agree here, which is quick to check
+        if seq.tokens[needed : needed + 1] != other.tokens[needed : needed + 1]:
+            continue
         shared = min(common_length(seq.tokens, other.tokens), prompt_length, seq.max_cached_tokens)
         if shared >= best and shared > other.num_computed_tokens:
             leader, best = Leader(other, shared), shared

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
+from itertools import chain
 from math import inf
 
 from candelabra.runtime.scheduling.sequence import Sequence
@@ -27,7 +28,7 @@ def seconds_without_streams(empty_step_seconds: float) -> float:
 
 
 def share_step(
-    prompts: list[Sequence], budget: StepBudget, awaited: Sequence | None, prefill: Prefill
+    number: int, prompts: list[Sequence], budget: StepBudget, awaited: Sequence | None, prefill: Prefill
 ) -> None:
     """Chats go first and whole, then the keys share the rest equally. `awaited` holds up other prompts."""
     chats = _chats(prompts)
@@ -44,14 +45,15 @@ def share_step(
         spent = budget.cost.seconds(whole.spent)
         budget.seconds = max(min(seconds - spent, spent / 2), UNNOTICED)
 
-    # What one key does not need goes to the next, so those that need least come first.
-    by_need = sorted(keys.values(), key=lambda own: sum(seq.tokens_to_goal for seq in own))
-    equal_part = budget.seconds / max(1, len(keys))
-    for index, own in enumerate(by_need):
-        later = len(by_need) - index - 1
-        part = budget.part(1 / (1 + later), keep_tokens=later)
-        part.seconds = max(part.seconds, equal_part)  # even if the keys before it have overrun theirs
-        _share_within_key(own, part, awaited, prefill)
+    # If the step has no time for all keys, they take turns. Those chosen may all be waiting for an image.
+    line = sorted(keys.values(), key=lambda own: min(seq.last_turn for seq in own))
+    spent_on_chats = budget.spent
+    while line and budget.spent == spent_on_chats:
+        count = budget.least_chunks_in_time(own[0].num_computed_tokens for own in line)
+        chosen, line = line[:count], line[count:]
+        _share_among_keys(chosen, budget, awaited, prefill)
+        for seq in chain.from_iterable(chosen):
+            seq.last_turn = number
 
 
 def _chats(prompts: list[Sequence]) -> list[Sequence]:
@@ -59,6 +61,19 @@ def _chats(prompts: list[Sequence]) -> list[Sequence]:
     short = [seq for seq in prompts if seq.is_short]
     counts = Counter(seq.request.key for seq in short)
     return [seq for seq in short if counts[seq.request.key] == 1]
+
+
+def _share_among_keys(
+    keys: list[list[Sequence]], budget: StepBudget, awaited: Sequence | None, prefill: Prefill
+) -> None:
+    """What one key does not need goes to the next, so those that need least come first."""
+    keys.sort(key=lambda own: sum(seq.tokens_to_goal for seq in own))
+    equal_part = budget.seconds / len(keys)
+    for index, own in enumerate(keys):
+        later = len(keys) - index - 1
+        part = budget.part(1 / (1 + later), keep_tokens=later)
+        part.seconds = max(part.seconds, equal_part)  # even if the keys before it have overrun theirs
+        _share_within_key(own, part, awaited, prefill)
 
 
 def _share_within_key(

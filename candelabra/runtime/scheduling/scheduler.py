@@ -35,7 +35,7 @@ class Scheduled(Struct):
 
 class StepInFlight(Struct):
     advances: list[Scheduled]
-    others: list[Sequence]  # that it admits, or whose images it encodes
+    also_serves: list[Sequence]  # those that it admits, or whose images it encodes
     work: Work
 
 
@@ -89,8 +89,8 @@ class Scheduler:
             self.cache.after_advance(seq, next_step=self._step)
         scheduled = [Scheduled(seq, advance, seq.last_shared_page) for seq, advance in advances]
         rows = {admit.row for admit in step.admits} | {chunk.row for chunk in step.image_chunks}
-        others = [seq for seq in self.running if seq.row in rows] if rows else []
-        self._in_flight.append(StepInFlight(scheduled, others, work))
+        also_serves = [seq for seq in self.running if seq.row in rows] if rows else []
+        self._in_flight.append(StepInFlight(scheduled, also_serves, work))
         return step
 
     def next_grammar(self) -> Compile | None:
@@ -144,7 +144,7 @@ class Scheduler:
         in_flight = {each.seq for step in self._in_flight for each in step.advances}
         if self.grammars.compiling:
             in_flight.add(self.grammars.compiling)
-        guilty = self._blame.accuse(in_flight.union(*(step.others for step in self._in_flight)))
+        guilty = self._blame.accuse(in_flight.union(*(step.also_serves for step in self._in_flight)))
         self._in_flight.clear()
         self.grammars.compiling = None
         self._admission.rewind()
@@ -193,6 +193,7 @@ class Scheduler:
         return bool(seq.num_wanted_tokens()) and self.cache.grow(seq, seq.max_computed_tokens + 1)
 
     def _plan_advances(self, sequences: list[Sequence]) -> Work:
+        self._image_turns.begin_step({admit.row for admit in self._step.admits})
         prompts, context = [], 0
         for seq in sequences:
             if seq.needs_one_token:
@@ -211,8 +212,7 @@ class Scheduler:
         elif self._admission.has_had_company:  # a lone prompt is always cut alike, and so rounds alike
             seconds = seconds_without_streams(self.step_cost.seconds(work))
         budget = StepBudget(self.step_cost, tokens - decodes, tokens, seconds)
-        self._image_turns.begin_step()
-        share_step(prompts, budget, self._image_turns.awaited, self._prefill)
+        share_step(self._step.number, prompts, budget, self._image_turns.awaited, self._prefill)
         return work.plus(budget.spent)
 
     def _prefill(self, seq: Sequence, budget: StepBudget) -> None:

@@ -32,6 +32,7 @@ class Sequence:
         self.job = request.key, request.job, request.priority
         self.grammar = grammar_key(request.owner, request.sampling)
         self.arrival = 0  # the queue numbers sequences as they come
+        self.last_turn = 0  # the step that admitted it, or that last had time for its key's prompts
         self.is_short = False  # when it was admitted, it had little to compute and no token yet
         self._goal = 0  # the length of a prefix that a follower waits for
         self.tokens = _cache_keys(request)  # the prompt, then the reply so far

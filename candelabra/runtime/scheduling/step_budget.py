@@ -1,7 +1,9 @@
 """What is left of a step for prompts: tokens, image tokens and time."""
 
 from bisect import bisect_right
+from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import accumulate
 
 from candelabra.arithmetic import ceil_div
 from candelabra.comm.messages import IMAGE_PARTS
@@ -26,6 +28,11 @@ class StepBudget:
         """This share of what is left. It has a token at least, if that leaves `keep_tokens` to others."""
         tokens = min(max(1, int(self.tokens * share)), self.tokens - keep_tokens)
         return StepBudget(self.cost, tokens, self.image_tokens * share, self.seconds * share, self)
+
+    def least_chunks_in_time(self, starts: Iterable[int]) -> int:
+        """For how many prompts, which stand at these positions, it has time. One at least."""
+        seconds = accumulate(self.cost.seconds(prompt_work(start, LEAST_CHUNK, False)) for start in starts)
+        return max(1, bisect_right(list(seconds), self.seconds))
 
     def spend_on_prompt(self, start: int, most: int, is_scored: bool) -> int:
         """How many of `most` tokens, from position `start` on, it pays for."""
