@@ -50,4 +50,11 @@ PROPERTIES = Limit(1000, "properties in one object of a schema")
 REFERENCES = Limit(1000, "levels of nesting along a schema's `$ref`s")
 
 QUEUE = Limit(8192, "choices running or waiting", 429)
-REQUESTS = Limit(8192, "open requests", 429)  # fewer where files are scarce: see process.py
+BODIES = Limit(2 << 30, "bytes in the bodies of all requests", 429)
+# These two are lower where files are scarce: see process.py.
+REQUESTS = Limit(8192, "open requests", 429)
+CONNECTIONS = Limit(16_384, "connections", 429)
+
+HEAD = Limit(128 << 10, "bytes in the request line and headers", 431)
+SENDING_RATE = 4096  # bytes a second. A client that keeps this pace may take as long as its body needs.
+SENDING = Limit(60, f"seconds behind in sending a request at {SENDING_RATE:,} bytes a second", 408)
