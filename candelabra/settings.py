@@ -46,6 +46,7 @@ class Settings(Struct, frozen=True, kw_only=True):
 
     host: str = "127.0.0.1"
     port: int = 8000
+    shutdown_timeout: int = 3600  # seconds for a drain
     ui: bool = False
     api_keys: tuple[str, ...] = ()
     allowed_origins: tuple[str, ...] = ()  # for CORS

@@ -104,6 +104,13 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="in 10 minutes (default: %(default)s)",
     )
+    add(
+        "--shutdown-timeout",
+        type=values.whole,
+        default=DEFAULTS.shutdown_timeout,
+        metavar="SECONDS",
+        help="for open requests to finish after SIGTERM or Ctrl-C (default: %(default)s)",
+    )
     add("--verbose", action="store_true", help="log details, and the traceback of an unforeseen error")
     vllm.add_flags(parser)
 
@@ -159,6 +166,7 @@ def make_settings(args: argparse.Namespace) -> Settings:
         ray_address=args.ray_address,
         host=args.host,
         port=args.port,
+        shutdown_timeout=args.shutdown_timeout,
         ui=args.ui_server,
         api_keys=api_keys,
         allowed_origins=tuple(args.allowed_origins),
