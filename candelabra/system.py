@@ -6,14 +6,16 @@ What is here serves Linux and WSL2.
 import asyncio
 import contextlib
 import ctypes
+import errno
 import mmap
 import os
+import re
 import resource
 import shutil
 import signal
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, TypedDict
 
@@ -42,8 +44,25 @@ def on_stop_signal(callback: Callable[[], None]) -> None:
         asyncio.get_running_loop().add_signal_handler(number, callback)
 
 
+def on_hangup(callback: Callable[[], None]) -> None:
+    """The same for SIGHUP, which a terminal sends as it closes. Under `nohup` it stays ignored."""
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, callback)
+
+
+def discard_output_to_closed_terminal() -> None:
+    """Every write to it would fail, here and in the processes that start later."""
+    for stream in 1, 2:
+        try:
+            os.get_terminal_size(stream)
+        except OSError as error:
+            if error.errno == errno.EIO:  # a file or a pipe gives another error
+                with open(os.devnull, "wb") as nowhere:
+                    os.dup2(nowhere.fileno(), stream)
+
+
 def ignore_stop_signals() -> None:
-    for number in STOP_SIGNALS:
+    for number in *STOP_SIGNALS, signal.SIGHUP:
         signal.signal(number, signal.SIG_IGN)
 
 
@@ -64,7 +83,8 @@ def describe_exit(code: int) -> str:
 
 # What this process may use
 
-CGROUP = Path("/sys/fs/cgroup")
+THIS_PROCESS = Path("/proc/self")
+NO_LIMIT = 1 << 62  # cgroup v1 shows a figure above this where no limit on memory is set
 
 
 def raise_open_file_limit(wanted: int) -> int:
@@ -82,25 +102,62 @@ def allowed_cpus() -> int | None:
 
 
 def cpu_quota() -> int | None:
-    """The CPU time that a container may use, in whole cores. None without a limit."""
-    match _cgroup_numbers("cpu.max"):
-        case [quota, period]:
-            return quota // period
-    return None
+    """The CPU time that a container or a service may use, in whole cores. None without a limit."""
+    quotas = []
+    for group in _cgroups("cpu"):
+        v1 = _read(group / "cpu.cfs_quota_us") + _read(group / "cpu.cfs_period_us")
+        match (_read(group / "cpu.max") or v1).split():
+            case [quota, period] if quota.isdigit():  # no limit is "max", or -1 in v1
+                quotas.append(int(quota) // int(period))
+    return min(quotas, default=None)
 
 
 def memory_below_limit() -> int | None:
-    """The bytes that a container may still take. None without a limit."""
-    limit, usage = _cgroup_numbers("memory.max"), _cgroup_numbers("memory.stat")
-    # The first figure is anonymous memory. Cached files count against the limit too, but they give way.
-    return limit[0] - usage[0] if limit and usage else None
+    """The bytes that a container or a service may still take. None without a limit."""
+    rooms = []
+    for group in _cgroups("memory"):
+        stat = dict(line.split() for line in _read(group / "memory.stat").splitlines())
+        # Cached files count against a limit too, but they give way. v2 and v1 name the rest differently.
+        held = ("anon", "shmem") if "anon" in stat else ("total_rss", "total_shmem")
+        used = sum(int(stat.get(name, 0)) for name in held)
+        # Past `memory.high` a process is not killed, but slowed to a crawl.
+        limits = [
+            _read(group / name).strip() for name in ("memory.max", "memory.high", "memory.limit_in_bytes")
+        ]
+        limits.append(stat.get("hierarchical_memory_limit", ""))  # v1 tells of groups above a container's
+        rooms += [max(0, int(limit) - used) for limit in limits if limit.isdigit() and int(limit) < NO_LIMIT]
+    return min(rooms, default=None)
 
 
-def _cgroup_numbers(name: str) -> list[int]:
+def _cgroups(controller: str) -> Iterator[Path]:
+    """The folders of this process's control group and of those above it. The limits of all of them hold."""
+    lines = (line.split(":", 2) for line in _read(THIS_PROCESS / "cgroup").splitlines())
+    groups = {name: Path(path) for _, names, path in lines for name in names.split(",")}
+    is_v1 = controller in groups
+    own = groups.get(controller if is_v1 else "")  # v2 has one tree, whose line names no controller
+    if own is None or ".." in own.parts:  # the group lies outside what this namespace shows
+        return
+    for line in _read(THIS_PROCESS / "mountinfo").splitlines():
+        fields = line.split(" ")
+        kind, options = fields[-3], fields[-1].split(",")
+        if (kind == "cgroup" and controller in options) if is_v1 else kind == "cgroup2":
+            # A container may have only its own part of the tree mounted. `top` is where that part begins.
+            top, folder = map(_unescape_path, fields[3:5])
+            above = (group for group in (own, *own.parents) if group.is_relative_to(top))
+            yield from (folder / group.relative_to(top) for group in above)
+
+
+def _unescape_path(text: str) -> Path:
+    """`mountinfo` writes spaces and backslashes in octal."""
+    return Path(re.sub(r"\\([0-7]{3})", lambda escape: chr(int(escape[1], 8)), text))
+
+
+def _read(file: Path) -> str:
+    """Empty if this kernel or this group has no such file."""
     try:
-        return [int(word) for word in (CGROUP / name).read_text().split() if word.isdigit()]
+        return os.fsdecode(file.read_bytes())
     except OSError:
-        return []
+        return ""
 
 
 # Mapped memory

@@ -1,4 +1,4 @@
-"""The cores and the memory that this process may use, which in a container are not the machine's."""
+"""The cores and the memory that this process may use, which a container or a service manager may limit."""
 
 import psutil
 
