@@ -4,6 +4,7 @@ from itertools import accumulate
 
 import msgspec
 from starlette.requests import Request
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from candelabra.api.http import limits
 from candelabra.api.http.transport import Json
@@ -11,6 +12,36 @@ from candelabra.errors import RequestError
 
 DEPTH_CHANGES = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1}
 NOT_BRACKETS = bytes(byte for byte in range(256) if byte not in DEPTH_CHANGES)
+SMALL_BODY = 64 << 10  # bytes. Others' large uploads never get such a request refused.
+
+
+class BodyBudget:
+    """Middleware that limits the bytes of all bodies together.
+
+    A body counts until its answer has gone, because the text and the images in it are kept that long.
+    """
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+        self._held = 0
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        size = 0
+
+        async def receive_and_count() -> Message:
+            nonlocal size
+            message = await receive()
+            if more := len(message.get("body", b"")):
+                size += more
+                self._held += more
+                if size > SMALL_BODY:
+                    limits.BODIES.check(self._held)
+            return message
+
+        try:
+            await self._app(scope, receive_and_count, send)
+        finally:
+            self._held -= size
 
 
 class StructureCounter:
