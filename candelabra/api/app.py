@@ -7,14 +7,14 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from candelabra.api import status
 from candelabra.api.anthropic.body import MessagesBody
 from candelabra.api.anthropic.messages import count_tokens, messages
 from candelabra.api.http import limits
 from candelabra.api.http.access import KeyCheck, OriginCheck
-from candelabra.api.http.body import read_body
+from candelabra.api.http.body import BodyBudget, read_body
 from candelabra.api.http.endpoint import Endpoint
 from candelabra.api.http.errors import Draining, error_response
 from candelabra.api.http.openapi import openapi_routes
@@ -75,6 +75,7 @@ def create_app(service: Service) -> Starlette:
         middleware.append(Middleware(KeyCheck, settings.api_keys, OPEN_PATHS | files))
     elif "*" not in settings.allowed_origins:
         middleware.append(Middleware(OriginCheck, settings.host, settings.allowed_origins))
+    middleware.append(Middleware(BodyBudget))
     app = Starlette(
         routes=[
             *(route(endpoint, service) for endpoint in table),
@@ -104,20 +105,37 @@ def route(endpoint: Endpoint, service: Service) -> Route:
 
 
 class RequestCounter:
-    """Counts a request as open until its last byte has gone, or refuses it before its body is read."""
+    """Counts a request as open from its body's last byte to its answer's, or refuses it.
+
+    One that is only half sent thus takes no other's place, and no drain waits for it.
+    """
 
     def __init__(self, app: ASGIApp, service: Service) -> None:
         self._app, self._service = app, service
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        is_open = False
+
+        async def receive_and_count() -> Message:
+            nonlocal is_open
+            message = await receive()
+            if not is_open and message["type"] == "http.request" and not message.get("more_body"):
+                self._refuse_if_draining()
+                limits.REQUESTS.check(self._service.open_requests + 1)
+                self._service.open_requests += 1
+                is_open = True
+            return message
+
+        self._refuse_if_draining()
+        try:
+            await self._app(scope, receive_and_count, send)
+        finally:
+            if is_open:
+                self._service.open_requests -= 1
+
+    def _refuse_if_draining(self) -> None:
         if self._service.draining:
             raise Draining("the server is shutting down, and takes no new requests")
-        limits.REQUESTS.check(self._service.open_requests + 1)
-        self._service.open_requests += 1
-        try:
-            await self._app(scope, receive, send)
-        finally:
-            self._service.open_requests -= 1
 
 
 async def client_left(request: Request, error: Exception) -> Response:
