@@ -8,6 +8,7 @@ import tempfile
 import time
 from collections import Counter
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
 
 import httpx
@@ -33,10 +34,10 @@ class Server:
     """A running server: its process, its log, and a client of its routes."""
 
     def __init__(self, process, log_path):
-        self.process, self._log_path = process, log_path
+        self.process, self.log_path = process, log_path
 
     def log(self):
-        return self._log_path.read_text()
+        return self.log_path.read_text()
 
     def mark(self):
         """The log's length now. Give it to `wait_for_log` as `since`, to ignore the lines so far."""
@@ -51,7 +52,7 @@ class Server:
 
         return wait_until(found, pattern, seconds)
 
-    @property
+    @cached_property
     def url(self):
         return self.wait_for_log(r"listening on (\S+)\n")[1]
 
@@ -91,7 +92,8 @@ def serve(model, *flags, ready=True, command=COMMAND, **popen):
     """Start a server and end it afterwards. Unless `ready` is false, wait until it has loaded the model."""
     with tempfile.NamedTemporaryFile() as log:
         arguments = [*command, "--m", str(model), "--p", "0", *map(str, flags)]
-        server = Server(subprocess.Popen(arguments, stdout=log, stderr=log, **popen), Path(log.name))
+        popen = {"stdout": log, "stderr": log} | popen
+        server = Server(subprocess.Popen(arguments, **popen), Path(log.name))
         try:
             if ready:
                 server.wait_for_log("is ready after")
