@@ -23,9 +23,8 @@ from pathlib import Path
 from selectors import EVENT_READ, DefaultSelector
 from typing import Any
 
-import uvicorn
-
 from candelabra.api.app import create_app
+from candelabra.api.http.server import HttpServer
 from candelabra.api.http.transport import race
 from candelabra.api.service import Service
 from candelabra.comm.channel import MainEnd, RankEnd
@@ -186,10 +185,8 @@ async def serving(streams: int, step_seconds: float = 0) -> AsyncIterator[Bench]
         service = Service(settings, engine)
         files = {"chat_template.jinja": AGENT_TEMPLATE, "tokenizer.json": agent_tokenizer()}
         service.load(write_folder(Path(folder), files))
-        http = uvicorn.Server(
-            uvicorn.Config(create_app(service), log_config=None, access_log=False, backlog=4096)
-        )
-        answering = asyncio.create_task(http.serve([listener]))
+        http = HttpServer(create_app(service), listener)
+        answering = asyncio.create_task(http.answer())
         running = asyncio.create_task(engine.run(partial(ModellessRank, settings, step_seconds)))
         try:
             await race(engine.ready.wait(), asyncio.wait_for(asyncio.shield(running), 60))  # or its error

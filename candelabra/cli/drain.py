@@ -6,6 +6,7 @@ import logging
 
 from candelabra.api.backlog import Backlog
 from candelabra.api.service import Service
+from candelabra.cli.signals import StopSignals
 from candelabra.runtime.engine import show_requests
 
 log = logging.getLogger("candelabra")
@@ -15,10 +16,23 @@ TICK = 0.05  # seconds
 async def drain(service: Service) -> None:
     """For a service that refuses new work. Its port must stay open until this returns."""
     if count := service.engine.load or service.open_requests:
-        log.info("finishing %s; signal again to stop at once", show_requests(count))
+        log.info("finishing %s; a second Ctrl-C or SIGTERM stops at once", show_requests(count))
     while service.open_requests or service.backlog.running:
         await asyncio.sleep(TICK)
     await wait_for_fetches(service.backlog)
+
+
+async def wait_until_cut_short(service: Service, signals: StopSignals) -> None:
+    """Ctrl-C or SIGTERM starts the drain's time limit, and a second one ends it."""
+    await signals.next_order()
+    seconds = service.settings.shutdown_timeout
+    try:
+        await asyncio.wait_for(signals.next_order(), seconds)
+    except TimeoutError:
+        if service.open_requests or service.backlog:
+            log.warning(
+                "the drain has had its %d s (--shutdown-timeout): what is still open now fails", seconds
+            )
 
 
 async def wait_for_fetches(backlog: Backlog) -> None:

@@ -6,20 +6,21 @@ import logging
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-import uvicorn
 from msgspec.structs import replace
 
-from candelabra import hub, system
+from candelabra import hub
 from candelabra.api.app import create_app
+from candelabra.api.http.server import HttpServer
 from candelabra.api.http.transport import race
 from candelabra.api.service import Service
-from candelabra.cli.drain import drain, show_results, wait_for_fetches
+from candelabra.cli.drain import drain, show_results, wait_for_fetches, wait_until_cut_short
+from candelabra.cli.signals import StopSignals
 from candelabra.errors import CandelabraError
 from candelabra.pretrained.sources import open_source
 from candelabra.runtime.engine import Engine
@@ -29,12 +30,6 @@ from candelabra.settings import Settings
 log = logging.getLogger("candelabra")
 T = TypeVar("T")
 CLOSING_SECONDS = 2  # for the last answers to go out when the server stops
-
-
-class HttpServer(uvicorn.Server):
-    @contextlib.contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        yield  # `_serve` handles them, as the ranks must end first
 
 
 def serve(settings: Settings) -> None:
@@ -48,42 +43,43 @@ async def _serve(settings: Settings, listener: socket.socket) -> None:
     host = f"[{settings.host}]" if ":" in settings.host else settings.host
     url = f"http://{host}:{listener.getsockname()[1]}"
     log.info("listening on %s", url)
-    http = HttpServer(uvicorn.Config(create_app(service), log_config=None, access_log=False))
-    answering = asyncio.create_task(http.serve([listener]))
+    http = HttpServer(create_app(service), listener)
+    answering = asyncio.create_task(http.answer())
     model = asyncio.create_task(_run_model(settings, service, engine, url))
-    signals: asyncio.Queue[None] = asyncio.Queue()
+    signals = StopSignals()
     stopping = asyncio.create_task(_stop_on_signal(service, http, answering, signals))
-    system.on_stop_signal(lambda: signals.put_nowait(None))
     try:
         await asyncio.wait([answering, model, stopping], return_when=asyncio.FIRST_COMPLETED)
         stopping.cancel()
         if answering.done():
             answering.result()
         elif model.done():  # the ranks have failed for good, but what they finished can still be fetched
-            await race(wait_for_fetches(service.backlog), signals.get())
+            await race(wait_for_fetches(service.backlog), signals.next_order())
         model.cancel()
         with contextlib.suppress(asyncio.CancelledError):
             await model
     finally:
         http.should_exit = True
         await asyncio.wait([answering], timeout=CLOSING_SECONDS)  # open requests have their error by now
+        http.abort_connections()  # of clients that do not read it
+        await asyncio.wait([answering], timeout=CLOSING_SECONDS)
         if service.backlog:
             log.warning("stopping with %s that no client has fetched", show_results(service.backlog))
 
 
 async def _stop_on_signal(
-    service: Service, http: HttpServer, answering: asyncio.Task[None], signals: asyncio.Queue[None]
+    service: Service, http: HttpServer, answering: asyncio.Task[None], signals: StopSignals
 ) -> None:
-    """The first signal drains the server and then closes its port. A second one cuts that short."""
+    """The first signal drains the server and then closes its port, unless that is cut short."""
 
     async def drain_and_close() -> None:
         await drain(service)
         http.should_exit = True  # it closes the port, and returns when its last answer has gone
         await asyncio.wait([answering])
 
-    await signals.get()
-    service.draining = True
-    await race(drain_and_close(), signals.get())
+    await signals.any_came.wait()
+    service.draining = http.stopping = True
+    await race(drain_and_close(), wait_until_cut_short(service, signals))
 
 
 async def _run_model(settings: Settings, service: Service, engine: Engine, url: str) -> None:

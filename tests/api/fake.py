@@ -7,10 +7,10 @@ import time
 from contextlib import aclosing, contextmanager
 from types import SimpleNamespace
 
-import uvicorn
 from msgspec.structs import replace
 
 from candelabra.api.app import create_app
+from candelabra.api.http.server import HttpServer
 from candelabra.api.prompt.tokenizer import ALPHABET
 from candelabra.api.service import Service
 from candelabra.comm.messages import Capacity, Logprobs
@@ -96,7 +96,8 @@ def wait_until(condition):
 
 
 class FakeServer:
-    def __init__(self, service, url):
+    def __init__(self, service, url, http_server):
+        self.http_server = http_server
         self.service, self.engine, self.url = service, service.engine, url
         self.tokenizer = service.ready()[0].tokenizer
 
@@ -129,15 +130,17 @@ def serve_fake(folder, files=(), capacity=CAPACITY, **settings):
     } | dict(files)
     service = Service(Settings(model=str(folder), name="scripted", ui=True, **settings), FakeEngine(capacity))
     service.load(write_folder(folder, files))
-    server = uvicorn.Server(uvicorn.Config(create_app(service), log_config=None, timeout_graceful_shutdown=1))
     # asyncio turns off Nagle's algorithm only on sockets that name their protocol.
     with socket.socket(proto=socket.IPPROTO_TCP) as listener:
         listener.bind(("127.0.0.1", 0))
-        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+        listener.listen(4096)
+        server = HttpServer(create_app(service), listener)
+        server.config.timeout_graceful_shutdown = 1
+        thread = threading.Thread(target=asyncio.run, args=(server.answer(),), daemon=True)
         thread.start()
         try:
             wait_until(lambda: server.started)
-            yield FakeServer(service, f"http://127.0.0.1:{listener.getsockname()[1]}")
+            yield FakeServer(service, f"http://127.0.0.1:{listener.getsockname()[1]}", server)
         finally:
             server.should_exit = True
             thread.join()

@@ -197,13 +197,16 @@ def test_a_full_queue_refuses_until_there_is_room(agent, clients, monkeypatch, l
     assert clients.http.post(PATHS["chat"], json=body_for("chat")).status_code == 200
 
 
-@pytest.mark.parametrize(("hard", "most"), [(1024, 768), (12000, 8192)])
-def test_the_limit_on_files_is_raised_or_respected(hard, most):
+@pytest.mark.parametrize(
+    ("hard", "requests", "connections"), [(256, 164, 192), (1024, 768, 896), (12000, 8192, 10500)]
+)
+def test_the_limit_on_files_is_raised_or_respected(hard, requests, connections):
     if hard > resource.getrlimit(resource.RLIMIT_NOFILE)[1] > 0:
         pytest.skip("this machine allows too few files")
     check = (
         f"import resource; resource.setrlimit(resource.RLIMIT_NOFILE, (256, {hard}));"
-        f"from candelabra.api.http.process import allow_requests; assert allow_requests() == {most};"
+        "from candelabra.api.http import limits, process; process.fit_limits_to_files();"
+        f"assert (limits.REQUESTS.most, limits.CONNECTIONS.most) == {requests, connections};"
         f"assert resource.getrlimit(resource.RLIMIT_NOFILE)[0] == {hard}"
     )
     subprocess.run([sys.executable, "-c", check], check=True)

@@ -1,12 +1,18 @@
 """The watch's limits, in ticks."""
 
+import asyncio
+import errno
+import sys
 from itertools import count
 
+import psutil
 import pytest
 
-from candelabra.comm.messages import SAMPLE, Admit, Advance, Constraint, Heartbeat, Sampling, Step
+from candelabra.comm.messages import SAMPLE, Admit, Advance, Constraint, Heartbeat, Launch, Sampling, Step
+from candelabra.runtime.ranks import launcher
 from candelabra.runtime.ranks import watchdog as limits
 from candelabra.runtime.ranks.watchdog import TICK, RankFailure, Vitals, Watchdog
+from candelabra.settings import Settings
 
 
 class Ranks:
@@ -128,3 +134,17 @@ def test_a_large_step_is_judged_by_the_last_large_one():
     ranks.run(0, 1)
     ranks.send(4096)
     ranks.fail_after(limits.ANY_STEP + limits.MARGIN * 0.5 + TICK, "no progress")
+
+
+def test_a_rank_is_watched_with_no_file_to_spare(monkeypatch):
+    def fail(_):
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    monkeypatch.setattr(launcher, "DAEMON", [sys.executable, "-c", "import sys; sys.stdin.read()"])
+    daemon = launcher.Daemon(Launch(Settings(model=""), 0, ""))
+    before = daemon.vitals()
+    monkeypatch.setattr(psutil.Process, "status", fail)
+    assert daemon.vitals() == before
+    daemon.kill()
+    asyncio.run(daemon.wait())
+    assert "SIGKILL" in daemon.vitals().ended

@@ -44,6 +44,7 @@ class Daemon:
         # Ctrl-C must reach the main process alone. The rank exits when the pipe to its stdin closes.
         self._process = subprocess.Popen(DAEMON, stdin=subprocess.PIPE, bufsize=0, **system.OWN_PROCESS_GROUP)
         self._stats = psutil.Process(self._process.pid)
+        self._vitals = Vitals()
         assert self._process.stdin
         self._lifeline = self._process.stdin
         with contextlib.suppress(BrokenPipeError):  # the watchdog will say why
@@ -53,9 +54,11 @@ class Daemon:
         code = self._process.poll()
         if code is not None:
             return Vitals(ended=f"its process {system.describe_exit(code)}")
-        with self._stats.oneshot():
+        # psutil opens a file for this. While the system has none to spare, the last reading stands.
+        with contextlib.suppress(OSError), self._stats.oneshot():
             times = self._stats.cpu_times()
-            return Vitals(times.user + times.system, self._stats.status() == psutil.STATUS_STOPPED)
+            self._vitals = Vitals(times.user + times.system, self._stats.status() == psutil.STATUS_STOPPED)
+        return self._vitals
 
     def kill(self) -> None:
         self._process.kill()

@@ -1,0 +1,179 @@
+"""One client's connection, with limits on how long it may keep the server waiting."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from http import HTTPStatus
+from typing import Any
+
+from starlette.requests import Request
+from uvicorn._types import ASGIReceiveCallable, ASGIReceiveEvent, ASGISendCallable, Scope
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from candelabra.api.http import limits
+from candelabra.api.http.errors import Draining, anthropic_error, describe, openai_error, speaks_anthropic
+from candelabra.api.http.limits import Exceeded
+from candelabra.api.http.transport import JsonResponse
+from candelabra.errors import CandelabraError
+
+log = logging.getLogger(__name__)
+
+# In seconds. They are counted in ticks, so time in which the server did not run is held against no client.
+TICK = 1
+IDLE = 120  # between requests. Clients' pools keep a connection for up to 90 s, and should close it first.
+UNREAD = 600  # in which a client takes nothing of its answer
+UNREAD_IN_A_HURRY = 30  # the same, when the server is stopping or needs the connection's file
+GRACE = 2  # for a client that is about to send, however much the file is needed
+
+
+class Connection(HttpToolsProtocol):
+    """uvicorn's HTTP/1.1, which by itself waits for ever for a request's rest or for a client to read."""
+
+    def __init__(self, is_crowded: Callable[[], bool], **uvicorns: Any) -> None:
+        super().__init__(**uvicorns)
+        self.lost = asyncio.Event()
+        self.waited = 0.0  # seconds for which it has been the client's turn, to send or to read
+        self._is_crowded = is_crowded
+        self._expects_head = True  # the request line and headers; a new connection owes them from the start
+        self._expects_body = False
+        self._head_bytes = 0
+        self._unread_bytes = 0  # of answers, at the last tick
+        self._refusal: CandelabraError | None = None
+        self._app, self.app = self.app, self._run_app
+
+    # What the server calls
+
+    def tick(self, stopping: bool) -> None:
+        unread, before = self.transport.get_write_buffer_size(), self._unread_bytes
+        self._unread_bytes = unread
+        if unread < before or (self._is_answering and not unread):
+            self.waited = 0
+            return
+        self.waited += TICK
+        if unread:
+            if self.waited > (UNREAD_IN_A_HURRY if stopping else UNREAD):
+                self._drop_reader()
+        elif self._expects_head or self._expects_body:
+            if self.waited > limits.SENDING.most:
+                self._refuse(Exceeded(limits.SENDING, None))
+        elif self.waited > IDLE:
+            self.transport.close()
+
+    @property
+    def can_give_way(self) -> bool:
+        return self.waited >= (UNREAD_IN_A_HURRY if self._unread_bytes else GRACE)
+
+    def give_way(self) -> None:
+        """Close, so that another client can connect."""
+        if self._unread_bytes:
+            self._drop_reader()
+        else:
+            self._refuse(Exceeded(limits.CONNECTIONS, None))
+
+    def shutdown(self) -> None:
+        """The port has closed. An answer that has begun goes on, and any other request is refused."""
+        self._refuse(Draining("the server is shutting down, and takes no new requests"))
+
+    # What asyncio and the parser call
+
+    def data_received(self, data: bytes) -> None:
+        if self._expects_head or (self._expects_body and not self.cycle.response_complete):
+            self.waited = max(0, self.waited - len(data) / limits.SENDING_RATE)
+        # The parser keeps a header of any length, so it gets no more than the limit until they have ended.
+        room = max(0, limits.HEAD.most - self._head_bytes)
+        self._head_bytes += len(data)
+        super().data_received(data[:room])
+        if self._head_bytes > limits.HEAD.most:
+            self._refuse(Exceeded(limits.HEAD, None))
+        elif len(data) > room and not self.transport.is_closing():
+            super().data_received(data[room:])
+
+    def on_message_begin(self) -> None:
+        super().on_message_begin()
+        self._expects_head, self.waited = True, 0
+
+    def on_headers_complete(self) -> None:
+        super().on_headers_complete()
+        self._expects_head, self._expects_body, self._head_bytes = False, True, 0
+
+    def on_body(self, body: bytes) -> None:
+        super().on_body(body)
+        self._head_bytes = 0  # more headers may follow a chunked body, and have the same limit
+
+    def on_message_complete(self) -> None:
+        super().on_message_complete()
+        self._expects_body, self._head_bytes, self.waited = False, 0, 0
+        if self._is_crowded() and not self.cycle.response_started:
+            self.cycle.keep_alive = False  # or clients that are never idle would keep all others out
+
+    def on_response_complete(self) -> None:
+        super().on_response_complete()
+        if self.pipeline:  # uvicorn would read on, and queue requests faster than it answers them
+            self.flow.pause_reading()
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        self.waited = 0
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        # uvicorn leaves its timer running after a reset. Without these references, the memory is free now.
+        self._unset_keepalive_if_required()
+        self.app = self._app
+        self.lost.set()
+
+    # Refusals
+
+    @property
+    def _is_answering(self) -> bool:
+        """Whether a whole request waits for the end of its answer."""
+        if self.cycle is None or self.cycle.response_complete:
+            return False
+        return bool(self.pipeline) or not self.cycle.more_body
+
+    def _refuse(self, error: CandelabraError) -> None:
+        """Tell the client why, if it has a request that is not yet being answered. Then close."""
+        self.waited = 0
+        if self.transport.is_closing():
+            return
+        if self.cycle is not None and not self.cycle.response_complete:
+            self.cycle.keep_alive = False
+            self._refusal = error
+            self.cycle.message_event.set()  # wakes the app's `receive`
+            return
+        if self._expects_head:
+            self._answer_without_app(error)
+        self.transport.close()
+
+    async def _run_app(self, scope: Scope, receive: ASGIReceiveCallable, send: ASGISendCallable) -> None:
+        """A refusal is raised where the app waits for the client, so it is answered like any other error."""
+        cycle = self.cycle
+
+        async def receive_or_refuse() -> ASGIReceiveEvent:
+            message = await receive()
+            if self._refusal and cycle.scope is scope and not cycle.response_started:
+                raise self._refusal
+            return message
+
+        await self._app(scope, receive_or_refuse, send)
+
+    def _answer_without_app(self, error: CandelabraError) -> None:
+        """The app hears of a request only when its headers have ended. What has come tells the dialect."""
+        problem, anthropic = describe(error), False
+        if self.scope is not None:
+            path = self.url.partition(b"?")[0].decode("latin-1")
+            anthropic = speaks_anthropic(Request({"type": "http", "path": path, "headers": self.headers}))
+            log.info("a request got a %d before its headers had ended: %s", problem.status, problem.message)
+        response = JsonResponse(anthropic_error(problem) if anthropic else openai_error(problem))
+        response.headers["Connection"] = "close"
+        if problem.status in (429, 503):
+            response.headers["Retry-After"] = "2"
+        status = f"HTTP/1.1 {problem.status} {HTTPStatus(problem.status).phrase}".encode()
+        self.transport.write(
+            b"\r\n".join([status, *map(b": ".join, response.raw_headers), b"", response.body])
+        )
+
+    def _drop_reader(self) -> None:
+        log.info("closed a connection whose client has read nothing for %d s", self.waited)
+        self.waited = 0
+        self.transport.abort()  # `close` would wait for the client to read the rest
