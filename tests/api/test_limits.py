@@ -5,6 +5,7 @@ import json
 import random
 import re
 import resource
+import runpy
 import socket
 import subprocess
 import sys
@@ -28,7 +29,9 @@ from tests.api.dialects import HELLO, PATHS, body_for, function
 from tests.api.fake import HANG, FakeEngine, wait_until
 from tests.api.test_text import cut
 
-LIMITS = [limit for limit in vars(limits).values() if isinstance(limit, limits.Limit)]
+# Read anew, because a server that has started lowers some of them where files are scarce.
+STATED = runpy.run_path(limits.__file__)
+LIMITS = [limit for limit in STATED.values() if isinstance(limit, STATED["Limit"])]
 
 
 def assert_names(response, limit):
