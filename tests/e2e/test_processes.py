@@ -186,11 +186,11 @@ def test_prompt_logprobs_under_load_stay_in_the_planned_memory():
 
 @pytest.mark.slow
 def test_a_short_soak():
-    command = [sys.executable, "-m", "benchmarks.cpu.soak", "--requests=120", "--rounds=2", "--faults=2"]
+    command = [sys.executable, "-m", "benchmarks.cpu.soak", "--requests=120", "--rounds=2", "--files=256"]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     recoveries = re.findall(r"^(\d+) x .* healthy after", done.stdout, re.MULTILINE)
-    assert sum(map(int, recoveries)) == 4
+    assert sum(map(int, recoveries)) == 4 and "12 faults survived" in done.stdout
 
 
 @pytest.mark.slow
