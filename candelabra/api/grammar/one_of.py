@@ -10,6 +10,7 @@ from typing import Any
 from candelabra.api.grammar.references import follow
 from candelabra.api.grammar.schemas import KINDS, as_list, listed, property_of
 from candelabra.api.http.transport import Json
+from candelabra.api.workers.pausable import yield_point
 
 MOST_STEPS = 200_000  # for one schema; a proof that takes more, or goes deeper, is given up
 MOST_DEPTH = 8
@@ -37,6 +38,7 @@ class Overlaps:
 
     def _unmatchable(self, schemas: list[Any], depth: int) -> bool:
         """Whether no value matches all the schemas."""
+        yield_point()
         if depth > MOST_DEPTH or self._steps > MOST_STEPS:
             return False
         nodes = self._demands(schemas)

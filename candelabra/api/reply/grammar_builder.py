@@ -15,8 +15,10 @@ from candelabra.api.http.transport import Json
 from candelabra.api.reply.calls.syntax import CallSyntax
 from candelabra.api.reply.format import ReplyFormat
 from candelabra.api.tools import Tool, ToolChoice
+from candelabra.api.workers.pausable import yield_point
 from candelabra.errors import RequestError
 
+LONG_GRAMMAR = 8192  # characters
 GAP = r"/\n{1,2}/?"  # the newlines after the reasoning
 # Text that the parser could take for a call without an opener. It also reads a call whose first key is
 # `type` or `id`, and one whose keys are spelled with escapes.
@@ -163,6 +165,7 @@ def strict_parameters(parameters: Json, syntax: CallSyntax, what: str) -> Json:
 
 def check(grammar: str, what: str, param: str) -> None:
     """Compile it here, so that a bad grammar is a 400 and never reaches a rank."""
+    yield_point(before_long_call=len(grammar) > LONG_GRAMMAR)
     most = LLParserLimits(max_grammar_size=limits.SYMBOLS.most)
     failed, messages = LLMatcher.validate_grammar_with_warnings(grammar, limits=most)
     if failed:  # the message points into our grammar, which the client never saw
