@@ -1,6 +1,5 @@
 """The one request type. Every dialect states its prompts and its options, and gets a job for the engine."""
 
-import asyncio
 from collections.abc import Callable
 from functools import cache
 from itertools import count
@@ -12,7 +11,7 @@ from starlette.requests import Request as HttpRequest
 
 from candelabra.api.http import limits
 from candelabra.api.http.owner import key_of, owner_of, priority_of
-from candelabra.api.http.transport import Json
+from candelabra.api.http.transport import Json, while_connected
 from candelabra.api.prompt.conversation import Conversation
 from candelabra.api.prompt.prompts import Prompt, PromptBuilder, check_tokens
 from candelabra.api.prompt.tokenizer import Tokenizer
@@ -20,12 +19,15 @@ from candelabra.api.reply.grammar_builder import AllowedCalls, Grammar, GrammarB
 from candelabra.api.reply.parser import ParserRules
 from candelabra.api.reply.sampling import SamplingOptions, choice_seed, for_kernels
 from candelabra.api.service import Service
+from candelabra.api.workers.pausable import yield_point
+from candelabra.api.workers.pool import WorkerPool
 from candelabra.comm.messages import Constraint
 from candelabra.limits import MAX_LOGIT_BIAS
 from candelabra.runtime.request import Request
 
 T = TypeVar("T")
 BARRED = -1e9  # a bias that no temperature or penalty makes up for
+TOKEN_BYTES = 128  # roughly what a token and its logprobs take in a reply
 _job_numbers = count(1)
 
 
@@ -62,6 +64,12 @@ class Job(Struct, frozen=True):
     choices: list[Choice]  # `n` in a row for each prompt
     options: Options
     tokenizer: Tokenizer
+    workers: WorkerPool
+
+    async def spell(self, write: Callable[[], T], tokens: int) -> T:
+        """Have a worker write a part of the reply that has something to say of each of `tokens`."""
+        request = self.choices[0].request
+        return await self.workers.run(write, request.key, request.priority, tokens * TOKEN_BYTES)
 
 
 class JobBuilder:
@@ -69,6 +77,7 @@ class JobBuilder:
 
     def __init__(self, service: Service, owner: bytes, key: bytes = b"", priority: int = 0) -> None:
         self.owner, self._key, self._priority, self._number = owner, key, priority, next(_job_numbers)
+        self._workers = service.workers
         self.model_files, self.capacity = service.ready()
         self.prompt_builder = PromptBuilder(self.model_files, self.capacity)
         self._tokenizer = self.model_files.tokenizer
@@ -85,7 +94,7 @@ class JobBuilder:
         grammar = self._grammar_builder.build("nothing", options.shape, None)
         prompts = (self.prompt_builder.raw(source, add_special_tokens) for source in sources)
         choices = [choice for prompt in prompts for choice in self._choices(prompt, options, grammar, None)]
-        return Job(choices, options, self._tokenizer)
+        return Job(choices, options, self._tokenizer, self._workers)
 
     def chat(self, conversations: list[Conversation], options: Options) -> Job:
         """The conversations differ only in their messages."""
@@ -116,7 +125,7 @@ class JobBuilder:
                 argument_types={tool.name: tool.argument_type for tool in tools},
             )
             choices += self._choices(prompt, options, grammar, rules)
-        return Job(choices, options, self._tokenizer)
+        return Job(choices, options, self._tokenizer, self._workers)
 
     def check(self, options: Options, prompts: int) -> None:
         limits.CHOICES.check(prompts * options.n, "n")
@@ -160,6 +169,7 @@ class JobBuilder:
         self, prompt: Prompt, options: Options, grammar: Grammar | None, rules: ParserRules | None
     ) -> list[Choice]:
         """The `n` choices of one prompt. They differ only in their seeds."""
+        yield_point()
         self.prompt_builder.check(prompt)
         self._prompt_tokens += options.n * len(prompt.tokens)
         self._grammar_characters += options.n * len(grammar.text) if grammar else 0
@@ -201,7 +211,7 @@ class JobBuilder:
             stop_tokens=stop_tokens,
             score_prompt=options.echo and options.logprobs is not None,
             marks=prompt.marks,
-            images=tuple(model_files.vision.read(image, self.owner) for image in prompt.images),
+            images=model_files.vision.read(prompt.images, self.owner),
         )
         seeded = (replace(sampling, seed=choice_seed(options.seed, number)) for number in range(options.n))
         return [Choice(prompt, replace(request, sampling=sampling), rules) for sampling in seeded]
@@ -210,6 +220,21 @@ class JobBuilder:
 async def prepare(
     service: Service, request: HttpRequest, work: Callable[[JobBuilder, Json], T], fields: Json
 ) -> T:
-    """Templates, tokenizers and grammars are slow, so they run in a thread."""
-    builder = JobBuilder(service, owner_of(request, fields), key_of(request), priority_of(request, fields))
-    return await asyncio.to_thread(work, builder, fields)
+    """Templates, tokenizers, images and grammars are slow, so a worker does them, while the client stays.
+
+    `work` may be begun twice, so it must change nothing but its builder.
+    """
+    owner, key, priority = owner_of(request, fields), key_of(request), priority_of(request, fields)
+    service.ready()  # a refusal need not wait for a worker
+
+    def build() -> T:
+        return work(JobBuilder(service, owner, key, priority), fields)
+
+    size = int(request.headers.get("content-length", 0))  # a chunked body shows its size by being slow
+    service.preparing += 1
+    try:
+        return await while_connected(
+            request.receive, service.workers.run(build, key, priority, size, repeatable=True)
+        )
+    finally:
+        service.preparing -= 1

@@ -8,6 +8,7 @@ from typing import Protocol
 from candelabra.api.backlog import Backlog
 from candelabra.api.http.errors import Failed, Loading
 from candelabra.api.prompt.model_files import ModelFiles, read_model_files
+from candelabra.api.workers.pool import WorkerPool
 from candelabra.comm.messages import Capacity, Heartbeat
 from candelabra.runtime.request import Output, Request
 from candelabra.settings import Settings
@@ -38,7 +39,7 @@ class EngineInterface(Protocol):
 
 
 class Service:
-    """What every route shares: the settings, the engine, the model's files and the count of open requests."""
+    """What every route shares: the settings, the engine, the model's files, the workers and counts."""
 
     def __init__(self, settings: Settings, engine: EngineInterface) -> None:
         self.settings = settings
@@ -46,6 +47,8 @@ class Service:
         self.backlog = Backlog(shared=len(settings.api_keys) > 1)
         self.draining = False  # requests that are open go on, and new ones are refused
         self.open_requests = 0
+        self.preparing = 0  # requests whose prompts are being made, or wait for a worker to make them
+        self.workers = WorkerPool()
         self._model_files: ModelFiles | None = None
 
     def load(self, folder: Path, digest: str | None = None) -> None:

@@ -55,8 +55,8 @@ def progress(service: Service, status: str) -> Response:
 
 
 async def load(service: Service, request: Request) -> Response:
-    """How many requests are running or waiting."""
-    return JsonResponse({"server_load": service.engine.load})
+    """How many requests are being prepared, waiting or running."""
+    return JsonResponse({"server_load": service.preparing + service.engine.load})
 
 
 async def metrics(service: Service, request: Request) -> Response:

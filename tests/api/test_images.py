@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+import operator
 import socket
 import struct
 import zlib
@@ -132,6 +133,22 @@ def test_pixel_values_match_transformers(tower, kind):
     torch.testing.assert_close(found, wanted["pixel_values"], atol=1e-6, rtol=0)
 
 
+@pytest.mark.parametrize("kind", FILES)
+def test_strips_and_stretches_change_no_pixel(monkeypatch, kind):
+    whole = Pictures(SCALE).read(data_url(FILES[kind]))
+    monkeypatch.setattr(images, "SMALL_PIXELS", 1000)
+    monkeypatch.setattr(images, "BASE64_STRETCH", 101)
+    in_lines = base64.encodebytes(FILES[kind]).decode().rstrip("=\n")
+    assert Pictures(SCALE).read("data:;base64," + in_lines) == whole
+
+
+@pytest.mark.parametrize("media_type", ["image/png", "image/jpeg", "image/pjpeg", "image/x-jpeg"])
+def test_counting_reads_only_the_header_wherever_that_cuts_the_base64(monkeypatch, media_type):
+    monkeypatch.setattr(images, "HEADER", 2000)
+    header = f"data:{media_type};base64,{base64.b64encode(FILES['jpeg']).decode()}"[:2000]
+    assert Pictures(SCALE).count_tokens(header + "田 is no base64") == 15
+
+
 def test_sixteen_bits_of_grey_are_not_clipped():
     grey, read = PHOTO.convert("L"), Pictures(SCALE).read
     assert read(data_url(Image.fromarray(np.asarray(grey).astype(np.uint16) * 257))) == read(data_url(grey))
@@ -148,13 +165,27 @@ def test_sizes_are_those_of_transformers_and_within_the_limit(height, width, mos
 
 def test_recent_images_are_not_decoded_again(monkeypatch):
     monkeypatch.setattr(images, "CACHE_BYTES", 2 * 64 * 64 * 3)
-    read, (a, b, c) = Pictures(SCALE).read, (data_url(noise(64, 64, seed)) for seed in range(3))
+    pictures, (a, b, c) = Pictures(SCALE), (data_url(noise(64, 64, seed)) for seed in range(3))
+
+    def read(url):
+        return pictures.read_all([url], b"")[0]
+
     first, second = read(a), read(b)
     assert read(a) is first
     read(c)
     assert read(a) is first
     assert read(b) is not second
     assert read(b) == second != first
+
+
+def test_a_conversation_that_outgrows_the_cache_decodes_only_the_excess_again(monkeypatch):
+    monkeypatch.setattr(images, "CACHE_BYTES", 8 * 64 * 64 * 3)
+    pictures, urls = Pictures(SCALE), [data_url(noise(64, 64, seed)) for seed in range(11)]
+    before = pictures.read_all(urls[:9], b"")
+    for count in 10, 11:
+        after = pictures.read_all(urls[:count], b"")
+        assert after[:-1] == before and sum(map(operator.is_, before, after)) == 8
+        before = after
 
 
 def test_an_image_is_decoded_once_for_each_owner(seeing, send, dialect):

@@ -91,12 +91,19 @@ async def race(*runners: Coroutine[None, None, T]) -> T:
     """The outcome of the first to end. The others have been cancelled and have cleaned up by then."""
     tasks = [asyncio.create_task(runner) for runner in runners]
     try:
-        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        return next(filter(asyncio.Task.done, tasks)).result()
     finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
-    return min(done, key=tasks.index).result()
+        await _cancel_all(tasks)
+        # An error's traceback leads to this list, and so back to the error. Such a circle would keep a
+        # departed client's whole request in memory until Python's collector came by.
+        tasks.clear()
+
+
+async def _cancel_all(tasks: list[asyncio.Task[T]]) -> None:
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
 
 
 def note_departure(scope: Scope) -> None:

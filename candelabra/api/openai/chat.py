@@ -11,6 +11,7 @@ from candelabra.api.openai.fields import CHAT, CHAT_BATCH
 from candelabra.api.openai.reply import OpenAIReply
 from candelabra.api.reply.parsing.pieces import ParsedCall
 from candelabra.api.service import Service
+from candelabra.api.workers.pausable import yield_point
 
 
 class ChatReply(OpenAIReply):
@@ -60,6 +61,7 @@ class ChatReply(OpenAIReply):
         return place | {"id": f"call_{call.id}", "type": "function", "function": function}
 
     def _score(self, token: int, logprob: float) -> Json:
+        yield_point()
         tokenizer = self.job.tokenizer
         return {"token": tokenizer.label(token), "logprob": logprob, "bytes": list(tokenizer.piece(token))}
 

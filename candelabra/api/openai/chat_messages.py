@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from candelabra.api.http.transport import Json
 from candelabra.api.prompt.conversation import Message, image_text, paragraphs, past_call, refuse_content
+from candelabra.api.workers.pausable import yield_point
 from candelabra.errors import RequestError
 
 
@@ -73,6 +74,7 @@ class ChatMessage(Struct):
         return paragraphs(joined(self.content, "messages"), self.refusal or "")
 
     def for_template(self, name_assistants: bool) -> Message:
+        yield_point()
         role = {"developer": "system", "function": "tool"}.get(self.role, self.role)
         calls = [*(self.tool_calls or ()), *([ToolCall(self.function_call)] if self.function_call else ())]
         if calls and role != "assistant":

@@ -10,6 +10,7 @@ from candelabra.api.openai.completion_body import CompletionBody
 from candelabra.api.openai.fields import COMPLETIONS
 from candelabra.api.openai.reply import OpenAIReply
 from candelabra.api.service import Service
+from candelabra.api.workers.pausable import yield_point
 
 DEFAULT_MAX_TOKENS = 16  # OpenAI's. Null runs to the context's end.
 
@@ -35,6 +36,7 @@ class CompletionReply(OpenAIReply):
 
     def _alternatives(self, token: Token) -> dict[str, float] | None:
         """The likeliest tokens and the chosen one. Where two share a label, the likelier keeps it."""
+        yield_point()
         if token.logprobs is None:
             return None
         alternatives: dict[str, float] = {}

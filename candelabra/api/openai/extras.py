@@ -16,6 +16,7 @@ from candelabra.api.openai.fields import CHAT
 from candelabra.api.prompt.prompts import check_tokens
 from candelabra.api.prompt.tokenizer import Detokenizer
 from candelabra.api.service import Service
+from candelabra.api.workers.pausable import yield_point
 
 
 class TokenizeBody(Struct):
@@ -86,7 +87,11 @@ async def detokenize(service: Service, request: Request, fields: Json) -> Respon
     def work(builder: JobBuilder, fields: Json) -> str:
         tokens = parse(fields, DetokenizeBody).tokens
         check_tokens(tokens, builder.capacity.vocab, "tokens")
-        return "".join(map(Detokenizer(builder.model_files.tokenizer, skip_special=False).feed, tokens))
+        detokenizer, pieces = Detokenizer(builder.model_files.tokenizer, skip_special=False), []
+        for token in tokens:
+            yield_point()
+            pieces.append(detokenizer.feed(token))
+        return "".join(pieces)
 
     return JsonResponse({"prompt": await prepare(service, request, work, fields)})
 

@@ -9,6 +9,7 @@ from msgspec import Struct
 from candelabra.api.http import limits
 from candelabra.api.http.transport import Json
 from candelabra.api.tools import Tool, ToolChoice
+from candelabra.api.workers.pausable import yield_point
 from candelabra.errors import RequestError
 
 Message = Json  # in the form that chat templates read
@@ -55,6 +56,7 @@ class Conversation(Struct, frozen=True, kw_only=True):
 
 def past_call(call_id: str, name: str, arguments: str | Json) -> Json:
     """A call in the history. A model can write broken arguments, so they must be welcome back."""
+    yield_point()
     if isinstance(arguments, str):
         limits.CONTAINERS.check(arguments.count("[") + arguments.count("{"))
         found = read_arguments(arguments.strip() or "{}", cut_strings=True)
@@ -106,7 +108,7 @@ def extend(turn: Message, key: str, more: str) -> None:
 def image_text(url: object, param: str) -> str:
     if not isinstance(url, str):
         raise RequestError("an image must come in the request itself, in base64", param)
-    return IMAGE + url + IMAGE
+    return f"{IMAGE}{url}{IMAGE}"  # one copy, where `+` would make two
 
 
 def paragraphs(*texts: str) -> str:

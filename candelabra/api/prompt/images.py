@@ -1,6 +1,6 @@
 """From a `data:` URL to the pixels that the model sees. No URL is ever fetched.
 
-This work is slow: call it from a thread.
+This work is slow: call it from a worker.
 """
 
 import base64
@@ -8,6 +8,7 @@ import hashlib
 import io
 import math
 import re
+import string
 import threading
 import warnings
 from collections import OrderedDict
@@ -17,14 +18,19 @@ from contextlib import contextmanager, suppress
 from msgspec import Struct
 from PIL import Image, ImageOps, UnidentifiedImageError
 
+from candelabra.api.workers.pausable import stop_if_abandoned, yield_point
+from candelabra.arithmetic import ceil_div
 from candelabra.errors import RequestError
 from candelabra.runtime.request import Picture
 
 FORMATS = "PNG", "JPEG", "WEBP", "GIF"
 MOST_PIXELS = 8192 * 8192  # before scaling; a small file can claim any size
 MOST_ASPECT = 200
+SMALL_PIXELS = 1 << 20  # an image up to this size, before and after scaling, is quick work
 CACHE_BYTES = 256 << 20
 HEADER = 1 << 17  # characters of a URL that should hold the size; a photo's EXIF data comes first
+BASE64_STRETCH = 1 << 20  # characters that one call may hold the GIL for
+NOT_BASE64 = bytes(set(range(256)) - set(f"{string.ascii_letters}{string.digits}+/".encode()))
 DATA_URL = re.compile(r"data:([^,]{0,200});base64,", re.IGNORECASE)
 
 CacheKey = tuple[bytes, bytes]  # the owner, and the URL's hash
@@ -67,28 +73,40 @@ class Pictures:
         self._kept: OrderedDict[CacheKey, Picture] = OrderedDict()  # least recent first
         self._size = 0
         self._lock = threading.Lock()
-        self._decoding = threading.Semaphore(2)  # the largest image takes most of a gigabyte meanwhile
 
     def count_tokens(self, url: str) -> int:
-        """Only the header is read."""
-        with suppress(RequestError), _opened(url[:HEADER]) as image:
-            return math.prod(self._scale.grid(image.height, image.width))
-        with _opened(url) as image:  # the header is longer, or the format's reader wants the whole file
-            return math.prod(self._scale.grid(image.height, image.width))
+        return math.prod(self._scale.grid(*_read_size(url)))
 
-    def read(self, url: str, owner: bytes = b"") -> Picture:
-        key = owner, _hash(url.encode())
-        if picture := self._find(key):
-            return picture
-        with self._decoding, _opened(url) as file:
+    def read_all(self, urls: list[str], owner: bytes) -> list[Picture]:
+        """A prompt's pictures.
+
+        Those that are kept are all taken first. If the prompt has more than the cache holds, each new one
+        would otherwise evict the next that is needed, and all would be decoded at every turn.
+        """
+        keys = [_cache_key(url, owner) for url in urls]
+        found = {key: picture for key in keys if (picture := self._find(key))}
+        for key, url in zip(keys, urls, strict=True):
+            if key not in found:
+                yield_point(before_long_call=self._is_large(url))
+                found[key] = self._find(key) or self.read(url)  # another request may have decoded it by now
+                self._keep(key, found[key])
+        return [found[key] for key in keys]
+
+    def read(self, url: str) -> Picture:
+        """Decode and scale. This never pauses, so only a running worker holds an image at its full size."""
+        with _opened(url) as file:
             image, side = _as_seen(file), self._scale.side
             rows, columns = self._scale.grid(image.height, image.width)
+            stop_if_abandoned()
             pixels = image.resize((columns * side, rows * side), Image.Resampling.BICUBIC).tobytes()
         # The same bytes in another shape are another image, so the prefix cache's key has the rows too.
         content_key = int.from_bytes(_hash(pixels)) << 32 | rows
-        picture = Picture(pixels, rows, columns, content_key)
-        self._keep(key, picture)
-        return picture
+        return Picture(pixels, rows, columns, content_key)
+
+    def _is_large(self, url: str) -> bool:
+        size = _read_size(url)
+        scaled = math.prod(self._scale.grid(*size)) * self._scale.side**2
+        return max(math.prod(size), scaled) > SMALL_PIXELS
 
     def _find(self, key: CacheKey) -> Picture | None:
         with self._lock:
@@ -105,12 +123,49 @@ class Pictures:
                 self._size -= len(self._kept.popitem(last=False)[1].pixels)
 
 
+class StoppableFile(io.BytesIO):
+    """Pillow reads a PNG, JPEG or GIF in blocks as it decodes it, so each read is a chance to stop."""
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        stop_if_abandoned()
+        return super().read(size)
+
+
+def _read_size(url: str) -> tuple[int, int]:
+    """The height and width, from the file's header."""
+    yield_point()
+    with suppress(RequestError), _opened(url[:HEADER]) as image:
+        return image.height, image.width
+    with _opened(url) as image:  # the header is longer, or the format's reader wants the whole file
+        return image.height, image.width
+
+
+def _cache_key(url: str, owner: bytes) -> CacheKey:
+    yield_point()
+    return owner, _hash(url.encode())
+
+
 def _hash(data: bytes) -> bytes:
     return hashlib.sha256(data).digest()
 
 
 def _refusal(why: str) -> RequestError:
     return RequestError(why, "messages")
+
+
+def _decode_base64(text: str, start: int) -> StoppableFile:
+    """Line breaks are skipped, and the padding may be left out. The text may be cut off anywhere."""
+    file, letters = StoppableFile(), b""
+    for at in range(start, len(text), BASE64_STRETCH):
+        stop_if_abandoned()
+        letters += text[at : at + BASE64_STRETCH].encode().translate(None, NOT_BASE64)
+        whole = len(letters) - len(letters) % 4
+        file.write(base64.b64decode(letters[:whole]))
+        letters = letters[whole:]
+    if len(letters) > 1:  # one letter is less than a byte
+        file.write(base64.b64decode(letters + b"=="))
+    file.seek(0)
+    return file
 
 
 @contextmanager
@@ -120,12 +175,10 @@ def _opened(url: str) -> Iterator[Image.Image]:
     if header[1].lower().startswith("video/"):
         raise _refusal("video is not supported: send its frames as images")
     too_large = f"an image is too large: it may have {MOST_PIXELS:,} pixels"
+    if not url.isascii():
+        raise _refusal("an image is broken: its base64 is not valid")
     try:
-        data = base64.b64decode(url[header.end() :] + "==")  # some clients leave the padding out
-    except ValueError:
-        raise _refusal("an image is broken: its base64 is not valid") from None
-    try:
-        with Image.open(io.BytesIO(data), formats=FORMATS) as image:
+        with Image.open(_decode_base64(url, header.end()), formats=FORMATS) as image:
             size = f"{image.width} x {image.height}"
             if image.width * image.height > MOST_PIXELS:
                 raise _refusal(f"{too_large}, and is {size}")
@@ -147,6 +200,17 @@ def _as_seen(image: Image.Image) -> Image.Image:
     image.load()
     with suppress(Exception):  # viewers, too, show a photo whose EXIF data is damaged
         ImageOps.exif_transpose(image, in_place=True)
+    if image.mode == "RGB" and not image.has_transparency_data:
+        return image
+    # In strips, as each step makes a copy of what it is given, and some hold the GIL meanwhile.
+    flat, rows = Image.new("RGB", image.size, None), ceil_div(SMALL_PIXELS, image.width)
+    for top in range(0, image.height, rows):
+        stop_if_abandoned()
+        flat.paste(_in_rgb(image.crop((0, top, image.width, min(top + rows, image.height)))), (0, top))
+    return flat
+
+
+def _in_rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip
         return image.point(lambda value: value / 257 + 0.5).convert("L").convert("RGB")
     if image.has_transparency_data:

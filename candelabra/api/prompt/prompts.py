@@ -1,6 +1,6 @@
 """Turn text, token ids or a conversation into a prompt that the engine can trust.
 
-This work is slow for long inputs: call it from a thread.
+This work is slow for long inputs: call it from a worker.
 """
 
 from bisect import bisect_left
@@ -78,8 +78,7 @@ class PromptBuilder:
         if may_think and budget is not None:  # a budget can count only reasoning that is sure to begin
             text, start, may_think = text + self._tags.begin(), "reasoning", False
 
-        tokens, token_at = self._tokenizer.encode_quoted(text)
-        marks = {token_at(place) for place in branch_points(adapter, messages, variables, text)}
+        tokens, marks = self._encode(text, list(branch_points(adapter, messages, variables, text)))
         tokens, marks, images = self._model_files.vision.expand(tokens, marks, urls)
         return Prompt(
             tokens=tokens,
@@ -98,6 +97,11 @@ class PromptBuilder:
         if len(prompt.tokens) >= self._capacity.max_model_len:
             raise Overflow(len(prompt.tokens), self._capacity.max_model_len, param)
         check_tokens(prompt.tokens, self._capacity.vocab, param)
+
+    def _encode(self, text: str, places: list[int]) -> tuple[list[int], set[int]]:
+        """The tokens, and how many precede each place. The encoding is large, so no pause may hold it."""
+        tokens, token_at = self._tokenizer.encode_quoted(text)
+        return tokens, set(map(token_at, places))
 
     def _render(self, conversation: Conversation, adapter: TemplateAdapter) -> Rendered:
         """The first of the adapter's candidates from which the template drops no text."""
@@ -141,7 +145,7 @@ class PromptBuilder:
         if len(text) <= max(SURELY_SMALL, CHARACTERS_PER_TOKEN * window):
             return
         for start in range(0, len(text), STRETCH):
-            tokens, _ = self._tokenizer.encode_quoted(text[start : start + STRETCH])
+            tokens, _ = self._encode(text[start : start + STRETCH], [])
             least += len(tokens) - self._tokenizer.longest_token  # a cut may split a token into that many
             if least > window:
                 raise Overflow(least, window, param, exact=False)

@@ -15,6 +15,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from candelabra.api.http.transport import Json
 from candelabra.api.prompt.conversation import Message
+from candelabra.api.workers.pausable import yield_point
 from candelabra.errors import CandelabraError, RequestError
 
 RENDER_SECONDS = 5.0  # of CPU time
@@ -53,6 +54,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
 
 
 def check_deadline(context: Context) -> None:
+    yield_point()
     if time.thread_time() > context.parent[DEADLINE]:
         raise Runaway(f"the chat template was stopped after running for {RENDER_SECONDS:g} s", "messages")
 

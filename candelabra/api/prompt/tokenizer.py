@@ -6,9 +6,11 @@ from bisect import bisect_right
 from collections.abc import Callable, Collection
 from functools import cache
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 import tokenizers
+
+from candelabra.api.workers.pausable import stop_if_abandoned, yield_point
 
 SURROGATES = 0xD800  # the first stand-in; see `Tokenizer.quote`
 STRETCH = 1 << 16  # characters that one call may hold the GIL for
@@ -38,6 +40,21 @@ class QuotedText(str):
 
     def __repr__(self) -> str:
         return ESCAPE.sub(lambda found: chr(int(found[1], 16)) if found[1] else found[0], super().__repr__())
+
+
+class EncodedRun(NamedTuple):
+    """Some neighbouring tokens of an encoding, whose text begins `shift` characters into the whole text."""
+
+    encoding: tokenizers.Encoding
+    tokens: range
+    shift: int
+
+    def end_of(self, token: int) -> int:
+        """Asked for one by one, as making a list of them all holds the GIL for long."""
+        return self.shift + int((self.encoding.token_to_chars(token) or (0, 0))[1])
+
+    def count_before(self, place: int) -> int:
+        return bisect_right(self.tokens, place, key=self.end_of)
 
 
 class Tokenizer:
@@ -70,12 +87,14 @@ class Tokenizer:
         initials = sorted({spelling[0] for spelling in tags})
         self._stand_ins = {initial: chr(SURROGATES + i) for i, initial in enumerate(initials)}
         self._stand_in = re.compile("|".join(self._stand_ins.values()) or "(?!)")
-        self._restore = {SURROGATES + i: initial for i, initial in enumerate(initials)}
         self._ordinary = tokenizers.Tokenizer(self._inner.model)  # the same vocabulary, without added tokens
         for stage in "normalizer", "pre_tokenizer":
             setattr(self._ordinary, stage, getattr(self._inner, stage))
 
     def encode(self, text: str, add_special_tokens: bool) -> tokenizers.Encoding:
+        yield_point(
+            before_long_call=len(text) > STRETCH
+        )  # it is encoded whole: a cut could change its tokens
         # The batch call releases the GIL; the single one does not.
         encodings: list[tokenizers.Encoding] = self._inner.encode_batch(
             [text], add_special_tokens=add_special_tokens
@@ -100,6 +119,7 @@ class Tokenizer:
         return self._quote_text(text, self._tag_start)
 
     def _quote_text(self, text: str, starts: re.Pattern[str]) -> str:
+        yield_point()
         if len(text) <= 2 * STRETCH:
             return starts.sub(lambda found: self._stand_ins[found[0]], text)
         return "".join(  # a spelling may cross a stretch's end
@@ -112,27 +132,29 @@ class Tokenizer:
         masked, quoted = self._stand_in.subn("\ufffd", text)
         encoding = self.encode(masked, False)
         if not quoted:
+            return encoding.ids, EncodedRun(encoding, range(len(encoding)), 0).count_before
 
-            def end_of(token: int) -> int:  # asked for one by one, as a list of them all is slow to make
-                return int((encoding.token_to_chars(token) or (0, 0))[1])
-
-            return encoding.ids, lambda at: bisect_right(range(len(encoding)), at, key=end_of)
-
-        # Added tokens cut a text into stretches that are encoded apart. Those with a stand-in are done again.
+        # Added tokens cut a text into runs that are encoded apart. Those with a stand-in are done again.
         tokens: list[int] = []
-        ends: list[int] = []
-        start = 0
-        spans = zip(encoding.ids, encoding.offsets, strict=True)
-        for _, group in groupby(spans, lambda span: span[0] in self._added):
-            ids, offsets = map(list, zip(*group, strict=True))
-            end, shift = offsets[-1][1], 0
+        runs: list[EncodedRun] = []
+        first = start = 0  # of the run, in the encoding and in the text
+        for _, group in groupby(encoding.ids, self._added.__contains__):
+            stop_if_abandoned()
+            ids = list(group)
+            run = EncodedRun(encoding, range(first, first + len(ids)), 0)
+            first, end = run.tokens.stop, run.end_of(run.tokens[-1])
             if self._stand_in.search(text, start, end):
-                (again,) = self._ordinary.encode_batch([text[start:end].translate(self._restore)])
-                ids, offsets, shift = again.ids, again.offsets, start
+                (again,) = self._ordinary.encode_batch([self._unquote(text[start:end])])
+                ids, run = again.ids, EncodedRun(again, range(len(again)), start)
             tokens += ids
-            ends += [shift + offset[1] for offset in offsets]
+            runs.append(run)
             start = end
-        return tokens, lambda at: bisect_right(ends, at)
+        return tokens, lambda at: sum(run.count_before(at) for run in runs)
+
+    def _unquote(self, text: str) -> str:
+        for initial, stand_in in self._stand_ins.items():
+            text = text.replace(stand_in, initial)
+        return text
 
     def find(self, spelling: str) -> int | None:
         token: int | None = self._inner.token_to_id(spelling)

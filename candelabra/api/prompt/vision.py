@@ -11,6 +11,7 @@ from candelabra.api.http import limits
 from candelabra.api.http.transport import Json
 from candelabra.api.prompt.conversation import IMAGE, Message
 from candelabra.api.prompt.images import Pictures, Scale
+from candelabra.api.workers.pausable import yield_point
 from candelabra.comm.messages import Image
 from candelabra.errors import RequestError
 from candelabra.limits import USUAL_PIXELS
@@ -61,7 +62,7 @@ class Vision:
         urls: list[str] = []
 
         def numbered(message: Message) -> Message:
-            pieces = message["content"].split(IMAGE)
+            pieces = list(_split_at_images(message["content"]))
             for index in range(1, len(pieces), 2):
                 urls.append(pieces[index])
                 pieces[index] = str(len(urls) - 1)
@@ -101,9 +102,22 @@ class Vision:
             list(map(UndecodedImage, starts, counts, urls)),
         )
 
-    def read(self, image: UndecodedImage, owner: bytes) -> tuple[Image, Picture]:
-        picture = self._pictures.read(image.url, owner)
-        return Image(image.start, picture.rows, picture.columns), picture
+    def read(self, images: list[UndecodedImage], owner: bytes) -> tuple[tuple[Image, Picture], ...]:
+        pictures = self._pictures.read_all([image.url for image in images], owner)
+        return tuple(
+            (Image(image.start, picture.rows, picture.columns), picture)
+            for image, picture in zip(images, pictures, strict=True)
+        )
+
+
+def _split_at_images(text: str) -> Iterator[str]:
+    """As `text.split(IMAGE)`, which would hold the GIL while it copied all of a message's URLs."""
+    start = 0
+    while (end := text.find(IMAGE, start)) >= 0:
+        yield_point()
+        yield text[start:end]
+        start = end + 1
+    yield text[start:]
 
 
 def as_parts(messages: list[Message], urls: list[str]) -> tuple[list[Message], list[str]]:
