@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from functools import partial
 from itertools import takewhile
 from typing import Literal
 
@@ -211,7 +212,8 @@ async def follow(job: Job, index: int, engine: EngineInterface) -> Deltas:
         async for outputs in batches:
             deltas = []
             if wants_echo and outputs[0].finish != "error":
-                deltas, wants_echo = [await asyncio.to_thread(writer.echo, outputs[0])], False
+                length = len(job.choices[index].prompt.tokens)
+                deltas, wants_echo = [await job.spell(partial(writer.echo, outputs[0]), length)], False
                 if deltas[0].finish:
                     break
             deltas += writer.write(outputs)

@@ -1,11 +1,11 @@
 """Answer a job, as a stream of chunks or as their sum. Chat and completions differ only in their choices."""
 
-import asyncio
 import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from functools import partial
 
 from starlette.requests import Request
 from starlette.responses import Response
@@ -53,7 +53,8 @@ class OpenAIReply(ABC):
         choices = await while_connected(request.receive, collect(self._deltas))
         if self.job.options.logprobs is None:
             return self._whole(choices)
-        return await asyncio.to_thread(self._whole, choices)  # a long reply's logprobs take seconds to spell
+        tokens = sum(len(choice.echoed) + len(choice.tokens) for choice in choices)
+        return await while_connected(request.receive, self.job.spell(partial(self._whole, choices), tokens))
 
     def _whole(self, choices: list[Delta]) -> Response:
         fields = {"choices": list(map(self._choice, choices)), "usage": self._totals()}
@@ -72,10 +73,8 @@ class OpenAIReply(ABC):
                     if delta.first and self.opening:
                         yield chunk({"index": delta.index, **self.opening})
                         head = self._head
-                    choice = (
-                        await asyncio.to_thread(self._choice, delta) if delta.echoed else self._choice(delta)
-                    )
-                    yield chunk(choice)
+                    write = partial(self._choice, delta)
+                    yield chunk(await self.job.spell(write, len(delta.echoed)) if delta.echoed else write())
                     head = self._head
             if options.include_usage:
                 yield event(head | {"choices": [], "usage": self._totals()})
