@@ -1,6 +1,7 @@
 """Images through the real command, against transformers."""
 
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import pytest
 import torch
@@ -84,6 +85,32 @@ def test_every_dialect_sees_the_same(server):
         first, *others = (answer(way, seed=0) for way in WAYS)
         assert first.reasoning and all(other == first and other.usage[1] for other in others)
         assert answer(WAYS[0], seed=1) != first
+
+
+def test_requests_in_the_tower_and_in_the_queue_are_dropped_when_their_clients_leave(server):
+    def load():
+        return server.get("/load").json()["server_load"]
+
+    def in_engine():
+        metrics = server.metrics()
+        return metrics["vllm:num_requests_running"], metrics["vllm:num_requests_waiting"]
+
+    before = server.metrics()
+    with ExitStack() as frozen, ExitStack() as clients:
+        for rank in server.ranks():  # so that the first image stays in the tower
+            rank.suspend()
+            frozen.callback(rank.resume)
+        for seed in range(4):
+            body = body_of([noise(512, 512, seed)]) | {"stream": True}
+            clients.enter_context(HTTP.stream("POST", f"{server.url}/v1/chat/completions", json=body))
+        wait_until(lambda: load() == sum(in_engine()) == 4 and all(in_engine()), "all four in the engine")
+        clients.close()
+        wait_until(lambda: load() == 0, "their end")
+    server.complete([1], max_tokens=1)
+    gained = {name: value - before.get(name, 0) for name, value in server.metrics().items()}
+    assert gained["vllm:generation_tokens_total"] == 1
+    # Two steps may have been sent before the clients left. One of the images alone takes thirteen.
+    assert gained["vllm:iteration_tokens_total_count"] <= 3
 
 
 @pytest.mark.slow
