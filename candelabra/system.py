@@ -121,6 +121,19 @@ def release_pages(mapped_file: mmap.mmap) -> None:
     mapped_file.madvise(mmap.MADV_DONTNEED)
 
 
+def return_large_buffers() -> None:
+    """Have the C library give a large buffer back to the system as soon as it is freed.
+
+    glibc would keep those of up to 32 MiB, in a heap for each thread. Request bodies and photos are of that
+    size, so each burst of them would leave the process larger.
+    """
+    m_trim_threshold, m_mmap_threshold = -1, -3  # from <malloc.h>
+    with contextlib.suppress(AttributeError):  # other libraries have no such setting
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(m_mmap_threshold, 4 << 20)
+        mallopt(m_trim_threshold, 8 << 20)  # or it stays at 128 KiB, and smaller buffers come and go too
+
+
 def reserve_space(file: IO[bytes], size: int) -> None:
     """Raise OSError now if there is no room. A write to a mapped file would end the process with SIGBUS."""
     os.posix_fallocate(file.fileno(), 0, size)

@@ -38,6 +38,7 @@ class HttpServer(uvicorn.Server):
 
 
 def serve(settings: Settings) -> None:
+    system.return_large_buffers()
     with _listen(settings.host, settings.port) as listener:
         asyncio.run(_serve(settings, listener))
 
