@@ -33,6 +33,7 @@ CLOSING_SECONDS = 2  # for the last answers to go out when the server stops
 
 
 def serve(settings: Settings) -> None:
+    system.return_large_buffers()
     with _listen(settings.host, settings.port) as listener:
         asyncio.run(_serve(settings, listener))
 
