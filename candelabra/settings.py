@@ -48,6 +48,8 @@ class Settings(Struct, frozen=True, kw_only=True):
     port: int = 8000
     ui: bool = False
     api_keys: tuple[str, ...] = ()
+    key_names: tuple[str, ...] = ()  # for the log, in the keys' order; empty where a key has none
+    unlogged_paths: tuple[str, ...] = ()  # their requests get no line in the log
     allowed_origins: tuple[str, ...] = ()  # for CORS
     aliases: tuple[str, ...] = ()  # further names for /v1/models
 

@@ -4,7 +4,7 @@ import argparse
 import re
 from typing import Any, get_args
 
-from candelabra import hub, system
+from candelabra import hub, logs, system
 from candelabra.cli import keys, values, vllm
 from candelabra.errors import CandelabraError
 from candelabra.files import read_json
@@ -88,7 +88,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     )
     about = "demand one of these (default: $CANDELABRA_API_KEY or $VLLM_API_KEY)"
     add("--api-key", type=keys.listed, nargs="+", action="extend", default=[], metavar="KEY", help=about)
-    about = "the same, with a key on each line"
+    about = "the same, with a key on each line; `KEY # NAME` names it in the log"
     add("--api-key-file", type=keys.in_file, action="append", default=[], metavar="FILE", help=about)
     add(
         "--allowed-origins",
@@ -104,6 +104,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="in 10 minutes (default: %(default)s)",
     )
+    add("--log-format", choices=logs.FORMATS, default="text", help="json has one object on each line")
     add("--verbose", action="store_true", help="log details, and the traceback of an unforeseen error")
     vllm.add_flags(parser)
 
@@ -160,7 +161,9 @@ def make_settings(args: argparse.Namespace) -> Settings:
         host=args.host,
         port=args.port,
         ui=args.ui_server,
-        api_keys=api_keys,
+        api_keys=tuple(api_keys),
+        key_names=tuple(api_keys.values()),
+        unlogged_paths=args.unlogged_paths,
         allowed_origins=tuple(args.allowed_origins),
         aliases=tuple(aliases),
         chat_template=args.chat_template,

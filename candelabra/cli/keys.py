@@ -27,14 +27,15 @@ def single(text: str) -> list[str]:
     return _usable([text])
 
 
-def in_file(name: str) -> list[str]:
-    """One key on each line. A comment is no key, as anyone could guess it."""
+def in_file(name: str) -> dict[str, str]:
+    """One key on each line, and its name if ` # NAME` follows. A comment is no key: anyone could guess it."""
     path = Path(os.path.expanduser(name))
     if not os.path.exists(path):  # its name is not shown, in case it is the key itself
         raise ArgumentTypeError("no such file can be found")
     try:
-        lines = read_text(path).split("\n")
-        return _usable([line for line in lines if not _trimmed(line).startswith("#")])
+        lines = [line for line in map(_trimmed, read_text(path).split("\n")) if line and line[0] != "#"]
+        parts = [[*re.split(r"[ \t]+#[ \t]*", line, maxsplit=1), ""] for line in lines]
+        return dict(zip(_usable([part[0] for part in parts]), [part[1] for part in parts], strict=True))
     except CandelabraError as error:
         raise ArgumentTypeError(str(error)) from None
     except ArgumentTypeError as error:
@@ -64,11 +65,15 @@ def from_variables(variables: dict[str, str]) -> list[str]:
     return keys
 
 
-def server_keys(args: argparse.Namespace) -> tuple[str, ...]:
-    """As in vLLM, flags replace the variables: a key that was left in a shell must not open a server."""
+def server_keys(args: argparse.Namespace) -> dict[str, str]:
+    """Each key with its name, which may be empty.
+
+    As in vLLM, flags replace the variables: a key that was left in a shell must not open a server.
+    """
     variables = take_variables()
     keys = [key for keys in (*args.api_key, *args.api_key_file) for key in keys]
-    return tuple(dict.fromkeys(keys or from_variables(variables)))
+    names = {key: name for file in args.api_key_file for key, name in file.items() if name}
+    return {key: names.get(key, "") for key in keys or from_variables(variables)}
 
 
 def _usable(texts: list[str]) -> list[str]:

@@ -9,6 +9,7 @@ from argparse import ArgumentTypeError
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from candelabra import logs
 from candelabra.cli import values
 from candelabra.errors import CandelabraError
 from candelabra.limits import PAGE
@@ -109,8 +110,21 @@ FLAGS = {
     "--mm-processor-kwargs": Flag(_processor),
     "--pipeline-parallel-size -pp": one_of({"1": None}, ": use --tensor-parallel-size"),
     "--data-parallel-size -dp": one_of({"1": None}, ": use --tensor-parallel-size"),
-    "--disable-access-log-for-endpoints": IGNORED,
-    "--disable-log-requests": IGNORED_SWITCH,
+    "--disable-access-log-for-endpoints": Flag(
+        lambda text: {"unlogged_paths": tuple(path.strip() for path in text.split(","))}
+    ),
+    "--disable-uvicorn-access-log": switch(log_requests=False),
+    "--uvicorn-log-level": one_of(
+        dict.fromkeys(("trace", "debug", "info"), Changes())
+        | dict.fromkeys(("warning", "error", "critical"), Changes(log_requests=False))
+    ),
+    "--disable-log-stats": switch(log_stats=False),
+    "--logging-config.formatter": one_of({form: {"log_format": form} for form in logs.FORMATS}),
+    "--enable-request-id-headers": switch(),
+    # These say whether vLLM logs prompts, and how much of each.
+    "--disable-log-requests --no-enable-log-requests": switch(),
+    "--enable-log-requests": IGNORED_SWITCH,
+    "--max-log-len": IGNORED,
     "--trust-remote-code": IGNORED_SWITCH,
     "--attention-backend": IGNORED,
     "--load-format": IGNORED,
@@ -136,6 +150,7 @@ class Translate(argparse.Action):
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(ignored=(), ranks=None, quantized=None, tool_format=None)
     parser.set_defaults(max_images=None, max_pixels=None, text_only=False)
+    parser.set_defaults(unlogged_paths=(), log_requests=True, log_stats=True)
     group = parser.add_argument_group("vLLM's flags", "These are understood too.")
     for names, flag in FLAGS.items():
         how: dict[str, Any] = {"nargs": flag.nargs, "const": flag, "default": argparse.SUPPRESS}

@@ -62,6 +62,7 @@ def test_a_vllm_command_line(parse, tmp_path, caplog):
         "cuda_graph": False,
         "mtp_drafts": 2,
         "api_keys": ("k",),
+        "unlogged_paths": ("/health",),
         "allowed_origins": ("http://a:1", "http://[::1]"),
     }
     assert {name: getattr(settings, name) for name in wanted} == wanted
