@@ -5,7 +5,7 @@ import logging
 import sys
 from typing import NoReturn
 
-from candelabra import __version__
+from candelabra import __version__, logs
 from candelabra.cli.bench import add_bench_flags, bench
 from candelabra.cli.card_check import add_run_flags, run_on_cards
 from candelabra.cli.check import add_check_flags, check, without_weights
@@ -37,8 +37,7 @@ def main() -> NoReturn:
     else:
         add_flags(parser)
     args = parser.read(words)
-    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
-    log.setLevel(logging.DEBUG if getattr(args, "verbose", False) else logging.INFO)
+    _start_log(command, args)
     try:
         if command == "bench":
             bench(args)
@@ -47,10 +46,25 @@ def main() -> NoReturn:
         else:
             _check(parser, args)
     except CandelabraError as error:
-        sys.exit(f"error: {' '.join(str(error).split())}")
+        cause = " ".join(str(error).split())
+        if command != "serve":
+            sys.exit(f"error: {cause}")
+        log.critical("%s", cause)
+        sys.exit(1)
     except KeyboardInterrupt:
         sys.exit(130)
     sys.exit(0)
+
+
+def _start_log(command: str, args: argparse.Namespace) -> None:
+    log.setLevel(logging.DEBUG if getattr(args, "verbose", False) else logging.INFO)
+    if command != "serve":
+        logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
+        return
+    logs.start_server_log(args.log_format)
+    for name, is_wanted in ("requests", args.log_requests), ("stats", args.log_stats):
+        if not is_wanted:
+            log.getChild(name).setLevel(logging.WARNING)
 
 
 def _check(parser: Parser, args: argparse.Namespace) -> None:

@@ -13,7 +13,7 @@ from typing import NoReturn
 import msgspec
 from msgspec.structs import replace
 
-from candelabra import hub, system
+from candelabra import hub, logs, system
 from candelabra.comm.channel import RankEnd
 from candelabra.comm.messages import Fault, Launch, StepResult
 from candelabra.daemon.status import Status
@@ -25,6 +25,7 @@ def main() -> NoReturn:
     # A service manager signals every process at once, and requests need their ranks while they drain.
     system.ignore_stop_signals()
     system.resume_when_parent_ends()
+    logs.start_rank_log()
     launch = msgspec.json.decode(sys.stdin.buffer.readline(), type=Launch)
     channel = RankEnd(launch)
     status = Status(channel.send)

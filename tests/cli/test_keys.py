@@ -4,6 +4,7 @@ import json
 import os
 import shlex
 import threading
+from argparse import Namespace
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
@@ -15,7 +16,7 @@ SECRET = "hunter2"
 
 
 @pytest.fixture
-def run(tmp_path, monkeypatch, capsys):
+def run(tmp_path, monkeypatch, capsys, caplog):
     """The command, as far as the settings that it would serve with. Gives their keys, or its error."""
     (tmp_path / "config.json").write_text("{}")
     monkeypatch.chdir(tmp_path)
@@ -28,11 +29,13 @@ def run(tmp_path, monkeypatch, capsys):
             monkeypatch.setenv(f"{name}_API_KEY", value)
         monkeypatch.setattr(main, "serve", served.append)
         monkeypatch.setattr(main.log, "setLevel", lambda level: None)
+        monkeypatch.setattr(main.logs, "start_server_log", lambda form: None)
+        caplog.clear()
         monkeypatch.setattr("sys.argv", ["candelabra", *shlex.split(line.replace("DIR", str(tmp_path)))])
         with pytest.raises(SystemExit) as end:
             main.main()
         if not served:
-            return "".join(capsys.readouterr()) + str(end.value.code or "")
+            return "".join(capsys.readouterr()) + caplog.text + str(end.value.code or "")
         assert not keys.VARIABLES.keys() & os.environ.keys()
         return served[0].api_keys
 
@@ -61,6 +64,17 @@ def test_flags_and_variables(run, flags, variables, wanted):
 def test_a_file_as_editors_save_it(run, tmp_path, encoding):
     (tmp_path / "keys").write_bytes("sécret \r\n\r\n # the team\r\na,b".encode(encoding))
     assert run("DIR --api-key-file keys --api-key c", VLLM="d") == ("c", "sécret", "a,b")
+
+
+def test_a_comment_after_a_key_is_its_name(tmp_path):
+    (tmp_path / "keys").write_text("# the team\na#1  # Ann Lee \nb c\t#bob # on leave\nd\ne #\n")
+    args = Namespace(api_key=[["d", "b c"]], api_key_file=[keys.in_file(str(tmp_path / "keys"))])
+    assert [*keys.server_keys(args).items()] == [
+        ("d", ""),
+        ("b c", "bob # on leave"),
+        ("a#1", "Ann Lee"),
+        ("e", ""),
+    ]
 
 
 @pytest.mark.parametrize("data", [b"", b"\xff\xfe", b"\xef\xbb\xbf\r\n", b"# to do\n"])

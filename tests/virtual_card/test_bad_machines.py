@@ -17,7 +17,7 @@ def last_words(cards, model, *flags, command=COMMAND, **options):
     result = run(cards, *command, "--w", model.folder, "--p", 0, *flags, **options)
     assert result.returncode == 1
     *log, error = result.stderr.splitlines()
-    assert all(re.match(r"\d\d:\d\d:\d\d ", line) for line in log), result.stderr
+    assert all(re.match(r"[\d-]{10} [\d:.]{12} [A-Z]+ ", line) for line in log), result.stderr
     return error
 
 
