@@ -6,13 +6,14 @@ import logging
 import shutil
 import subprocess
 import sys
+import threading
 from collections.abc import Callable
 from typing import Protocol
 
 import msgspec
 import psutil
 
-from candelabra import system
+from candelabra import logs, system
 from candelabra.comm.channel import MainEnd
 from candelabra.comm.messages import Launch
 from candelabra.runtime.ranks.watchdog import Vitals
@@ -42,7 +43,12 @@ class Daemon:
 
     def __init__(self, launch: Launch) -> None:
         # Ctrl-C must reach the main process alone. The rank exits when the pipe to its stdin closes.
-        self._process = subprocess.Popen(DAEMON, stdin=subprocess.PIPE, bufsize=0, **system.OWN_PROCESS_GROUP)
+        pipe, merged = subprocess.PIPE, subprocess.STDOUT
+        self._process = subprocess.Popen(
+            DAEMON, stdin=pipe, stdout=pipe, stderr=merged, bufsize=0, **system.OWN_PROCESS_GROUP
+        )
+        output = self._process.stdout, launch.rank
+        threading.Thread(target=logs.relay_rank_log, args=output, daemon=True).start()
         self._stats = psutil.Process(self._process.pid)
         assert self._process.stdin
         self._lifeline = self._process.stdin
