@@ -20,7 +20,7 @@ class Limit(Struct):
 class Exceeded(RequestError):
     def __init__(self, limit: Limit, param: str | None) -> None:
         super().__init__(f"too many {limit.what}: the limit is {limit.most:,}", param, "limit_exceeded")
-        self.status = limit.status
+        self.status, self.what = limit.status, limit.what
 
 
 # Decoding holds the GIL, so these are counted before it, as the body arrives.
@@ -48,6 +48,10 @@ SYMBOLS = Limit(25_000, "symbols in a compiled grammar")
 PROPERTIES = Limit(1000, "properties in one object of a schema")
 # llguidance follows references by recursion. At about twice this depth it ends the process.
 REFERENCES = Limit(1000, "levels of nesting along a schema's `$ref`s")
+
+# Both are the memory that the tokens take in this process, which is several times their JSON.
+REPLY = Limit(2 << 30, "bytes of reply to hold at once")
+UNREAD = Limit(32 << 20, "bytes of a stream that its client has not read")
 
 QUEUE = Limit(8192, "choices running or waiting", 429)
 REQUESTS = Limit(8192, "open requests", 429)  # fewer where files are scarce: see process.py

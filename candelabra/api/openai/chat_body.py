@@ -77,6 +77,7 @@ class ChatFields(ConversationBody, kw_only=True):
     top_logprobs: Alternatives | None = None
     echo: bool | None = None
     return_token_ids: bool | None = None
+    return_progress: bool | None = None
     stream_options: StreamOptions | None = None
     tools: list[ChatTool] | None = None
     tool_choice: ToolMode | ChatToolChoice | None = None

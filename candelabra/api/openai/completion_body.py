@@ -18,6 +18,7 @@ class CompletionBody(CommonBody, kw_only=True):
     logprobs: Alternatives | None = None
     echo: bool | None = None
     add_special_tokens: bool | None = None
+    return_progress: bool | None = None
     return_token_ids: bool | None = None
     stream_options: StreamOptions | None = None
 
