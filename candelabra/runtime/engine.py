@@ -10,7 +10,8 @@ from typing import NamedTuple, NoReturn
 from candelabra.comm.messages import NOT_FINITE, Capacity, Heartbeat, Ready, StepResult, least_capacity
 from candelabra.errors import CandelabraError
 from candelabra.limits import USUAL_DRAFTS
-from candelabra.runtime.metrics import Metrics, Timing
+from candelabra.runtime.bookkeeper import Bookkeeper
+from candelabra.runtime.metrics import Metrics
 from candelabra.runtime.outbox import Outbox, ReaderPacer
 from candelabra.runtime.ranks.launcher import Ranks
 from candelabra.runtime.ranks.supervisor import Supervisor
@@ -19,6 +20,7 @@ from candelabra.runtime.ranks.weight_pin import WeightPin
 from candelabra.runtime.request import Output, Request
 from candelabra.runtime.scheduling.scheduler import Scheduler
 from candelabra.runtime.scheduling.sequence import Sequence
+from candelabra.runtime.tracker import JobTracker, Timing
 from candelabra.settings import Settings
 from candelabra.units import show_size
 
@@ -26,7 +28,6 @@ log = logging.getLogger("candelabra")
 REPORT_EVERY = 10  # seconds
 RESTART_WINDOW = 600  # seconds over which restarts count against the budget
 MOST_FAILED_TRIALS = 4  # of optional GPU paths, in the first start
-MOST_UNREAD = 16384  # tokens that wait for one client, beyond what its socket holds
 
 
 class Restart(NamedTuple):
@@ -50,7 +51,8 @@ class Engine:
         self.failure: str | None = None
         self.ready = asyncio.Event()  # clear while the ranks start, or start again
         self.restarts: list[Restart] = []
-        self.metrics = Metrics(settings.name)
+        self._metrics = Metrics(settings)
+        self._bookkeeper = Bookkeeper(self._metrics)
         self._settings = settings
         self._down_since = 0.0  # when the ranks last failed while they were ready
         self._watchdog = Watchdog(len(settings.devices))
@@ -66,6 +68,12 @@ class Engine:
     def load(self) -> int:
         """Requests that are running or waiting."""
         return len(self._open)
+
+    @property
+    def metrics(self) -> Metrics:
+        """As they are at this moment."""
+        self._update_metrics()
+        return self._metrics
 
     @property
     def heartbeats(self) -> list[Heartbeat]:
@@ -108,16 +116,19 @@ class Engine:
             for seq in self._open:
                 self._fail(seq, self.failure)
 
-    async def generate(self, request: Request) -> AsyncGenerator[list[Output], None]:
+    async def generate(
+        self, request: Request, tracker: JobTracker | None = None
+    ) -> AsyncGenerator[list[Output], None]:
         """The tokens that have come since the last were taken. The very last has `finish`.
 
-        Closing the generator aborts the request.
+        Closing the generator aborts the request. The choices of one job share a `tracker`.
         """
         if self.failure:
             yield [Output(token=0, finish="error", error=self.failure)]
             return
-        seq = self._scheduler.add(request)
-        outbox, timing = self._open[seq] = Outbox(), Timing()
+        seq, tracker = self._scheduler.add(request), tracker or JobTracker()
+        outbox = Outbox(tracker, request.sampling.logprobs)
+        self._open[seq] = outbox, self._bookkeeper.add(seq, tracker)
         loop = asyncio.get_running_loop()
         loop.call_soon(self._send_steps)  # not at once: requests that arrive together share their first step
         finish: str | None = None
@@ -129,10 +140,12 @@ class Engine:
         finally:
             del self._open[seq]
             self._scheduler.end(seq)
-            if not finish and (task := asyncio.current_task()) and task.cancelling():
-                finish, replied = "abort", len(seq.tokens) - len(request.prompt)
-                log.info("a request ended after %d tokens: its client left", replied)
-            self.metrics.end(seq, timing, finish or "stop")  # at a stop string, the reader just closes this
+            outbox.clear()
+            if tracker.has_overflowed:
+                finish = "error"
+            elif not finish and (task := asyncio.current_task()) and task.cancelling():
+                finish = "abort"
+            self._bookkeeper.end(seq, finish or "stop")  # at a stop string, the reader just closes this
             loop.call_soon(self._send_steps)  # its memory is free, so waiting requests may now run
 
     def _recover(self, failure: RankFailure) -> None:
@@ -142,7 +155,7 @@ class Engine:
                 f"{failure}. Giving up, as --max-restarts allows {budget} in {RESTART_WINDOW // 60} minutes"
             )
         self.restarts.append(Restart(now, failure.rank, str(failure)))
-        self.metrics.restarts += 1
+        self._metrics.restarts += 1
         log.warning("%s. Restarting the ranks; %s will go on", failure, show_requests(self.load))
         if self.ready.is_set():
             self._down_since = now
@@ -155,8 +168,20 @@ class Engine:
         if not seq.is_finished:  # or its last output is there already
             self._scheduler.end(seq)
             outbox, _ = self._open[seq]
-            outbox.outputs.append(Output(token=0, finish="error", error=error))
+            outbox.put(Output(token=0, finish="error", error=error))
             outbox.wake()
+
+    def _drop_job(self, tracker: JobTracker) -> None:
+        """End all choices of a job whose client reads too slowly, and free what it has not read."""
+        tracker.has_overflowed = True
+        for seq, _ in tracker.choices:
+            if seq in self._open:
+                self._scheduler.end(seq)
+                outbox, _ = self._open[seq]
+                outbox.clear()
+                outbox.put(Output(token=0, finish="error", error="the client has left too much unread"))
+                outbox.wake()
+        self._send_steps()
 
     def _on_ready(self, ranks: list[Ready]) -> None:
         if fingerprints := [rank.weights for rank in ranks if rank.weights]:  # generated weights have none
@@ -183,60 +208,40 @@ class Engine:
         self._send_steps()
 
     def _on_result(self, result: StepResult) -> None:
-        now, metrics, due = time.monotonic(), self.metrics, self._pacer.due
+        now, metrics, due = time.monotonic(), self._metrics, self._pacer.due
         began, self._last_result = max(self._sent.popleft(), self._last_result), now
         outputs = self._scheduler.complete(result, seconds=now - began)
         self._send_steps()
+        overflowed: set[JobTracker] = set()
         for seq, output in outputs:
             outbox, timing = self._open[seq]
-            outbox.outputs.append(output)
+            if not outbox.put(output):
+                overflowed.add(outbox.tracker)
             if output.finish or not timing.first:  # a reply's first token and its last are never held back
                 outbox.wake()
             else:
                 due[outbox] = None
             if not output.error:
-                metrics.token(seq, timing, now)
+                metrics.token(timing, now)
             elif NOT_FINITE in result.tokens:  # the remedy is the operator's, who does not see the reply
                 log.warning("a request failed: %s", output.error)
-            if len(outbox.outputs) > MOST_UNREAD:
-                self._fail(seq, f"the client has left {MOST_UNREAD} tokens unread")
+        for tracker in overflowed:
+            self._drop_job(tracker)
         self._pacer.wake_soon()
-        if drafted := sum(result.drafted):
-            metrics.counts["spec_decode_num_drafts"] += len(result.drafted) - result.drafted.count(0)
-            metrics.counts["spec_decode_num_draft_tokens"] += drafted
-            metrics.counts["spec_decode_num_accepted_tokens"] += sum(result.accepted)
+        metrics.drafts(result)
 
     def _send_steps(self) -> None:
-        scheduler, metrics = self._scheduler, self.metrics
-        while self.ready.is_set() and not self.failure and (step := scheduler.schedule()):
+        while self.ready.is_set() and not self.failure and (step := self._scheduler.schedule()):
             self._supervisor.send(step)
             self._sent.append(time.monotonic())
-            metrics.histograms["iteration_tokens_total"].add(sum([len(a.tokens) for a in step.advances]))
-            if step.admits:
-                for seq in scheduler.running:
-                    self._note_start(seq)
-        metrics.counts["num_preemptions"] = scheduler.preemptions
-        metrics.slots_held = scheduler.cache.slots_held
-        metrics.gauges.update(
-            num_requests_running=len(scheduler.running),
-            num_requests_waiting=len(scheduler.waiting),
-            kv_cache_usage_perc=scheduler.cache.usage,
-        )
+            self._bookkeeper.note_step(step, self._scheduler.running)
 
-    def _note_start(self, seq: Sequence) -> None:
-        _, timing = self._open[seq]
-        if not timing.scheduled:
-            timing.scheduled = time.monotonic()
-            why = f": {seq.miss_reason}" if seq.miss_reason else ""
-            log.debug(
-                "%d of a prompt's %d tokens were cached%s",
-                seq.num_cached_tokens,
-                len(seq.request.prompt),
-                why,
-            )
+    def _update_metrics(self) -> None:
+        if self.capacity:
+            self._metrics.read(self._scheduler, ranks_are_up=self.ready.is_set())
 
     async def _report(self) -> NoReturn:
         while True:
             await asyncio.sleep(REPORT_EVERY)
-            if line := self.metrics.summary(REPORT_EVERY):
-                log.info("%s", line)
+            self._update_metrics()
+            self._bookkeeper.report(REPORT_EVERY)

@@ -1,31 +1,38 @@
 """Counts and timings, under vLLM's names so that its dashboards work."""
 
-import time
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping
 from itertools import accumulate
 
 from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from candelabra.comm.messages import StepResult
+from candelabra.limits import MAX_DRAFTS, PAGE
+from candelabra.runtime.scheduling.scheduler import Scheduler
 from candelabra.runtime.scheduling.sequence import Sequence
+from candelabra.runtime.tracker import Timing
+from candelabra.settings import Settings
 
-SECONDS = [digit * 10.0**power for power in range(-3, 4) for digit in (1, 2.5, 5, 7.5)]
+# A latency target on vLLM's dashboard must be one of the bounds, and it offers three that are not round.
+SECONDS = sorted(
+    [0.15, 0.2, 0.3, *(digit * 10.0**power for power in range(-3, 4) for digit in (1, 2.5, 5, 7.5))]
+)
 TOKENS = [digit * 10.0**power for power in range(7) for digit in (1, 2, 5)]
 GAUGES = {
-    "num_requests_running": "Requests in the running batch.",
-    "num_requests_waiting": "Requests that wait for room in it.",
+    "num_requests_running": "Requests that have a row.",
+    "num_requests_waiting": "Requests that wait for one.",
     "kv_cache_usage_perc": "Share of the KV pages that running requests hold, from 0 to 1.",
 }
 COUNTERS = {
-    "prompt_tokens": "Prompt tokens, cached ones included.",
+    "prompt_tokens": "Prompt tokens, counted step by step, cached ones included.",
+    "prompt_tokens_cached": "Prompt tokens that needed no computing.",
     "generation_tokens": "Generated tokens.",
     "prefix_cache_queries": "Prompt tokens looked up in the prefix cache.",
     "prefix_cache_hits": "Prompt tokens found there.",
-    "num_preemptions": "Times that a request gave up its memory to an older one.",
+    "num_preemptions": "Times that a request gave up its row and its memory to another.",
     "spec_decode_num_drafts": "Times that a sequence had drafts verified.",
     "spec_decode_num_draft_tokens": "Draft tokens verified.",
     "spec_decode_num_accepted_tokens": "Draft tokens accepted.",
@@ -40,10 +47,12 @@ HISTOGRAMS = {
     "request_decode_time_seconds": "From a request's first token to its last.",
     "request_inference_time_seconds": "From a request's first step to its last token.",
     "request_prompt_tokens": "A request's prompt length.",
+    "request_prefill_kv_computed_tokens": "The part of it that was not cached.",
     "request_generation_tokens": "A request's reply length.",
     "request_max_num_generation_tokens": "The same: each choice is a request of its own.",
     "iteration_tokens_total": "Tokens in one step.",
 }
+Family = type[CounterMetricFamily] | type[GaugeMetricFamily]
 
 
 class Histogram:
@@ -61,41 +70,63 @@ class Histogram:
         return list(zip(names, accumulate(self._counts), strict=True))
 
 
-@dataclass(slots=True)
-class Timing:
-    """When a request arrived, had its first step, and got its first and its latest token. 0 is not yet."""
-
-    arrived: float = field(default_factory=time.monotonic)
-    scheduled: float = 0
-    first: float = 0
-    last: float = 0
-
-
 class Metrics(Collector):
-    """All that /metrics and the periodic log line report."""
+    """The engine's figures, for /metrics, the chat page and the periodic log line.
 
-    def __init__(self, model: str) -> None:
-        self._labels = {"engine": "0", "model_name": model}
+    What the scheduler knows anyway is not copied at each step, but by `read`, when someone asks.
+    """
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._labels = {"engine": "0", "model_name": settings.name}
         self.gauges = dict.fromkeys(GAUGES, 0.0)
         self.counts = Counter(dict.fromkeys(COUNTERS, 0))
         self.finished = Counter(dict.fromkeys(("stop", "length", "abort", "error"), 0))
         self.histograms = {name: Histogram(SECONDS if "seconds" in name else TOKENS) for name in HISTOGRAMS}
-        self.restarts = self.slots_held = 0
-        self._reported = self.counts.copy()
+        self.restarts = 0
+        self._slots_held = self._pages = 0
+        self._ranks_are_up = False
+        self._accepted_runs: Counter[int] = (
+            Counter()
+        )  # how often a step accepted so many drafts of a sequence
 
-    def token(self, seq: Sequence, timing: Timing, now: float) -> None:
+    def read(self, scheduler: Scheduler, ranks_are_up: bool) -> None:
+        """With the ranks down nothing runs, and their cache is gone."""
+        running = len(scheduler.running) if ranks_are_up else 0
+        self.gauges.update(
+            num_requests_running=running,
+            num_requests_waiting=len(scheduler.running) + len(scheduler.waiting) - running,
+            kv_cache_usage_perc=scheduler.cache.usage if ranks_are_up else 0,
+        )
+        self.counts["prompt_tokens"] = scheduler.prefilled_tokens + self.counts["prompt_tokens_cached"]
+        self.counts["num_preemptions"] = scheduler.preemptions
+        self._slots_held = scheduler.cache.slots_held if ranks_are_up else 0
+        self._pages, self._ranks_are_up = scheduler.capacity.pages, ranks_are_up
+
+    def start(self, seq: Sequence) -> None:
+        """Its first step has been sent."""
+        cached = seq.num_cached_tokens or 0
+        self.counts.update(
+            prefix_cache_queries=len(seq.request.prompt),
+            prefix_cache_hits=cached,
+            prompt_tokens_cached=cached,
+        )
+
+    def token(self, timing: Timing, now: float) -> None:
         if not timing.first:
-            timing.first, prompt = now, len(seq.request.prompt)
-            self.counts.update(
-                prompt_tokens=prompt,
-                prefix_cache_queries=prompt,
-                prefix_cache_hits=seq.num_cached_tokens or 0,
-            )
+            timing.first = now
             self.histograms["time_to_first_token_seconds"].add(now - timing.arrived)
         elif now > timing.last:
             self.histograms["inter_token_latency_seconds"].add(now - timing.last)
         timing.last = now
         self.counts["generation_tokens"] += 1
+
+    def drafts(self, result: StepResult) -> None:
+        if drafted := sum(result.drafted):
+            self.counts["spec_decode_num_drafts"] += len(result.drafted) - result.drafted.count(0)
+            self.counts["spec_decode_num_draft_tokens"] += drafted
+            self.counts["spec_decode_num_accepted_tokens"] += sum(result.accepted)
+            self._accepted_runs.update(result.accepted)
 
     def end(self, seq: Sequence, timing: Timing, reason: str) -> None:
         self.finished[reason] += 1
@@ -110,29 +141,12 @@ class Metrics(Collector):
             "request_inference_time_seconds": timing.last - timing.scheduled,
             "request_time_per_output_token_seconds": decoding / max(1, replied - 1),
             "request_prompt_tokens": len(seq.request.prompt),
+            "request_prefill_kv_computed_tokens": len(seq.request.prompt) - (seq.num_cached_tokens or 0),
             "request_generation_tokens": replied,
             "request_max_num_generation_tokens": replied,
         }
         for name, value in values.items():
             self.histograms[name].add(value)
-
-    def summary(self, seconds: float) -> str | None:
-        """One line on the `seconds` since the last call, unless the server was idle."""
-        new, self._reported = self.counts - self._reported, self.counts.copy()
-        running, waiting, usage = self.gauges.values()
-        if not (new or running or waiting):
-            return None
-        computed = new["prompt_tokens"] - new["prefix_cache_hits"]
-        queries = self.counts["prefix_cache_queries"]
-        line = (
-            f"prefill {computed / seconds:.0f} tokens/s, "
-            f"decode {new['generation_tokens'] / seconds:.1f} tokens/s, "
-            f"{running:.0f} running, {waiting:.0f} waiting, cache {usage:.0%} used, "
-            f"{self.counts['prefix_cache_hits'] / max(1, queries):.0%} hits"
-        )
-        if drafted := new["spec_decode_num_draft_tokens"]:
-            line += f", {new['spec_decode_num_accepted_tokens'] / drafted:.0%} of drafts accepted"
-        return line
 
     def render(self) -> bytes:
         return generate_latest(self)
@@ -147,17 +161,62 @@ class Metrics(Collector):
                 family = kind(f"vllm:{name}", text, labels=names)
                 family.add_metric(labels, values[name])
                 yield family
-        ended = CounterMetricFamily(
-            "vllm:request_success", "Requests ended.", labels=[*names, "finished_reason"]
-        )
-        for reason, count in self.finished.items():
-            ended.add_metric([*labels, reason], count)
-        yield ended
+        yield from self._breakdowns()
+        yield self._cache_config()
         yield CounterMetricFamily(
             "candelabra:restarts", "Times that the ranks were restarted.", self.restarts
         )
-        yield GaugeMetricFamily("candelabra:slots_held", "State slots of running requests.", self.slots_held)
+        yield GaugeMetricFamily("candelabra:slots_held", "State slots of running requests.", self._slots_held)
         for name, histogram in self.histograms.items():
             buckets = HistogramMetricFamily(f"vllm:{name}", HISTOGRAMS[name], labels=names)
             buckets.add_metric(labels, histogram.buckets(), histogram.sum)
             yield buckets
+
+    def _breakdowns(self) -> Iterator[Metric]:
+        """The series that have a label of their own."""
+
+        def by(label: str, kind: Family, name: str, text: str, values: Mapping[str, float]) -> Metric:
+            family = kind(f"vllm:{name}", text, labels=[*self._labels, label])
+            for key, value in values.items():
+                family.add_metric([*self._labels.values(), key], value)
+            return family
+
+        counter, gauge = CounterMetricFamily, GaugeMetricFamily
+        yield by("finished_reason", counter, "request_success", "Requests ended.", self.finished)
+
+        waiting = self.gauges["num_requests_waiting"]
+        deferred = 0 if self._ranks_are_up else waiting
+        reasons = {"capacity": waiting - deferred, "deferred": deferred}
+        text = "Requests that wait for room (capacity), or for the ranks (deferred)."
+        yield by("reason", gauge, "num_requests_waiting_by_reason", text, reasons)
+
+        # vLLM's status board shows a server without this series as down, and one with a 0 as asleep.
+        states = {"awake": 1, "weights_offloaded": 0, "discard_all": 0} if self._ranks_are_up else {}
+        yield by("sleep_state", gauge, "engine_sleep_state", "Awake whenever the ranks are up.", states)
+
+        cached = self.counts["prompt_tokens_cached"]
+        sources = {"local_compute": self.counts["prompt_tokens"] - cached, "local_cache_hit": cached}
+        yield by("source", counter, "prompt_tokens_by_source", "Prompt tokens, computed or cached.", sources)
+        text = "Cached prompt tokens, all of which lie on the ranks' devices."
+        yield by("source", counter, "prompt_tokens_cached_by_source", text, {"device": cached})
+
+        positions = {
+            str(position): sum(times for run, times in self._accepted_runs.items() if run > position)
+            for position in range(MAX_DRAFTS)
+        }
+        text = "Draft tokens accepted, by their place in the draft."
+        yield by("position", counter, "spec_decode_num_accepted_tokens_per_pos", text, positions)
+
+    def _cache_config(self) -> Metric:
+        settings = self._settings
+        config = {
+            "engine": "0",
+            "block_size": PAGE,
+            "num_gpu_blocks": self._pages,
+            "cache_dtype": "fp8" if settings.fp8_cache else "auto",
+            "enable_prefix_caching": settings.prefix_cache,
+            "gpu_memory_utilization": settings.gpu_memory_utilization,
+        }
+        family = GaugeMetricFamily("vllm:cache_config_info", "The cache's settings.", labels=list(config))
+        family.add_metric(list(map(str, config.values())), 1)
+        return family

@@ -4,31 +4,51 @@ import asyncio
 import time
 
 from candelabra.runtime.request import Output
+from candelabra.runtime.tracker import JobTracker
 
 BURST = 32  # tokens that one stream may handle before the event loop serves the others
 PAUSE_PER_READER = 0.2e-3  # seconds; so the readers are woken at most 5,000 times a second in all
 LONGEST_PAUSE = 0.02  # seconds
 
 
-class Outbox:
-    """One request's unread outputs."""
+def output_bytes(alternatives: int | None) -> int:
+    """The memory that one output takes, with so many alternatives in its logprobs."""
+    return 200 if alternatives is None else 400 + 128 * alternatives
 
-    def __init__(self) -> None:
-        self.outputs: list[Output] = []
+
+class Outbox:
+    """One choice's unread outputs. Their memory counts towards the limit of its job."""
+
+    def __init__(self, tracker: JobTracker, alternatives: int | None = None) -> None:
+        self.tracker = tracker
+        self._outputs: list[Output] = []
+        self._output_bytes = output_bytes(alternatives)
         self._woken = asyncio.Event()
+
+    def put(self, output: Output) -> bool:
+        """Returns whether the job is still within its limit."""
+        self._outputs.append(output)
+        tracker = self.tracker
+        tracker.unread += self._output_bytes
+        return tracker.unread <= tracker.most_unread
+
+    def clear(self) -> None:
+        self.tracker.unread -= len(self._outputs) * self._output_bytes
+        self._outputs.clear()
 
     def wake(self) -> None:
         self._woken.set()
 
     async def take(self) -> list[Output]:
         """The oldest outputs, at least one."""
-        if self.outputs:  # the reader is behind, and must not keep the event loop to itself
+        if self._outputs:  # the reader is behind, and must not keep the event loop to itself
             await asyncio.sleep(0)
-        while not self.outputs:
+        while not self._outputs:
             self._woken.clear()
             await self._woken.wait()
-        taken = self.outputs[:BURST]
-        del self.outputs[:BURST]
+        taken = self._outputs[:BURST]
+        del self._outputs[:BURST]
+        self.tracker.unread -= len(taken) * self._output_bytes
         return taken
 
 

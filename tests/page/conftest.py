@@ -23,7 +23,7 @@ def serving(server):
     engine, ranks = server.engine, len(server.service.settings.devices)
     engine.reset()
     engine.heartbeats = [Heartbeat("serving", 1, 1, 0)] * ranks
-    engine.silence, engine.restarts, engine.metrics = [0.0] * ranks, [], Metrics("scripted")
+    engine.silence, engine.restarts, engine.metrics = [0.0] * ranks, [], Metrics(server.service.settings)
     return server
 
 

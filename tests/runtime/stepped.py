@@ -1,0 +1,62 @@
+"""The real engine, over a rank in plain Python that takes one step when the test says so."""
+
+import asyncio
+from collections import deque
+from types import SimpleNamespace
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from candelabra.comm.messages import Capacity, Heartbeat, Ready
+from candelabra.runtime.engine import Engine
+from candelabra.runtime.ranks.watchdog import RankFailure
+from candelabra.settings import Settings
+from tests.runtime.rank import Rank
+
+CAPACITY = Capacity(
+    vocab=49160, max_model_len=1024, max_num_seqs=4, max_num_batched_tokens=64, pages=256, slots=0
+)
+
+
+class SteppedEngine(Engine):
+    def __init__(self, capacity=CAPACITY, **settings):
+        super().__init__(Settings(**{"model": "", "mtp_drafts": 0, "lookup_drafts": 0} | settings))
+        self._rank_capacity = capacity
+        self.start_ranks()
+
+    def start_ranks(self):
+        self.rank, self.steps = Rank(self._rank_capacity), deque()
+        self._supervisor = SimpleNamespace(send=self.steps.append)
+        self._on_ready([Ready(self._rank_capacity, "no device", 0, 0, [], Heartbeat("serving", 0, 0, 0))])
+
+    def kill_ranks(self):
+        self._recover(RankFailure(0, "killed"))
+        self.ready.clear()
+
+    async def step(self, count=1):
+        for _ in range(count):
+            await settle()
+            if self.steps:
+                self.rank.run(self.steps.popleft())
+                self._on_result(self.rank.results.popleft())
+        await settle()
+
+    def read(self, request, tracker=None):
+        """A task that takes all of the request's outputs."""
+
+        async def read():
+            return [output async for outputs in self.generate(request, tracker) for output in outputs]
+
+        return asyncio.create_task(read())
+
+    def sample(self, name, **labels):
+        """As Prometheus reads it. None if there is no such series."""
+        families = text_string_to_metric_families(self.metrics.render().decode())
+        samples = [
+            sample for family in families for sample in family.samples if sample.name == f"vllm:{name}"
+        ]
+        return next((sample.value for sample in samples if labels.items() <= sample.labels.items()), None)
+
+
+async def settle():
+    for _ in range(10):
+        await asyncio.sleep(0)
