@@ -10,6 +10,7 @@ from candelabra.api.http.errors import Failed, Loading
 from candelabra.api.prompt.model_files import ModelFiles, read_model_files
 from candelabra.comm.messages import Capacity, Heartbeat
 from candelabra.runtime.request import Output, Request
+from candelabra.runtime.tracker import JobTracker
 from candelabra.settings import Settings
 
 
@@ -34,7 +35,7 @@ class EngineInterface(Protocol):
     def load(self) -> int: ...
     @property
     def metrics(self) -> MetricsInterface: ...
-    def generate(self, request: Request) -> AsyncGenerator[list[Output], None]: ...
+    def generate(self, request: Request, tracker: JobTracker) -> AsyncGenerator[list[Output], None]: ...
 
 
 class Service:

@@ -61,7 +61,9 @@ async def load(service: Service, request: Request) -> Response:
 
 async def metrics(service: Service, request: Request) -> Response:
     """Prometheus metrics."""
-    return Response(service.engine.metrics.render(), media_type="text/plain; version=0.0.4")
+    is_ready = (await health(service, request)).status_code == 200
+    text = service.engine.metrics.render() + request.app.state.metrics.render(is_ready)
+    return Response(text, media_type="text/plain; version=0.0.4")
 
 
 async def version(service: Service, request: Request) -> Response:

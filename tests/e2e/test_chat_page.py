@@ -121,7 +121,7 @@ def test_a_rank_dies_in_mid_reply_and_the_reply_goes_on(page, server):
     expect(page.locator(".assistant")).to_have_count(2)
     creep(page, rank)
     button(page, "Stop").click()
-    server.wait_for_log("its client left")
+    server.wait_for_log("the client left")
     rank.resume()
     expect(page.locator(".note").last).to_have_text("Stopped.")
 

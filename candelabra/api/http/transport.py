@@ -1,7 +1,6 @@
 """Bodies in, JSON or server-sent events out, and no work for a client that has left."""
 
 import asyncio
-import logging
 import re
 from collections.abc import AsyncGenerator, Callable, Coroutine
 from contextlib import aclosing
@@ -12,12 +11,11 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
+from candelabra.api.http.record import current_record
 from candelabra.errors import RequestError
 
 T = TypeVar("T")
 Json = dict[str, Any]
-
-log = logging.getLogger(__name__)
 
 KEEP_ALIVE_SECONDS = 5.0
 
@@ -58,7 +56,7 @@ class EventStream(StreamingResponse):
         try:
             await while_connected(receive, race(self._relay(send), self._break_silence(send)))
         except ClientDisconnect:
-            note_departure(scope)
+            note_departure()
         await send({"type": "http.response.body"})
 
     async def _relay(self, send: Send) -> None:
@@ -99,5 +97,5 @@ async def race(*runners: Coroutine[None, None, T]) -> T:
     return min(done, key=tasks.index).result()
 
 
-def note_departure(scope: Scope) -> None:
-    log.info("%s: the client left, so its request was ended", scope["path"])
+def note_departure() -> None:
+    current_record().has_left = True

@@ -9,6 +9,7 @@ from starlette.responses import Response
 from candelabra.api.backlog import Backlog
 from candelabra.api.http.errors import Overflow, report
 from candelabra.api.http.owner import key_of, owner_of
+from candelabra.api.http.record import current_record
 from candelabra.api.http.transport import Json, JsonResponse, event
 from candelabra.api.jobs import Job, JobBuilder, prepare
 from candelabra.api.responses.body import ResponsesBody
@@ -35,6 +36,7 @@ class Responses:
         except Overflow as overflow:
             if not fields.get("stream"):
                 raise
+            report(overflow)
             return overflow_stream(response, overflow)
         reply = ResponsesReply(response, origins, job, service.engine)
         if history is not None:
@@ -43,6 +45,7 @@ class Responses:
             return await reply.respond(request, bool(body.stream))
         self._background.add(task := asyncio.create_task(unattended(reply)))
         task.add_done_callback(self._background.remove)
+        current_record().background = task
         return JsonResponse(reply.whole())
 
     async def retrieve(self, service: Service, request: Request) -> Response:
