@@ -1,11 +1,14 @@
 """What the page shows of the server, and how its files are served."""
 
+import time
+
 import httpx
 from playwright.sync_api import expect
 
 from candelabra.comm.messages import Heartbeat
 from candelabra.runtime.engine import Restart
-from tests.page.browser import button, draft
+from tests.api.fake import HANG
+from tests.page.browser import button, draft, export, send
 
 
 def test_the_ranks_show_from_loading_to_failure(blank, server):
@@ -47,3 +50,21 @@ def test_files_carry_the_policy_and_are_sent_once(server):
         assert http.get("/", headers={"if-none-match": first.headers["etag"]}).status_code == 304
         assert http.get("/", headers={"if-none-match": '"older"'}).text == first.text
         assert "======== dompurify" in http.get("/static/vendor/LICENSES.txt").text
+
+
+def test_a_reply_shows_its_wait_and_how_much_of_the_prompt_is_read(page, server):
+    server.engine.script = [HANG]
+    send(page, "A long prompt. " * 300)
+    expect(page.locator(".prefill")).to_have_text("Waiting for its turn…")
+    expect(page.locator(".prefill progress")).to_be_hidden()
+
+    [(seq, timing)] = server.engine.sequences
+    total = len(seq.request.prompt)
+    timing.scheduled, seq.num_prefilled_tokens = time.monotonic(), 500
+    expect(page.locator(".prefill")).to_have_text(f"Reading the prompt: 500 of {total:,} tokens")
+    expect(page.locator(".prefill progress")).to_have_js_property("value", 500 / total)
+    expect(page.locator(".stats li")).to_have_count(0)  # progress is no first token
+
+    button(page, "Stop").click()
+    expect(page.locator(".prefill")).to_be_hidden()
+    assert "processed" not in str(export(page))

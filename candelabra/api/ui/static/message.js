@@ -7,6 +7,7 @@ import { keepDrafts } from "./drafts.js";
 import { editor } from "./editor.js";
 import { intactImages, thumbnail } from "./images.js";
 import { codeBlock, markdownIn } from "./markdown.js";
+import { promptProgress } from "./reply.js";
 import { count, duration, percent, rate } from "./units.js";
 
 const ENDINGS = {
@@ -129,6 +130,23 @@ function reasoningView(message) {
   };
 }
 
+function prefillView(message) {
+  const [label, bar] = [element("span"), element("progress", { "aria-label": "Prompt read" })];
+  const node = element("div.prefill", { hidden: true }, label, bar);
+  return {
+    node,
+    update({ live }) {
+      const { total, processed, time_ms } = promptProgress.get(message) ?? {};
+      node.hidden = !(live && processed < total);
+      if (node.hidden) return;
+      const read = `Reading the prompt: ${processed.toLocaleString("en")} of ${count(total, "token")}`;
+      setText(label, time_ms ? read : "Waiting for its turn…");
+      bar.hidden = !time_ms;
+      bar.value = processed / total;
+    },
+  };
+}
+
 function figures(stats) {
   const { tokens, decode_seconds, first_token_seconds, prompt_tokens, cached_tokens } = stats;
   const drafted = (stats.accepted_drafts ?? 0) + (stats.rejected_drafts ?? 0);
@@ -143,6 +161,7 @@ function figures(stats) {
 }
 
 function replyView(message, { regenerate, answerCalls }, drafts) {
+  const prefill = prefillView(message);
   const reasoning = reasoningView(message);
   const calls = callsView(message, answerCalls, drafts);
   const [content, note, stats] = [element("div.content.prose"), element("p.note"), element("ul.stats")];
@@ -161,6 +180,7 @@ function replyView(message, { regenerate, answerCalls }, drafts) {
   const node = element(
     "article.assistant",
     { "aria-label": "Model" },
+    prefill.node,
     reasoning.node,
     content,
     calls.node,
@@ -172,6 +192,7 @@ function replyView(message, { regenerate, answerCalls }, drafts) {
     actions,
     update(state) {
       node.ariaBusy = String(state.live);
+      prefill.update(state);
       reasoning.update(state);
       show(message.content);
       calls.update(state);

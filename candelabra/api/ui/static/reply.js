@@ -39,14 +39,18 @@ function addDelta(reply, { content, reasoning_content, tool_calls }) {
   }
 }
 
+// reply → how far the server is with its prompt. It is not a part of the reply, which is saved.
+export const promptProgress = new WeakMap();
+
 // Fills `reply`, and calls `changed` as it grows. `started` is the clock when the request was sent.
 export async function receive(chunks, reply, started, changed) {
   const stats = (reply.stats = { tokens: 0 });
   const seconds = () => Math.round(performance.now() - started) / 1000;
-  for await (const { choices, usage, model } of chunks) {
+  for await (const { choices, usage, model, prompt_progress } of chunks) {
     const [choice] = choices;
     reply.model = model;
-    if (choice && !choice.delta.role) {
+    promptProgress.set(reply, prompt_progress);
+    if (choice && !choice.delta.role && !prompt_progress) {
       stats.first_token_seconds ??= seconds();
       stats.decode_seconds = Math.round(1000 * (seconds() - stats.first_token_seconds)) / 1000;
       if (choice.delta.reasoning_content) stats.reasoning_seconds = stats.decode_seconds;

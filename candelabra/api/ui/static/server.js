@@ -31,7 +31,7 @@ export const health = () =>
 export async function complete(fields, signal) {
   // A chunk may hold several tokens, and a reply that is stopped has no last chunk to count them.
   const stream_options = { include_usage: true, continuous_usage_stats: true };
-  const body = JSON.stringify({ ...fields, stream: true, stream_options });
+  const body = JSON.stringify({ ...fields, stream: true, stream_options, return_progress: true });
   return chunks((await call("v1/chat/completions", { method: "POST", body, signal })).body);
 }
 
