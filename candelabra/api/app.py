@@ -17,8 +17,10 @@ from candelabra.api.http.access import KeyCheck, OriginCheck
 from candelabra.api.http.body import read_body
 from candelabra.api.http.endpoint import Endpoint
 from candelabra.api.http.errors import Draining, error_response
+from candelabra.api.http.metrics import HttpMetrics
 from candelabra.api.http.openapi import openapi_routes
 from candelabra.api.http.process import fit_process
+from candelabra.api.http.request_log import ID_HEADERS, NO_ANSWER, RequestLog
 from candelabra.api.http.transport import note_departure
 from candelabra.api.openai import extras
 from candelabra.api.openai.chat import chat_batch, chat_completions
@@ -33,6 +35,7 @@ from candelabra.errors import CandelabraError
 
 # Probes, scrapers and a browser's address bar send no key.
 OPEN_PATHS = {"/health", "/ping", "/load", "/metrics", "/version", "/docs", "/openapi.json"}
+PROBES = {"/health", "/ping", "/load", "/metrics", "/version"}
 
 
 def endpoints(service: Service) -> list[Endpoint]:
@@ -63,34 +66,39 @@ def endpoints(service: Service) -> list[Endpoint]:
 
 def create_app(service: Service) -> Starlette:
     settings, table, page = service.settings, endpoints(service), page_routes(service.settings.ui)
-    middleware = []
-    if settings.allowed_origins:  # first, because a browser's preflight carries no key
+    routes = [
+        *(route(endpoint, service) for endpoint in table),
+        *openapi_routes(table, OPEN_PATHS if settings.api_keys else None),
+        *page,
+    ]
+    metrics, polled = HttpMetrics(), PROBES | {route.path for route in page}
+    middleware = [Middleware(RequestLog, settings, routes, polled, metrics)]
+    if settings.allowed_origins:  # before the guards, because a browser's preflight carries no key
         middleware.append(
             Middleware(
-                CORSMiddleware, settings.allowed_origins, allow_methods=["GET", "POST"], allow_headers=["*"]
+                CORSMiddleware,
+                settings.allowed_origins,
+                allow_methods=["GET", "POST"],
+                allow_headers=["*"],
+                expose_headers=ID_HEADERS,
             )
         )
     if settings.api_keys:
         files = {route.path for route in page if not route.path.startswith("/ui/")}
-        middleware.append(Middleware(KeyCheck, settings.api_keys, OPEN_PATHS | files))
+        middleware.append(Middleware(KeyCheck, settings.api_keys, settings.key_names, OPEN_PATHS | files))
     elif "*" not in settings.allowed_origins:
         middleware.append(Middleware(OriginCheck, settings.host, settings.allowed_origins))
     app = Starlette(
-        routes=[
-            *(route(endpoint, service) for endpoint in table),
-            *openapi_routes(table, OPEN_PATHS if settings.api_keys else None),
-            *page,
-        ],
+        routes=routes,
         middleware=middleware,
         lifespan=fit_process,
         exception_handlers={
             CandelabraError: error_response,
             HTTPException: error_response,
             ClientDisconnect: client_left,
-            Exception: error_response,  # Starlette raises these again afterwards, for the log
         },
     )
-    app.state.service = service
+    app.state.service, app.state.metrics = service, metrics
     return app
 
 
@@ -121,5 +129,5 @@ class RequestCounter:
 
 
 async def client_left(request: Request, error: Exception) -> Response:
-    note_departure(request.scope)
-    return Response(status_code=499)  # nobody reads it; the number is the one that nginx logs
+    note_departure()
+    return Response(status_code=NO_ANSWER)  # nobody reads it

@@ -1,7 +1,6 @@
 """One job in, one stream of deltas out. Every dialect translates to the first and from the second."""
 
 import asyncio
-import logging
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from itertools import takewhile
@@ -10,6 +9,7 @@ from typing import Literal
 from msgspec import Struct
 
 from candelabra.api.http import limits
+from candelabra.api.http.record import current_record
 from candelabra.api.jobs import Job
 from candelabra.api.prompt.tokenizer import Detokenizer
 from candelabra.api.reply.parser import ReplyParser
@@ -20,13 +20,13 @@ from candelabra.api.service import EngineInterface
 from candelabra.comm.messages import Logprobs
 from candelabra.errors import CandelabraError
 from candelabra.runtime.request import Output
-
-log = logging.getLogger(__name__)
+from candelabra.runtime.tracker import JobTracker, PromptProgress
 
 Deltas = AsyncGenerator["Delta", None]
 Finish = Literal["stop", "length", "tool_calls", "broken_call"]
 
 LONGEST_CHARACTER = 4  # in bytes, and so in tokens
+PROGRESS_SECONDS = 0.25  # between two looks at a prompt's progress
 
 
 class GenerationError(CandelabraError):
@@ -91,6 +91,49 @@ class TokenUsage:
         if delta.finish:
             self.drafted += delta.drafted
             self.accepted += delta.accepted
+
+
+def echoed_token_bytes(alternatives: int | None) -> int:
+    """About the memory that a prompt's token takes on its way into the JSON, with so many in its logprobs."""
+    return 400 if alternatives is None else 720 + 256 * alternatives
+
+
+def reply_token_bytes(alternatives: int | None) -> int:
+    """The same for a generated token. Each has a delta of its own, and chat spells its logprobs at length."""
+    return 600 if alternatives is None else 900 + 640 * alternatives
+
+
+class JobMeter:
+    """Counts a job's deltas as they are made: for the log, and to bound a reply that is held whole.
+
+    A reply is refused at the start only if it is sure not to fit, as most end long before their token limit.
+    """
+
+    def __init__(self, job: Job) -> None:
+        options, requests = job.options, [choice.request for choice in job.choices]
+        self._n, self._record = options.n, current_record()
+        self.tracker = self._record.tracker
+        echoed = sum(len(request.prompt) for request in requests) if options.echo else 0
+        self._echo_bytes = echoed * echoed_token_bytes(options.logprobs)
+        self._token_bytes = 0 if options.stream else reply_token_bytes(options.logprobs)
+        endless = [request for request in requests if not (request.stop_tokens or options.stop_strings)]
+        self._check_size(sum(request.max_tokens or 0 for request in endless))
+        self._record.choices = len(requests)
+        self._record.prompt_tokens = sum(len(request.prompt) for request in requests[:: self._n])
+
+    def add(self, deltas: list[Delta]) -> None:
+        record = self._record
+        for delta in deltas:
+            record.completion_tokens += len(delta.tokens)
+            if delta.first and delta.index % self._n == 0:
+                record.cached_tokens += delta.cached_tokens
+            if delta.finish:
+                record.finishes.append(delta.finish)
+        if self._token_bytes:
+            self._check_size(record.completion_tokens)
+
+    def _check_size(self, tokens: int) -> None:
+        limits.REPLY.check(self._echo_bytes + tokens * self._token_bytes)
 
 
 class DeltaWriter:
@@ -178,8 +221,7 @@ class DeltaWriter:
             delta.finish = "tool_calls"
         delta.pieces = self._gate.feed(delta.pieces, last=delta.finish is not None)
         if self._gate.broken and delta.finish != "length":
-            # The dialects can only say that the reply was cut short, so the cause goes to the log.
-            log.info("a reply ends early: the model's call to %.100r is not whole", self._gate.broken.name)
+            # The dialects can only say that the reply was cut short. The request's line in the log has this.
             delta.finish = "broken_call"
 
     def _begin(self, output: Output) -> Delta:
@@ -200,26 +242,29 @@ def run(job: Job, engine: EngineInterface, halt: asyncio.Future[Exception] | Non
     the engine, which bounds them.
     """
     limits.QUEUE.check(engine.load + len(job.choices))
-    streams = [follow(job, index, engine) for index in range(len(job.choices))]
+    meter = JobMeter(job)
+    streams = [follow(job, index, engine, meter) for index in range(len(job.choices))]
     return streams[0] if len(streams) == 1 and halt is None else merge(streams, halt)
 
 
-async def follow(job: Job, index: int, engine: EngineInterface) -> Deltas:
+async def follow(job: Job, index: int, engine: EngineInterface, meter: JobMeter) -> Deltas:
     """The deltas of one choice."""
     writer, wants_echo = DeltaWriter(job, index), job.options.echo
-    async with aclosing(engine.generate(job.choices[index].request)) as batches:
+    async with aclosing(engine.generate(job.choices[index].request, meter.tracker)) as batches:
         async for outputs in batches:
             deltas = []
             if wants_echo and outputs[0].finish != "error":
                 deltas, wants_echo = [await asyncio.to_thread(writer.echo, outputs[0])], False
-                if deltas[0].finish:
-                    break
-            deltas += writer.write(outputs)
+            if not (deltas and deltas[0].finish):
+                deltas += writer.write(outputs)
+            meter.add(deltas)
             if deltas and deltas[-1].finish:
                 break
             for delta in deltas:
                 yield delta
             if outputs[-1].finish == "error":
+                if meter.tracker.has_overflowed:
+                    raise limits.Exceeded(limits.UNREAD, None)
                 raise GenerationError(outputs[-1].error)
         else:
             raise GenerationError("the engine ended the reply early")
@@ -260,6 +305,24 @@ async def merge(streams: list[Deltas], halt: asyncio.Future[Exception] | None) -
         for task in tasks:
             task.cancel()
         await asyncio.wait(tasks)
+
+
+async def with_progress(deltas: Deltas, tracker: JobTracker) -> AsyncGenerator[Delta | PromptProgress, None]:
+    """The deltas, and until the first of them, the prompt's progress whenever it has changed."""
+    async with aclosing(deltas):
+        first, shown = asyncio.ensure_future(anext(deltas)), None
+        try:
+            while not first.done():
+                await asyncio.wait([first], timeout=PROGRESS_SECONDS)
+                progress = tracker.progress()
+                if progress and shown != (shown := (progress.processed, progress.time_ms > 0)):
+                    yield progress
+        finally:
+            first.cancel()
+            await asyncio.gather(first, return_exceptions=True)
+        yield first.result()
+        async for delta in deltas:
+            yield delta
 
 
 async def collect(deltas: Deltas) -> list[Delta]:

@@ -15,6 +15,7 @@ from candelabra.api.prompt.tokenizer import ALPHABET
 from candelabra.api.service import Service
 from candelabra.comm.messages import Capacity, Logprobs
 from candelabra.runtime.request import Output
+from candelabra.runtime.scheduling.sequence import Sequence
 from candelabra.settings import Settings
 from testkit.small_models.folders import AGENT_TEMPLATE, THINKING_TEMPLATE, agent_tokenizer, write_folder
 
@@ -45,12 +46,14 @@ class FakeEngine:
         self.script = [EOS]  # or a function of the request
         self.tokens_at_once = 1
         self.requests = []
+        self.sequences = []  # each with its timing. A test may move them on
         self.running = 0
         self.ready = asyncio.Event()
         self.ready.set()
 
-    async def generate(self, request):
-        batch = []
+    async def generate(self, request, tracker):
+        batch, seq = [], Sequence(request, self._capacity.max_model_len)
+        self.sequences.append((seq, tracker.add(seq)))
         async with aclosing(self._outputs(request)) as outputs:
             async for output in outputs:
                 batch.append(output)

@@ -7,14 +7,16 @@ import ipaddress
 import re
 import socket
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from functools import cache
+from itertools import zip_longest
 
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from candelabra.api.http.errors import error_response
+from candelabra.api.http.record import current_record
 
 # Names that no stranger can register, and so none can point at this machine. Docker's end in `.internal`.
 PRIVATE_NAME = re.compile(
@@ -43,10 +45,16 @@ class Guard(ABC):
 class KeyCheck(Guard):
     """Demands an API key, and notes which one it was: see owner.py."""
 
-    def __init__(self, app: ASGIApp, keys: Collection[str], open_paths: Collection[str]) -> None:
+    def __init__(
+        self, app: ASGIApp, keys: Sequence[str], names: Sequence[str], open_paths: Collection[str]
+    ) -> None:
+        """A key that has no name in `names` is known to the log by its place among the keys."""
         super().__init__(app)
         self._open_paths = open_paths
-        self._keys = [digest(key.encode(errors="surrogateescape")) for key in keys]
+        self._keys = {
+            digest(key.encode(errors="surrogateescape")): name or f"key-{number}"
+            for number, (key, name) in enumerate(zip_longest(keys, names), 1)
+        }
 
     async def refusal(self, request: Request) -> HTTPException | None:
         scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
@@ -56,6 +64,7 @@ class KeyCheck(Guard):
             # A request with two valid keys shares nothing with either. One of them may be a proxy's, which
             # all its users share, and nothing tells which.
             request.scope["api_key"] = digest(b"".join(sorted(valid)))
+            current_record().key_name = "+".join(sorted(self._keys[key] for key in valid))
             return None
         if request.scope["path"] in self._open_paths:
             return None

@@ -1,6 +1,8 @@
 """The failures that have a status of their own, and the error bodies of each dialect."""
 
 import logging
+import traceback
+from http import HTTPStatus
 
 from msgspec import Struct
 from starlette.exceptions import HTTPException
@@ -8,6 +10,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from candelabra.api.http.limits import Exceeded
+from candelabra.api.http.record import current_record
 from candelabra.api.http.transport import Json, JsonResponse
 from candelabra.errors import CandelabraError, RequestError
 
@@ -92,10 +95,28 @@ def describe(error: Exception) -> Problem:
 
 
 def report(error: Exception) -> Problem:
-    """For a failure after the status line has gone, which no handler will log."""
-    if not isinstance(error, CandelabraError):
-        log.error("a reply failed", exc_info=error)
-    return describe(error)
+    """Describe a failure for the client, and note it for the request's line in the log."""
+    problem, record = describe(error), current_record()
+    record.error, record.param = problem.code or code_for(problem.status), problem.param
+    record.is_our_fault = problem.status == 500
+    if isinstance(error, Exceeded):
+        record.limit = error.what
+    if not isinstance(error, CandelabraError | HTTPException):
+        record.traceback = safe_traceback(error)
+    return problem
+
+
+def code_for(status: int) -> str:
+    """For a failure that has no code of its own."""
+    return HTTPStatus(status).name.lower()
+
+
+def safe_traceback(error: Exception) -> str:
+    """An error's message may quote a prompt, so only --verbose shows it."""
+    if log.isEnabledFor(logging.DEBUG):
+        return "".join(traceback.format_exception(error))
+    frames = "".join(traceback.format_tb(error.__traceback__))
+    return f"Traceback (most recent call last):\n{frames}{type(error).__name__} (--verbose shows its message)"
 
 
 def openai_error(problem: Problem) -> Json:
@@ -113,7 +134,9 @@ def speaks_anthropic(request: Request) -> bool:
 
 
 async def error_response(request: Request, error: Exception) -> Response:
-    problem, anthropic = describe(error), speaks_anthropic(request)
+    problem, anthropic = report(error), speaks_anthropic(request)
+    if isinstance(error, HTTPException) and problem.status in (404, 405):  # the router's
+        problem.message = f"there is no route {request.method} {request.scope['path']}; /docs lists them all"
     if anthropic and isinstance(error, Overflow):  # Claude Code compacts its history on these very words
         longest = min(error.window, error.tokens - 1)
         problem.message = f"prompt is too long: {error.tokens} tokens > {longest} maximum"

@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-import uuid
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
@@ -10,14 +9,16 @@ from contextlib import aclosing
 from starlette.requests import Request
 from starlette.responses import Response
 
-from candelabra.api.generation import Delta, TokenUsage, collect, run
+from candelabra.api.generation import Delta, TokenUsage, collect, run, with_progress
 from candelabra.api.http.errors import openai_error, report
+from candelabra.api.http.record import current_record
 from candelabra.api.http.transport import EventStream, Json, JsonResponse, event, while_connected
 from candelabra.api.jobs import Job
 from candelabra.api.openai.body import StreamOptions
 from candelabra.api.openai.chat_body import ChatFields
 from candelabra.api.openai.completion_body import CompletionBody
 from candelabra.api.service import Service
+from candelabra.runtime.tracker import PromptProgress
 
 
 class OpenAIReply(ABC):
@@ -32,8 +33,9 @@ class OpenAIReply(ABC):
         self.body, self.job = body, job
         self._deltas = run(job, service.engine)
         self._usage = TokenUsage(job)
+        self._record = current_record()
         self._head = {
-            "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
+            "id": f"{self.id_prefix}-{self._record.id}",  # as in vLLM
             "object": self.chunk_object if body.stream else self.whole_object,
             "created": int(time.time()),
             "model": service.model_name(body.model),
@@ -66,9 +68,15 @@ class OpenAIReply(ABC):
             usage = {"usage": self._totals()} if options.continuous_usage_stats else {}
             return event(head | {"choices": [choice]} | usage)
 
+        tracker = self._record.tracker
+        deltas = with_progress(self._deltas, tracker) if self.body.return_progress else self._deltas
         try:
-            async with aclosing(self._deltas):
-                async for delta in self._deltas:
+            async with aclosing(deltas):
+                async for delta in deltas:
+                    if isinstance(delta, PromptProgress):
+                        empty = {"index": 0, **self.content(Delta(index=0)), "finish_reason": None}
+                        yield event(self._head | {"choices": [empty], "prompt_progress": delta._asdict()})
+                        continue
                     if delta.first and self.opening:
                         yield chunk({"index": delta.index, **self.opening})
                         head = self._head
