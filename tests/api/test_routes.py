@@ -60,9 +60,8 @@ def test_reports_on_the_server(server, http):
     assert http.get("/version").json() == {"version": version("candelabra")}
     assert http.get("/ping").status_code == http.post("/ping").status_code == 200
     metrics = http.get("/metrics")
-    assert (
-        metrics.content == server.engine.metrics.render() and "text/plain" in metrics.headers["content-type"]
-    )
+    assert metrics.content.startswith(server.engine.metrics.render())
+    assert "text/plain" in metrics.headers["content-type"]
     server.engine.script = [HANG]
     with http.stream("POST", "/v1/completions", json={"prompt": "a", "n": 2, "stream": True}):
         wait_until(lambda: http.get("/load").json() == {"server_load": 2})

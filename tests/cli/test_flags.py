@@ -1,9 +1,11 @@
 import argparse
 import json
+import logging
 import shlex
 
 import pytest
 
+from candelabra.cli import main
 from candelabra.cli.flags import add_flags, idle_flags, make_settings
 from candelabra.cli.vllm import FLAGS
 from candelabra.errors import CandelabraError
@@ -99,6 +101,26 @@ def test_a_vllm_command_line(parse, tmp_path, caplog):
 def test_a_value_that_cannot_be_honoured_is_an_error(parse, flags, cause):
     with pytest.raises(CandelabraError, match=cause):
         parse(f"DIR {flags}")
+
+
+@pytest.mark.parametrize(
+    ("flags", "form", "quiet"),
+    [
+        ("--disable-log-requests --enable-request-id-headers --uvicorn-log-level info", "text", []),
+        ("--disable-uvicorn-access-log --log-format json", "json", ["requests"]),
+        ("--uvicorn-log-level warning --disable-log-stats", "text", ["requests", "stats"]),
+        ("--logging-config.formatter json", "json", []),
+    ],
+)
+def test_vllms_logging_flags_choose_the_format_and_the_lines(monkeypatch, caplog, flags, form, quiet):
+    parser, forms, parts = main.Parser(), [], ("requests", "stats")
+    add_flags(parser)
+    monkeypatch.setattr(main.logs, "start_server_log", forms.append)
+    for name in "candelabra", *(f"candelabra.{part}" for part in parts):
+        caplog.set_level(logging.NOTSET, name)  # which undoes the levels afterwards
+    main._start_log("serve", parser.read(["model", *flags.split()]))
+    assert forms == [form]
+    assert [part for part in parts if not main.log.getChild(part).isEnabledFor(logging.INFO)] == quiet
 
 
 def test_quantization_is_no_order_to_quantize(parse, tmp_path):
