@@ -49,6 +49,8 @@ class Settings(Struct, frozen=True, kw_only=True):
     shutdown_timeout: int = 3600  # seconds for a drain
     ui: bool = False
     api_keys: tuple[str, ...] = ()
+    key_names: tuple[str, ...] = ()  # for the log, in the keys' order; empty where a key has none
+    unlogged_paths: tuple[str, ...] = ()  # their requests get no line in the log
     allowed_origins: tuple[str, ...] = ()  # for CORS
     aliases: tuple[str, ...] = ()  # further names for /v1/models
 

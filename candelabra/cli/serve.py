@@ -14,7 +14,7 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from candelabra import hub
+from candelabra import hub, system
 from candelabra.api.app import create_app
 from candelabra.api.http.server import HttpServer
 from candelabra.api.http.transport import race
