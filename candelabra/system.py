@@ -191,6 +191,12 @@ def return_large_buffers() -> None:
         mallopt(m_trim_threshold, 8 << 20)  # or it stays at 128 KiB, and smaller buffers come and go too
 
 
+def return_free_heap() -> None:
+    """Have the C library give back the free pages that lie between those in use."""
+    with contextlib.suppress(AttributeError):  # only glibc needs this, and has it
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def reserve_space(file: IO[bytes], size: int) -> None:
     """Raise OSError now if there is no room. A write to a mapped file would end the process with SIGBUS."""
     os.posix_fallocate(file.fileno(), 0, size)

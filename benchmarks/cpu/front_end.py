@@ -27,7 +27,7 @@ from candelabra.api.app import create_app
 from candelabra.api.http.server import HttpServer
 from candelabra.api.http.transport import race
 from candelabra.api.service import Service
-from candelabra.comm.channel import MainEnd, RankEnd
+from candelabra.comm.channel import MainEnd, RankEnd, grammar_orders
 from candelabra.comm.messages import Capacity, Heartbeat, Launch, Ready, StepResult
 from candelabra.runtime.engine import Engine
 from candelabra.runtime.ranks.watchdog import Vitals
@@ -49,10 +49,15 @@ def answer_steps(launch: Launch, step_seconds: float) -> None:
             channel.send(heartbeat)
             time.sleep(1)
 
+    def skip_grammars() -> None:
+        for _ in grammar_orders(launch):
+            pass
+
     channel, heartbeat = RankEnd(launch), Heartbeat("serving", 0, 0, 0)
     capacity = Capacity(49160, 262144, launch.settings.max_num_seqs, 4096, pages=32768, slots=0)
     channel.send(Ready(capacity, "no device", 0, 0, [], heartbeat))
-    threading.Thread(target=beat, daemon=True).start()
+    for job in beat, skip_grammars:
+        threading.Thread(target=job, daemon=True).start()
     while step := channel.receive():
         if step_seconds:
             time.sleep(step_seconds)

@@ -25,6 +25,7 @@ from urllib.request import Request, urlopen
 import psutil
 
 from benchmarks.cpu.soak_faults import KINDS, Faults, LogPipe, Recovery
+from candelabra.api import idle_memory
 from candelabra.units import parse_size, show_size
 from testkit.server.process import COMMAND, ranks_flag, serve, wait_until
 from testkit.server.raw_clients import with_file_limit
@@ -165,6 +166,7 @@ def take_stock(server, outcome):
             outcome.problems.append(f"with no request left, {name} is {metrics[name]}")
     outcome.restarts = int(metrics["candelabra:restarts_total"])
     outcome.preemptions = int(metrics["vllm:num_preemptions_total"])
+    time.sleep(2 * idle_memory.EVERY)  # in which it gives back what it no longer uses
     outcome.memory.append(main.memory_info().rss)
 
 

@@ -18,6 +18,7 @@ from candelabra import hub, system
 from candelabra.api.app import create_app
 from candelabra.api.http.server import HttpServer
 from candelabra.api.http.transport import race
+from candelabra.api.idle_memory import return_memory_when_idle
 from candelabra.api.service import Service
 from candelabra.cli.drain import drain, show_results, wait_for_fetches, wait_until_cut_short
 from candelabra.cli.signals import StopSignals
@@ -45,7 +46,7 @@ async def _serve(settings: Settings, listener: socket.socket) -> None:
     url = f"http://{host}:{listener.getsockname()[1]}"
     log.info("listening on %s", url)
     http = HttpServer(create_app(service), listener)
-    answering = asyncio.create_task(http.answer())
+    answering = asyncio.create_task(race(http.answer(), return_memory_when_idle(service)))
     model = asyncio.create_task(_run_model(settings, service, engine, url))
     signals = StopSignals()
     stopping = asyncio.create_task(_stop_on_signal(service, http, answering, signals))
