@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import mmap
 import weakref
 from types import SimpleNamespace
 
@@ -10,7 +11,9 @@ from candelabra.api import idle_memory
 
 class Circle:
     def __init__(self):
-        self.itself, self.buffer = self, b"a" * (64 << 20)
+        self.itself = self
+        self.buffer = mmap.mmap(-1, 64 << 20)  # new pages: the heap may have that much free already
+        self.buffer.write(b"a" * len(self.buffer))
 
 
 def test_garbage_goes_when_the_last_request_has(monkeypatch):

@@ -25,7 +25,7 @@ class SteppedEngine(Engine):
 
     def start_ranks(self):
         self.rank, self.steps = Rank(self._rank_capacity), deque()
-        self._supervisor = SimpleNamespace(send=self.steps.append)
+        self._supervisor = SimpleNamespace(send=self.steps.append, can_compile=True)
         self._on_ready([Ready(self._rank_capacity, "no device", 0, 0, [], Heartbeat("serving", 0, 0, 0))])
 
     def kill_ranks(self):
