@@ -112,6 +112,7 @@ def run_command():
 
     launcher.DAEMON = [*COMMAND, "rank"]
     watchdog.CONNECTING = int(os.environ.get("CONNECTING", watchdog.CONNECTING))
+    watchdog.SILENCE = int(os.environ.get("SILENCE", watchdog.SILENCE))
     engine.REPORT_EVERY = 1
     main.main()
 

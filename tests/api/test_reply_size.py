@@ -58,6 +58,8 @@ def small_limit(monkeypatch):
     monkeypatch.setattr(limits.UNREAD, "most", 40 * output_bytes(None))
     monkeypatch.setattr(rank, "next_token", lambda tokens, seed: 100)
     monkeypatch.setattr(rank, "digest", len)
+    # With pauses, the clock would decide how many tokens a stream takes before it stalls.
+    monkeypatch.setattr("candelabra.runtime.outbox.PAUSE_PER_READER", 0)
 
 
 def test_the_limit_on_unread_bytes_ends_all_choices_together(server, small_limit):
@@ -135,6 +137,10 @@ def test_the_stated_sizes_are_near_the_memory_that_tokens_take(agent, alternativ
         reply = kind(agent.service, *build(JobBuilder(agent.service, b""), fields))
         return lambda: reply._whole(asyncio.run(collect(reply._deltas)))
 
+    def second_whole(*request):
+        whole(*request)()  # what is made once for all requests does not count
+        return whole(*request)
+
     agent.engine.script = tokens
     echo = {"prompt": tokens, "echo": True, "max_tokens": 0, "logprobs": alternatives}
     chat = {
@@ -144,8 +150,8 @@ def test_the_stated_sizes_are_near_the_memory_that_tokens_take(agent, alternativ
         "top_logprobs": alternatives,
     }
     cases = {
-        echoed_token_bytes: whole(CompletionReply, build_completion_job, echo),
-        reply_token_bytes: whole(ChatReply, build_chat_job, chat),
+        echoed_token_bytes: second_whole(CompletionReply, build_completion_job, echo),
+        reply_token_bytes: second_whole(ChatReply, build_chat_job, chat),
         output_bytes: lambda: [Output(token=t + 1, logprobs=score(t, alternatives)) for t in tokens],
     }
     shares = {size.__name__: peak_bytes(work) / 1000 / size(alternatives) for size, work in cases.items()}

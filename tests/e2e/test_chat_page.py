@@ -7,6 +7,7 @@ import time
 import pytest
 from playwright.sync_api import expect
 
+from testkit.server import faulty
 from testkit.server.process import ranks_flag, serve, wait_until
 from testkit.small_models.trained_conversations import CONVERSATIONS
 from tests.page.browser import ask, button, change_settings, chromium, export, pick, picture, said, send, tab
@@ -28,8 +29,8 @@ def page(browser):
 
 @pytest.fixture(scope="module")
 def server(small_qwen):
-    """It cannot finish loading before the first `visit`."""
-    with serve(small_qwen.folder, *FLAGS, ready=False) as server:
+    """It cannot finish loading before the first `visit`, and it bears with a rank that a test suspends."""
+    with faulty.serve(small_qwen.folder, *FLAGS, ready=False, env={"SILENCE": "120"}) as server:
         wait_until(server.ranks, "a rank")[0].suspend()
         yield server
 
