@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from candelabra.limits import MAX_DRAFTS
+from candelabra.limits import MAX_DRAFTS, MAX_LOGPROBS
 
 IsqKind = Literal["int8", "int4"]
 Isq = Literal["int8", "int4", "head-int8"]
@@ -30,6 +30,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     fp8_cache: bool = False
     yarn_factor: float | None = None
     max_images: int | None = None  # in a prompt; with 0, the vision tower is not loaded
+    min_pixels: int | None = None  # a smaller image is scaled up; None: the checkpoint's
     max_pixels: int | None = None  # of an image; None: the checkpoint's, up to limits.USUAL_PIXELS
 
     # None: chosen from the device and the memory at hand.
@@ -37,6 +38,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     max_num_seqs: int | None = None
     max_num_batched_tokens: int | None = None
     cache_memory: int | None = None  # bytes on each rank
+    cache_share: float | None = None  # of the room beside the model, where no size is given
     prefix_cache: bool = True
     mtp_drafts: int | None = None  # None: limits.USUAL_DRAFTS, if the checkpoint has the head
     lookup_drafts: int = MAX_DRAFTS
@@ -46,16 +48,27 @@ class Settings(Struct, frozen=True, kw_only=True):
 
     host: str = "127.0.0.1"
     port: int = 8000
+    socket_path: str | None = None  # a Unix socket, in place of the host and the port
+    root_path: str = ""  # a prefix such as /llm, under which the routes are served too
+    closed_paths: tuple[str, ...] = ()  # routes that are not served
+    max_queued: int | None = None  # choices running or waiting, if fewer than the API's limit
     shutdown_timeout: int = 3600  # seconds for a drain
     ui: bool = False
     api_keys: tuple[str, ...] = ()
     key_names: tuple[str, ...] = ()  # for the log, in the keys' order; empty where a key has none
     unlogged_paths: tuple[str, ...] = ()  # their requests get no line in the log
     allowed_origins: tuple[str, ...] = ()  # for CORS
+    allowed_methods: tuple[str, ...] | None = None  # None: all that the routes have
+    allowed_headers: tuple[str, ...] | None = None  # None: any
+    allow_credentials: bool = False
     aliases: tuple[str, ...] = ()  # further names for /v1/models
+    seed: int | None = None  # for the requests that bring none
+    max_logprobs: int = MAX_LOGPROBS
+    always_usage: bool = False  # in every chunk of OpenAI's streams, asked for or not
 
     # Overrides of what the checkpoint says.
     chat_template: str | None = None  # the template's text
     chat_template_kwargs: dict[str, Any] = {}
+    base_generation_config: dict[str, Any] | None = None  # in place of generation_config.json
     generation_config: dict[str, Any] = {}
     tool_format: ToolFormat | None = None

@@ -13,6 +13,7 @@ import re
 import resource
 import shutil
 import signal
+import socket
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
@@ -206,6 +207,7 @@ def reserve_space(file: IO[bytes], size: int) -> None:
 
 SHARED_MEMORY = "/dev/shm"
 LOOPBACK_INTERFACE = "lo"
+UNIX_SOCKETS = socket.AF_UNIX
 
 
 def make_private_directory() -> Path:

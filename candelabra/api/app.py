@@ -71,6 +71,7 @@ def create_app(service: Service) -> Starlette:
         *openapi_routes(table, OPEN_PATHS if settings.api_keys else None),
         *page,
     ]
+    routes = [route for route in routes if route.path not in settings.closed_paths]
     metrics, polled = HttpMetrics(), PROBES | {route.path for route in page}
     middleware = [Middleware(RequestLog, settings, routes, polled, metrics)]
     if settings.allowed_origins:  # before the guards, because a browser's preflight carries no key
@@ -78,8 +79,11 @@ def create_app(service: Service) -> Starlette:
             Middleware(
                 CORSMiddleware,
                 settings.allowed_origins,
-                allow_methods=["GET", "POST"],
-                allow_headers=["*"],
+                allow_methods=["GET", "POST"]
+                if settings.allowed_methods is None
+                else settings.allowed_methods,
+                allow_headers=["*"] if settings.allowed_headers is None else settings.allowed_headers,
+                allow_credentials=settings.allow_credentials,
                 expose_headers=ID_HEADERS,
             )
         )

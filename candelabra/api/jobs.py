@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache
-from itertools import count
+from itertools import count, repeat
 from typing import TypeVar
 
 from msgspec import Struct
@@ -75,7 +75,11 @@ class Job(Struct, frozen=True):
 class JobBuilder:
     """Turns one HTTP request's prompts and options into a job. It is slow: use it through `prepare`."""
 
-    def __init__(self, service: Service, owner: bytes, key: bytes = b"", priority: int = 0) -> None:
+    def __init__(
+        self, service: Service, owner: bytes, key: bytes = b"", priority: int = 0, seed: int | None = None
+    ) -> None:
+        self._seeds = repeat(None) if seed is None else count(seed)  # for prompts whose request has none
+        self._max_logprobs = service.settings.max_logprobs
         self.owner, self._key, self._priority, self._number = owner, key, priority, next(_job_numbers)
         self._workers = service.workers
         self.model_files, self.capacity = service.ready()
@@ -171,6 +175,7 @@ class JobBuilder:
         """The `n` choices of one prompt. They differ only in their seeds."""
         yield_point()
         self.prompt_builder.check(prompt)
+        limits.Limit(self._max_logprobs, "alternatives in logprobs").check(options.logprobs or 0, "logprobs")
         self._prompt_tokens += options.n * len(prompt.tokens)
         self._grammar_characters += options.n * len(grammar.text) if grammar else 0
         limits.TOKENS.check(self._prompt_tokens, "n")
@@ -213,7 +218,8 @@ class JobBuilder:
             marks=prompt.marks,
             images=model_files.vision.read(prompt.images, self.owner),
         )
-        seeded = (replace(sampling, seed=choice_seed(options.seed, number)) for number in range(options.n))
+        seed = next(self._seeds) if options.seed is None else options.seed
+        seeded = (replace(sampling, seed=choice_seed(seed, number)) for number in range(options.n))
         return [Choice(prompt, replace(request, sampling=sampling), rules) for sampling in seeded]
 
 
@@ -226,9 +232,10 @@ async def prepare(
     """
     owner, key, priority = owner_of(request, fields), key_of(request), priority_of(request, fields)
     service.ready()  # a refusal need not wait for a worker
+    seed = service.next_seed()
 
     def build() -> T:
-        return work(JobBuilder(service, owner, key, priority), fields)
+        return work(JobBuilder(service, owner, key, priority, seed), fields)
 
     size = int(request.headers.get("content-length", 0))  # a chunked body shows its size by being slow
     service.preparing += 1

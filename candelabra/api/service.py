@@ -2,6 +2,7 @@
 
 from asyncio import Event
 from collections.abc import AsyncGenerator
+from itertools import count
 from pathlib import Path
 from typing import Protocol
 
@@ -51,6 +52,7 @@ class Service:
         self.preparing = 0  # requests whose prompts are being made, or wait for a worker to make them
         self.workers = WorkerPool()
         self._model_files: ModelFiles | None = None
+        self._request_numbers = count()
 
     def load(self, folder: Path, digest: str | None = None) -> None:
         """Slow: call it from a thread, while the routes already answer."""
@@ -59,6 +61,11 @@ class Service:
     def model_name(self, asked: str | None) -> str:
         """Any name gets the one model. A reply repeats the name only if it is one of the model's."""
         return asked if asked and asked in self.settings.aliases else self.settings.name
+
+    def next_seed(self) -> int | None:
+        """With --seed, the first of a range of seeds that only the next request gets."""
+        seed = self.settings.seed
+        return None if seed is None else (seed << 128) + (next(self._request_numbers) << 64)
 
     def ready(self) -> tuple[ModelFiles, Capacity]:
         """What a request needs, or why none can be served. While the ranks restart, a request only waits."""

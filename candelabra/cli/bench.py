@@ -2,16 +2,16 @@
 
 import argparse
 import json
-import re
 from dataclasses import asdict, astuple
 from itertools import product
 from statistics import median
+from typing import Any
 
 from rich.console import Console
 from rich.progress import track
 from rich.table import Table
 
-from candelabra.cli import keys, values
+from candelabra.cli import address, keys, values
 from candelabra.cli.load_generator import Client, Figures
 
 HEADINGS = (
@@ -22,7 +22,7 @@ HEADINGS = (
 
 def add_bench_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("url", help="the server, such as http://127.0.0.1:8000")
+    add("url", type=address.api_url, metavar="URL", help="such as localhost:8000, or unix:///PATH")
     add("--streams", type=_counts, default=[1, 4, 16], metavar="1,4,16", help="requests that start together")
     add("--prompt-tokens", type=_counts, default=[128], metavar="128", help="one length or several")
     add("--reply-tokens", type=values.positive, default=128, metavar="128")
@@ -55,18 +55,27 @@ def bench(args: argparse.Namespace) -> None:
         table.add_column(heading, justify="right")
     for result in results:
         streams, length, *figures = astuple(result)
-        table.add_row(f"{streams:.0f}", f"{length:.0f}", *(f"{figure:.1f}" for figure in figures))
+        table.add_row(f"{streams:.0f}", f"{length:.0f}", *map(_show, figures))
     Console().print(table)
+    if any(result.decode is None for result in results):
+        console.print("-: each reply came in one piece. Try more --reply-tokens", highlight=False)
 
 
 def medians(rounds: list[Figures]) -> Figures:
+    """Of each figure, over the rounds that have it."""
     columns = zip(*(astuple(figures) for figures in rounds), strict=True)
-    return Figures(*(median(column) for column in columns))
+    known = [[figure for figure in column if figure is not None] for column in columns]
+    middles: list[Any] = [median(column) if column else None for column in known]
+    return Figures(*middles)
+
+
+def _show(figure: float | None) -> str:
+    return "-" if figure is None else f"{figure:.2g}" if figure < 1 else f"{figure:.1f}"
 
 
 def _key(args: argparse.Namespace) -> str | None:
     """The variables hold the key of this machine's server, which nobody else's server should be sent."""
-    is_local = re.match(r"https?://(localhost|127(\.\d+){3}|0\.0\.0\.0|\[::1?\])(:\d+)?(/|$)", args.url)
+    is_local = address.is_on_this_machine(args.url)
     variables = {name: text for name, text in keys.take_variables().items() if text and is_local}
     return next(iter(args.keys or keys.from_variables(variables)), None)
 

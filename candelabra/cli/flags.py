@@ -2,17 +2,20 @@
 
 import argparse
 import re
-from typing import Any, get_args
+from typing import Any
 
 from candelabra import hub, logs, system
-from candelabra.cli import keys, values, vllm
+from candelabra.api.reply.generation_config import read_defaults
+from candelabra.cli import address, keys, values
+from candelabra.cli.peers import translation
+from candelabra.cli.peers.other_values import DTYPE, ISQ, KV_CACHE_DTYPE
+from candelabra.cli.peers.translation import translated
 from candelabra.errors import CandelabraError
 from candelabra.files import read_json
 from candelabra.limits import USUAL_DRAFTS
-from candelabra.settings import Isq, Settings
+from candelabra.settings import Settings
 
 DEFAULTS = Settings(model="")
-DTYPES = {"auto": None, "half": "float16", "float16": "float16", "bfloat16": "bfloat16"}
 COUNT: dict[str, Any] = {"type": values.positive, "metavar": "N"}
 TOKENS: dict[str, Any] = {"type": values.tokens, "metavar": "N"}
 DRAFTS: dict[str, Any] = {"type": values.drafts, "metavar": "N"}
@@ -20,13 +23,15 @@ JSON: dict[str, Any] = {"type": values.json_object, "metavar": "JSON", "default"
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--config", metavar="FILE", help="flags in YAML; those on the command line win")
     model = parser.add_argument_group("model")
     source = model.add_mutually_exclusive_group(required=True).add_argument
     source("named", nargs="?", metavar="MODEL", help="the same as --m")
     source("--w", "--weight-path", dest="folder", help="a folder with config.json and safetensors")
     source("--m", "--model", dest="model", help="a model on the Hugging Face hub, or a folder")
     add = model.add_argument
-    add("--isq", choices=get_args(Isq), help="quantize unquantized matrices, or only the LM head, on loading")
+    about = "quantize unquantized matrices, or only the LM head, on loading"
+    add("--isq", **translated(ISQ), metavar="{int8,int4,head-int8}", help=about)
     add("--yarn-scaling-factor", type=values.factor, metavar="X", help="stretch the context by YaRN")
     add("--chat-template", type=values.template, metavar="FILE", help="in place of the checkpoint's")
     add("--default-chat-template-kwargs", **JSON, help='such as {"enable_thinking": false}')
@@ -48,7 +53,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         help="trust a GPU's plain paths untested, and try no others",
     )
     add("--disable-tuning", action="store_true", help="take a GPU's plain paths, and try no faster ones")
-    add("--dtype", choices=DTYPES, default="auto", help="on a GPU (default: bfloat16 from sm_80 on)")
+    about = "on a GPU (default: bfloat16 from sm_80 on)"
+    add("--dtype", **translated(DTYPE), metavar="{auto,bfloat16,float16}", help=about)
     add("--gpu-memory-utilization", type=values.share, metavar="X", help="of each card (default: 0.9)")
 
     add = parser.add_argument_group("engine").add_argument
@@ -56,7 +62,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--max-num-seqs", **COUNT, help="sequences that run at a time; the rest wait")
     add("--max-num-batched-tokens", **TOKENS, help="tokens in one step")
     add("--cache-memory", type=values.size, metavar="SIZE", help="for each rank's cache, such as 8GiB")
-    add("--kv-cache-dtype", choices=["auto", "fp8", "fp8_e4m3"], default="auto", help="auto is 16 bits")
+    add("--kv-cache-dtype", **translated(KV_CACHE_DTYPE), metavar="{auto,fp8}", help="auto is 16 bits")
     add("--prefix-cache", action="store_true", default=True, help="reuse computed prefixes (the default)")
     add("--disable-prefix-cache", dest="prefix_cache", action="store_false", help="compute every prompt anew")
     add("--mtp", **DRAFTS, help=f"most drafts from the MTP head (default: {USUAL_DRAFTS} if there is one)")
@@ -69,15 +75,19 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--inexact-drafts", action="store_true", help="more drafts in small GPU batches; low bits may change")
 
     add = parser.add_argument_group("server").add_argument
-    add("--h", "--host", dest="host", default="127.0.0.1", help="the address to bind (default: %(default)s)")
+    about = "HOST, HOST:PORT, [IPv6]:PORT or unix:///PATH (default: %(default)s)"
+    add("--h", "--host", dest="address", type=address.to_listen_on, default=address.USUAL_HOST, help=about)
     add(
         "--p",
         "--port",
         dest="port",
         type=values.port,
-        default=8000,
+        default=address.USUAL_PORT,
         help="0 picks one (default: %(default)s)",
     )
+    add("--uds", type=address.socket_path, metavar="PATH", help="listen on this Unix socket, and on no port")
+    about = "serve under this prefix too, as behind a proxy"
+    add("--root-path", "--api-prefix", type=address.prefix, default="", metavar="PATH", help=about)
     add("--ui-server", action="store_true", help="serve a chat page at /")
     add(
         "--served-model-name",
@@ -113,31 +123,36 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     )
     add("--log-format", choices=logs.FORMATS, default="text", help="json has one object on each line")
     add("--verbose", action="store_true", help="log details, and the traceback of an unforeseen error")
-    vllm.add_flags(parser)
+    translation.add_flags(parser)
 
 
 def make_settings(args: argparse.Namespace) -> Settings:
     """`model` is still a hub name if that is what the user gave."""
     api_keys = keys.server_keys(args)  # before anything can start a process
+    translation.settle(args, DEFAULTS.lookup_drafts)
+    read_defaults({}, [], args.override_generation_config)  # a bad entry fails now, and not after a download
     model = name = args.model or args.named
     if model and hub.is_hub_name(model):
-        vllm.finish(args, lambda: read_json(hub.download(model, weights=False) / "config.json"))
+        translation.check_quantization(
+            args, lambda: read_json(hub.download(model, weights=False) / "config.json")
+        )
     else:
         folder = hub.local_folder(args.folder or model or "")
         model, name = str(folder), folder.name
-        vllm.finish(args, lambda: read_json(folder / "config.json"))
+        translation.check_quantization(args, lambda: read_json(folder / "config.json"))
     if args.ray_address and args.devices:
         raise CandelabraError("Ray picks the GPUs, so give --tensor-parallel-size in place of --d")
     if args.ray_address and not re.fullmatch(r"auto|[^/]+:\d+", args.ray_address):
         raise CandelabraError(f"--ray-address takes HOST:PORT or auto, not {args.ray_address!r}")
     cpu = args.cpu or not (args.devices or args.ray_address or system.has_gpu_driver())
-    devices = args.devices or tuple(range(args.ranks or 1))
+    devices = args.devices or tuple(range(translation.rank_count(args) or 1))
     if not cpu and len(set(devices)) < len(devices):
         raise CandelabraError("--d names a GPU twice; each rank needs its own")
     if args.max_num_batched_tokens and (args.max_num_seqs or 0) > args.max_num_batched_tokens:
         raise CandelabraError("--max-num-batched-tokens must be at least --max-num-seqs: each needs a token")
+    if args.dtype == "float32" and not cpu:
+        raise CandelabraError("--dtype float32 needs --cpu: on a GPU, use bfloat16 or float16")
     name, *aliases = args.served_model_name or [name]
-    dtype: Any = DTYPES[args.dtype]
     return Settings(
         model=model,
         name=name,
@@ -148,34 +163,47 @@ def make_settings(args: argparse.Namespace) -> Settings:
         cuda_graph=not args.disable_cuda_graph,
         self_check=not args.disable_self_check,
         tuning=not args.disable_tuning,
-        dtype=dtype,
+        dtype=None if args.dtype == "float32" else args.dtype,
         gpu_memory_utilization=args.gpu_memory_utilization or DEFAULTS.gpu_memory_utilization,
         isq=args.isq,
-        fp8_cache=args.kv_cache_dtype != "auto",
+        fp8_cache=args.fp8_cache,
         yarn_factor=args.yarn_scaling_factor,
         max_images=0 if args.text_only else args.max_images,
+        min_pixels=args.min_pixels,
         max_pixels=args.max_pixels,
         max_model_len=args.max_model_len,
         max_num_seqs=args.max_num_seqs,
         max_num_batched_tokens=args.max_num_batched_tokens,
         cache_memory=args.cache_memory,
+        cache_share=args.cache_share,
         prefix_cache=args.prefix_cache,
         mtp_drafts=args.mtp,
         lookup_drafts=args.lookup,
         exact_drafts=not args.inexact_drafts,
         max_restarts=args.max_restarts,
         ray_address=args.ray_address,
-        host=args.host,
-        port=args.port,
+        host=address.USUAL_HOST if args.uds else args.address.host,
+        port=args.port if args.address.port is None else args.address.port,
+        socket_path=args.uds or args.address.socket_path,
+        root_path=args.root_path,
+        closed_paths=(*args.closed_docs, *args.closed_info, *args.closed_scale_out),
+        max_queued=args.max_queued,
         shutdown_timeout=args.shutdown_timeout,
         ui=args.ui_server,
         api_keys=tuple(api_keys),
         key_names=tuple(api_keys.values()),
         unlogged_paths=args.unlogged_paths,
         allowed_origins=tuple(args.allowed_origins),
+        allowed_methods=args.allowed_methods,
+        allowed_headers=args.allowed_headers,
+        allow_credentials=args.allow_credentials,
         aliases=tuple(aliases),
+        seed=args.seed,
+        max_logprobs=args.max_logprobs,
+        always_usage=args.always_usage,
         chat_template=args.chat_template,
         chat_template_kwargs=args.default_chat_template_kwargs,
+        base_generation_config=args.base_generation_config,
         generation_config=args.override_generation_config,
         tool_format=args.tool_format,
     )

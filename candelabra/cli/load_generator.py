@@ -2,16 +2,19 @@
 
 import json
 import random
+import socket
 import time
 import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from http.client import HTTPException
+from http.client import HTTPConnection, HTTPException, HTTPResponse
 from itertools import pairwise
 from statistics import mean, median
 from typing import Any
 
+from candelabra import system
+from candelabra.cli import address
 from candelabra.errors import CandelabraError
 
 # Each is one token in the common vocabularies, so a prompt's length is known without a tokenizer.
@@ -32,25 +35,51 @@ class TimedReply:
 
 @dataclass(frozen=True)
 class Figures:
-    """Of streams that start together. Times are in ms and rates in tokens a second."""
+    """Of streams that start together. Times are in ms and rates in tokens a second.
+
+    A reply that came in one piece has no time between tokens. If all did, the figures that need one are None.
+    """
 
     streams: int
     prompt_tokens: float
     first_token: float  # median
-    between_tokens: float  # median
-    between_tokens_p99: float
+    between_tokens: float | None  # median
+    between_tokens_p99: float | None
     prefill: float  # all prompts, until the last first token
-    decode: float  # one stream, after its first token
+    decode: float | None  # one stream, after its first token
     throughput: float  # all replies, from start to end
+
+
+class UnixSocketHandler(urllib.request.HTTPHandler):
+    """Takes every request to one Unix socket, whatever its host."""
+
+    def __init__(self, path: str) -> None:
+        super().__init__()
+        self._path = path
+
+    def http_open(self, request: urllib.request.Request) -> HTTPResponse:
+        path = self._path
+
+        class Connection(HTTPConnection):
+            def connect(self) -> None:
+                self.sock = socket.socket(system.UNIX_SOCKETS)
+                self.sock.connect(path)
+
+        return self.do_open(Connection, request)
 
 
 class Client:
     """Sends completion requests to one server, and times the replies."""
 
     def __init__(self, url: str, model: str | None = None, key: str | None = None) -> None:
-        if not url.startswith(("http://", "https://")):
-            raise CandelabraError(f"{url!r} is not a URL such as http://127.0.0.1:8000")
-        self._url = url.rstrip("/").removesuffix("/v1") + "/v1"
+        self._url = self._base = address.api_url(url)
+        self._opener = urllib.request.build_opener()
+        if self._url.startswith("unix://"):
+            handler, no_proxy = (
+                UnixSocketHandler(self._url[len("unix://") :]),
+                urllib.request.ProxyHandler({}),
+            )
+            self._base, self._opener = "http://localhost/v1", urllib.request.build_opener(handler, no_proxy)
         self._key = key
         self.model = model or self._first_model()
 
@@ -63,7 +92,7 @@ class Client:
         with ThreadPoolExecutor(len(prompts)) as pool:
             replies = list(pool.map(lambda prompt: self.complete(prompt, reply_tokens, **options), prompts))
         start = min(reply.sent for reply in replies)
-        gaps = sorted(b - a for reply in replies for a, b in pairwise(reply.arrivals)) or [0.0]
+        gaps = sorted(b - a for reply in replies for a, b in pairwise(reply.arrivals))
         rates = [
             (r.tokens - 1) / (r.arrivals[-1] - r.arrivals[0])
             for r in replies
@@ -73,10 +102,10 @@ class Client:
             streams=len(replies),
             prompt_tokens=mean(reply.prompt_tokens for reply in replies),
             first_token=1000 * median(reply.arrivals[0] - reply.sent for reply in replies),
-            between_tokens=1000 * median(gaps),
-            between_tokens_p99=1000 * gaps[len(gaps) * 99 // 100],
+            between_tokens=1000 * median(gaps) if gaps else None,
+            between_tokens_p99=1000 * gaps[len(gaps) * 99 // 100] if gaps else None,
             prefill=sum(r.prompt_tokens for r in replies) / (max(r.arrivals[0] for r in replies) - start),
-            decode=median(rates or [0.0]),
+            decode=median(rates) if rates else None,
             throughput=sum(r.tokens for r in replies) / (max(r.arrivals[-1] for r in replies) - start),
         )
 
@@ -113,11 +142,11 @@ class Client:
     def _fetch(self, path: str, body: bytes | None = None) -> list[tuple[float, bytes]]:
         """The lines of the answer, each with the time at which it came."""
         try:
-            request = urllib.request.Request(self._url + path, body, {"Content-Type": "application/json"})
+            request = urllib.request.Request(self._base + path, body, {"Content-Type": "application/json"})
             if self._key:  # a header holds bytes, and a redirect must not take the key to another server
                 key = self._key.encode(errors="surrogateescape").decode("latin-1")
                 request.add_unredirected_header("Authorization", f"Bearer {key}")
-            with urllib.request.urlopen(request) as reply:
+            with self._opener.open(request) as reply:
                 return [(time.perf_counter(), line) for line in reply]
         except urllib.error.HTTPError as error:
             text = error.read(4096).decode(errors="replace")

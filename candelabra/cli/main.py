@@ -1,7 +1,10 @@
 """The `candelabra` command."""
 
 import argparse
+import difflib
 import logging
+import os
+import re
 import sys
 from typing import NoReturn
 
@@ -11,6 +14,7 @@ from candelabra.cli.card_check import add_run_flags, run_on_cards
 from candelabra.cli.check import add_check_flags, check, without_weights
 from candelabra.cli.flags import add_flags, idle_flags, make_settings
 from candelabra.cli.parser import Parser
+from candelabra.cli.peers import translation
 from candelabra.cli.serve import serve
 from candelabra.errors import CandelabraError
 from candelabra.settings import Settings
@@ -22,20 +26,16 @@ ABOUT = {
     "time the GPUs. No weight is loaded.",
     "bench": "Measure the latency and throughput of any OpenAI-compatible server.",
 }
+AS_FLAGS = "help", "version"
 
 
 def main() -> NoReturn:
-    words = sys.argv[1:]
-    command = words.pop(0) if words and words[0] in ABOUT else "serve"
-    parser = Parser(prog=f"candelabra {command}", description=ABOUT[command], allow_abbrev=False)
-    parser.add_argument("--version", action="version", version=__version__)
-    if command == "check":
-        add_check_flags(parser)
-        add_run_flags(parser)
-    if command == "bench":
-        add_bench_flags(parser)
-    else:
-        add_flags(parser)
+    command, words = _take_command(sys.argv[1:])
+    parser = make_parser(command)
+    for word in words:
+        if word.startswith("--help=") and command != "bench":
+            print(parser.format_help(), translation.describe(word.removeprefix("--help=")), sep="\n")
+            sys.exit(0)
     args = parser.read(words)
     _start_log(command, args)
     try:
@@ -56,15 +56,45 @@ def main() -> NoReturn:
     sys.exit(0)
 
 
+def make_parser(command: str) -> Parser:
+    usage = f"%(prog)s {'URL' if command == 'bench' else 'MODEL'} [flags]"
+    parser = Parser(f"candelabra {command}", usage, ABOUT[command], allow_abbrev=False)
+    parser.add_argument("--version", "-V", action="version", version=__version__)
+    if command == "check":
+        add_check_flags(parser)
+        add_run_flags(parser)
+    if command == "bench":
+        add_bench_flags(parser)
+    else:
+        add_flags(parser)
+    return parser
+
+
+def _take_command(words: list[str]) -> tuple[str, list[str]]:
+    """`serve` may be left out before a flag, a path or OWNER/NAME. Any other word is meant as a command."""
+    first, rest = words[0] if words else "", words[1:]
+    if first in ABOUT:
+        return first, rest
+    if first in AS_FLAGS:
+        return rest[0] if rest and rest[0] in ABOUT else "serve", [f"--{first}"]
+    if not re.fullmatch(r"\w[\w.-]*", first) or os.path.exists(first):
+        return "serve", words
+    near = difflib.get_close_matches(first.lower(), [*ABOUT, *AS_FLAGS], n=1)
+    advice = f"Did you mean {near[0]}?" if near else f"The commands are {', '.join(ABOUT)} and help."
+    Parser("candelabra").error(
+        f"{first!r} is neither a command nor a folder. {advice} A model of that name needs `serve` before it"
+    )
+
+
 def _start_log(command: str, args: argparse.Namespace) -> None:
-    log.setLevel(logging.DEBUG if getattr(args, "verbose", False) else logging.INFO)
+    log.setLevel(logging.INFO if command == "bench" else logging.DEBUG if args.verbose else args.log_level)
     if command != "serve":
         logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
         return
     logs.start_server_log(args.log_format)
     for name, is_wanted in ("requests", args.log_requests), ("stats", args.log_stats):
         if not is_wanted:
-            log.getChild(name).setLevel(logging.WARNING)
+            log.getChild(name).setLevel(max(logging.WARNING, args.log_level))
 
 
 def _check(parser: Parser, args: argparse.Namespace) -> None:
@@ -75,7 +105,8 @@ def _check(parser: Parser, args: argparse.Namespace) -> None:
     if not args.run and (args.output or args.part or args.time_limit):
         parser.error("--output, --part and --time-limit need --run")
     if args.assume_gpu or args.run:
-        args.devices = args.devices or tuple(range(args.ranks or 1))  # or no GPU would mean --cpu
+        ranks = translation.rank_count(args) or 1
+        args.devices = args.devices or tuple(range(ranks))  # or no GPU would mean --cpu
     settings = without_weights(_settings(args))
     if args.run:
         run_on_cards(settings, args.output, args.part, args.time_limit)

@@ -1,42 +1,173 @@
-"""A parser whose errors name a mistyped flag, but never its value: that may be an API key."""
+"""A parser that takes flags as vLLM does. It names a mistyped flag, but not its value: that may be a key."""
 
 import argparse
 import difflib
+import json
 import re
-from typing import NoReturn
+from collections import deque
+from typing import Any, NamedTuple, NoReturn
+
+from candelabra.cli import config_file, dotted_keys
+from candelabra.errors import CandelabraError
 
 # Word processors and web pages turn two hyphens into a dash.
-FLAG = re.compile(r"[-\u2013\u2014]{1,2}[A-Za-z][\w-]*")
-KEY_FLAG = "--api-key"
+DASHES = "-\u2013\u2014"
+FLAG = re.compile(rf"[{DASHES}]{{1,2}}[A-Za-z][\w-]*")
+KEY_FLAGS = KEY_FLAG, KEY_FILE_FLAG = "--api-key", "--api-key-file"
+MODEL_FLAGS = "--w", "--weight-path", "--m", "--model"
+CONFIG_FLAG = "--config"
+MOST_NAMED = 4  # of the flags that a prefix could stand for
+
+
+class Given(NamedTuple):
+    flag: str  # spelled as the parser knows it
+    values: list[str]
+    keys: str = ""  # the a.b of --flag.a.b
 
 
 class Parser(argparse.ArgumentParser):
+    """Sorts the words into flags first, as argparse would take an unknown flag's value for the model."""
+
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"error: {message} (see {self.prog} --help)\n")
 
     def read(self, words: list[str]) -> argparse.Namespace:
-        """Flags are checked first, because argparse would take an unknown one's value for the model."""
-        previous = ""
-        for word in words[: words.index("--")] if "--" in words else words:
-            if match := FLAG.match(word):
-                if word.partition("=")[0] not in self._option_string_actions:
-                    self.error(self._explain(match[0], previous))
-                previous = match[0]
-        args, strays = self.parse_known_args(words)
+        given, bare = self._sort(words)
+        given = self._join_dotted([*self._from_file(given, has_model=bool(bare)), *given])
+        plain = [word for each in given for word in self._spell(each)]
+        args, strays = self.parse_known_args([*plain, "--", *bare] if bare else plain)
         if strays:
-            before = [word for word in words[: words.index(strays[0])] if FLAG.match(word)]
-            place = f", after {before[-1].partition('=')[0]}" if before else ""
-            self.error(f"there is a value too many{place}")
+            self.error("there is a value too many")
         return args
 
-    def _explain(self, flag: str, previous: str) -> str:
+    def _sort(self, words: list[str]) -> tuple[list[Given], list[str]]:
+        """The flags, and the word that belongs to none, if there is one."""
+        given: list[Given] = []
+        bare: list[str] = []
+        rest = deque(re.sub(r"^-O(?=\d$)", "-O=", word) for word in words)
+        are_flags_over, place = False, ""
+        while rest:
+            word, previous = rest.popleft(), given[-1].flag if given else ""
+            if word == "--" and not are_flags_over:
+                are_flags_over = True
+            elif FLAG.match(word) and not are_flags_over:
+                given.append(self._take_flag(word, rest, previous))
+            else:
+                bare.append(word)
+                place = f", after {previous}" if previous else ""
+        names_model = any(each.flag in MODEL_FLAGS for each in given) and self._takes_model
+        if len(bare) > (0 if names_model else 1):
+            self.error(f"there is a value too many{place}")
+        return given, bare
+
+    def _take_flag(self, word: str, rest: deque[str], previous: str) -> Given:
+        head, equals, value = word.partition("=")
+        name, _, keys = head.partition(".")
+        flag = self._resolve(name, previous)
+        count = self._action(flag).nargs
+        if equals and count == 0:
+            self.error(f"{flag} takes no value")
+        values = [value] if equals else []
+        while not equals and count != 0 and rest and rest[0] != "--" and not FLAG.match(rest[0]):
+            values.append(rest.popleft())
+            if count != "+":
+                break
+        return Given(flag, values, keys)
+
+    def _resolve(self, name: str, previous: str = "", place: str = "") -> str:
+        """Underscores stand for hyphens, and a flag may be cut short where no other could be meant."""
+        known, spelled = self._option_string_actions, name.replace("_", "-")
+        if spelled in known:
+            return spelled
+        longer = (
+            sorted((flag for flag in known if flag.startswith(spelled)), key=len) if name[:2] == "--" else []
+        )
+        if longer and all(flag.startswith(longer[0]) or known[flag] is known[longer[0]] for flag in longer):
+            return longer[0]
+        self.error(place + self._explain(name, previous, longer))
+
+    def _explain(self, name: str, previous: str, longer: list[str]) -> str:
         known = self._option_string_actions
+        flag = match[0] if (match := FLAG.match(name)) else name
         if flag in known:  # as from a list of arguments in which both are one string
             return f"{flag} and its value must be two words, or be joined by ="
-        if flag.startswith(KEY_FLAG):
-            return f"unknown flag {KEY_FLAG}...: did you mean {KEY_FLAG} KEY or {KEY_FLAG}-file FILE?"
-        spelled = "--" + flag.lstrip("-\u2013\u2014").replace("_", "-").lower()
-        near = difflib.get_close_matches(spelled, known, n=1, cutoff=0.8)
+        if flag.replace("_", "-").startswith(KEY_FLAG):
+            return f"unknown flag {KEY_FLAG}...: did you mean {KEY_FLAG} KEY or {KEY_FILE_FLAG} FILE?"
+        spelled = "--" + flag.lstrip(DASHES).replace("_", "-").lower()
+        near = longer[:MOST_NAMED] or difflib.get_close_matches(spelled, known, n=1, cutoff=0.8)
         if previous == KEY_FLAG and not near:
             return f"an unknown flag follows {KEY_FLAG}. If it is a key, write {KEY_FLAG}=KEY"
-        return f"unknown flag {flag}" + (f": did you mean {near[0]}?" if near else "")
+        return f"unknown flag {flag}" + (f": did you mean {' or '.join(near)}?" if near else "")
+
+    def _from_file(self, given: list[Given], has_model: bool) -> list[Given]:
+        """What --config holds, less what the command line sets itself."""
+        files = [name for each in given if each.flag == CONFIG_FLAG for name in each.values]
+        if len(files) > 1:
+            self.error(f"{CONFIG_FLAG} takes only one file")
+        try:
+            entries = config_file.read_entries(files[0]) if files else {}
+        except CandelabraError as error:
+            self.error(str(error))
+        taken = {self._action(each.flag).dest for each in given}
+        has_model = has_model or any(each.flag in MODEL_FLAGS for each in given)
+        found = [self._entry(name, value, f"{files[0]}: ") for name, value in entries.items()]
+        return [
+            each
+            for each in found
+            if each and self._action(each.flag).dest not in taken
+            if not (has_model and each.flag in MODEL_FLAGS)
+        ]
+
+    def _entry(self, name: str, value: Any, place: str) -> Given | None:
+        name, _, keys = name.partition(".")
+        flag = self._resolve(name, place=place)
+        count = self._action(flag).nargs
+        if flag == CONFIG_FLAG:
+            self.error(f"{place}one file cannot name another")
+        if value in (None, []) and not keys:
+            if flag in KEY_FLAGS:  # usually a secret that failed to arrive
+                self.error(f"{place}{flag} is empty. Give it a key, or remove the line to use none")
+            return None
+        if count == 0 or (count == "?" and isinstance(value, bool)):
+            if not isinstance(value, bool):
+                self.error(f"{place}{flag} takes true or false")
+            return Given(flag, [], keys) if value else self._turned_off(flag)
+        if isinstance(value, list) and not keys:
+            items = [_as_text(item) for item in value]
+            return Given(flag, items if count == "+" else [",".join(items)])
+        return Given(flag, [_as_text(value)], keys)
+
+    def _turned_off(self, flag: str) -> Given | None:
+        """None for a switch that is off unless given."""
+        opposites = f"--no-{flag[2:]}", f"--disable-{flag[2:]}"
+        return next((Given(name, []) for name in opposites if name in self._option_string_actions), None)
+
+    def _join_dotted(self, given: list[Given]) -> list[Given]:
+        """As in vLLM, a flag's dotted keys make one object, which replaces any that was given whole."""
+        objects: dict[str, dict[str, Any]] = {}
+        for flag, values, keys in given:
+            if keys:
+                action = self._action(flag)
+                if action.nargs is not None or len(values) != 1:
+                    self.error(f"{flag}.KEY needs a flag that takes JSON, and then a value")
+                dotted_keys.add_entry(objects.setdefault(action.option_strings[0], {}), keys, values[0])
+        joined = [Given(flag, [json.dumps(entries)]) for flag, entries in objects.items()]
+        return [each for each in given if not each.keys] + joined
+
+    def _spell(self, given: Given) -> list[str]:
+        """Joined by =, a value may begin with a hyphen. Keys add up, so each can have its own flag."""
+        if len(given.values) == 1 or (given.values and given.flag == KEY_FLAG):
+            return [f"{given.flag}={value}" for value in given.values]
+        return [given.flag, *given.values]
+
+    @property
+    def _takes_model(self) -> bool:
+        """Whether the bare word is the model. To `bench` it is the URL, and --model is another matter."""
+        return MODEL_FLAGS[0] in self._option_string_actions
+
+    def _action(self, flag: str) -> argparse.Action:
+        return self._option_string_actions[flag]
+
+
+def _as_text(value: Any) -> str:
+    return json.dumps(value, default=str) if isinstance(value, dict | list | bool | None) else str(value)

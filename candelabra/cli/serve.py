@@ -16,11 +16,13 @@ from msgspec.structs import replace
 
 from candelabra import hub, system
 from candelabra.api.app import create_app
+from candelabra.api.http import limits
 from candelabra.api.http.server import HttpServer
 from candelabra.api.http.transport import race
 from candelabra.api.idle_memory import return_memory_when_idle
 from candelabra.api.service import Service
 from candelabra.cli.drain import drain, show_results, wait_for_fetches, wait_until_cut_short
+from candelabra.cli.listener import listen
 from candelabra.cli.signals import StopSignals
 from candelabra.errors import CandelabraError
 from candelabra.pretrained.sources import open_source
@@ -35,17 +37,16 @@ CLOSING_SECONDS = 2  # for the last answers to go out when the server stops
 
 def serve(settings: Settings) -> None:
     system.return_large_buffers()
-    with _listen(settings.host, settings.port) as listener:
-        asyncio.run(_serve(settings, listener))
+    limits.QUEUE.most = min(limits.QUEUE.most, settings.max_queued or limits.QUEUE.most)
+    with listen(settings) as (listener, url):
+        asyncio.run(_serve(settings, listener, url))
 
 
-async def _serve(settings: Settings, listener: socket.socket) -> None:
+async def _serve(settings: Settings, listener: socket.socket, url: str) -> None:
     engine = Engine(settings)
     service = Service(settings, engine)
-    host = f"[{settings.host}]" if ":" in settings.host else settings.host
-    url = f"http://{host}:{listener.getsockname()[1]}"
     log.info("listening on %s", url)
-    http = HttpServer(create_app(service), listener)
+    http = HttpServer(create_app(service), listener, settings.root_path)
     answering = asyncio.create_task(race(http.answer(), return_memory_when_idle(service)))
     model = asyncio.create_task(_run_model(settings, service, engine, url))
     signals = StopSignals()
@@ -96,9 +97,11 @@ async def _run_model(settings: Settings, service: Service, engine: Engine, url: 
     async def announce() -> None:
         await _in_thread(lambda: service.load(folder, digest))
         await engine.ready.wait()
-        page = f", chat page at {url}/" if settings.ui else ""
+        base = f"{url}, under " if settings.socket_path else url
+        base += settings.root_path
+        page = f", chat page at {base}/" if settings.ui else ""
         log.info(
-            "%s is ready after %.1f s: API at %s/v1%s", settings.name, time.monotonic() - started, url, page
+            "%s is ready after %.1f s: API at %s/v1%s", settings.name, time.monotonic() - started, base, page
         )
 
     try:
@@ -133,16 +136,3 @@ async def _in_thread(job: Callable[[], T]) -> T:
 
     threading.Thread(target=run, daemon=True).start()
     return await asyncio.wrap_future(future)
-
-
-def _listen(host: str, port: int) -> socket.socket:
-    try:
-        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        listener = socket.create_server(address, family=family, backlog=4096)
-    except OSError as error:
-        cause = str(error.strerror).partition(" (")[0].lower()
-        raise CandelabraError(
-            f"cannot listen on {host} port {port}: {cause}. Try another --p or --h"
-        ) from None
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
-    return listener

@@ -4,6 +4,7 @@ import json
 import math
 import re
 from argparse import ArgumentTypeError
+from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from candelabra.files import read_text
 from candelabra.limits import MAX_DRAFTS
 from candelabra.units import parse_size
 
-COUNT_SUFFIXES = {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
+SHORT_COUNT = r"\d+(?:\.\d+)?[kKmMgGtT]"
 
 
 def size(text: str) -> int:
@@ -30,7 +31,7 @@ def ids(text: str) -> tuple[int, ...]:
 
 
 def positive(text: str) -> int:
-    if not text.isdecimal() or not int(text):
+    if not text.isdecimal() or not 0 < int(text) < 2**63:
         raise ArgumentTypeError(f"{text!r} is not a positive whole number")
     return int(text)
 
@@ -39,13 +40,17 @@ def whole(text: str) -> int:
     return 0 if text == "0" else positive(text)
 
 
+def count(text: str) -> int:
+    """As vLLM reads them: 32k is 32,000 and 32K is 32,768."""
+    if not re.fullmatch(SHORT_COUNT, text):
+        return whole(text)
+    power = 1 + "kmgt".index(text[-1].lower())
+    return int(Fraction(text[:-1]) * (1024 if text[-1].isupper() else 1000) ** power)
+
+
 def tokens(text: str) -> int | None:
-    """As vLLM reads them: 32k is 32,000 and 32K is 32,768. None leaves the choice to the server."""
-    if text in ("auto", "-1"):
-        return None
-    if match := re.fullmatch(r"(\d+(?:\.\d+)?)([kKmM])", text):
-        return positive(str(int(float(match[1]) * COUNT_SUFFIXES[match[2]])))
-    return positive(text)
+    """None leaves the choice to the server."""
+    return None if text.lower() in ("auto", "-1") else positive(str(count(text.strip())))
 
 
 def drafts(text: str) -> int:
@@ -78,17 +83,24 @@ def json_object(text: str) -> dict[str, Any]:
     return value
 
 
-def origins(text: str) -> list[str]:
+def names(text: str) -> tuple[str, ...]:
     """With commas between them, or as a JSON list."""
-    found = [part.strip(" \"'") for part in re.sub(r"^\[(.*)\]$", r"\1", text.strip()).split(",")]
+    parts = re.sub(r"^\[(.*)\]$", r"\1", text.strip()).split(",")
+    return tuple(name for part in parts if (name := part.strip(" \"'")))
+
+
+def origins(text: str) -> list[str]:
+    found = names(text)
     for origin in found:
         if not re.fullmatch(r"\*|[\w+.-]+://[^/]+/?", origin):
             raise ArgumentTypeError(f"{origin!r} is not an origin such as http://localhost:3000, nor *")
     return [origin.removesuffix("/") for origin in found]
 
 
-def template(text: str) -> str:
-    """A file, or the template itself."""
+def template(text: str) -> str | None:
+    """A file, or the template itself. As in vLLM, an empty value leaves the checkpoint's."""
+    if not text:
+        return None
     try:
         return text if "{{" in text or "{%" in text else read_text(Path(text).expanduser())
     except CandelabraError as error:

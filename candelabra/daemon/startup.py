@@ -103,7 +103,8 @@ def load(
         platform.tune(runner)
         status.phase = "recording"
     room, costs = platform.room(settings), cache_split.CacheCosts.of(model.cache_entries)
-    capacity = cache_split.fit(settings, planned.limits, costs, int(room * platform.cache_share))
+    share = settings.cache_share or platform.cache_share
+    capacity = cache_split.fit(settings, planned.limits, costs, int(room * share))
     if costs.total(capacity) > room:
         raise CandelabraError(
             f"the cache needs {show_size(costs.total(capacity))}, and after loading only "

@@ -7,7 +7,7 @@ import pytest
 
 from candelabra.cli import main
 from candelabra.cli.flags import add_flags, idle_flags, make_settings
-from candelabra.cli.vllm import FLAGS
+from candelabra.cli.peers.translation import FLAGS
 from candelabra.errors import CandelabraError
 
 

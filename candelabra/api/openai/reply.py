@@ -34,6 +34,8 @@ class OpenAIReply(ABC):
         self._deltas = run(job, service.engine)
         self._usage = TokenUsage(job)
         self._record = current_record()
+        always = StreamOptions(include_usage=True, continuous_usage_stats=True)
+        self._stream_options = always if service.settings.always_usage else body.stream_options
         self._head = {
             "id": f"{self.id_prefix}-{self._record.id}",  # as in vLLM
             "object": self.chunk_object if body.stream else self.whole_object,
@@ -63,7 +65,7 @@ class OpenAIReply(ABC):
         return JsonResponse(self._head | self.preamble() | fields)
 
     async def _events(self) -> AsyncGenerator[bytes, None]:
-        head, options = self._head | self.preamble(), self.body.stream_options or StreamOptions()
+        head, options = self._head | self.preamble(), self._stream_options or StreamOptions()
 
         def chunk(choice: Json) -> bytes:
             usage = {"usage": self._totals()} if options.continuous_usage_stats else {}

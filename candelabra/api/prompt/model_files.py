@@ -51,7 +51,13 @@ def read_model_files(folder: Path, settings: Settings, digest: str | None = None
         template=template,
         adapter=TemplateAdapter(template, reply_format) if template else None,
         variables=settings.chat_template_kwargs,
-        defaults=read_defaults(resolved.generation, resolved.stop_tokens, settings.generation_config),
+        defaults=read_defaults(
+            resolved.generation
+            if settings.base_generation_config is None
+            else settings.base_generation_config,
+            resolved.stop_tokens,
+            settings.generation_config,
+        ),
         vision=Vision(processor, resolved.image_token, settings),
     )
 

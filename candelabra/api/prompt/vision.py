@@ -53,7 +53,7 @@ class Vision:
         """`token` is the placeholder that the template writes for an image."""
         areas = processor.size or Areas()
         most = settings.max_pixels or min(processor.max_pixels or areas.longest_edge, USUAL_PIXELS)
-        least = min(processor.min_pixels or areas.shortest_edge, most)
+        least = min(settings.min_pixels or processor.min_pixels or areas.shortest_edge, most)
         self._pictures = Pictures(Scale(processor.patch_size * processor.merge_size, least, most))
         self._token, self._most = token, settings.max_images
 

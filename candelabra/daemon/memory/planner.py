@@ -92,7 +92,8 @@ class Planner:
         limits = replace(limits, image_tokens=min(self.image_tokens(settings), limits.max_model_len))
         outline = self._outline(self.drafts(settings), limits.image_tokens > 0)
         footprint = outline.measure(platform, settings, rank, limits)
-        budget = int((room - footprint.weights - footprint.working) * platform.cache_share)
+        share = settings.cache_share or platform.cache_share
+        budget = int((room - footprint.weights - footprint.working) * share)
         return Plan(
             room, footprint, halvings, limits, cache_split.fit(settings, limits, footprint.costs, budget)
         )

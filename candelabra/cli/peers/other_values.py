@@ -1,0 +1,39 @@
+"""The values of our flags that name a type, with the peers' names for the same or a near one."""
+
+from candelabra.cli.peers.flag import each, instead, one_of, sets
+
+DTYPE = one_of(
+    {
+        "auto": sets(dtype=None),
+        **each("bfloat16 bf16", sets(dtype="bfloat16")),
+        **each("float16 half f16", sets(dtype="float16")),
+        **each("float32 float f32", sets(dtype="float32")),  # which CPU ranks use
+    }
+)
+
+# A stand-in has at least as many bits as the type that was asked for.
+KV_CACHE_DTYPE = one_of(
+    {
+        **each("auto bfloat16 bf16 float16", sets(fp8_cache=False)),
+        **each("fp8 fp8_e4m3 e4m3", sets(fp8_cache=True)),
+        **each(
+            "fp8_e5m2 fp8_inc fp8_per_token_head int8_per_token_head",
+            instead("the cache is fp8 (E4M3), which also takes 8 bits", fp8_cache=True),
+        ),
+        **each(
+            """turboquant_k8v4 turboquant_4bit_nc turboquant_k3v4_nc turboquant_3bit_nc octave_k3v4
+            octave_k3v3 octave_k3v3_compact ultraquant_4bit int4_per_token_head nvfp4 nvfp4_4over6
+            nvfp4_swa_fp8 nvfp4_4over6_swa_fp8 turbo8 turbo4 turbo3 k8v4 k3v4 4bit""",
+            instead("the cache is fp8 (E4M3), the smallest here, so fewer tokens fit", fp8_cache=True),
+        ),
+    },
+    "only auto or fp8",
+)
+ISQ = one_of(
+    {
+        **{name: sets(isq=name) for name in ("int8", "int4", "head-int8")},
+        **each("q8_0 q6k q5k q5_0 q5_1", instead("int8 stands in for ggml's type", isq="int8")),
+        **each("q4k q4_0 q4_1 q3k q2k", instead("int4 stands in for ggml's type", isq="int4")),
+    },
+    "only int8, int4 or head-int8",
+)
