@@ -46,11 +46,15 @@ def _listen_on_port(host: str, port: int) -> socket.socket:
 
 
 def _listen_on_path(path: str) -> socket.socket:
+    listener = socket.socket(system.UNIX_SOCKETS)
     try:
         _remove_if_abandoned(path)
-        return socket.create_server(path, family=system.UNIX_SOCKETS, backlog=BACKLOG)  # type: ignore[arg-type]
+        listener.bind(path)
     except OSError as error:
+        listener.close()
         raise CandelabraError(f"cannot listen on {path}: {_cause(error)}. Try another --uds") from None
+    listener.listen(BACKLOG)
+    return listener
 
 
 def _remove_if_abandoned(path: str) -> None:

@@ -57,7 +57,9 @@ class Parser(argparse.ArgumentParser):
                 place = f", after {previous}" if previous else ""
         names_model = any(each.flag in MODEL_FLAGS for each in given) and self._takes_model
         if len(bare) > (0 if names_model else 1):
-            self.error(f"there is a value too many{place}")
+            self.error(
+                f"there is a value too many{place}" + (": a flag names the model" if names_model else "")
+            )
         return given, bare
 
     def _take_flag(self, word: str, rest: deque[str], previous: str) -> Given:
@@ -94,7 +96,8 @@ class Parser(argparse.ArgumentParser):
         if flag.replace("_", "-").startswith(KEY_FLAG):
             return f"unknown flag {KEY_FLAG}...: did you mean {KEY_FLAG} KEY or {KEY_FILE_FLAG} FILE?"
         spelled = "--" + flag.lstrip(DASHES).replace("_", "-").lower()
-        near = longer[:MOST_NAMED] or difflib.get_close_matches(spelled, known, n=1, cutoff=0.8)
+        exact = [each for each in (spelled, spelled[1:]) if each in known][:1]  # but for its dashes
+        near = exact or longer[:MOST_NAMED] or difflib.get_close_matches(spelled, known, n=1, cutoff=0.8)
         if previous == KEY_FLAG and not near:
             return f"an unknown flag follows {KEY_FLAG}. If it is a key, write {KEY_FLAG}=KEY"
         return f"unknown flag {flag}" + (f": did you mean {' or '.join(near)}?" if near else "")

@@ -137,7 +137,7 @@ def serve_fake(folder, files=(), capacity=CAPACITY, **settings):
     with socket.socket(proto=socket.IPPROTO_TCP) as listener:
         listener.bind(("127.0.0.1", 0))
         listener.listen(4096)
-        server = HttpServer(create_app(service), listener)
+        server = HttpServer(create_app(service), listener, service.settings.root_path)
         server.config.timeout_graceful_shutdown = 1
         thread = threading.Thread(target=asyncio.run, args=(server.answer(),), daemon=True)
         thread.start()

@@ -7,7 +7,7 @@ import pytest
 
 from candelabra.cli import main
 from candelabra.cli.flags import add_flags, idle_flags, make_settings
-from candelabra.cli.peers.translation import FLAGS
+from candelabra.cli.peers import candle, vllm
 from candelabra.errors import CandelabraError
 
 
@@ -75,15 +75,11 @@ def test_a_vllm_command_line(parse, tmp_path, caplog):
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
-        ("--pipeline-parallel-size 2", "use --tensor-parallel-size"),
-        ("--block-size 32", "leave the flag out"),
         ("--quantization bitsandbytes", "'bitsandbytes' cannot be honoured"),
         ("--tool-call-parser kimi_k2", "only qwen3_coder"),
         ("--reasoning-parser gptoss", "only qwen3"),
-        ("--kv-cache-dtype fp8_e5m2", "invalid choice"),
-        ("--no-enable-chunked-prefill", "always chunked"),
-        ("""--speculative-config '{"method": "eagle"}'""", "only mtp and ngram"),
-        ("""--speculative-config '{"method": "mtp", "num_speculative_tokens": 9}'""", "from 0 to 8"),
+        ("--kv-cache-dtype fp9", "only auto or fp8"),
+        ("--mtp 9", "from 0 to 8"),
         ("--speculative-config {", "not valid JSON"),
         ("--default-chat-template-kwargs []", "not a JSON object"),
         ("--chat-template DIR/none", "cannot read"),
@@ -135,12 +131,14 @@ def test_flags_for_the_other_kind_of_rank_are_named(parse):
     assert idle_flags(parse(f"DIR --d 0 {flags}")) == ["--threads"]
 
 
-def test_the_manual_names_every_flag(request):
+def test_the_manual_names_our_flags_and_the_peers_that_are_honoured(request):
     parser, manual = Parser(), (request.config.rootpath / "docs" / "cli.md").read_text()
     add_flags(parser)
-    names = {name for action in parser._actions for name in action.option_strings} - {"-h", "--help"}
+    shown = [action for action in parser._actions if action.help != argparse.SUPPRESS]
+    names = {name for action in shown for name in action.option_strings} - {"-h", "--help"}
+    names |= {name for names in vllm.FLAGS | candle.FLAGS for name in names.split("/")}
     assert {name for name in names if f"`{name}" not in manual} == set()
-    assert len(names) > len(FLAGS)
+    assert {"--ui-server", "--seed"} < names
 
 
 def test_drafts_are_exact_unless_the_user_says_otherwise(parse):

@@ -239,3 +239,10 @@ def test_the_lm_head_takes_a_whole_decode_step_in_few_sizes(real_configs):
     assert rows_of_heads(runner.sampler.dry_run_program(256)) == [256]
     sizes = rows_of_heads(lambda: runner.sampler.dry_run(recorded=False))
     assert sizes == [1, 2, 4, 8, 16, 32, 64, 128, 192, 256]
+
+
+def test_the_cache_takes_only_its_share_of_the_room(real_configs):
+    planner, settings = planner_for(real_configs / AUTO_ROUND, "--kv-fraction 0.5", 48 * GIB)
+    plan = planner.plan(settings, 0)
+    left = plan.room - plan.footprint.weights - plan.footprint.working
+    assert 0.49 * left < plan.cache <= 0.5 * left

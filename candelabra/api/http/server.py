@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import NoReturn, cast
 
 import uvicorn
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp
 
 from candelabra.api.http import limits
 from candelabra.api.http.connection import IDLE, TICK, Connection
@@ -17,19 +17,6 @@ from candelabra.api.http.transport import race
 
 log = logging.getLogger(__name__)
 WARN_EVERY = 60  # seconds
-
-
-def under_prefix(app: ASGIApp, prefix: str) -> ASGIApp:
-    """Some proxies pass the prefix on, and some take it off. The app sees it either way, as ASGI asks."""
-
-    async def prefixed(scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "http":
-            scope["root_path"] = prefix
-            if not f"{scope['path']}/".startswith(f"{prefix}/"):
-                scope["path"], scope["raw_path"] = prefix + scope["path"], prefix.encode() + scope["raw_path"]
-        await app(scope, receive, send)
-
-    return prefixed
 
 
 class HttpServer(uvicorn.Server):
@@ -40,10 +27,14 @@ class HttpServer(uvicorn.Server):
     """
 
     def __init__(self, app: ASGIApp, listener: socket.socket, root_path: str = "") -> None:
-        app = under_prefix(app, root_path) if root_path else app
         # A `Connection` closes itself when idle, so uvicorn's own timer must not come first.
         options = uvicorn.Config(
-            app, log_config=None, access_log=False, ws="none", timeout_keep_alive=2 * IDLE
+            app,
+            log_config=None,
+            access_log=False,
+            ws="none",
+            timeout_keep_alive=2 * IDLE,
+            root_path=root_path,
         )
         super().__init__(options)
         self.stopping = False  # clients that do not read then get less time

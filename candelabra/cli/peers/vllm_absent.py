@@ -55,10 +55,11 @@ NOTICED: dict[str, Flag] = {
     "--allowed-local-media-path": value(NO_URLS),
     "--allowed-media-domains": values(NO_URLS),
     **each(
-        """--trust-request-chat-template --trust-request-mm-kwargs --enable-prompt-embeds --enable-mm-embeds
+        """--trust-request-chat-template --trust-request-mm-kwargs --enable-prompt-embeds
         --enable-prompt-token-ids""",
         toggle(GETS_400),
     ),
+    "--enable-mm-embeds": toggle(instead("an image's embeddings are not taken: send it as a data URL")),
     "--enable-sleep-mode": toggle(instead("there is no /sleep or /wake_up")),
     "--enable-elastic-ep": toggle(instead("the number of ranks is fixed")),
     "--enable-per-request-metrics": toggle(NO_METRICS),
