@@ -1,5 +1,6 @@
 """Flags in a YAML file, as vLLM's --config reads them. No message repeats a value: it may be an API key."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from candelabra.files import read_text
 
 def read_entries(name: str) -> dict[str, Any]:
     """Each flag, with its hyphens, and its value."""
-    path = Path(name).expanduser()
+    path = Path(os.path.expanduser(name))
     try:
         entries = yaml.safe_load(read_text(path))
     except (yaml.YAMLError, ValueError, RecursionError) as error:  # ValueError: a date that does not exist

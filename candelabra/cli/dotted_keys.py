@@ -33,5 +33,5 @@ def _typed(text: str) -> Any:
         return values.count(text)
     try:
         return json.loads(text.lower() if text in ("True", "False") else text)
-    except ValueError:
+    except (ValueError, RecursionError):
         return text

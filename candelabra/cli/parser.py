@@ -159,6 +159,8 @@ class Parser(argparse.ArgumentParser):
 
     def _spell(self, given: Given) -> list[str]:
         """Joined by =, a value may begin with a hyphen. Keys add up, so each can have its own flag."""
+        if "--" in given.values:  # argparse would drop it, and hand on an empty list
+            self.error(f"{given.flag} cannot take the value --")
         if len(given.values) == 1 or (given.values and given.flag == KEY_FLAG):
             return [f"{given.flag}={value}" for value in given.values]
         return [given.flag, *given.values]

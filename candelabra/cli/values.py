@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import re
 from argparse import ArgumentTypeError
 from fractions import Fraction
@@ -76,7 +77,7 @@ def factor(text: str) -> float:
 def json_object(text: str) -> dict[str, Any]:
     try:
         value = json.loads(text)
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise ArgumentTypeError(f"{text!r} is not valid JSON: {error}") from None
     if not isinstance(value, dict):
         raise ArgumentTypeError(f"{text!r} is not a JSON object")
@@ -102,7 +103,7 @@ def template(text: str) -> str | None:
     if not text:
         return None
     try:
-        return text if "{{" in text or "{%" in text else read_text(Path(text).expanduser())
+        return text if "{{" in text or "{%" in text else read_text(Path(os.path.expanduser(text)))
     except CandelabraError as error:
         raise ArgumentTypeError(str(error)) from None
 

@@ -63,6 +63,8 @@ def test_dotted_keys_make_one_object(launch, flags, wanted):
         ("--w DIR --enforce-eager true", "a value too many, after --enforce-eager"),
         ("DIR -sc.method", "and then a value"),
         ("DIR --m other", "a value too many: a flag names the model"),
+        ("DIR --seed=--", "--seed cannot take the value --"),
+        ("DIR --config ~nobody-here/c.yaml", "cannot read"),
         ("DIR --seed", "--seed: expected one argument"),
         ("chekc DIR", "'chekc' is neither a command nor a folder. Did you mean check?"),
         ("run DIR", "The commands are serve, check, bench and help"),

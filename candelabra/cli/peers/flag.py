@@ -114,6 +114,6 @@ class Translate(argparse.Action):
     ) -> None:
         try:
             effect = self._flag.read(name not in self._opposites if self._flag.form == "toggle" else given)
-        except argparse.ArgumentTypeError as error:
+        except (argparse.ArgumentTypeError, ValueError) as error:
             raise argparse.ArgumentError(self, str(error)) from None
         vars(args).update(effect.changes, effects=args.effects | {self.dest: (name, effect)})

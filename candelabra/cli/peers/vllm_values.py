@@ -1,6 +1,7 @@
 """Readers for those flags of vLLM's whose effect takes a closer look at the value."""
 
 import logging
+import os
 import re
 from argparse import ArgumentTypeError
 from pathlib import Path
@@ -61,7 +62,9 @@ def generation_config(text: str) -> Effect:
     if text in ("auto", "vllm"):
         return sets(base_generation_config=None if text == "auto" else {})
     try:
-        return sets(base_generation_config=read_json(Path(text).expanduser() / "generation_config.json"))
+        return sets(
+            base_generation_config=read_json(Path(os.path.expanduser(text)) / "generation_config.json")
+        )
     except CandelabraError as error:
         raise ArgumentTypeError(f"{error}. Give auto, vllm or a folder") from None
 
