@@ -26,10 +26,15 @@ class HttpServer(uvicorn.Server):
     each place in the backlog. Here, connections past the limit wait in the system's backlog.
     """
 
-    def __init__(self, app: ASGIApp, listener: socket.socket) -> None:
+    def __init__(self, app: ASGIApp, listener: socket.socket, root_path: str = "") -> None:
         # A `Connection` closes itself when idle, so uvicorn's own timer must not come first.
         options = uvicorn.Config(
-            app, log_config=None, access_log=False, ws="none", timeout_keep_alive=2 * IDLE
+            app,
+            log_config=None,
+            access_log=False,
+            ws="none",
+            timeout_keep_alive=2 * IDLE,
+            root_path=root_path,
         )
         super().__init__(options)
         self.stopping = False  # clients that do not read then get less time
