@@ -63,7 +63,7 @@ class VisionBlock(NamedTuple):
 
 def tower_name(source: WeightSource) -> str | None:
     """None if the checkpoint was saved without its tower."""
-    return next((name for name in ("model.visual", "visual") if source.has(f"{name}.pos_embed")), None)
+    return "model.visual" if source.has("model.visual.pos_embed") else None
 
 
 class Tower:

@@ -41,6 +41,6 @@ QWEN3_5 = Family(
     mtp_layer=dense_mtp_layer,
     norm_offset=1.0,
     has_vision=True,
-    unused=("model.visual.", "visual.", "mtp."),
+    unused=("model.visual.", "mtp."),
 )
 QWEN3_5_MOE = replace(QWEN3_5, layer=moe_layer, mtp_layer=moe_mtp_layer)

@@ -15,9 +15,12 @@ from candelabra.models.config import ModelConfig
 from candelabra.models.weights import formats
 from candelabra.models.weights.formats.base import Scheme
 from candelabra.models.weights.formats.matrix_tensors import MatrixTensors
+from candelabra.models.weights.formats.module_names import with_usual_names
 from candelabra.models.weights.stored import Stored
 from candelabra.models.weights.tensors import FLOATS, are_equal, mapped_tensor, read_ahead
 from candelabra.pretrained.sources.base import ModelSource
+from candelabra.pretrained.sources.tensor_file import TensorFile
+from candelabra.pretrained.tensor_names import decoder_prefix
 
 HEAD = "lm_head.weight"
 EMBEDDINGS = "model.embed_tokens.weight", "model.language_model.embed_tokens.weight"
@@ -39,12 +42,14 @@ class SavedWeights:
 
     def __init__(self, source: ModelSource, config: ModelConfig) -> None:
         formats.check_config(config.quantization)
-        self._source, self._quantization = source, config.quantization
-        self._check_duplicates()
+        _refuse_unmerged_adapter(source)
+        self._source = source
+        self._quantization = with_usual_names(config.quantization, decoder_prefix(source.tensors))
         self._reader = ThreadPoolExecutor(1)
         self._unused = set(source.tensors)
         self.total_bytes = sum(len(file.data) for file in source.tensor_files)
         self.used_bytes = 0  # for the progress bar
+        self._check_duplicates()
 
         prefixes, endings = config.family.unused, (*OPTIONAL, *formats.optional_endings())
         self._use(name for name in source.tensors if name.startswith(prefixes) or name.endswith(endings))
@@ -102,7 +107,8 @@ class SavedWeights:
         self.release()
         self.used_bytes = self.total_bytes
         if self._unused:
-            first, others = min(self._unused), len(self._unused) - 1
+            name, others = min(self._unused), len(self._unused) - 1
+            first = self._source.file_of(name).saved_name(name)
             raise _left_over(f"{first} and {others} more" if others else first)
 
     def fingerprint(self) -> Fingerprint:
@@ -138,18 +144,38 @@ class SavedWeights:
         return not is_copy
 
     def _check_duplicates(self) -> None:
-        """Two files may hold the same tensor, if they agree on it."""
-        source = self._source
-        if len(source.tensors) == sum(len(file.tensors) for file in source.tensor_files):
-            return
-        for file in source.tensor_files:
+        """A tensor may be saved twice, in two files or under two prefixes, if the copies agree."""
+        for file in self._source.tensor_files:
             for name in file.tensors:
-                other = source.tensors[name]
-                if other is not file and not are_equal(mapped_tensor(file, name), mapped_tensor(other, name)):
-                    raise CandelabraError(
-                        f"{file.path} and {other.path.name} hold different values for {name}, so the folder "
-                        "may be two models: remove the files that do not belong to the one that you want"
-                    )
+                usual = file.twins.get(name, name)
+                other = self._source.tensors[usual]
+                if other is file and usual == name:
+                    continue
+                if not are_equal(mapped_tensor(file, name), mapped_tensor(other, usual)):
+                    raise _two_values(file, file.saved_name(name), other, other.saved_name(usual))
+            self._use(file.twins)
+
+
+def _refuse_unmerged_adapter(source: ModelSource) -> None:
+    """A whole PEFT model was saved. Its base weights would load, and give the replies of the base model."""
+    for name, file in source.tensors.items():
+        if ".lora_" in name:
+            raise CandelabraError(
+                f"{file.path} holds an adapter ({file.saved_name(name)}), which would not be applied. "
+                "Merge it into the weights with PEFT's merge_and_unload"
+            )
+
+
+def _two_values(file: TensorFile, name: str, other: TensorFile, other_name: str) -> CandelabraError:
+    if name == other_name:
+        return CandelabraError(
+            f"{file.path} and {other.path.name} hold different values for {name}, so the folder "
+            "may be two models: remove the files that do not belong to the one that you want"
+        )
+    return CandelabraError(
+        f"{name} in {file.path} and {other_name} in {other.path.name} are two names for one tensor, but "
+        "their values differ: save the checkpoint again with only the one that you want"
+    )
 
 
 def _left_over(tensor: str) -> CandelabraError:

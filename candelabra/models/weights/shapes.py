@@ -12,10 +12,12 @@ from candelabra.arithmetic import ceil_div
 from candelabra.models.config import ModelConfig
 from candelabra.models.weights import formats
 from candelabra.models.weights.formats.base import PLAIN, Scheme
+from candelabra.models.weights.formats.module_names import with_usual_names
 from candelabra.models.weights.saved import SavedWeights
 from candelabra.models.weights.stored import Stored
 from candelabra.ops.weight import BITS, Weight
 from candelabra.pretrained.sources import open_source
+from candelabra.pretrained.tensor_names import MULTIMODAL_DECODER, TEXT_DECODER
 
 # The embedding is never quantized, and layers unpack routers and the vision tower as they load them.
 ALWAYS_PLAIN = (".embed_tokens", ".gate", ".shared_expert_gate", ".router.layer")
@@ -30,8 +32,14 @@ class Shapes:
     def __init__(self, config: ModelConfig, saved: SavedWeights | None = None) -> None:
         formats.check_config(config.quantization)
         self._config, self.saved = config, saved
+        # An export of the text model alone drops the level `language_model`, as its config may show.
+        names = str(config.quantization)
+        self._is_nested = config.family.has_vision and not re.search(r"(?<![\w.])model\.layers", names)
+        declared = with_usual_names(
+            config.quantization, MULTIMODAL_DECODER if self._is_nested else TEXT_DECODER
+        )
         self.scheme: Callable[[str], Scheme] = (
-            saved.scheme if saved else partial(formats.declared_scheme, config.quantization)
+            saved.scheme if saved else partial(formats.declared_scheme, declared)
         )
 
     def has(self, module: str) -> bool:
@@ -39,9 +47,8 @@ class Shapes:
             return not module.endswith("_scale")
         if self.saved:
             return self.saved.has(module)
-        if module == "model.language_model.embed_tokens":  # exports of the text model alone drop that level
-            names = str(self._config.quantization)
-            return self._config.family.has_vision and not re.search(r"\bmodel\.layers", names)
+        if module == "model.language_model.embed_tokens":
+            return self._is_nested
         if module.startswith("lm_head"):
             return not self._config.tied or self.scheme("lm_head").kind != "plain"
         return True

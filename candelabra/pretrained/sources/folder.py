@@ -1,9 +1,12 @@
 """A model as transformers saves it: a folder of config.json, a tokenizer and safetensors."""
 
+from functools import partial
+
 from candelabra.pretrained.cache import read_resolved
 from candelabra.pretrained.resolved import Resolved, digest_of, read_small_files
 from candelabra.pretrained.sources.base import ModelSource
 from candelabra.pretrained.sources.tensor_file import TensorFile
+from candelabra.pretrained.tensor_names import decoder_prefix, usual_name
 from candelabra.weight_files import weight_files
 
 
@@ -18,4 +21,8 @@ class ModelFolder(ModelSource):
         return any(self.path.glob("*.safetensors"))
 
     def open_tensor_files(self) -> list[TensorFile]:
-        return [TensorFile(path) for path in weight_files(self.path)]
+        files = [TensorFile(path) for path in weight_files(self.path)]
+        decoder = decoder_prefix(name for file in files for name in file.tensors)
+        for file in files:
+            file.rename(partial(usual_name, decoder=decoder))
+        return files

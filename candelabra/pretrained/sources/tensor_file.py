@@ -6,6 +6,7 @@ ahead, to let go of pages once they are copied, and to copy a hundred thousand s
 
 import mmap
 import os
+from collections.abc import Callable
 from math import prod
 from pathlib import Path
 from typing import Annotated
@@ -53,9 +54,22 @@ class TensorFile:
         system.prefer_huge_pages(self.data)
         refuse_lfs_pointer(path, self.data[:64])
         self.header_size, self.tensors = self._read_header()
+        self.saved_names: dict[str, str] = {}  # of the tensors that were renamed, by their new names
+        self.twins: dict[str, str] = {}  # tensors that were not renamed, with the name that another has taken
         size = self.header_size + max((info.data_offsets[1] for info in self.tensors.values()), default=0)
         if size > len(self.data):
             raise self._damaged(f"it has {len(self.data):,} of {size:,} bytes")
+
+    def rename(self, new_name: Callable[[str], str]) -> None:
+        for saved in list(self.tensors):
+            name = new_name(saved)
+            if name not in self.tensors:
+                self.tensors[name], self.saved_names[name] = self.tensors.pop(saved), saved
+            elif name != saved:
+                self.twins[saved] = name
+
+    def saved_name(self, name: str) -> str:
+        return self.saved_names.get(name, name)
 
     def offset(self, name: str, itemsize: int) -> int:
         """Where the tensor begins in `data`. It must be as long as its shape says, at `itemsize` a value."""
