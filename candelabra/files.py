@@ -9,6 +9,9 @@ from typing import Any
 from candelabra.errors import CandelabraError
 
 LFS_POINTER = b"version https://git-lfs"
+# What some archives and network drives make of the links in a Hugging Face cache.
+LINKS_AS_TEXT = b"../../blobs/", b"../../../blobs/", b"XSym\n"
+COPY_AGAIN = "copy the model again with `cp -rL`, which copies the files behind links"
 
 
 def cache_folder() -> Path:
@@ -22,6 +25,7 @@ def read_bytes(path: Path) -> bytes:
     try:
         return path.read_bytes()
     except OSError as error:
+        refuse_dead_link(path)
         raise CandelabraError(f"cannot read {path}: {error.strerror}") from None
 
 
@@ -36,13 +40,23 @@ def decode_text(data: bytes, path: Path) -> str:
         text = data.decode("utf-16" if data.startswith((BOM_UTF16_LE, BOM_UTF16_BE)) else "utf-8-sig")
     except UnicodeDecodeError:
         raise CandelabraError(f"{path} is not UTF-8 text") from None
-    refuse_lfs_pointer(path, data)
+    refuse_pointer(path, data)
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def refuse_lfs_pointer(path: Path, start: bytes) -> None:
+def refuse_pointer(path: Path, start: bytes) -> None:
     if start.startswith(LFS_POINTER):
         raise CandelabraError(f"{path} is a Git LFS pointer, not the file: run `git lfs pull` in its folder")
+    if start.startswith(LINKS_AS_TEXT):
+        raise CandelabraError(f"{path} is a link that was copied as text, not the file: {COPY_AGAIN}")
+
+
+def refuse_dead_link(path: Path) -> None:
+    if os.path.islink(path) and not os.path.exists(path):
+        raise CandelabraError(
+            f"cannot read {path}: it is a link to {path.readlink()}, which does not exist. "
+            f"Mount the whole cache, or {COPY_AGAIN}"
+        )
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from candelabra.limits import MAX_DRAFTS
+from candelabra.overrides import NO_OVERRIDES, Overrides
 
 IsqKind = Literal["int8", "int4"]
 Isq = Literal["int8", "int4", "head-int8"]
@@ -15,7 +16,9 @@ class Settings(Struct, frozen=True, kw_only=True):
     model: str  # a local folder
     # These pin the model for the server's life, whatever its folder or its repository holds later.
     digest: str | None = None  # of the folder's small files
-    revision: str | None = None  # the commit, for ranks that download the model themselves
+    revision: str | None = None  # on the hub; ranks that download the model themselves get the commit
+    download_dir: str | None = None  # in place of the Hugging Face cache
+    overrides: Overrides = NO_OVERRIDES  # of the config and the tokenizer
     name: str = ""  # what /v1/models calls it
     devices: tuple[int, ...] = (0,)  # one rank for each entry
     cpu: bool = True

@@ -9,7 +9,7 @@ from candelabra.files import read_json
 
 INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-SHARD = re.compile(r"model(\.safetensors)?-\d+-of-\d+\.safetensors")
+SHARD = re.compile(r"model(\.safetensors)?-\d+-of-(?P<count>\d+)\.safetensors")
 LONGEST_NAME = 255 - len(".aria2")  # bytes; `weight_files` looks for a name with that ending added
 UNFINISHED = ("*.incomplete", "*.part", "*.crdownload", "*.aria2", ".cache/huggingface/download/*.incomplete")
 
@@ -63,6 +63,23 @@ def weight_files(folder: Path) -> list[Path]:
         if path.with_name(f"{path.name}.aria2").exists():
             raise CandelabraError(f"{path} is still being downloaded by aria2: finish the download")
     return paths
+
+
+def missing_weights(folder: Path) -> str | None:
+    """A file that the folder's weights lack, as far as the folder itself shows."""
+    if (folder / SINGLE).exists():
+        return None
+    try:
+        indexed = indexed_files(folder)
+    except CandelabraError:
+        return f"a readable {INDEX}"
+    if indexed:
+        return next((name for name in indexed if not (folder / name).exists()), None)
+    present = [path.name for path in folder.glob("[!.]*.safetensors") if path.exists()]
+    counts = [int(shard["count"]) for name in present if (shard := SHARD.fullmatch(name))]
+    if counts and len(counts) < max(counts):
+        return f"{max(counts) - len(counts)} of its {max(counts)} shards"
+    return None if present else "its weights"
 
 
 def explain_absence(folder: Path) -> str:

@@ -31,13 +31,13 @@ def resolver_in_this_process():
     A server that a test starts still runs the resolver in a process of its own, as it does for a user.
     """
 
-    def resolve(folder, files, entry):
+    def resolve(folders, files, entry):
         from candelabra.pretrained import resolver
 
         # Its warnings may quote half a surrogate pair, which pytest's workers cannot report.
         logging.getLogger("transformers").setLevel(logging.CRITICAL)
         if entry not in known:
-            known[entry] = resolver.resolve(folder, files)
+            known[entry] = resolver.resolve(folders, files)
         return deepcopy(known[entry])
 
     known = {}

@@ -10,6 +10,7 @@ from candelabra.api.http.errors import Failed, Loading
 from candelabra.api.prompt.model_files import ModelFiles, read_model_files
 from candelabra.api.workers.pool import WorkerPool
 from candelabra.comm.messages import Capacity, Heartbeat
+from candelabra.overrides import NO_OVERRIDES, Overrides
 from candelabra.runtime.request import Output, Request
 from candelabra.runtime.tracker import JobTracker
 from candelabra.settings import Settings
@@ -52,9 +53,9 @@ class Service:
         self.workers = WorkerPool()
         self._model_files: ModelFiles | None = None
 
-    def load(self, folder: Path, digest: str | None = None) -> None:
+    def load(self, folder: Path, digest: str | None = None, overrides: Overrides = NO_OVERRIDES) -> None:
         """Slow: call it from a thread, while the routes already answer."""
-        self._model_files = read_model_files(folder, self.settings, digest)
+        self._model_files = read_model_files(folder, self.settings, digest, overrides)
 
     def model_name(self, asked: str | None) -> str:
         """Any name gets the one model. A reply repeats the name only if it is one of the model's."""

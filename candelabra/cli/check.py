@@ -6,12 +6,11 @@ import subprocess
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from pathlib import Path
 
 import msgspec
-from msgspec.structs import replace
 
-from candelabra import hub, system
+from candelabra import system
+from candelabra.cli import model_source
 from candelabra.cli.values import size
 from candelabra.comm.messages import Capacity, Launch
 from candelabra.errors import CandelabraError
@@ -45,9 +44,7 @@ def add_check_flags(parser: argparse.ArgumentParser) -> None:
 
 def without_weights(settings: Settings) -> Settings:
     """With a folder for a model, if that was a name on the hub. Only its small files are fetched."""
-    if Path(settings.model).is_absolute():
-        return settings
-    return replace(settings, model=str(hub.download(settings.model, weights=False)))
+    return model_source.locate(settings, weights=False)
 
 
 def check(settings: Settings, assumed: tuple[int, int] | None) -> None:

@@ -4,10 +4,9 @@ import argparse
 import re
 from typing import Any, get_args
 
-from candelabra import hub, logs, system
-from candelabra.cli import keys, values, vllm
+from candelabra import logs, system
+from candelabra.cli import keys, model_source, values, vllm
 from candelabra.errors import CandelabraError
-from candelabra.files import read_json
 from candelabra.limits import USUAL_DRAFTS
 from candelabra.settings import Isq, Settings
 
@@ -31,6 +30,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--chat-template", type=values.template, metavar="FILE", help="in place of the checkpoint's")
     add("--default-chat-template-kwargs", **JSON, help='such as {"enable_thinking": false}')
     add("--override-generation-config", **JSON, help='sampling defaults, such as {"temperature": 0.6}')
+    model_source.add_flags(parser)
 
     add = parser.add_argument_group("devices").add_argument
     add(
@@ -119,13 +119,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def make_settings(args: argparse.Namespace) -> Settings:
     """`model` is still a hub name if that is what the user gave."""
     api_keys = keys.server_keys(args)  # before anything can start a process
-    model = name = args.model or args.named
-    if model and hub.is_hub_name(model):
-        vllm.finish(args, lambda: read_json(hub.download(model, weights=False) / "config.json"))
-    else:
-        folder = hub.local_folder(args.folder or model or "")
-        model, name = str(folder), folder.name
-        vllm.finish(args, lambda: read_json(folder / "config.json"))
+    source = model_source.read_flags(args)
+    vllm.finish(args, source.read_config)
     if args.ray_address and args.devices:
         raise CandelabraError("Ray picks the GPUs, so give --tensor-parallel-size in place of --d")
     if args.ray_address and not re.fullmatch(r"auto|[^/]+:\d+", args.ray_address):
@@ -136,10 +131,13 @@ def make_settings(args: argparse.Namespace) -> Settings:
         raise CandelabraError("--d names a GPU twice; each rank needs its own")
     if args.max_num_batched_tokens and (args.max_num_seqs or 0) > args.max_num_batched_tokens:
         raise CandelabraError("--max-num-batched-tokens must be at least --max-num-seqs: each needs a token")
-    name, *aliases = args.served_model_name or [name]
+    name, *aliases = args.served_model_name or [source.name]
     dtype: Any = DTYPES[args.dtype]
     return Settings(
-        model=model,
+        model=source.model,
+        revision=source.revision,
+        download_dir=source.download_dir,
+        overrides=source.overrides,
         name=name,
         devices=devices,
         cpu=cpu,

@@ -12,18 +12,16 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from msgspec.structs import replace
-
 from candelabra import hub, system
 from candelabra.api.app import create_app
 from candelabra.api.http.server import HttpServer
 from candelabra.api.http.transport import race
 from candelabra.api.idle_memory import return_memory_when_idle
 from candelabra.api.service import Service
+from candelabra.cli import model_source
 from candelabra.cli.drain import drain, show_results, wait_for_fetches, wait_until_cut_short
 from candelabra.cli.signals import StopSignals
 from candelabra.errors import CandelabraError
-from candelabra.pretrained.sources import open_source
 from candelabra.runtime.engine import Engine
 from candelabra.runtime.ranks.launcher import LocalRanks, Ranks
 from candelabra.settings import Settings
@@ -87,14 +85,11 @@ async def _stop_on_signal(
 async def _run_model(settings: Settings, service: Service, engine: Engine, url: str) -> None:
     """Fetch the model if need be, and run the engine until it fails for good or is cancelled."""
     started = time.monotonic()
-    folder = Path(settings.model)
-    if not folder.is_absolute():
-        folder = await _in_thread(lambda: hub.download(settings.model, weights=not settings.ray_address))
-    digest = await _in_thread(open_source(folder).digest)
-    new_ranks = await _in_thread(lambda: _launcher(settings, folder, digest))
+    found = await _in_thread(lambda: model_source.locate(settings, weights=not settings.ray_address))
+    new_ranks = await _in_thread(lambda: _launcher(settings, found))
 
     async def announce() -> None:
-        await _in_thread(lambda: service.load(folder, digest))
+        await _in_thread(lambda: service.load(Path(found.model), found.digest, found.overrides))
         await engine.ready.wait()
         page = f", chat page at {url}/" if settings.ui else ""
         log.info(
@@ -109,15 +104,13 @@ async def _run_model(settings: Settings, service: Service, engine: Engine, url: 
         raise errors.exceptions[0] from None
 
 
-def _launcher(settings: Settings, folder: Path, digest: str) -> Callable[[], Ranks]:
+def _launcher(settings: Settings, found: Settings) -> Callable[[], Ranks]:
     """What makes the ranks, at the first start and at each restart."""
     if not settings.ray_address:
-        return partial(LocalRanks, replace(settings, model=str(folder), digest=digest))
+        return partial(LocalRanks, found)
     from candelabra.runtime.ranks.ray_launcher import Cluster, RayRanks
 
-    if Path(settings.model).is_absolute():
-        return partial(RayRanks, Cluster(replace(settings, digest=digest)))
-    return partial(RayRanks, Cluster(replace(settings, revision=folder.name)))
+    return partial(RayRanks, Cluster(hub.pin(settings, found)))
 
 
 async def _in_thread(job: Callable[[], T]) -> T:

@@ -32,7 +32,7 @@ from candelabra.models.weights.shapes import read_shapes
 def check_kernels(launch: Launch, platform: GpuPlatform) -> None:
     """No rank waits for another, so this works where NCCL does not."""
     folder = Path(launch.settings.model)
-    config = read_config(folder, launch.settings.yarn_factor)
+    config = read_config(folder, launch.settings.yarn_factor, launch.settings.overrides)
     planned = Planner(platform, config, read_shapes(folder, config)).plan(launch.settings, launch.rank)
     platform.prepare(planned.footprint.runner)
     platform.check_kernels(planned.footprint.runner, anew=True)
@@ -94,7 +94,7 @@ def _load_generated(launch: Launch, platform: GpuPlatform) -> tuple[Runner, Read
     """Start as a server does, but with random weights and no vision tower."""
     launch = replace(launch, settings=replace(launch.settings, max_images=0))
     folder = Path(launch.settings.model)
-    config = read_config(folder, launch.settings.yarn_factor)
+    config = read_config(folder, launch.settings.yarn_factor, launch.settings.overrides)
     shapes = read_shapes(folder, config)
     status = Status(lambda beat: print(f"rank {launch.rank}: {beat.phase}"))
     weights = Generated(config, platform.ops.device, saved=shapes.saved)

@@ -46,7 +46,7 @@ class Checker:
     def run(self) -> NoReturn:
         launch, settings = self._launch, self._launch.settings
         try:
-            config = read_config(Path(settings.model), settings.yarn_factor)
+            config = read_config(Path(settings.model), settings.yarn_factor, settings.overrides)
             platform = self._open()
             self._findings["notices"] = platform.notices  # connecting may add to them
             shapes = read_shapes(Path(settings.model), config)

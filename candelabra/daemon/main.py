@@ -47,13 +47,9 @@ def main() -> NoReturn:
 
 def _find_model(launch: Launch, status: Status) -> Launch:
     """For a rank that Ray started, on a machine that may share no file with the main process."""
-    model = launch.settings.model
-    if Path(model).is_absolute():
-        folder = hub.local_folder(model)
-    else:
+    if not Path(launch.settings.model).is_absolute():
         status.phase = "downloading"
-        folder = hub.download(model, revision=launch.settings.revision)
-    return replace(launch, settings=replace(launch.settings, model=str(folder)))
+    return replace(launch, settings=hub.fetch(launch.settings))
 
 
 def _serve(launch: Launch, channel: RankEnd, status: Status) -> NoReturn:

@@ -42,9 +42,9 @@ def open_platform(launch: Launch) -> Platform:
 
 def start(launch: Launch, status: Status) -> tuple[Runner, Ready]:
     status.phase = "checking"
-    source = open_source(Path(launch.settings.model))
+    source = open_source(Path(launch.settings.model), launch.settings.overrides)
     resolved = source.resolve(launch.settings.digest)
-    config = make_config(resolved, source.path, launch.settings.yarn_factor)
+    config = make_config(resolved, source.config_folder, launch.settings.yarn_factor)
     grammars = GrammarCompiler(resolved.tokenizer, config.vocab) if resolved.tokenizer else None
     platform = open_platform(launch)
     weights = SavedWeights(source, config)

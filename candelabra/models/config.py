@@ -12,6 +12,7 @@ from candelabra.models.specs.layer import AttentionSpec, LayerSpec
 from candelabra.models.specs.quantization import read_quantization
 from candelabra.models.specs.rope import RopeSpec, stretch_with_yarn
 from candelabra.models.specs.vision import VisionSpec, check_mrope_section, read_vision
+from candelabra.overrides import NO_OVERRIDES, Overrides
 from candelabra.pretrained.resolved import Resolved
 from candelabra.pretrained.sources import open_source
 
@@ -34,8 +35,11 @@ class ModelConfig:
     vision: VisionSpec | None
 
 
-def read_config(folder: Path, yarn_factor: float | None = None) -> ModelConfig:
-    return make_config(open_source(folder).resolve(), folder, yarn_factor)
+def read_config(
+    folder: Path, yarn_factor: float | None = None, overrides: Overrides = NO_OVERRIDES
+) -> ModelConfig:
+    source = open_source(folder, overrides)
+    return make_config(source.resolve(), source.config_folder, yarn_factor)
 
 
 def make_config(resolved: Resolved, folder: Path, yarn_factor: float | None) -> ModelConfig:

@@ -2,24 +2,24 @@
 
 import sys
 from contextlib import redirect_stdout
-from pathlib import Path
 
 import msgspec
 
 from candelabra.errors import CandelabraError
 from candelabra.pretrained.resolved import Resolved, SmallFiles
+from candelabra.pretrained.small_files import Folders
 
 
 def main() -> None:
     # To transformers, torch now looks absent. It would add seconds, and only model classes need it.
     sys.modules["torch"] = None  # type: ignore[assignment]
-    files = msgspec.msgpack.decode(sys.stdin.buffer.read(), type=SmallFiles)
+    folders, files = msgspec.json.decode(sys.stdin.buffer.read(), type=tuple[Folders, SmallFiles])
     answer: Resolved | str
     with redirect_stdout(sys.stderr):
         from candelabra.pretrained.resolver import resolve
 
         try:
-            answer = resolve(Path(sys.argv[1]), files)
+            answer = resolve(folders, files)
         except CandelabraError as error:
             answer = str(error).encode(errors="backslashreplace").decode()
     sys.stdout.buffer.write(msgspec.msgpack.encode(answer))

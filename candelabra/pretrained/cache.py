@@ -14,25 +14,27 @@ import msgspec
 from candelabra import system
 from candelabra.errors import CandelabraError
 from candelabra.files import cache_folder
-from candelabra.pretrained.resolved import Resolved, SmallFiles, digest_of, read_small_files
+from candelabra.overrides import NO_OVERRIDES, Overrides
+from candelabra.pretrained.resolved import Resolved, SmallFiles, digest_of
+from candelabra.pretrained.small_files import Folders, read_small_files
 
 RESOLVER = [sys.executable, "-P", "-m", "candelabra.pretrained"]
 TIME_LIMIT = 300  # seconds
 
 
-def read_resolved(folder: Path, digest: str | None = None) -> Resolved:
+def read_resolved(folder: Path, digest: str | None = None, overrides: Overrides = NO_OVERRIDES) -> Resolved:
     """With a digest, the result is that of the files which had it, whatever the folder holds by now."""
     if digest and (kept := _read(_entry(digest))):
         return kept
-    files = read_small_files(folder)
+    files = read_small_files(folder, overrides)
     if digest not in (None, found := digest_of(files)):
         raise CandelabraError(
             f"the config, tokenizer or templates in {folder} differ from those that the server started with"
         )
-    return resolve_once(folder, files, _entry(found))
+    return resolve_once(Folders(str(folder), overrides), files, _entry(found))
 
 
-def resolve_once(folder: Path, files: SmallFiles, entry: Path) -> Resolved:
+def resolve_once(folders: Folders, files: SmallFiles, entry: Path) -> Resolved:
     """`entry` is the file of the cache that holds the result, or is to."""
     if kept := _read(entry):
         return kept
@@ -45,7 +47,7 @@ def resolve_once(folder: Path, files: SmallFiles, entry: Path) -> Resolved:
             held.enter_context(FileLock(entry.with_suffix(".lock"), timeout=TIME_LIMIT))
         if kept := _read(entry):
             return kept
-        resolved = _run_resolver(folder, files)
+        resolved = _run_resolver(folders, files)
         with suppress(OSError), zipfile.ZipFile(entry, "w") as archive:
             archive.writestr("resolved", msgspec.msgpack.encode(resolved))
         return resolved
@@ -68,12 +70,13 @@ def _read(entry: Path) -> Resolved | None:
         return None
 
 
-def _run_resolver(folder: Path, files: SmallFiles) -> Resolved:
+def _run_resolver(folders: Folders, files: SmallFiles) -> Resolved:
     """In a process of its own, because transformers takes seconds to import and holds the GIL meanwhile."""
+    folder = folders.model
     try:
         done = subprocess.run(
-            [*RESOLVER, folder],
-            input=msgspec.msgpack.encode(files),
+            RESOLVER,
+            input=msgspec.json.encode((folders, files)),
             capture_output=True,
             timeout=TIME_LIMIT,
             env=os.environ | {"HF_HUB_OFFLINE": "1"},

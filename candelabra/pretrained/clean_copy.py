@@ -9,23 +9,25 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from candelabra.errors import CandelabraError
-from candelabra.files import decode_json, decode_text, refuse_lfs_pointer
-from candelabra.pretrained.resolved import Json, SmallFiles
+from candelabra.files import decode_json, decode_text, refuse_pointer
+from candelabra.pretrained.resolved import CONFIG, Json, SmallFiles
+from candelabra.pretrained.small_files import Folders
 
 
 class CleanCopy:
-    """Writes `files` into `folder`. Errors name the `original` folder, as the user knows only that."""
+    """Writes `files` into `folder`. Errors name the `original` files, as the user knows only those."""
 
-    def __init__(self, original: Path, files: SmallFiles, folder: Path) -> None:
+    def __init__(self, original: Folders, files: SmallFiles, folder: Path) -> None:
         self.original, self.folder = original, folder
         self.json: dict[str, Json] = {}  # each JSON file, as it is written
         self.names: set[str] = set()
         for name, data in files.items():
-            refuse_lfs_pointer(original / name, data)
+            path = original.path_of(name)
+            refuse_pointer(path, data)
             if name.endswith(".json"):
-                self.json[name] = decode_json(data, original / name)
+                self.json[name] = decode_json(data, path)
             if not name.endswith(".model"):
-                data = decode_text(data, original / name).encode()
+                data = decode_text(data, path).encode()
             if name.endswith(".jinja") and not data.strip():  # as a failed copy leaves it
                 continue
             (folder / name).parent.mkdir(exist_ok=True)
@@ -40,12 +42,17 @@ class CleanCopy:
         except CandelabraError:
             raise
         except Exception as error:
-            read = ", ".join(name for name in names if name in self.names)
-            cause = " ".join(str(error).replace(str(self.folder), str(self.original)).split())
+            read = [name for name in names if name in self.names] or [CONFIG]
+            folder = self.original.path_of(read[0]).parent
+            cause = " ".join(str(error).replace(str(self.folder), str(folder)).split())
             raise CandelabraError(
-                f"transformers cannot read {read} in {self.original}: {type(error).__name__}: {cause[:500]}"
+                f"transformers cannot read {', '.join(read)} in {folder}{self._edits(*read)}: "
+                f"{type(error).__name__}: {cause[:500]}"
             ) from None
 
     def require(self, condition: bool, name: str, what: str) -> None:
         if not condition:
-            raise CandelabraError(f"{self.original / name}: {what}")
+            raise CandelabraError(f"{self.original.path_of(name)}{self._edits(name)}: {what}")
+
+    def _edits(self, *names: str) -> str:
+        return " with --hf-overrides" if CONFIG in names and self.original.overrides.config_entries else ""

@@ -6,9 +6,9 @@ from typing import Any
 import transformers
 
 from candelabra.pretrained.clean_copy import CleanCopy
-from candelabra.pretrained.resolved import QUANTIZATION_FILES, Json
+from candelabra.pretrained.config_entries import ROPE_ENTRIES
+from candelabra.pretrained.resolved import CONFIG, QUANTIZATION_FILES, Json
 
-CONFIG = "config.json"
 MOST_LAYERS = 4096
 # transformers acts on these entries in every architecture. Each is given with the one value that we serve.
 GENERAL_ENTRIES = {
@@ -17,7 +17,6 @@ GENERAL_ENTRIES = {
     "attention_chunk_size": None,
     "transformers_weights": None,
 }
-ROPE_ENTRIES = "rope_scaling", "rope_parameters"
 
 
 def load_config(copy: CleanCopy) -> Any:
@@ -34,6 +33,8 @@ def load_config(copy: CleanCopy) -> Any:
     for level in outer, text:
         _check_entries(copy, level)
     with copy.blaming(CONFIG):
+        if not any(_scales(text.get(name)) for name in ROPE_ENTRIES):  # transformers may trip over it first
+            _check_outer_rope(copy, outer, text, {})
         config = transformers.AutoConfig.from_pretrained(copy.folder, trust_remote_code=False)
         resolved = config.get_text_config()
         copy.require(
@@ -46,7 +47,8 @@ def load_config(copy: CleanCopy) -> Any:
         )
         if getattr(resolved, "rope_parameters", None):
             resolved.standardize_rope_params()  # as a model does once more when it is built
-            _check_rope(copy, outer, text, resolved.rope_parameters)
+            _check_outer_rope(copy, outer, text, resolved.rope_parameters)
+            _check_both_ropes(copy, text, resolved.rope_parameters)
         # If the architecture has no such entry, transformers' cache would heed it and its masks would not.
         all_full = set(text.get("layer_types") or ()) <= {"full_attention"}
         copy.require(
@@ -97,17 +99,20 @@ def _check_entries(copy: CleanCopy, level: Json) -> None:
         copy.require(not too_many, CONFIG, f"`{name}` is {count}, and at most {MOST_LAYERS} are supported")
 
 
-def _check_rope(copy: CleanCopy, outer: Json, text: Json, resolved: Json) -> None:
-    """Refuse two ways of adding YaRN by hand after which transformers silently drops entries.
-
-    One puts the scaling outside `text_config`. The other puts `rope_scaling` beside `rope_parameters`.
-    """
+def _check_outer_rope(copy: CleanCopy, outer: Json, text: Json, resolved: Json) -> None:
+    """Refuse a scaling that was added outside `text_config`, where transformers silently drops it."""
     for name in ROPE_ENTRIES if text is not outer else ():
-        stray = outer.get(name) or {}
         # GPTQModel writes an unscaled entry at the outer level, with another theta. That one is harmless.
-        scales = stray.get("rope_type", stray.get("type", "default")) != "default"
-        ignored = scales and _differences(stray, resolved)
+        ignored = _scales(outer.get(name)) and _differences(outer[name], resolved)
         copy.require(not ignored, CONFIG, f"`{name}` has no effect outside `text_config`: move it there")
+
+
+def _scales(rope: Json | None) -> bool:
+    return bool(rope and rope.get("rope_type", rope.get("type", "default")) != "default")
+
+
+def _check_both_ropes(copy: CleanCopy, text: Json, resolved: Json) -> None:
+    """Refuse a `rope_scaling` beside `rope_parameters` if transformers silently drops entries for it."""
     if text.get("rope_scaling"):
         stated = text.get("rope_parameters") or {}
         lost = _differences(stated, resolved) & {"rope_theta", "partial_rotary_factor"}

@@ -9,24 +9,26 @@ import msgspec
 import transformers
 
 from candelabra.pretrained.clean_copy import CleanCopy
-from candelabra.pretrained.model_config import CONFIG, entries_read, load_config, quantization_config
+from candelabra.pretrained.model_config import entries_read, load_config, quantization_config
 from candelabra.pretrained.resolved import (
+    CONFIG,
+    GENERATION,
     PROCESSOR_FILES,
     Json,
     Resolved,
     SmallFiles,
 )
+from candelabra.pretrained.small_files import Folders
 from candelabra.pretrained.tokenizer import find_templates, load_tokenizer
 
-GENERATION = "generation_config.json"
 # Some Qwen3.5 uploads name their image processor after a model. transformers has no such class.
 PROCESSOR_ALIAS = re.compile(r"Qwen(2_5_|3)VLImageProcessor(Fast)?")
 
 
-def resolve(folder: Path, files: SmallFiles) -> Resolved:
-    """`folder` only names the files in errors."""
+def resolve(folders: Folders, files: SmallFiles) -> Resolved:
+    """`folders` only name the files in errors."""
     with tempfile.TemporaryDirectory(prefix="candelabra-") as temporary:
-        copy = CleanCopy(folder, files, Path(temporary))
+        copy = CleanCopy(folders, files, Path(temporary))
         config = load_config(copy)
         written = copy.json[CONFIG]
         has_vision = bool(written.get("vision_config")) and not written.get("language_model_only")
@@ -36,6 +38,7 @@ def resolve(folder: Path, files: SmallFiles) -> Resolved:
             text_config = entries_read(config.get_text_config())
             resolved = Resolved(
                 model_type=config.model_type,
+                has_text_config=config.get_text_config() is not config,
                 text_config=text_config | {"tie_word_embeddings": _is_tied(config)},
                 vision_config=entries_read(config.vision_config) if has_vision else None,
                 image_token=entries_read(config).get("image_token_id"),

@@ -5,10 +5,16 @@ from typing import Any
 import transformers
 
 from candelabra.pretrained.clean_copy import CleanCopy
-from candelabra.pretrained.resolved import ADDED_TOKENS, TOKENIZER, VOCABULARY_FILES, Template
+from candelabra.pretrained.resolved import (
+    ADDED_TOKENS,
+    TOKENIZER,
+    TOKENIZERS_CONFIG,
+    VOCABULARY_FILES,
+    Template,
+)
 
 TOKENIZER_CONFIG = "tokenizer_config.json"
-TOKENIZER_FILES = TOKENIZER, *VOCABULARY_FILES, TOKENIZER_CONFIG, "special_tokens_map.json", ADDED_TOKENS
+FILES_READ = TOKENIZER, *VOCABULARY_FILES, TOKENIZER_CONFIG, "special_tokens_map.json", ADDED_TOKENS
 
 
 def load_tokenizer(copy: CleanCopy, config: Any) -> Any:
@@ -18,9 +24,14 @@ def load_tokenizer(copy: CleanCopy, config: Any) -> Any:
     if copy.names & {TOKENIZER, *VOCABULARY_FILES} <= pair:  # there is nothing else, so both are needed
         for name in pair:
             copy.require(name in copy.names, name, f"it is missing, and so is {TOKENIZER}")
+    # The architecture helps to choose the tokenizer's class, so another model's tokenizer goes by its own.
+    kind = str(copy.json.get(TOKENIZERS_CONFIG, {}).get("model_type"))
+    if kind != config.model_type and kind in transformers.CONFIG_MAPPING:
+        with copy.blaming(TOKENIZERS_CONFIG):
+            config = transformers.AutoConfig.for_model(kind)
     if config.model_type == "qwen3_5_text":  # transformers repairs the pattern of every other Qwen3.5
         config = transformers.AutoConfig.for_model("qwen3_5")
-    with copy.blaming(*TOKENIZER_FILES):
+    with copy.blaming(*FILES_READ):
         tokenizer = transformers.AutoTokenizer.from_pretrained(
             copy.folder, config=config, trust_remote_code=False, mistral_format=False
         )

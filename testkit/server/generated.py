@@ -57,7 +57,7 @@ def run_rank():
 
     def start(launch, status):
         status.phase = "checking"
-        source = open_source(Path(launch.settings.model))
+        source = open_source(Path(launch.settings.model), launch.settings.overrides)
         config = make_config(source.resolve(launch.settings.digest), source.path, launch.settings.yarn_factor)
         platform = startup.open_platform(launch)
         planner = Planner(platform, config, Shapes(config))

@@ -13,15 +13,27 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         path, hub = unquote(urlsplit(self.path).path), self.server
         repo, rest = re.fullmatch(r"(?:/api/models)?/([^/]+/[^/]+)(.*)", path).groups()
-        if repo not in hub.repos:
+        hub.requests.append(path)
+        if hub.silent:
+            return self.rfile.read(1)  # until the client leaves
+        token = hub.tokens.get(repo)
+        if repo not in hub.repos or (token and self.headers["Authorization"] != f"Bearer {token}"):
             code = "GatedRepo" if "gated" in repo else "RepoNotFound"
             return self.reply(401, b"{}", {"X-Error-Code": code})
         if (self.command, path) not in hub.refused and re.search(hub.busy_once, f"{self.command} {path}"):
             hub.refused.add((self.command, path))
             return self.reply(429, b"{}", {"Retry-After": 0})
         asked = re.search("[0-9a-f]{40}", rest)
-        commit = asked[0] if asked else commit_of(hub.repos[repo])
-        files = hub.commits.setdefault(commit, hub.repos[repo])
+        named = re.match("/(?:revision|tree|resolve)/([^/]+)", self.path.partition(repo)[2].partition("?")[0])
+        refs = {"main": hub.repos[repo], **hub.refs.get(repo, {})}
+        ref = unquote(named[1]) if named and not asked else "main"
+        if ref not in refs:
+            return self.reply(404, b"{}", {"X-Error-Code": "RevisionNotFound"})
+        hub.commits.update({commit_of(files): files for files in refs.values()})
+        commit = asked[0] if asked else commit_of(refs[ref])
+        if commit not in hub.commits:
+            return self.reply(404, b"{}", {"X-Error-Code": "RevisionNotFound"})
+        files = hub.commits[commit]
         if rest.startswith("/tree"):
             tree = [
                 {"type": "file", "path": n, "size": len(d), "oid": digest(d)[:40]} for n, d in files.items()
@@ -67,11 +79,13 @@ def commit_of(files):
 def mock_hub(repos):
     """`repos` maps names to their files' contents. `fetched` lists each file sent.
 
-    Each request that matches `busy_once` gets a 429 the first time.
+    Each request that matches `busy_once` gets a 429 the first time. `refs` has each repository's
+    other branches and tags, and `tokens` the token of each private one. A `silent` hub never answers.
     """
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as hub:
         hub.repos, hub.fetched, hub.stall_after = dict(repos), [], {}
         hub.commits, hub.busy_once, hub.refused = {}, "(?!)", set()
+        hub.refs, hub.tokens, hub.requests, hub.silent = {}, {}, [], False
         hub.url = f"http://127.0.0.1:{hub.server_port}"
         threading.Thread(target=hub.serve_forever, args=[0.02], daemon=True).start()
         try:

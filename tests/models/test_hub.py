@@ -75,7 +75,7 @@ def contents(folder):
     return {str(path.relative_to(folder)): path.read_bytes() for path in Path(folder).rglob("*.*")}
 
 
-@pytest.mark.slow  # huggingface_hub tries a hub that is down for 23 s
+@pytest.mark.slow  # it starts four processes
 def test_only_what_is_needed_is_fetched_and_only_once(hub):
     names = "a/sharded", "a/single", "a/stale-index", "a/vocabulary"
     folders, shown = download(hub, *names)
@@ -172,7 +172,7 @@ def test_a_folder_may_be_spelled_in_any_way(tmp_path, monkeypatch):
         ("m.gguf", "", "m.gguf is a GGUF file"),
         ("model.safetensors", "model.safetensors", "give the folder"),
         ("config.json.part", "", "download is unfinished"),
-        ("snapshots/abc/config.json", "", "try .*snapshots/abc$"),
+        ("Qwen/config.json", "", "try .*Qwen$"),
         ("config.json", "absent", "does not exist"),
         ("caf\udce9/config.json", "caf\udce9", "is not UTF-8 text"),
     ],

@@ -8,7 +8,8 @@ import pytest
 from candelabra.errors import CandelabraError
 from candelabra.pretrained import cache
 from candelabra.pretrained.cache import read_resolved, resolve_once
-from candelabra.pretrained.resolved import digest_of, read_small_files
+from candelabra.pretrained.resolved import digest_of
+from candelabra.pretrained.small_files import read_small_files
 from testkit.small_models.reading import write_config
 
 

@@ -13,6 +13,7 @@ from candelabra.api.prompt.vision import ProcessorConfig, Vision
 from candelabra.api.reply.format import ReplyFormat, choose_format
 from candelabra.api.reply.generation_config import ReplyDefaults, read_defaults
 from candelabra.errors import CandelabraError
+from candelabra.overrides import NO_OVERRIDES, Overrides
 from candelabra.pretrained.resolved import Resolved
 from candelabra.pretrained.sources import open_source
 from candelabra.settings import Settings
@@ -31,18 +32,21 @@ class ModelFiles(Struct, frozen=True, kw_only=True):
     vision: Vision
 
 
-def read_model_files(folder: Path, settings: Settings, digest: str | None = None) -> ModelFiles:
-    resolved = open_source(folder).resolve(digest)
+def read_model_files(
+    folder: Path, settings: Settings, digest: str | None = None, overrides: Overrides = NO_OVERRIDES
+) -> ModelFiles:
+    resolved = open_source(folder, overrides).resolve(digest)
+    tokenizer_folder = Path(overrides.tokenizer.name) if overrides.tokenizer else folder
     if resolved.tokenizer is None:
         raise CandelabraError(
-            f"{folder} holds no tokenizer: it needs tokenizer.json, or vocab.json with merges.txt, "
+            f"{tokenizer_folder} holds no tokenizer: it needs tokenizer.json, or vocab.json with merges.txt, "
             "or tokenizer.model, or tekken.json"
         )
     try:
         processor = msgspec.convert(resolved.image_processor or {}, ProcessorConfig)
     except msgspec.ValidationError as error:
         raise CandelabraError(f"{folder / 'preprocessor_config.json'} holds a bad value: {error}") from None
-    template = choose_template(folder, resolved, settings)
+    template = choose_template(tokenizer_folder, resolved, settings)
     reply_format = choose_format(template.tool_source if template else "", settings.tool_format)
     return ModelFiles(
         tokenizer=Tokenizer(resolved.tokenizer, never_special=reply_format.reasoning),

@@ -5,6 +5,7 @@ from functools import cached_property
 from pathlib import Path
 
 from candelabra.errors import CandelabraError
+from candelabra.overrides import Overrides
 from candelabra.pretrained.resolved import Resolved
 from candelabra.pretrained.sources.tensor_file import TensorFile, TensorInfo
 
@@ -16,8 +17,12 @@ class ModelSource(ABC):
     and their files are opened when the first is asked for, which the main process never does.
     """
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, overrides: Overrides) -> None:
+        self.path, self.overrides = path, overrides
+
+    @property
+    def config_folder(self) -> Path:
+        return Path(self.overrides.config.name) if self.overrides.config else self.path
 
     @abstractmethod
     def resolve(self, digest: str | None = None) -> Resolved:

@@ -16,7 +16,7 @@ import msgspec
 from candelabra import system
 from candelabra.arithmetic import ceil_div
 from candelabra.errors import CandelabraError
-from candelabra.files import refuse_lfs_pointer
+from candelabra.files import refuse_dead_link, refuse_pointer
 
 LONGEST_HEADER = 100_000_000  # bytes; the format's own limit
 BLOCK = 2 << 20  # bytes that the system reads at a page fault, once it is asked for huge pages
@@ -46,13 +46,14 @@ class TensorFile:
                 self.data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
                 self.modified = os.fstat(file.fileno()).st_mtime_ns
         except FileNotFoundError:
+            refuse_dead_link(path)
             raise CandelabraError(f"the shard {path} is missing: finish the download") from None
         except OSError as error:
             raise CandelabraError(f"cannot read {path}: {error.strerror}") from None
         except ValueError:
             raise self._damaged("it is empty") from None
         system.prefer_huge_pages(self.data)
-        refuse_lfs_pointer(path, self.data[:64])
+        refuse_pointer(path, self.data[:64])
         self.header_size, self.tensors = self._read_header()
         self.saved_names: dict[str, str] = {}  # of the tensors that were renamed, by their new names
         self.twins: dict[str, str] = {}  # tensors that were not renamed, with the name that another has taken

@@ -1,0 +1,174 @@
+"""The flags that say where a model's files come from. No message made here holds a token."""
+
+import argparse
+import logging
+import os
+import re
+from argparse import ArgumentTypeError
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+
+from candelabra import hub, hub_cache
+from candelabra.cli import values
+from candelabra.errors import CandelabraError
+from candelabra.files import decode_json, read_text
+from candelabra.hub_cache import Part
+from candelabra.overrides import Overrides, Place
+from candelabra.pretrained.config_entries import ROPE_ENTRIES, SUB_CONFIGS, unread_entries
+from candelabra.pretrained.resolved import CONFIG, TOKENIZER
+from candelabra.pretrained.small_files import read_small_files
+from candelabra.pretrained.sources import open_source
+from candelabra.settings import Settings
+
+log = logging.getLogger("candelabra")
+VARIABLE_NAME = re.compile(r"[A-Z_][A-Z0-9_]*")
+TOKEN = re.compile(r"[!-~]+")  # the HTTP client would refuse any other, and quote it in its error
+
+
+class Source(NamedTuple):
+    """The fields of `Settings` that these flags decide."""
+
+    model: str  # a folder, or still a name on the hub
+    name: str
+    revision: str | None
+    download_dir: str | None
+    overrides: Overrides
+
+    def read_config(self) -> dict[str, Any]:
+        """config.json, with its overrides. Of a model on the hub, only the small files are fetched."""
+        found = hub.fetch(Settings(**self._asdict()), weights=False)
+        return decode_json(
+            read_small_files(Path(found.model), found.overrides)[CONFIG], Path(found.model, CONFIG)
+        )
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("the model's files").add_argument
+    add(
+        "--revision", type=_revision, metavar="REF", help="a branch, tag or commit on the hub (default: main)"
+    )
+    add("--download-dir", metavar="FOLDER", help="in place of the Hugging Face cache")
+    add("--tokenizer", metavar="MODEL", help="a folder or hub name to take the tokenizer and templates from")
+    add("--tokenizer-revision", type=_revision, metavar="REF", help="default: --revision")
+    add("--hf-config-path", metavar="MODEL", help="a folder or hub name to take config.json from")
+    add("--hf-overrides", type=values.json_object, metavar="JSON", default={}, help="merged into config.json")
+    about = "for the hub, or the name of a variable that holds it (default: $HF_TOKEN, or the saved login)"
+    add("--hf-token", nargs="?", metavar="TOKEN", help=about)
+    add("--hf-token-path", metavar="FILE", help="a file that holds the token")
+
+
+def read_flags(args: argparse.Namespace) -> Source:
+    download_dir = str(Path(args.download_dir).expanduser().absolute()) if args.download_dir else None
+    given = args.folder or args.model or args.named or ""
+    path = str(Path(given).expanduser().absolute()) if args.folder else given  # --w is never a hub name
+    parts = [] if args.hf_config_path else [Part.CONFIG]
+    model = _place(path, args.revision, parts, download_dir, "--revision")
+
+    config = tokenizer = None
+    if name := args.hf_config_path:
+        revision = _inherited_revision(name, given, args.revision)
+        config = _place(_without_file(name, CONFIG), revision, [Part.CONFIG], download_dir, "--revision")
+    if (name := args.tokenizer or given) != given or args.tokenizer_revision:
+        revision = args.tokenizer_revision or _inherited_revision(name, given, args.revision)
+        name = _without_file(name, TOKENIZER)
+        tokenizer = _place(name, revision, [Part.TOKENIZER], download_dir, "--tokenizer-revision")
+
+    if not all(Path(each.name).is_absolute() for each in (model, config, tokenizer) if each):
+        _use_token(args)
+    overrides = Overrides(config=config, tokenizer=tokenizer, config_entries=_checked(args.hf_overrides))
+    return Source(model.name, _served_name(given), model.revision, download_dir, overrides)
+
+
+def locate(settings: Settings, weights: bool) -> Settings:
+    """With folders in place of names on the hub, and with the digest that pins their small files."""
+    found = hub.fetch(settings, weights)
+    source, entries = open_source(Path(found.model), found.overrides), found.overrides.config_entries
+    digest = source.digest()
+    if entries and (unread := unread_entries(entries, source.resolve(digest))):
+        log.warning("--hf-overrides: these entries have no effect on this model: %s", ", ".join(unread))
+    return replace(found, digest=digest)
+
+
+def _place(name: str, revision: str | None, parts: list[Part], download_dir: str | None, flag: str) -> Place:
+    """A folder must hold `parts`. `flag` is the one that gave the revision."""
+    folder = Path(name).expanduser()
+    if hub.is_hub_name(name):
+        if not (cached := _in_modelscope(name, download_dir)):
+            return Place(name, revision)
+        folder = cached
+    if revision and not hub.repository_at(folder):
+        log.warning("%s has no effect on the folder %s: its files are used as they are", flag, folder)
+    return Place(str(hub.local_folder(str(folder), revision, parts)))
+
+
+def _inherited_revision(name: str, model: str, revision: str | None) -> str | None:
+    """vLLM looks for the model's branch or tag in the other repositories too. A commit belongs to one."""
+    is_shared = hub.is_hub_name(name) and not hub_cache.COMMIT.fullmatch(revision or "")
+    return revision if is_shared or name == model else None
+
+
+def _without_file(name: str, file: str) -> str:
+    """A config or a tokenizer may be given as its main file, in place of its folder."""
+    path = Path(name).expanduser().absolute()
+    return str(path.parent) if path.name == file and path.is_file() else name
+
+
+def _served_name(given: str) -> str:
+    if hub.is_hub_name(given):
+        return given
+    folder = Path(given).expanduser().absolute()
+    if repository := hub.repository_at(folder):
+        return repository.name.removeprefix("models--").replace("--", "/")
+    return folder.name
+
+
+def _in_modelscope(name: str, download_dir: str | None) -> Path | None:
+    """The model's folder, if vLLM is told to use ModelScope and its cache has one."""
+    if os.environ.get("VLLM_USE_MODELSCOPE", "").strip().lower() not in ("1", "true"):
+        return None
+    folder = hub_cache.in_modelscope_cache(name, download_dir)
+    if not folder:
+        log.warning("%s is not in ModelScope's cache, so it comes from the Hugging Face hub", name)
+    return folder
+
+
+def _revision(text: str) -> str | None:
+    """A compose file gives an empty one where its variable is not set."""
+    if re.search(r"\s|\.\.|^/", text.strip()):
+        raise ArgumentTypeError(f"{text!r} is not a branch, a tag or a commit")
+    return text.strip() or None
+
+
+def _checked(entries: dict[str, Any]) -> dict[str, Any]:
+    levels = [entries, *(entries.get(name) for name in SUB_CONFIGS)]
+    for level in (level for level in levels if isinstance(level, dict)):
+        for name in *SUB_CONFIGS, *ROPE_ENTRIES:
+            if not isinstance(level.get(name), dict | None):
+                raise CandelabraError(f"--hf-overrides: `{name}` should be a JSON object")
+    return entries
+
+
+def _use_token(args: argparse.Namespace) -> None:
+    """It goes where huggingface_hub looks for it, and so stays out of the settings that ranks are sent."""
+    if args.hf_token_path:
+        flag, path = "--hf-token-path", Path(args.hf_token_path).expanduser()
+        if not os.path.exists(path):  # its name is not shown, in case it is the token itself
+            raise CandelabraError(f"{flag}: no such file can be found")
+        token = read_text(path).strip()
+    elif token := (args.hf_token or "").strip():
+        flag = "--hf-token"
+        if VARIABLE_NAME.fullmatch(token) and token not in os.environ:
+            raise CandelabraError(f"{flag} seems to name an environment variable, which is not set")
+        token = os.environ.get(
+            token, token
+        ).strip()  # candle-vllm takes a variable's name, and vLLM the token
+    else:
+        return
+    if not TOKEN.fullmatch(token):
+        raise CandelabraError(f"{flag}: a token is one word of ASCII characters, and this is empty or more")
+    os.environ["HF_TOKEN"] = token
+    os.environ.pop("HF_HUB_DISABLE_IMPLICIT_TOKEN", None)
+    if args.ray_address:
+        log.warning("%s is not sent to Ray's nodes: set HF_TOKEN where `ray start` runs", flag)
