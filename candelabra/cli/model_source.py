@@ -167,7 +167,8 @@ def _use_token(args: argparse.Namespace) -> None:
     else:
         return
     if not TOKEN.fullmatch(token):
-        raise CandelabraError(f"{flag}: a token is one word of ASCII characters, and this is empty or more")
+        fault = "is not one word of ASCII characters" if token else "is empty"
+        raise CandelabraError(f"{flag}: the token {fault}")
     os.environ["HF_TOKEN"] = token
     os.environ.pop("HF_HUB_DISABLE_IMPLICIT_TOKEN", None)
     if args.ray_address:

@@ -79,10 +79,12 @@ def test_two_nodes_serve_a_model_and_go_on_when_one_is_replaced(cluster, tmp_pat
 
 @pytest.mark.slow
 def test_nodes_find_a_hub_model_themselves_and_sigkill_leaves_no_rank(cluster):
-    hub.download(SMOL)  # the nodes have no route to the hub
+    commit = hub.download(SMOL).name  # the nodes have no route to the hub
+    flags = "--revision", commit, "--hf-overrides", '{"max_position_embeddings": 512}'
     cluster.add_node(2)
-    with cluster.on_head(), serve(SMOL, *ON_RAY, env=cluster.environment) as server:
+    with cluster.on_head(), serve(SMOL, *flags, *ON_RAY, env=cluster.environment) as server:
         assert "rank 1: downloading" in server.log()
+        assert server.get("/v1/models").json()["data"][0]["max_model_len"] == 512
         assert server.complete("1, 2, 3, 4,", temperature=0, max_tokens=6)["choices"][0]["text"] == " 5, 6,"
         assert len(daemons(cluster, *cluster.nodes)) == 2
         server.process.kill()
