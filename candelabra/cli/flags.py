@@ -4,14 +4,13 @@ import argparse
 import re
 from typing import Any
 
-from candelabra import hub, logs, system
+from candelabra import logs, system
 from candelabra.api.reply.generation_config import read_defaults
-from candelabra.cli import address, keys, values
+from candelabra.cli import address, keys, model_source, values
 from candelabra.cli.peers import translation
 from candelabra.cli.peers.other_values import DTYPE, ISQ, KV_CACHE_DTYPE
 from candelabra.cli.peers.translation import translated
 from candelabra.errors import CandelabraError
-from candelabra.files import read_json
 from candelabra.limits import USUAL_DRAFTS
 from candelabra.settings import Settings
 
@@ -36,6 +35,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--chat-template", type=values.template, metavar="FILE", help="in place of the checkpoint's")
     add("--default-chat-template-kwargs", **JSON, help='such as {"enable_thinking": false}')
     add("--override-generation-config", **JSON, help='sampling defaults, such as {"temperature": 0.6}')
+    model_source.add_flags(parser)
 
     add = parser.add_argument_group("devices").add_argument
     add(
@@ -131,15 +131,8 @@ def make_settings(args: argparse.Namespace) -> Settings:
     api_keys = keys.server_keys(args)  # before anything can start a process
     translation.settle(args, DEFAULTS.lookup_drafts)
     read_defaults({}, [], args.override_generation_config)  # a bad entry fails now, and not after a download
-    model = name = args.model or args.named
-    if model and hub.is_hub_name(model):
-        translation.check_quantization(
-            args, lambda: read_json(hub.download(model, weights=False) / "config.json")
-        )
-    else:
-        folder = hub.local_folder(args.folder or model or "")
-        model, name = str(folder), folder.name
-        translation.check_quantization(args, lambda: read_json(folder / "config.json"))
+    source = model_source.read_flags(args)
+    translation.check_quantization(args, source.read_config)
     if args.ray_address and args.devices:
         raise CandelabraError("Ray picks the GPUs, so give --tensor-parallel-size in place of --d")
     if args.ray_address and not re.fullmatch(r"auto|[^/]+:\d+", args.ray_address):
@@ -152,9 +145,12 @@ def make_settings(args: argparse.Namespace) -> Settings:
         raise CandelabraError("--max-num-batched-tokens must be at least --max-num-seqs: each needs a token")
     if args.dtype == "float32" and not cpu:
         raise CandelabraError("--dtype float32 needs --cpu: on a GPU, use bfloat16 or float16")
-    name, *aliases = args.served_model_name or [name]
+    name, *aliases = args.served_model_name or [source.name]
     return Settings(
-        model=model,
+        model=source.model,
+        revision=source.revision,
+        download_dir=source.download_dir,
+        overrides=source.overrides,
         name=name,
         devices=devices,
         cpu=cpu,
