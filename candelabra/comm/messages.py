@@ -145,6 +145,8 @@ class Advance(Struct, array_like=True):
     targets: list[int]
     drafts: int = 0  # the most to verify now, and to make for the next step; the pages have room for both
     window_pages: list[WindowPages] = []
+    # So many more targets stand just before SAMPLE. They are tokens to score at the position that is sampled.
+    labels: int = 0
 
     @property
     def samples(self) -> bool:

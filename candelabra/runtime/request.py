@@ -28,6 +28,8 @@ class Request(Struct, frozen=True, kw_only=True):
     max_tokens: int | None = None  # at least 1; the context's end limits it too
     stop_tokens: frozenset[int] = frozenset()
     score_prompt: bool = False  # needs sampling.logprobs
+    # The first token's logprobs list these as its alternatives, however unlikely. Needs sampling.logprobs.
+    labels: tuple[int, ...] = ()
     # Prompt lengths that later requests are likely to share. A hybrid model saves its state there.
     marks: tuple[int, ...] = ()
     images: tuple[tuple[Image, Picture], ...] = ()  # in order; the prompt has a placeholder for each token

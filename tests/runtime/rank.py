@@ -91,10 +91,10 @@ class Rank:
         self.computed += end - start
 
         samples = advance.targets[-1:] == [SAMPLE]
-        for position, target in enumerate(advance.targets, end + 1 - len(advance.targets)):
+        for position, target in enumerate(advance.targets, end + 1 - len(advance.targets) + advance.labels):
             if target != SAMPLE:
                 result.tokens.append(target)
-                result.logprobs.append(Logprobs(digest([*row.tokens[:position], target]), []))
+                result.logprobs.append(Logprobs(digest([*row.tokens[: min(position, end)], target]), []))
         decoding = end > len(row.admit.prompt + row.admit.reply)
         drafted = self.random.randint(0, advance.drafts) if decoding else 0
         row.folds = 0
@@ -104,7 +104,7 @@ class Rank:
             row.tokens.append(next_token(row.tokens, row.admit.sampling.seed))
             row.folds = depth
             result.tokens.append(row.tokens[-1])
-            result.logprobs.append(None)
+            result.logprobs.append(Logprobs(0, []) if advance.labels and not depth else None)
         for position in range(start, end + 2 * advance.drafts):  # rejected drafts leave rubbish
             value = entry(row, position + 1) if position < end + row.folds else None
             self._entries(row, position)[position % PAGE] = value

@@ -88,6 +88,7 @@ def random_request(rng, earlier):
         stop_tokens=frozenset(rng.sample(range(VOCAB), rng.randrange(2))),
         score_prompt=rng.random() < 0.15,
         marks=tuple(rng.choices(range(1, len(prompt) + 1), k=rng.randrange(3))),
+        labels=tuple(rng.sample(range(VOCAB), rng.choice([0, 0, 0, 1, 5]))),
     )
 
 
@@ -120,6 +121,9 @@ def check_random_traffic(capacity, caching, drafts, seed, make_request):
         if seq.request.score_prompt and outputs:
             scores = [score.chosen for score in outputs[0].prompt_logprobs]
             assert scores == [digest(prompt[:end]) for end in range(2, len(prompt) + 1)]
+        if seq.request.labels and outputs:
+            assert dict(outputs[0].logprobs.top) == {n: digest([*prompt, n]) for n in seq.request.labels}
+            assert not any(output.logprobs for output in outputs[1:])
     cache = world.scheduler.cache.prefixes
     assert all(pool.spare_pages == capacity.window_pages for pool in cache.window_pools)
     assert sorted(cache.take_page().id for _ in range(cache.spare_pages)) == list(

@@ -36,6 +36,7 @@ class Span(NamedTuple):
     folds: int = 0  # drafts that the step before accepted, and that the recurrent state still lacks
     targets: Sequence[int] = ()  # as in the `Advance`
     max_drafts: int = 0  # to make for the next step
+    labels: int = 0  # as in the `Advance`
 
     @property
     def end(self) -> int:
@@ -108,7 +109,7 @@ class Row:
         drafts: Sequence[int] = ()
         if advance.drafts and self._last_token is not None:
             drafts = self._choose_drafts(min(advance.drafts, room_for_drafts), threshold)
-        span = Span(self, tokens, start, drafts, self._folds, advance.targets, advance.drafts)
+        span = Span(self, tokens, start, drafts, self._folds, advance.targets, advance.drafts, advance.labels)
         self._position = start + len(tokens)
         self._pending_samples += advance.samples
         self._last_token, self._folds, self._mtp_drafts = None, 0, 0

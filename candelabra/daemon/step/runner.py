@@ -227,12 +227,14 @@ class Runner:
             row, drafts = span.row, span.drafts
             end += len(span.tokens)
             # The token whose logits give the first target: its index in the step, and the target's position.
-            index, position = end - len(span.targets), span.end + 1 - len(span.targets)
+            places = len(span.targets) - span.labels
+            index, position = end - places, span.end + 1 - places
             end += len(drafts)
             for target in span.targets:
                 if target != SAMPLE:
                     picks.append(Pick(index, row.index, position, target))
-                    index, position = index + 1, position + 1
+                    if position < span.end:  # labels share the last token's logits with the sample
+                        index, position = index + 1, position + 1
             if not span.samples:
                 continue
             if self._drafter and row.is_constrained and span.has_mtp_drafts:

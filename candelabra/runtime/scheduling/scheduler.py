@@ -5,7 +5,7 @@ from math import inf
 
 from msgspec import Struct
 
-from candelabra.comm.messages import NOT_FINITE, Advance, Capacity, Compile, Step, StepResult
+from candelabra.comm.messages import NOT_FINITE, Advance, Capacity, Compile, Logprobs, Step, StepResult
 from candelabra.runtime.request import Output, Request
 from candelabra.runtime.scheduling.admission import Admission
 from candelabra.runtime.scheduling.blame import Blame
@@ -120,12 +120,14 @@ class Scheduler:
                 self.prefilled_tokens += seq.note_prefill(advance)
             if tokens:
                 self.cache.prefixes.mark_finite(scheduled.last_shared_page)
-            scored = len(advance.targets)  # tokens of the prompt, which come before those sampled
+            scored = len(advance.targets)  # the prompt's tokens and the labels come before those sampled
             if advance.samples:
                 seq.finish_sample(drafted, accepted)
                 scored -= 1
             if scored:
-                seq.prompt_logprobs += filter(None, logprobs[:scored])
+                seq.prompt_logprobs += filter(None, logprobs[: scored - advance.labels])
+            if advance.labels:
+                logprobs[scored] = _with_labels(seq.request.labels, logprobs[: scored + 1])
             for index in range(scored, len(tokens)):
                 output = seq.append(tokens[index], logprobs[index])
                 outputs.append((seq, output))
@@ -230,6 +232,8 @@ class Scheduler:
         else:
             count += budget.spend_on_prompt(start + count, most - count, is_scored)
         if count:
+            if seq.labels and seq.samples_after(count):
+                budget.spend_on_labels(len(seq.labels))
             self.cache.grow(seq, start + count)
             self._advance(seq, count)
 
@@ -256,6 +260,12 @@ class Scheduler:
         error = error or "the model's logits are not finite"
         # With finite logits, only the request's grammar or bad words can have left no token to sample.
         return Output(token=0, finish="error", error=error, is_refusal=is_finite)
+
+
+def _with_labels(labels: tuple[int, ...], logprobs: list[Logprobs | None]) -> Logprobs:
+    """`logprobs` ends with those of the labels, and then that of the sampled token."""
+    *of_labels, sampled = (each.chosen for each in logprobs[-1 - len(labels) :] if each)
+    return Logprobs(sampled, sorted(zip(labels, of_labels, strict=True), key=lambda pair: -pair[1]))
 
 
 def _empty_step(number: int) -> Step:

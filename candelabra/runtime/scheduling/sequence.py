@@ -83,7 +83,13 @@ class Sequence:
         """Whether its next step is a decode, or as cheap as one."""
         if self.pending_samples:
             return True
-        return self.num_computed_tokens == len(self.tokens) - 1 and not self.images_ahead(1)
+        return self.num_computed_tokens == len(self.tokens) - 1 and not (self.images_ahead(1) or self.labels)
+
+    @property
+    def labels(self) -> tuple[int, ...]:
+        """The tokens to score beside its next sample. Each costs a row of the LM head."""
+        is_first = len(self.tokens) == len(self.request.prompt) and not self.pending_samples
+        return self.request.labels if is_first else ()
 
     @property
     def is_decoding(self) -> bool:
@@ -158,7 +164,7 @@ class Sequence:
         self.status, self.row = SequenceStatus.RUNNING, row
         computed, is_new = self.num_computed_tokens, len(self.tokens) == len(self.request.prompt)
         left = len(self.tokens) - computed
-        self.is_short = is_new and left <= SHORT_PROMPT and not self.images_ahead(left)
+        self.is_short = is_new and left + len(self.labels) <= SHORT_PROMPT and not self.images_ahead(left)
         if self.is_short:
             ahead = sorted(mark for mark in self.marks if computed < mark < len(self.tokens))
             self.marks -= set(ahead[:-SHORT_MARKS])
@@ -180,10 +186,14 @@ class Sequence:
         """Count `count` more tokens as computed, and return the message that has them computed."""
         start, end = self.num_computed_tokens, self.num_computed_tokens + count
         prompt = self.request.prompt  # not `tokens`, where some are cache keys
+        labels: tuple[int, ...] = ()
         if start < len(prompt):
             known_tokens = prompt[start:end] + self.tokens[len(prompt) : end]
             targets = prompt[self._last_scored + 1 : end + 1]
             self._last_scored += len(targets)
+            if self.samples_after(count):
+                labels = self.labels
+                targets += labels
         else:
             known_tokens, targets = self.tokens[start:end], []
         if self.samples_after(count):
@@ -193,6 +203,7 @@ class Sequence:
         pages = [page.id for page in self.pages[first_page:]] if first_page < len(self.pages) else []
         self.num_computed_tokens, self.state_lag = end, 0
         advance = Advance(self.row, start, known_tokens or [LAST_SAMPLED], first_page, pages, targets, drafts)
+        advance.labels = len(labels)
         for table in self.window_tables:
             advance.window_pages += table.sync(self.pages)
         return advance

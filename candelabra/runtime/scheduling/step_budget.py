@@ -49,6 +49,10 @@ class StepBudget:
         self._spend(prompt_work(start, count, is_scored), count, 0)
         return count
 
+    def spend_on_labels(self, count: int) -> None:
+        """A prompt's labels are scored in one step. They may use up this part, but take no other's tokens."""
+        self._spend(Work(scored_tokens=count), min(count, self.tokens), 0)
+
     def spend_on_image(self, tokens: int, most_parts: int) -> int:
         """How many parts of the encoding of an image with this many tokens it pays for."""
         if self.seconds <= 0 or self.image_tokens <= 0:

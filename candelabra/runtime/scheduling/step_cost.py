@@ -15,7 +15,7 @@ class Work(NamedTuple):
     decode_context: float = 0  # tokens of the KV cache that they read
     prompt_tokens: float = 0
     prompt_attention: float = 0  # pairs of such a token and an earlier one
-    scored_tokens: float = 0  # prompt tokens that need logits
+    scored_tokens: float = 0  # prompt tokens and labels that need logits
     image_tokens: float = 0  # in the vision tower
     image_attention: float = 0
 
