@@ -6,6 +6,7 @@ from collections.abc import Callable
 from http import HTTPStatus
 from typing import Any
 
+import httptools
 from starlette.requests import Request
 from uvicorn._types import ASGIReceiveCallable, ASGIReceiveEvent, ASGISendCallable, Scope
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
@@ -39,6 +40,7 @@ class Connection(HttpToolsProtocol):
         self._head_bytes = 0
         self._unread_bytes = 0  # of answers, at the last tick
         self._refusal: CandelabraError | None = None
+        self._declined_head = b""  # of a request that offered another protocol, without the offer
         self._app, self.app = self.app, self._run_app
 
     # What the server calls
@@ -82,17 +84,20 @@ class Connection(HttpToolsProtocol):
         # The parser keeps a header of any length, so it gets no more than the limit until they have ended.
         room = max(0, limits.HEAD.most - self._head_bytes)
         self._head_bytes += len(data)
-        super().data_received(data[:room])
+        self._parse(data[:room])
         if self._head_bytes > limits.HEAD.most:
             self._refuse(Exceeded(limits.HEAD, None))
         elif len(data) > room and not self.transport.is_closing():
-            super().data_received(data[room:])
+            self._parse(data[room:])
 
     def on_message_begin(self) -> None:
         super().on_message_begin()
         self._expects_head, self.waited = True, 0
 
     def on_headers_complete(self) -> None:
+        if self.parser.should_upgrade() and any(name == b"upgrade" for name, _ in self.headers):
+            self._declined_head = self._head_without_upgrade()
+            return
         super().on_headers_complete()
         self._expects_head, self._expects_body, self._head_bytes = False, True, 0
 
@@ -101,6 +106,8 @@ class Connection(HttpToolsProtocol):
         self._head_bytes = 0  # more headers may follow a chunked body, and have the same limit
 
     def on_message_complete(self) -> None:
+        if self._declined_head:
+            return
         super().on_message_complete()
         self._expects_body, self._head_bytes, self.waited = False, 0, 0
         if self._is_crowded() and not self.cycle.response_started:
@@ -121,6 +128,34 @@ class Connection(HttpToolsProtocol):
         self._unset_keepalive_if_required()
         self.app = self._app
         self.lost.set()
+
+    # Offers of another protocol
+
+    def _parse(self, data: bytes) -> None:
+        """Go on in HTTP/1.1 whatever a client offers, as Java's does with `Upgrade: h2c`.
+
+        The parser takes an offer for accepted: it skips the request's body, and stops. So a new parser reads
+        the request again, as if it had come without one.
+        """
+        self._unset_keepalive_if_required()
+        pieces = [memoryview(data)]  # the next one is the last
+        while pieces:
+            piece = pieces.pop()
+            try:
+                self.parser.feed_data(piece)
+            except httptools.HttpParserError:
+                log.warning("a connection sent something that is not HTTP/1.1")
+                return self.send_400_response("Invalid HTTP request received.")
+            except httptools.HttpParserUpgrade as stop:
+                pieces += piece[stop.args[0] :], memoryview(self._declined_head)
+                self.parser, self._declined_head = httptools.HttpRequestParser(self), b""
+                self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # as uvicorn's own
+
+    def _head_without_upgrade(self) -> bytes:
+        version = self.parser.get_http_version().encode()
+        line = b"%b %b HTTP/%b" % (self.parser.get_method(), self.url, version)
+        headers = (name + b": " + value for name, value in self.headers if name != b"upgrade")
+        return b"\r\n".join([line, *headers, b"", b""])
 
     # Refusals
 
