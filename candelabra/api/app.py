@@ -9,7 +9,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from candelabra.api import status
+from candelabra.api import model_list, status
 from candelabra.api.anthropic.body import MessagesBody
 from candelabra.api.anthropic.messages import count_tokens, messages
 from candelabra.api.http import limits
@@ -19,14 +19,18 @@ from candelabra.api.http.endpoint import Endpoint
 from candelabra.api.http.errors import Draining, error_response
 from candelabra.api.http.metrics import HttpMetrics
 from candelabra.api.http.openapi import openapi_routes
+from candelabra.api.http.paths import PathNormalizer
 from candelabra.api.http.process import fit_process
 from candelabra.api.http.request_log import ID_HEADERS, NO_ANSWER, RequestLog
 from candelabra.api.http.transport import note_departure
-from candelabra.api.openai import extras
+from candelabra.api.openai import extras, render
 from candelabra.api.openai.chat import chat_batch, chat_completions
 from candelabra.api.openai.chat_body import ChatBatchBody, ChatBody
 from candelabra.api.openai.completion_body import CompletionBody
 from candelabra.api.openai.completions import completions
+from candelabra.api.openai.generate import generate
+from candelabra.api.openai.generate_body import GenerateBody
+from candelabra.api.openai.scoring import ScoringBody, generative_scoring
 from candelabra.api.responses.body import ResponsesBody
 from candelabra.api.responses.routes import Responses
 from candelabra.api.service import Service
@@ -34,8 +38,10 @@ from candelabra.api.ui.page import page_routes
 from candelabra.errors import CandelabraError
 
 # Probes, scrapers and a browser's address bar send no key.
-OPEN_PATHS = {"/health", "/ping", "/load", "/metrics", "/version", "/docs", "/openapi.json"}
+OPEN_PATHS = {"/health", "/ping", "/load", "/metrics", "/version", "/docs", "/redoc", "/openapi.json"}
 PROBES = {"/health", "/ping", "/load", "/metrics", "/version"}
+# A proxy often passes on only /v1/, and so keeps these from the public.
+OPERATORS_PATHS = {"/load", "/metrics"}
 
 
 def endpoints(service: Service) -> list[Endpoint]:
@@ -44,18 +50,26 @@ def endpoints(service: Service) -> list[Endpoint]:
         Endpoint("POST", "/v1/chat/completions", chat_completions, (ChatBody,)),
         Endpoint("POST", "/v1/completions", completions, (CompletionBody,)),
         Endpoint("POST", "/v1/responses", responses.create, (ResponsesBody,)),
+        Endpoint("POST", "/v1/responses/input_tokens", responses.count_tokens, (ResponsesBody,)),
         Endpoint("GET", "/v1/responses/{id}", responses.retrieve),
+        Endpoint("DELETE", "/v1/responses/{id}", responses.delete),
+        Endpoint("GET", "/v1/responses/{id}/input_items", responses.input_items),
         Endpoint("POST", "/v1/responses/{id}/cancel", responses.cancel),
         Endpoint("POST", "/v1/messages", messages, (MessagesBody,)),
         Endpoint("POST", "/v1/messages/count_tokens", count_tokens, (MessagesBody,)),
         Endpoint("POST", "/v1/chat/completions/batch", chat_batch, (ChatBatchBody,)),
-        Endpoint("POST", "/v1/chat/completions/render", extras.render_chat, (ChatBody,)),
-        Endpoint("POST", "/v1/completions/render", extras.render_completions, (CompletionBody,)),
+        Endpoint("POST", "/v1/chat/completions/render", render.render_chat, (ChatBody,)),
+        Endpoint("POST", "/v1/completions/render", render.render_completions, (CompletionBody,)),
+        Endpoint("POST", "/inference/v1/generate", generate, (GenerateBody,)),
+        Endpoint("POST", "/generative_scoring", generative_scoring, (ScoringBody,)),
         Endpoint("POST", "/invocations", extras.invocations, (ChatBody, CompletionBody)),
         Endpoint("POST", "/tokenize", extras.tokenize, (extras.TokenizeBody, ChatBody)),
         Endpoint("POST", "/detokenize", extras.detokenize, (extras.DetokenizeBody,)),
         Endpoint("GET", "/tokenizer_info", extras.tokenizer_info),
-        Endpoint("GET", "/v1/models", status.models),
+        Endpoint("POST", "/is_scaling_elastic_ep", extras.is_scaling),
+        Endpoint("POST", "/scale_elastic_ep", extras.scale, (extras.ScaleBody,)),
+        Endpoint("GET", "/v1/models", model_list.list_models),
+        Endpoint("GET", "/v1/models/{name:path}", model_list.retrieve_model),
         Endpoint("GET", "/health", status.health),
         Endpoint("GET POST", "/ping", status.health),
         Endpoint("GET", "/load", status.load),
@@ -72,13 +86,16 @@ def create_app(service: Service) -> Starlette:
         *page,
     ]
     metrics, polled = HttpMetrics(), PROBES | {route.path for route in page}
-    middleware = [Middleware(RequestLog, settings, routes, polled, metrics)]
+    middleware = [
+        Middleware(PathNormalizer, routes, OPERATORS_PATHS | {route.path for route in page}),
+        Middleware(RequestLog, settings, routes, polled, metrics),
+    ]
     if settings.allowed_origins:  # before the guards, because a browser's preflight carries no key
         middleware.append(
             Middleware(
                 CORSMiddleware,
                 settings.allowed_origins,
-                allow_methods=["GET", "POST"],
+                allow_methods=["GET", "POST", "DELETE"],
                 allow_headers=["*"],
                 expose_headers=ID_HEADERS,
             )
@@ -99,6 +116,7 @@ def create_app(service: Service) -> Starlette:
             ClientDisconnect: client_left,
         },
     )
+    app.router.redirect_slashes = False
     app.state.service, app.state.metrics = service, metrics
     return app
 

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from starlette.requests import Request as HttpRequest
 
 from candelabra.api.http import limits
+from candelabra.api.http.errors import located
 from candelabra.api.http.owner import key_of, owner_of, priority_of
 from candelabra.api.http.transport import Json, while_connected
 from candelabra.api.prompt.conversation import Conversation
@@ -44,6 +45,7 @@ class Options(Struct, frozen=True, kw_only=True):
     ignore_eos: bool = False
     skip_special_tokens: bool = True
     logprobs: int | None = None  # how many alternatives to report beside each token
+    labels: tuple[int, ...] = ()  # the first token's alternatives are these, in place of the likeliest
     echo: bool = False  # repeat the prompt before the reply
     shape: Shape | None = None  # structured output
     stream: bool = False
@@ -87,17 +89,28 @@ class JobBuilder:
         # Totals over the choices so far, which have limits.
         self._prompt_tokens = self._grammar_characters = self._image_tokens = 0
 
-    def raw(self, sources: list[str | list[int]], add_special_tokens: bool, options: Options) -> Job:
-        """For completions, whose prompts are texts or token ids."""
-        self.check(options, len(sources))
+    def raw(
+        self,
+        sources: list[str | list[int]],
+        add_special_tokens: bool,
+        options: Options,
+        field: str = "prompt",
+    ) -> Job:
+        """For completions, whose prompts are texts or token ids. `field` holds them in the request."""
+        self.check(options, len(sources), field)
         options = self._with_defaults(options)
         grammar = self._grammar_builder.build("nothing", options.shape, None)
-        prompts = (self.prompt_builder.raw(source, add_special_tokens) for source in sources)
-        choices = [choice for prompt in prompts for choice in self._choices(prompt, options, grammar, None)]
+        choices = []
+        for index, source in enumerate(sources):
+            with located(field, index, len(sources)):
+                prompt = self.prompt_builder.raw(source, add_special_tokens)
+                choices += self._choices(prompt, options, grammar, None)
         return Job(choices, options, self._tokenizer, self._workers)
 
-    def chat(self, conversations: list[Conversation], options: Options) -> Job:
-        """The conversations differ only in their messages."""
+    def chat(
+        self, conversations: list[Conversation], options: Options, rendered: Prompt | None = None
+    ) -> Job:
+        """The conversations differ only in their messages. `rendered` stands in for those of the only one."""
         self.check(options, len(conversations))
         options = self._with_defaults(options)
         first = conversations[0]
@@ -107,8 +120,9 @@ class JobBuilder:
             options = self._bar_calls(options)
         grammar_for = cache(lambda lead: self._grammar_builder.build(lead, options.shape, calls))
         choices = []
-        for conversation in conversations:
-            prompt = self.prompt_builder.chat(conversation)
+        for index, conversation in enumerate(conversations):
+            with located("messages", index, len(conversations)):
+                prompt = rendered or self.prompt_builder.chat(conversation)
             lead = self._lead(prompt)
             grammar = grammar_for(lead)
             rules = ParserRules(
@@ -124,11 +138,12 @@ class JobBuilder:
                 eager=frozenset(tool.name for tool in tools if tool.eager and options.stream),
                 argument_types={tool.name: tool.argument_type for tool in tools},
             )
-            choices += self._choices(prompt, options, grammar, rules)
+            with located("messages", index, len(conversations)):
+                choices += self._choices(prompt, options, grammar, rules)
         return Job(choices, options, self._tokenizer, self._workers)
 
-    def check(self, options: Options, prompts: int) -> None:
-        limits.CHOICES.check(prompts * options.n, "n")
+    def check(self, options: Options, prompts: int, field: str = "messages") -> None:
+        limits.CHOICES.check(prompts * options.n, "n" if options.n > 1 else field)
         limits.STOP_TOKENS.check(len(options.stop_tokens), "stop_token_ids")
         check_tokens(options.logit_bias, self.capacity.vocab, "logit_bias")
         check_tokens(options.stop_tokens, self.capacity.vocab, "stop_token_ids")
@@ -173,8 +188,9 @@ class JobBuilder:
         self.prompt_builder.check(prompt)
         self._prompt_tokens += options.n * len(prompt.tokens)
         self._grammar_characters += options.n * len(grammar.text) if grammar else 0
-        limits.TOKENS.check(self._prompt_tokens, "n")
-        limits.GRAMMARS.check(self._grammar_characters, "n")
+        multiplier = "n" if options.n > 1 else "prompt"
+        limits.TOKENS.check(self._prompt_tokens, multiplier)
+        limits.GRAMMARS.check(self._grammar_characters, multiplier)
         self._image_tokens += sum(image.tokens for image in prompt.images)
         limits.IMAGE_TOKENS.check(self._image_tokens, "messages")
         model_files, vocab = self.model_files, self.capacity.vocab
@@ -210,6 +226,7 @@ class JobBuilder:
             max_tokens=max_tokens,
             stop_tokens=stop_tokens,
             score_prompt=options.echo and options.logprobs is not None,
+            labels=options.labels,
             marks=prompt.marks,
             images=model_files.vision.read(prompt.images, self.owner),
         )

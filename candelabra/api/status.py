@@ -1,34 +1,12 @@
 """The routes that only report on the server."""
 
-import time
-from datetime import UTC, datetime
-
 from starlette.requests import Request
 from starlette.responses import Response
 
 from candelabra import __version__
-from candelabra.api.http.errors import Failed, Loading, speaks_anthropic
-from candelabra.api.http.transport import Json, JsonResponse
+from candelabra.api.http.errors import Failed, Loading
+from candelabra.api.http.transport import JsonResponse
 from candelabra.api.service import Service
-
-STARTED = int(time.time())
-
-
-async def models(service: Service, request: Request) -> Response:
-    """The model's names, and the length of its context."""
-    capacity = service.engine.capacity
-    window = capacity.max_model_len if capacity else None
-    names = [service.settings.name, *service.settings.aliases]
-    if speaks_anthropic(request):
-        model: Json = {
-            "type": "model",
-            "created_at": datetime.fromtimestamp(STARTED, UTC),
-            "max_input_tokens": window,
-        }
-        data = [{"id": name, "display_name": name} | model for name in names]
-        return JsonResponse({"data": data, "has_more": False, "first_id": names[0], "last_id": names[-1]})
-    model = {"object": "model", "created": STARTED, "owned_by": "candelabra", "max_model_len": window}
-    return JsonResponse({"object": "list", "data": [{"id": name} | model for name in names]})
 
 
 async def health(service: Service, request: Request) -> Response:

@@ -117,8 +117,8 @@ def test_a_strangers_page_is_named(http, lines):
 
 
 def test_a_404_names_its_path_but_the_log_shows_no_key(locked, lines):
-    assert "POST /v1/v1/messages" in locked.http.post("/v1/v1/messages").json()["error"]["message"]
-    assert has(*lines(), route=None, path="/v1/v1/messages", status=404, error="not_found")
+    assert "POST /v2/messages" in locked.http.post("/v2/messages").json()["error"]["message"]
+    assert has(*lines(), route=None, path="/v2/messages", status=404, error="not_found")
     locked.http.get(f"/{KEY}/a%0Ab{'c' * 500}?q={PRIVATE}", headers={"x-request-id": OTHER_KEY})
     assert has(*lines(), id="[key]", path=f"/[key]/a\nb{'c' * 190}")
 

@@ -70,9 +70,11 @@ def test_reports_on_the_server(server, http):
 def test_the_openapi_document_lists_every_route_and_describes_real_bodies(server, http):
     document = http.get("/openapi.json").json()
     routes = {
-        route.path for route in create_app(server.service).routes if not route.path.startswith("/static/")
+        route.path_format
+        for route in create_app(server.service).routes
+        if not route.path.startswith("/static/")
     }
-    assert document["paths"].keys() == routes - {"/", "/ui/status", "/docs", "/openapi.json"}
+    assert document["paths"].keys() == routes - {"/", "/ui/status", "/docs", "/redoc", "/openapi.json"}
     loop = CONVERSATIONS["tool_loop"]
     for dialect, path in PATHS.items():
         body = document["paths"][path]["post"]["requestBody"]["content"]["application/json"]["schema"]
@@ -81,8 +83,10 @@ def test_the_openapi_document_lists_every_route_and_describes_real_bodies(server
         assert not validator.is_valid(body_for(dialect, temperature=-1))
 
 
-def test_the_docs_page_needs_nothing_from_elsewhere(server, http):
-    page = http.get("/docs").text
+@pytest.mark.parametrize("path", ["/docs", "/redoc"])
+def test_the_docs_page_needs_nothing_from_elsewhere(server, http, path):
+    page = http.get(path).text
+    assert "GET /v1/responses/{id}<" in page and "DELETE /v1/responses/{id}<" in page
     assert "POST /v1/messages/count_tokens" in page and "thinking_token_budget" in page
     anchors = {f"#{name}" for name in re.findall(r'id="([^"]*)"', page)}
     assert set(re.findall(r'(?:href|src)="([^"]*)"', page)) <= {"openapi.json", *anchors}
@@ -110,7 +114,7 @@ def test_only_the_reports_and_the_pages_are_open(locked):
     server, http = locked
     paths = {route.path for route in create_app(server.service).routes} | {"/nothing", "/static/x"}
     page = {path for path in paths if path.startswith("/static/")} - {"/static/x"}
-    reports = {"/health", "/ping", "/load", "/metrics", "/version", "/docs", "/openapi.json"}
+    reports = {"/health", "/ping", "/load", "/metrics", "/version", "/docs", "/redoc", "/openapi.json"}
     assert {path for path in paths if http.get(path).status_code != 401} == {"/", *reports, *page}
 
 

@@ -2,6 +2,8 @@
 
 import logging
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from http import HTTPStatus
 
 from msgspec import Struct
@@ -69,6 +71,19 @@ class Problem(Struct):
     code: str | None = None
 
 
+@contextmanager
+def located(field: str, index: int = 0, count: int = 1) -> Iterator[None]:
+    """An error about a prompt gets the request's own name for it, and in a batch of `count` its place."""
+    try:
+        yield
+    except RequestError as error:
+        if error.param in ("messages", "prompt"):  # what the code that builds prompts calls them
+            error.param = field
+            if count > 1:
+                error.args = (f"`{field}[{index}]`: {error}",)
+        raise
+
+
 def describe(error: Exception) -> Problem:
     match error:
         case Exceeded():
@@ -126,7 +141,10 @@ def openai_error(problem: Problem) -> Json:
 
 def anthropic_error(problem: Problem) -> Json:
     kind = ANTHROPIC_TYPES.get(problem.status, "invalid_request_error")
-    return {"type": "error", "error": {"type": kind, "message": problem.message}}
+    message = problem.message
+    if problem.param and problem.param not in message:  # this dialect has no field of its own for it
+        message = f"{problem.param}: {message}"
+    return {"type": "error", "error": {"type": kind, "message": message}}
 
 
 def speaks_anthropic(request: Request) -> bool:
@@ -139,7 +157,7 @@ async def error_response(request: Request, error: Exception) -> Response:
         problem.message = f"there is no route {request.method} {request.scope['path']}; /docs lists them all"
     if anthropic and isinstance(error, Overflow):  # Claude Code compacts its history on these very words
         longest = min(error.window, error.tokens - 1)
-        problem.message = f"prompt is too long: {error.tokens} tokens > {longest} maximum"
+        problem = Problem(problem.status, f"prompt is too long: {error.tokens} tokens > {longest} maximum")
     response = JsonResponse(anthropic_error(problem) if anthropic else openai_error(problem), problem.status)
     if isinstance(error, Loading | Draining) or problem.status == 429:
         response.headers["Retry-After"] = "2"

@@ -39,6 +39,7 @@ IMAGE_TOKENS = Limit(300_000, "image tokens over all prompts")  # the pixels of 
 STOPS = Limit(64, "stop strings")
 STOP_LENGTH = Limit(1024, "characters in a stop string")
 STOP_TOKENS = Limit(1024, "stop token ids")
+LABELS = Limit(256, "labels to score")  # each is a row of the LM head, for every item
 
 # The ranks compile one grammar at a time. That takes time in proportion to the grammar's size, and to the
 # square of an object's width.

@@ -1,6 +1,5 @@
-"""/openapi.json, made from the types that check the bodies, and /docs, a plain page made from that."""
+"""/openapi.json, made from the types that check the bodies, and a plain page of it at /docs and /redoc."""
 
-import re
 from functools import cache
 from pathlib import Path
 
@@ -8,7 +7,7 @@ import jinja2
 import msgspec
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
-from starlette.routing import Route
+from starlette.routing import Route, compile_path
 
 from candelabra import __version__
 from candelabra.api.http.endpoint import Endpoint
@@ -35,14 +34,15 @@ def document(endpoints: list[Endpoint], open_paths: set[str] | None) -> Json:
             "responses": ANSWERS,
             "security": [] if open_paths is None or endpoint.path in open_paths else [{"key": []}],
         }
+        _, path, parameters = compile_path(endpoint.path)
         operation["parameters"] = [
             {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
-            for name in re.findall(r"{(\w+)}", endpoint.path)
+            for name in parameters
         ]
         if bodies := [references[shapes.index(shape)] for shape in endpoint.bodies]:
             schema = bodies[0] if len(bodies) == 1 else {"anyOf": bodies}
             operation["requestBody"] = {"required": True, "content": {"application/json": {"schema": schema}}}
-        paths[endpoint.path] = dict.fromkeys(endpoint.methods.lower().split(), operation)
+        paths[path] = paths.get(path, {}) | dict.fromkeys(endpoint.methods.lower().split(), operation)
     return {
         "openapi": "3.1.0",
         "info": {"title": "Candelabra", "version": __version__},
@@ -56,10 +56,12 @@ def openapi_routes(endpoints: list[Endpoint], open_paths: set[str] | None) -> li
     made = cache(lambda: document(endpoints, open_paths))
 
     def as_json(request: Request) -> Response:
-        return JsonResponse(made())
+        root = request.scope.get("app_root_path")
+        return JsonResponse(made() | ({"servers": [{"url": root}]} if root else {}))
 
     def as_page(request: Request) -> Response:
-        page = jinja2.Template(PAGE.read_text("utf-8"), autoescape=True).render(made())
+        up = "../" if request.scope["raw_path"].endswith(b"/") else ""  # the link is relative, for proxies
+        page = jinja2.Template(PAGE.read_text("utf-8"), autoescape=True).render(made(), up=up)
         return HTMLResponse(page, headers={"Content-Security-Policy": POLICY})
 
-    return [Route("/openapi.json", as_json), Route("/docs", as_page)]
+    return [Route("/openapi.json", as_json), Route("/docs", as_page), Route("/redoc", as_page)]

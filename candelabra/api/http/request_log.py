@@ -26,7 +26,7 @@ NO_ANSWER = 499  # the status that nginx logs for a request whose client is gone
 
 
 class RequestLog:
-    """The outermost middleware, so that it also sees the requests that the others refuse.
+    """Middleware that comes before the guards, so that it also sees the requests that they refuse.
 
     `polled` are the routes that are asked over and over. They leave no trace, unless they are refused.
     """
@@ -89,7 +89,7 @@ class RequestLog:
         """Its pattern, also for a request that was refused before the router saw it."""
         matching = (route for route in self._routes if route.matches(scope)[0] != Match.NONE)
         route: Route | None = scope.get("route") or next(matching, None)
-        return route.path if route else None
+        return route.path_format if route else None
 
     def _log(self, scope: Scope, record: RequestRecord, route: str | None, status: int) -> None:
         fields: dict[str, Any] = {

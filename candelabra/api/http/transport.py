@@ -20,10 +20,10 @@ Json = dict[str, Any]
 KEEP_ALIVE_SECONDS = 5.0
 
 
-def parse(fields: Json, shape: type[T]) -> T:
-    """The fields as a struct. An error names the field at fault."""
+def parse(fields: Json, shape: type[T], strict: bool = True) -> T:
+    """The fields as a struct. An error names the field at fault. Unless `strict`, "7" is a number."""
     try:
-        return msgspec.convert(fields, shape, str_keys=True)
+        return msgspec.convert(fields, shape, strict=strict, str_keys=True)
     except msgspec.ValidationError as error:
         field = re.search(r"(?:`\$\.|^Object missing required field `(?=\w+`$))(\w+)", str(error))
         raise RequestError(str(error), field[1] if field else None) from None

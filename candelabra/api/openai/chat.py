@@ -4,6 +4,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from candelabra.api.generation import Delta
+from candelabra.api.http.errors import located
 from candelabra.api.http.transport import Json
 from candelabra.api.jobs import Job, JobBuilder, prepare
 from candelabra.api.openai.chat_body import ChatBatchBody, ChatBody
@@ -75,7 +76,11 @@ def build_batch_job(builder: JobBuilder, fields: Json) -> tuple[ChatBatchBody, J
     body = CHAT_BATCH.read(fields)
     options = body.options()
     builder.check(options, len(body.messages))  # before the work of reading too many
-    return body, builder.chat(list(map(body.conversation, body.messages)), options)
+    conversations = []
+    for index, messages in enumerate(body.messages):
+        with located("messages", index, len(body.messages)):
+            conversations.append(body.conversation(messages))
+    return body, builder.chat(conversations, options)
 
 
 async def chat_completions(service: Service, request: Request, fields: Json) -> Response:

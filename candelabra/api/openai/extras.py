@@ -1,17 +1,16 @@
-"""The routes that vLLM adds to OpenAI's, in its shapes. Most show a request's tokens without running it."""
+"""The small routes that vLLM adds to OpenAI's, in its shapes."""
 
-import uuid
+from typing import Annotated
 
-import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 from starlette.requests import Request
 from starlette.responses import Response
 
-from candelabra.api.common.body import CommonBody
+from candelabra.api.common.table import refuse
 from candelabra.api.http.transport import Json, JsonResponse, parse
-from candelabra.api.jobs import Job, JobBuilder, prepare
-from candelabra.api.openai.chat import build_chat_job, chat_completions
-from candelabra.api.openai.completions import build_completion_job, completions
+from candelabra.api.jobs import JobBuilder, prepare
+from candelabra.api.openai.chat import chat_completions
+from candelabra.api.openai.completions import completions
 from candelabra.api.openai.fields import CHAT
 from candelabra.api.prompt.prompts import check_tokens
 from candelabra.api.prompt.tokenizer import Detokenizer
@@ -28,36 +27,14 @@ class DetokenizeBody(Struct):
     tokens: list[int]
 
 
+class ScaleBody(Struct):
+    new_data_parallel_size: Annotated[int, Meta(ge=1)]
+    drain_timeout: Annotated[int, Meta(ge=1)] = 120
+
+
 async def invocations(service: Service, request: Request, fields: Json) -> Response:
     """SageMaker's route: a chat request if it has `messages`, and otherwise a completion."""
     return await (chat_completions if "messages" in fields else completions)(service, request, fields)
-
-
-async def render_chat(service: Service, request: Request, fields: Json) -> Response:
-    """The tokens and the sampling options of a chat request."""
-    return JsonResponse(rendered(service, *await prepare(service, request, build_chat_job, fields))[0])
-
-
-async def render_completions(service: Service, request: Request, fields: Json) -> Response:
-    """The tokens and the sampling options of each prompt of a completion request."""
-    return JsonResponse(rendered(service, *await prepare(service, request, build_completion_job, fields)))
-
-
-def rendered(service: Service, body: CommonBody, job: Job) -> list[Json]:
-    options = job.options
-    asked = {"n": options.n, "seed": options.seed, "stop": options.stop_strings}
-    return [
-        {
-            "request_id": uuid.uuid4().hex,
-            "model": service.model_name(body.model),
-            "token_ids": request.prompt,
-            "sampling_params": msgspec.to_builtins(request.sampling)
-            | asked
-            | {"max_tokens": request.max_tokens, "stop_token_ids": sorted(request.stop_tokens)},
-            "stream": bool(body.stream),
-        }
-        for request in (choice.request for choice in job.choices[:: options.n])
-    ]
 
 
 async def tokenize(service: Service, request: Request, fields: Json) -> Response:
@@ -101,3 +78,15 @@ async def tokenizer_info(service: Service, request: Request) -> Response:
     model_files, _ = service.ready()
     template = model_files.template.source if model_files.template else None
     return JsonResponse(model_files.special_tokens | {"chat_template": template})
+
+
+async def is_scaling(service: Service, request: Request) -> Response:
+    """Whether the number of engines is changing, which it never is."""
+    return JsonResponse({"is_scaling_elastic_ep": False})
+
+
+async def scale(service: Service, request: Request, fields: Json) -> Response:
+    """Set the number of data-parallel engines. A server has one, and takes no other number."""
+    if parse(fields, ScaleBody).new_data_parallel_size != 1:
+        refuse("new_data_parallel_size", "above 1: start more servers, and put a load balancer before them")
+    return JsonResponse({"message": "Scaled to 1 data parallel engines"})

@@ -10,7 +10,7 @@ from contextlib import aclosing
 from candelabra.api.common.block_reply import BlockReply
 from candelabra.api.common.seal import seal
 from candelabra.api.generation import Delta, run
-from candelabra.api.http.errors import describe, report
+from candelabra.api.http.errors import Overflow, describe, report
 from candelabra.api.http.transport import Json
 from candelabra.api.jobs import Job
 from candelabra.api.reply.parsing.call_gate import whole_arguments
@@ -60,11 +60,11 @@ def new_response(fields: Json, model: str) -> Json:
 
 
 def failed(response: Json, error: Exception) -> Json:
+    """The SDKs know only a few codes. Codex needs that of an overflow besides."""
     problem = describe(error)
-    return response | {
-        "status": "failed",
-        "error": {"code": problem.code or "server_error", "message": problem.message},
-    }
+    code = "invalid_prompt" if problem.status == 400 else "server_error"
+    details = {"code": problem.code if isinstance(error, Overflow) else code, "message": problem.message}
+    return response | {"status": "failed", "error": details}
 
 
 def call_item(origin: Origin, text: str) -> Json:

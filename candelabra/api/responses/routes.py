@@ -1,19 +1,23 @@
 """POST /v1/responses, and the routes of stored responses."""
 
 import asyncio
+from functools import partial
 
 import msgspec
 from starlette.requests import Request
 from starlette.responses import Response
 
 from candelabra.api.backlog import Backlog
-from candelabra.api.http.errors import Overflow, report
+from candelabra.api.http.errors import Overflow, located, report
 from candelabra.api.http.owner import key_of, owner_of
+from candelabra.api.http.paging import parse_query
 from candelabra.api.http.record import current_record
 from candelabra.api.http.transport import Json, JsonResponse, event
 from candelabra.api.jobs import Job, JobBuilder, prepare
+from candelabra.api.prompt.conversation import Conversation
 from candelabra.api.responses.body import ResponsesBody
-from candelabra.api.responses.fields import RESPONSES
+from candelabra.api.responses.fields import ITEM, RESPONSES
+from candelabra.api.responses.input_items import ItemsQuery, list_items
 from candelabra.api.responses.reply import ResponsesReply, failed, new_response
 from candelabra.api.responses.store import ResponseStore
 from candelabra.api.responses.tools import Origin, flatten
@@ -60,17 +64,53 @@ class Responses:
         self._store.cancel(request.path_params["id"], key_of(request))
         return await self.retrieve(service, request)
 
+    async def delete(self, service: Service, request: Request) -> Response:
+        """Forget a stored response, and end it if it is still running."""
+        self._store.delete(request.path_params["id"], key_of(request))
+        return JsonResponse({"id": request.path_params["id"], "object": "response", "deleted": True})
+
+    async def input_items(self, service: Service, request: Request) -> Response:
+        """A page of the items that a stored response replied to."""
+        response_id, key = request.path_params["id"], key_of(request)
+        history = self._store.input_of(response_id, key)
+        work = partial(list_items, history, response_id, parse_query(request, ItemsQuery))
+        return JsonResponse(await service.workers.run(work, key, priority=0, size=len(history)))
+
+    async def count_tokens(self, service: Service, request: Request, fields: Json) -> Response:
+        """The length of a Responses request's prompt."""
+
+        def count(builder: JobBuilder, fields: Json) -> int:
+            body = RESPONSES.read(fields)
+            with located("input"):
+                conversation, _ = conversation_of(body, self._whole_input(builder, body, fields))
+                return len(builder.prompt_builder.chat(conversation).tokens)
+
+        tokens = await prepare(service, request, count, fields)
+        return JsonResponse({"object": "response.input_tokens", "input_tokens": tokens})
+
     def _build_job(
         self, builder: JobBuilder, fields: Json
     ) -> tuple[ResponsesBody, dict[str, Origin], bytes | None, Job]:
         body = RESPONSES.read(fields)
-        previous = body.previous_response_id
+        items = self._whole_input(builder, body, fields)
+        with located("input"):
+            conversation, origins = conversation_of(body, items)
+            job = builder.chat([conversation], body.options())
+        return body, origins, None if body.store is False else msgspec.json.encode(items), job
+
+    def _whole_input(self, builder: JobBuilder, body: ResponsesBody, fields: Json) -> list[Json]:
+        """The items as they were sent, which is how they are listed later."""
+        previous, given = body.previous_response_id, fields.get("input")
         items = self._store.history(previous, builder.owner) if previous else []
-        items += self._store.resolve(body.items(), builder.owner)
-        tools = flatten(body.tools or [])
-        job = builder.chat([body.conversation(items, [tool for tool, _ in tools])], body.options())
-        history = None if body.store is False else msgspec.json.encode(items)
-        return body, {tool.name: origin for tool, origin in tools}, history, job
+        sent = [{"role": "user", "content": given}] if isinstance(given, str) else given or []
+        return [*items, *self._store.resolve(body.items(), sent, builder.owner)]
+
+
+def conversation_of(body: ResponsesBody, items: list[Json]) -> tuple[Conversation, dict[str, Origin]]:
+    """And by its name in the prompt, what the client calls each tool."""
+    tools = flatten(body.tools or [])
+    conversation = body.conversation(list(map(ITEM.read, items)), [tool for tool, _ in tools])
+    return conversation, {tool.name: origin for tool, origin in tools}
 
 
 async def unattended(reply: ResponsesReply) -> None:

@@ -1,12 +1,11 @@
 """The latest responses, kept in memory so that a request can go on from one.
 
-A response is read and cancelled with the key that made it, as those requests have no body for a salt. To go
-on from it or to refer to its items takes the same salt too. To anyone else, it does not exist.
+A response is read, cancelled and deleted with the key that made it, as those requests have no body for a
+salt. To go on from it or to refer to its items takes the same salt too. To anyone else, it does not exist.
 """
 
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterator
-from functools import partial
 
 import msgspec
 from msgspec import Struct
@@ -27,6 +26,7 @@ MAX_BYTES = 256 << 20
 class RunningResponse(Struct):
     key: bytes
     owner: bytes
+    history: bytes
     reply: ResponsesReply
 
 
@@ -35,7 +35,7 @@ class StoredResponse(Struct):
 
     key: bytes
     owner: bytes
-    history: bytes
+    history: bytes  # the items as the clients sent them
     response: bytes
     output: dict[str, bytes]  # by id
 
@@ -62,15 +62,18 @@ class ResponseStore:
         response = reply.whole()
         if background:
             self._backlog.add(response["id"], key, len(history) + len(msgspec.json.encode(response)))
-        self._running[response["id"]] = RunningResponse(key, owner, reply)
-        reply.on_end = partial(self._keep, history)
+        self._running[response["id"]] = RunningResponse(key, owner, history, reply)
+        reply.on_end = self._keep
 
     def get(self, response_id: str, key: bytes) -> bytes:
-        if (running := self._running.get(response_id)) and running.key == key:
-            return msgspec.json.encode(running.reply.whole())
-        if (stored := self._responses.get(response_id)) and stored.key == key:
-            return stored.response
-        raise NotStored(f"no response {response_id!r} is stored")
+        found = self._find(response_id, key)
+        return (
+            found.response if isinstance(found, StoredResponse) else msgspec.json.encode(found.reply.whole())
+        )
+
+    def input_of(self, response_id: str, key: bytes) -> bytes:
+        """As JSON, with the items of the responses that it went on from."""
+        return self._find(response_id, key).history
 
     def fetch(self, response_id: str, key: bytes) -> bytes:
         """As `get`, for a client that is sent the answer. From then on, a result may be evicted."""
@@ -87,34 +90,50 @@ class ResponseStore:
         if (running := self._running.get(response_id)) and running.key == key:
             running.reply.cancel()
 
-    def history(self, response_id: str, owner: bytes) -> list[Item]:
+    def delete(self, response_id: str, key: bytes) -> None:
+        self._find(response_id, key)
+        self.cancel(response_id, key)
+        if response_id in self._backlog:
+            self._backlog.remove(response_id)
+            self._forget(response_id)
+        elif response_id in self._responses:  # one that is too large was evicted as it ended
+            self._evict(key, response_id)
+
+    def history(self, response_id: str, owner: bytes) -> list[Json]:
         param = "previous_response_id"
         if (running := self._running.get(response_id)) and running.owner == owner:
             raise RequestError(f"the response {response_id!r} has not ended yet", param)
         if (stored := self._responses.get(response_id)) is None or stored.owner != owner:
             message = f"no response {response_id!r} is stored: send the whole conversation as `input`"
             raise NotStored(message, param, "previous_response_not_found")
-        output = [msgspec.json.decode(item, type=Item) for item in stored.output.values()]
-        return msgspec.json.decode(stored.history, type=list[Item]) + output
+        output = [msgspec.json.decode(item, type=Json) for item in stored.output.values()]
+        return msgspec.json.decode(stored.history, type=list[Json]) + output
 
-    def resolve(self, items: list[Item], owner: bytes) -> Iterator[Item]:
-        """A reference stands for its item, and counts as much towards the size of the body."""
+    def resolve(self, items: list[Item], sent: list[Json], owner: bytes) -> Iterator[Json]:
+        """The items as `sent`. A reference stands for its item, and counts towards the body's size."""
         size = 0
-        for item in items:
+        for place, item in enumerate(items):
             if not item.is_reference:
-                yield item
+                yield sent[place]
             elif stored := self._items.get((owner, item.id or "")):
                 size += len(stored)
                 limits.BODY.check(size, "input")
-                yield msgspec.json.decode(stored, type=Item)
+                yield msgspec.json.decode(stored, type=Json)
             else:
                 raise NotStored(f"no item {item.id!r} is stored: send the item itself", "input")
 
-    def _keep(self, history: bytes, response: Json) -> None:
+    def _find(self, response_id: str, key: bytes) -> RunningResponse | StoredResponse:
+        found = self._running.get(response_id) or self._responses.get(response_id)
+        if found is None or found.key != key:
+            raise NotStored(f"no response {response_id!r} is stored")
+        return found
+
+    def _keep(self, response: Json) -> None:
         response_id = response["id"]
         running = self._running[response_id]
         output = {item["id"]: msgspec.json.encode(item) for item in response["output"]}
-        stored = StoredResponse(running.key, running.owner, history, msgspec.json.encode(response), output)
+        whole = msgspec.json.encode(response)
+        stored = StoredResponse(running.key, running.owner, running.history, whole, output)
         self._responses[response_id] = stored
         self._items |= {(stored.owner, item_id): item for item_id, item in output.items()}
         del self._running[response_id]  # only now, so that a thread finds it in one place or the other
@@ -133,8 +152,14 @@ class ResponseStore:
         while sum(map(len, queues.values())) > MAX_RESPONSES:
             self._evict(max(queues, key=lambda key: len(queues[key])))
 
-    def _evict(self, key: bytes) -> None:
-        oldest = self._responses.pop(self._evictable[key].popleft())
-        self._sizes[key] -= oldest.size
-        for item_id in oldest.output:
-            del self._items[oldest.owner, item_id]
+    def _evict(self, key: bytes, response_id: str | None = None) -> None:
+        """This response of the key's, or else its oldest."""
+        response_id = response_id or self._evictable[key][0]
+        self._evictable[key].remove(response_id)
+        self._sizes[key] -= self._forget(response_id).size
+
+    def _forget(self, response_id: str) -> StoredResponse:
+        stored = self._responses.pop(response_id)
+        for item_id in stored.output:
+            del self._items[stored.owner, item_id]
+        return stored
