@@ -142,7 +142,8 @@ def openai_error(problem: Problem) -> Json:
 def anthropic_error(problem: Problem) -> Json:
     kind = ANTHROPIC_TYPES.get(problem.status, "invalid_request_error")
     message = problem.message
-    if problem.param and problem.param not in message:  # this dialect has no field of its own for it
+    # This dialect has no `param`. An error that names no field is about the conversation.
+    if problem.param and problem.param != "messages" and problem.param not in message:
         message = f"{problem.param}: {message}"
     return {"type": "error", "error": {"type": kind, "message": message}}
 
