@@ -103,20 +103,22 @@ class JobBuilder:
         first = conversations[0]
         tools = first.callable_tools()
         calls = AllowedCalls(tools, first.tool_choice) if tools else None
+        reply_format = self.model_files.under(first.variables).reply_format if first.tools else self._format
         if first.tools and not tools:
-            options = self._bar_calls(options)
-        grammar_for = cache(lambda lead: self._grammar_builder.build(lead, options.shape, calls))
+            options = self._bar_calls(options, reply_format.calls.openers[0])
+        grammar_builder = GrammarBuilder(reply_format, self._tokenizer.added_token)
+        grammar_for = cache(lambda lead: grammar_builder.build(lead, options.shape, calls))
         choices = []
         for conversation in conversations:
             prompt = self.prompt_builder.chat(conversation)
             lead = self._lead(prompt)
             grammar = grammar_for(lead)
             rules = ParserRules(
-                format=self._format,
+                format=reply_format,
                 # Where a grammar leaves no room for reasoning, an opening tag is part of the answer.
                 start="text" if grammar and lead == "nothing" else prompt.start or "text",
                 schemas={tool.name: tool.parameters for tool in tools},
-                enforced=grammar.enforced if grammar else frozenset(),
+                enforced=grammar.enforced if grammar else {},
                 constrained=grammar is not None,
                 shaped=options.shape is not None,
                 parallel=first.tool_choice.parallel,
@@ -152,9 +154,9 @@ class JobBuilder:
             return bias, tuple(words)
         return barred, tuple(word for word in words if len(word) > 1)
 
-    def _bar_calls(self, options: Options) -> Options:
+    def _bar_calls(self, options: Options, opener: str) -> Options:
         """Tools that may not be called stay in the prompt, for the cache. The opening tag is barred."""
-        token = self._tokenizer.added_token(self._format.calls.openers[0])
+        token = self._tokenizer.added_token(opener)
         if token is None or token >= self.capacity.vocab or len(options.logit_bias) == MAX_LOGIT_BIAS:
             return options
         return replace(options, logit_bias=options.logit_bias | {token: -100.0})

@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 ToolMode = Literal["auto", "none", "required"]
 
 NAME_LETTER = r'[^\s<>"\\{}\[\]]'  # any other would end the name in some model's syntax
+INPUT = "input"  # a custom tool takes free text, which the model writes as this one parameter
 
 
 class Tool(Struct, frozen=True):
@@ -50,6 +51,25 @@ def function_tool(name: str, description: str | None, parameters: Json | None, s
     parameters = parameters or {"type": "object", "properties": {}}
     function = {"name": name, "description": description or "", "parameters": parameters}
     return Tool(name, parameters, bool(strict), {"type": "function", "function": function})
+
+
+class InputFormat(Struct):
+    """The grammar of a custom tool's text."""
+
+    syntax: str = ""
+    definition: str = ""
+
+
+def custom_tool(name: str, description: str, grammar: InputFormat | None, strict: bool | None = None) -> Tool:
+    """A regular expression is enforced. Any grammar is shown."""
+    text: Json = {"type": "string"}
+    if grammar and grammar.definition:
+        note = f"`{INPUT}` must follow this {grammar.syntax} grammar:\n{grammar.definition}"
+        description = f"{description}\n\n{note}" if description else note
+        if grammar.syntax == "regex":
+            text["pattern"], strict = f"^(?:{grammar.definition})$", True
+    parameters = {"type": "object", "properties": {INPUT: text}, "required": [INPUT]}
+    return function_tool(name, description, parameters, strict)
 
 
 @cache

@@ -62,9 +62,7 @@ def test_a_schema_applies_once_the_reasoning_ends(agent, ask, allowed):
     assert allowed('{"km": 7}', '\n\n{"km": 7}') == ['{"km": 7}']
 
 
-@pytest.mark.parametrize(
-    "schema", [{"type": "thing"}, {"$ref": "#/absent"}, {"type": "array", "uniqueItems": True}, {"enum": []}]
-)
+@pytest.mark.parametrize("schema", [{"type": "thing"}, {"$ref": "#/absent"}, {"enum": []}])
 def test_a_schema_that_cannot_be_enforced_is_refused_at_once(agent, ask, schema):
     with pytest.raises(REFUSAL, match="cannot be enforced"):
         ask(schema=schema)
@@ -156,7 +154,7 @@ def test_a_call_in_the_reasoning_cannot_get_around_a_grammar(agent, ask):
 
 
 def test_a_forced_call_to_a_lax_tool_survives_its_schema(ask, allowed):
-    ask(HELLO, [function("stat", {"properties": {"path": {"format": "odd"}}})], choice="required")
+    ask(HELLO, [function("stat", {"properties": {"path": {"type": "odd"}}})], choice="required")
     assert allowed(STAT, "No.") == [STAT]
 
 

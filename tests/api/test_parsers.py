@@ -83,7 +83,7 @@ TAIL = "\n</function>\n</tool_call>"
             [("f", {"a": "\\d\n}</tool_call>"})],
         ),
         ("hermes", "Use <tool_call> and {braces}.", ["Use <tool_call> and {braces}."]),
-        ("hermes", A, [A]),
+        ("hermes", A, [STAT]),
         ("granite", f"<|tool_call|>[{A}, {A}]", [STAT, STAT]),
         ("granite", f"<tool_call>[\n {A}\n]", [STAT]),
         ("granite", f" [{A}]", [STAT]),
@@ -148,9 +148,13 @@ def test_any_output_reads_alike_in_any_cutting(name):
     ],
 )
 def test_the_work_grows_linearly(name, head, repeated):
+    check_linear_work(name, head, repeated, SCHEMAS, 30)
+
+
+def check_linear_work(name, head, repeated, schemas, least):
     def work(count):
         """Steps taken and characters held, which unlike seconds do not depend on the machine."""
-        parser = ReplyParser(ParserRules(start="reasoning", format=choose_format("", name), schemas=SCHEMAS))
+        parser = ReplyParser(ParserRules(start="reasoning", format=choose_format("", name), schemas=schemas))
         total = [0]
         sys.setprofile(lambda *_: total.__setitem__(0, total[0] + 1))
         try:
@@ -161,7 +165,7 @@ def test_the_work_grows_linearly(name, head, repeated):
             sys.setprofile(None)
         return total[0]
 
-    assert work(300) < 11 * work(30)
+    assert work(10 * least) < 11 * work(least)
 
 
 @pytest.mark.parametrize(

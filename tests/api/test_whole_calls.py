@@ -64,7 +64,6 @@ BROKEN = [
     '"arguments": {"path": "notes.txt", "content": ["one"}}',
     '"arguments": {"path": "notes.txt", ',
     '"arguments": {"path": "notes.txt"}, "content": "one"}',
-    '"path": "notes.txt", "content": "one"}',
     '"arguments": ["notes.txt", "one"]}',
     r'"arguments": "{\"path\": \"notes.txt\", \"cont"}',
     '"arguments": }',

@@ -6,7 +6,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from candelabra.api.common.body import CommonBody, Unlimited, least
-from candelabra.api.common.structured_output import ResponseFormat
+from candelabra.api.common.schema_note import schema_note
+from candelabra.api.common.structured_output import ResponseFormat, only_shape
 from candelabra.api.jobs import Options
 from candelabra.api.prompt.conversation import (
     Conversation,
@@ -95,6 +96,8 @@ class ConversationBody(CommonBody, kw_only=True):
         """The dialect's own parts, with all that the common fields add to them."""
         leading, turns = split_system(messages)
         before, after = paragraphs(system, self.instructions or ""), self._notes()
+        texts = [before, after, *(message["content"] for message in messages)]
+        after = paragraphs(after, schema_note(only_shape(self.shapes()), texts))
         context = self._reasoning_config().context
         variables = {} if context in (None, "auto") else {"preserve_thinking": context == "all_turns"}
         return Conversation(

@@ -6,7 +6,7 @@ llguidance takes "\u0061" for another key than "a", and lets it have any value t
 import json
 import re
 
-from candelabra.api.grammar.references import objects
+from candelabra.api.grammar.schemas import subschemas
 from candelabra.api.http.transport import Json
 from candelabra.errors import RequestError
 
@@ -18,7 +18,7 @@ CONTROL = re.compile(r"\\(u\{?00|x\{?)([01][0-9a-fA-F]|7[fF])|(?<!\\)\\\\[av]")
 
 def escape_options(schema: Json) -> Json:
     """Where other keys are allowed, that escape is not."""
-    nodes = [node for _, node in objects(schema)]
+    nodes = list(subschemas(schema))
     if not any(map(allows_other_keys, nodes)):
         return {}
     for node in nodes:

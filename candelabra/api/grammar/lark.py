@@ -1,15 +1,19 @@
 """Write grammars in llguidance's dialect of Lark."""
 
 import json
-from collections.abc import Callable, Iterable
+import re
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import llguidance
+from llguidance import LLMatcher, LLParserLimits
 
 from candelabra.api.grammar.escapes import escape_options
 from candelabra.api.grammar.references import greatest_depth, objects
+from candelabra.api.grammar.schemas import DATA_KEYWORDS, NAMING_KEYWORDS, NOTES
 from candelabra.api.http import limits
 from candelabra.api.http.transport import Json
+from candelabra.api.workers.pausable import yield_point
 from candelabra.errors import RequestError
 
 ANYTHING = "/(?s:.*)/"
@@ -21,8 +25,8 @@ LOWER_BOUNDS, UPPER_BOUNDS = (
     ("minimum", "exclusiveMinimum"),
     ("max", "exclusiveMaximum"),
 )  # prefixes of keywords
-DATA_KEYWORDS = ("const", "enum")
-NAMING_KEYWORDS = ("properties", "patternProperties", "$defs", "definitions")  # each maps names to schemas
+LONG_GRAMMAR = 8192  # characters
+STATE_BITS = 64  # in the parameter of a rule
 
 
 def literal(text: str) -> str:
@@ -38,24 +42,20 @@ def either(options: Iterable[str]) -> str:
     return f"({' | '.join(options)})"
 
 
-def without_notes(node: Any) -> Any:
-    """Descriptions are most of a schema's size, and nothing to its grammar."""
+def without_notes(node: Any, key: str = "") -> Any:
+    """Descriptions are most of a schema's size, and nothing to its grammar.
+
+    `key` is the keyword that the node stands under.
+    """
+    if key in DATA_KEYWORDS or not isinstance(node, dict | list):
+        return node
     if isinstance(node, list):
         return list(map(without_notes, node))
-    if not isinstance(node, dict):
-        return node
-    return {
-        key: value if key in DATA_KEYWORDS else without_notes(value)
-        for key, value in node.items()
-        if not is_note(key, value)
-    }
-
-
-def is_note(key: str, value: Any) -> bool:
-    """The value tells a keyword from a property of the same name."""
-    if key == "discriminator":  # Pydantic's hint, beside which llguidance refuses a recursive union
-        return isinstance(value, dict) and isinstance(value.get("propertyName"), str)
-    return key in ("description", "title") and isinstance(value, str)
+    if key in NAMING_KEYWORDS:  # its keys are only names, even one such as "enum" or "title"
+        return {name: without_notes(value) for name, value in node.items()}
+    # Beside Pydantic's hint `discriminator`, llguidance refuses a recursive union.
+    kept = (keyword for keyword in node if keyword not in NOTES and keyword != "discriminator")
+    return {keyword: without_notes(node[keyword], keyword) for keyword in kept}
 
 
 def within_range(node: Any, key: str = "") -> Any:
@@ -73,7 +73,7 @@ def within_range(node: Any, key: str = "") -> Any:
         return {keyword: within_range(value, keyword) for keyword, value in node.items()}
     if not isinstance(node, int | float) or abs(node) <= LARGEST:
         return node
-    if key in ("default", "examples") or key.startswith(UPPER_BOUNDS if node > 0 else LOWER_BOUNDS):
+    if key.startswith(UPPER_BOUNDS if node > 0 else LOWER_BOUNDS):
         return LARGEST if node > 0 else -LARGEST
     raise RequestError(f"a schema cannot be enforced: a number in its `{key[:40]}` is past ±{LARGEST:.0e}")
 
@@ -81,8 +81,11 @@ def within_range(node: Any, key: str = "") -> Any:
 class Lark:
     """A grammar that is being written. Each method that defines a rule returns the rule's name."""
 
-    def __init__(self, added_token: Callable[[str], int | None], strict: bool) -> None:
-        self._added_token, self._strict = added_token, strict
+    def __init__(
+        self, added_token: Callable[[str], int | None], strict: bool, any_order: bool = False
+    ) -> None:
+        """`any_order` lets the model choose the order of a call's parameters, which takes more rules."""
+        self._added_token, self._strict, self.any_order = added_token, strict, any_order
         self._lines: list[str] = []
         self._size = 0
 
@@ -101,9 +104,29 @@ class Lark:
         """Any text, as far as the first `text` and including it."""
         return self.rule(f"{ANYTHING} {literal(text)}", "[lazy]")
 
+    def each_once(
+        self, rules: list[str], required: Collection[str], separator: str = "", repeatable: str = ""
+    ) -> str:
+        """Any of the rules, in any order and none twice, with all the required ones among them.
+
+        The rule `repeatable` may come any number of times. A rule's parameter has a bit for each of the
+        others, which is set once that has been written: see docs/parametric.md in llguidance.
+        """
+        needed = sum(rule in required for rule in rules)
+        bits = enumerate(sorted(rules, key=lambda rule: rule not in required))
+        first, rest = f"r{len(self._lines)}", f"r{len(self._lines) + 1}"
+        options = [f"{rule} {rest}::set_bit({bit}) %if bit_clear({bit})" for bit, rule in bits]
+        self._define(
+            first, "::_", " | ".join([*options, f"{repeatable} {rest}::_"] if repeatable else options)
+        )
+        may_end = f"is_ones([0:{needed}])" if needed else "true"
+        may_go_on = "true" if repeatable else f"not(is_ones([0:{len(rules)}]))"
+        self._define(rest, "::_", f'"" %if {may_end} | {separator} {first}::_ %if {may_go_on}')
+        return f"{first}::0x0" + ("" if needed else "?")
+
     def json(self, schema: Json) -> str:
         # `oneOf` is read as `anyOf`. In a strict schema, the two have been shown to mean the same.
-        options = {"whitespace_pattern": JSON_SPACE, "coerce_one_of": True}
+        options = {"whitespace_pattern": JSON_SPACE, "coerce_one_of": True, "lenient": not self._strict}
         schema = within_range(without_notes(schema))
         if self._strict:
             options |= escape_options(schema)
@@ -123,3 +146,21 @@ class Lark:
         limits.GRAMMAR.check(self._size)
         self._lines.append(f"{name}{options}: {body}")
         return name
+
+
+def compile_grammar(grammar: str) -> tuple[str, list[str]]:
+    """The error, which is empty if there is none, and the warnings."""
+    yield_point(before_long_call=len(grammar) > LONG_GRAMMAR)
+    most = LLParserLimits(max_grammar_size=limits.SYMBOLS.most)
+    failed, messages = LLMatcher.validate_grammar_with_warnings(grammar, limits=most)
+    if not failed:
+        return "", messages
+    # The message points into our grammar, which the client never saw.
+    return re.sub(r"^at \d+\(\d+\): |\n +\d+ \| (?s:.*)", "", messages[0]).strip()[:500], []
+
+
+def schema_error(schema: Json) -> str:
+    """Why llguidance refuses a schema. Empty if it does not."""
+    lark = Lark(lambda tag: None, strict=False)
+    error, _ = compile_grammar(lark.finish(lark.json(schema)))
+    return error

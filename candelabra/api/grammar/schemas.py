@@ -1,10 +1,11 @@
 """Read what a JSON schema says about a value. The schema comes from a client, and may be nonsense."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from candelabra.api.grammar.references import follow
 from candelabra.api.http.transport import Json
+from candelabra.errors import RequestError
 
 KINDS = {
     str: "string",
@@ -16,7 +17,44 @@ KINDS = {
     dict: "object",
 }
 WORDS = {"null": ("null", "None"), "boolean": ("true", "false", "True", "False")}  # Qwen3.5 writes Python's
-NOTES = {"title", "description", "default", "examples", "deprecated", "$comment"}
+NOTES = {"title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly", "$comment"}
+# Tools that were written by hand, or for Gemini, name types in Python's words or in capitals.
+TYPE_ALIASES = {
+    "str": "string",
+    "int": "integer",
+    "float": "number",
+    "double": "number",
+    "bool": "boolean",
+    "list": "array",
+    "tuple": "array",
+    "dict": "object",
+}
+DATA_KEYWORDS = ("const", "enum")
+NAMING_KEYWORDS = ("properties", "patternProperties", "$defs", "definitions")  # each maps names to schemas
+IN_PLACE = ("anyOf", "oneOf", "allOf")
+DROPPED = ("$defs", "definitions", "$id", "id", "default", "examples")  # from a part that is detached
+HOLD_SCHEMAS = (*IN_PLACE, "items", "prefixItems", "additionalItems", "additionalProperties")
+
+
+def subschemas(root: Json) -> Iterator[Json]:
+    """Each once. Data, such as a `default`, and the names of properties are not mistaken for schemas."""
+    waiting: list[Any] = [root]
+    seen = set()
+    while waiting:
+        node = waiting.pop()
+        if not isinstance(node, dict) or id(node) in seen:
+            continue
+        seen.add(id(node))
+        yield node
+        waiting += [inner for key in HOLD_SCHEMAS for inner in as_list(node.get(key))]
+        waiting += [
+            inner
+            for key in NAMING_KEYWORDS
+            if isinstance(node.get(key), dict)
+            for inner in node[key].values()
+        ]
+        if isinstance(reference := node.get("$ref"), str):
+            waiting.append(follow(reference, root))
 
 
 def branches(schema: Any, root: Json) -> Iterator[Json]:
@@ -30,7 +68,7 @@ def branches(schema: Any, root: Json) -> Iterator[Json]:
         yield node
         if isinstance(reference := node.get("$ref"), str):
             waiting.append(follow(reference, root))
-        for key in "anyOf", "oneOf", "allOf":
+        for key in IN_PLACE:
             waiting += reversed(as_list(node.get(key)))
 
 
@@ -45,6 +83,29 @@ def listed(node: Json) -> list[Any]:
     return [node["const"]] if "const" in node else as_list(node.get("enum"))
 
 
+def type_names(node: Json) -> list[str]:
+    """The types that a schema names, in JSON Schema's own words."""
+    names = (str(name).lower() for name in as_list(node.get("type")))
+    return [TYPE_ALIASES.get(name, name) for name in names]
+
+
+def finite_values(schema: Any, root: Json) -> list[Any] | None:
+    """All the strings and integers that a schema allows, if it only lists them. Otherwise None."""
+    found: list[Any] = []
+    for node in branches(schema, root):
+        keys, values, types = node.keys() - NOTES, listed(node), type_names(node)
+        if keys in ({"$ref"}, {"anyOf"}):
+            continue
+        if keys - {"type"} not in ({"enum"}, {"const"}):
+            return None
+        for value in values:
+            names = {str: {"string"}, int: {"integer", "number"}}.get(type(value))
+            if names is None or (types and names.isdisjoint(types)):
+                return None
+        found += values
+    return list(dict.fromkeys(found)) or None
+
+
 def properties(root: Json) -> Json:
     found: Json = {}
     for node in branches(root, root):
@@ -53,14 +114,63 @@ def properties(root: Json) -> Json:
     return found
 
 
+class Parameters(NamedTuple):
+    """What a schema without alternatives demands of an object, key by key."""
+
+    schemas: Json  # of each key that it names. False if the key may not be given
+    required: set[str]
+    others: Any  # the schema of any other key
+
+    @property
+    def allowed(self) -> Json:
+        """The keys that a call can have. A required one stays, so that the grammar fails to compile."""
+        return {
+            key: schema for key, schema in self.schemas.items() if schema is not False or key in self.required
+        }
+
+
+def parameters(root: Json) -> Parameters:
+    """A tool's author lists all its parameters, so unlike in JSON Schema no others are allowed unasked."""
+    nodes = list(branches(root, root))
+    required = [str(key) for node in nodes for key in as_list(node.get("required"))]
+    keys = dict.fromkeys([*properties(root), *required])
+    others = all_of([node.get("additionalProperties", "properties" not in node) for node in nodes])
+    return Parameters({key: parameter(key, root) for key in keys}, set(required), others)
+
+
 def parameter(key: str, root: Json) -> Any:
     """All that a schema without alternatives demands of one property."""
-    found = [demand for node in branches(root, root) if (demand := property_of(node, key)) is not True]
-    if any(demand is False for demand in found):
+    return all_of([property_of(node, key) for node in branches(root, root)])
+
+
+def all_of(schemas: list[Any]) -> Any:
+    found = [schema for schema in schemas if schema is not True]
+    inner = [part for schema in found if isinstance(schema, dict) for part in as_list(schema.get("allOf"))]
+    if any(schema is False for schema in found + inner):
         return False
     if len(found) > 1:
         return {"allOf": found}
     return found[0] if found else True
+
+
+def keyword_over_parameters(root: Json) -> str | None:
+    """A keyword that demands more of an object than `parameters` tells."""
+    nodes = list(branches(root, root))
+    required = {str(key) for node in nodes for key in as_list(node.get("required"))}
+    keys = required.union(properties(root))
+    for node in nodes:
+        least, most, reference = node.get("minProperties"), node.get("maxProperties"), node.get("$ref")
+        faults = {key: key in node for key in ("anyOf", "oneOf", "enum", "const", "patternProperties")}
+        faults |= {
+            "type": "object" not in as_list(node.get("type", "object")),
+            "allOf": any(part is False for part in as_list(node.get("allOf"))),
+            "minProperties": isinstance(least, int) and least > len(required),
+            "maxProperties": isinstance(most, int) and (most < len(keys) or not keys),
+            "$ref": isinstance(reference, str) and follow(reference, root) is None,
+        }
+        if keyword := next((keyword for keyword, fault in faults.items() if fault), None):
+            return keyword
+    return None
 
 
 def property_of(node: Json, key: str) -> Any:
@@ -68,17 +178,6 @@ def property_of(node: Json, key: str) -> Any:
     if isinstance(own := node.get("properties"), dict) and key in own:
         return own[key]
     return True if "patternProperties" in node else node.get("additionalProperties", True)
-
-
-def kinds(schema: Any, root: Json) -> set[str]:
-    """The kinds of value allowed: all of them, if the schema names none."""
-    found: set[str] = set()
-    for node in branches(schema, root):
-        found.update("number" if kind == "integer" else str(kind) for kind in as_list(node.get("type")))
-        found.update(KINDS[type(value)] for value in listed(node))
-        if node.get("nullable") is True:
-            found.add("null")
-    return found & set(KINDS.values()) or set(KINDS.values())
 
 
 def spellings(schema: Any, root: Json) -> list[str | None] | None:
@@ -116,20 +215,27 @@ def lists_words(node: Json) -> bool:
 
 
 def detached(schema: Any, root: Json) -> Json:
-    """A part of `root` as a schema of its own, in which references still lead where they did."""
-    moved = rebased(schema)
-    if moved == schema:
-        return {"allOf": [schema]}
-    return {"allOf": [moved], "$defs": {"root": rebased({k: v for k, v in root.items() if k != "$id"})}}
+    """A part of `root` as a schema of its own, with a copy of each part that its references lead to."""
+    names: dict[int, str] = {}  # by the `id` of a reference's target
+    targets: list[Any] = []
 
+    def moved(node: Any, key: str = "") -> Any:
+        if key in DATA_KEYWORDS or not isinstance(node, dict | list):
+            return node
+        if isinstance(node, list):
+            return list(map(moved, node))
+        if key in NAMING_KEYWORDS:
+            return {name: moved(inner) for name, inner in node.items()}
+        copy = {name: moved(inner, name) for name, inner in node.items() if name not in DROPPED}
+        if isinstance(reference := node.get("$ref"), str):
+            if (target := follow(reference, root)) is None:
+                raise RequestError(f"`$ref` {reference[:100]!r} cannot be enforced: it is no path", "tools")
+            if id(target) not in names:
+                names[id(target)] = str(len(targets))
+                targets.append(target)
+            copy["$ref"] = f"#/$defs/{names[id(target)]}"
+        return copy
 
-def rebased(node: Any) -> Any:
-    """A copy whose references lead into `$defs.root`."""
-    if isinstance(node, list):
-        return [rebased(item) for item in node]
-    if not isinstance(node, dict):
-        return node
-    moved = {key: rebased(value) for key, value in node.items()}
-    if isinstance(reference := node.get("$ref"), str) and reference.startswith("#"):
-        moved["$ref"] = "#/$defs/root" + reference[1:]
-    return moved
+    whole = moved(schema)
+    definitions = {str(number): moved(target) for number, target in enumerate(targets)}  # `targets` grows
+    return {"allOf": [whole]} | ({"$defs": definitions} if definitions else {})

@@ -4,25 +4,16 @@ llguidance refuses most of what it cannot enforce. This covers what it would pas
 """
 
 from collections.abc import Iterator
-from copy import deepcopy
+from itertools import chain
 from typing import Any
 
-from candelabra.api.grammar.lark import LARGEST, NAMING_KEYWORDS
+from candelabra.api.grammar.lark import LARGEST
 from candelabra.api.grammar.one_of import Overlaps
 from candelabra.api.grammar.references import follow
-from candelabra.api.grammar.schemas import as_list
+from candelabra.api.grammar.schemas import IN_PLACE, as_list, subschemas
+from candelabra.api.grammar.translation import Translation, demand
 from candelabra.api.http.transport import Json
 from candelabra.errors import RequestError
-
-# llguidance ignores each of these under a `$schema` whose draft lacks it.
-UNSUPPORTED = {
-    *("not", "if", "then", "else", "$dynamicRef", "$recursiveRef"),
-    *("contains", "minContains", "maxContains", "unevaluatedItems"),
-    *("propertyNames", "dependencies", "dependentRequired", "dependentSchemas", "unevaluatedProperties"),
-    *("divisibleBy", "disallow", "extends"),
-}
-IN_PLACE = ("allOf", "anyOf", "oneOf")
-HOLD_SCHEMAS = (*IN_PLACE, "items", "prefixItems", "additionalItems", "additionalProperties")
 
 EXACT = 2**53  # llguidance computes in float64, which skips integers from here on
 
@@ -39,55 +30,30 @@ FORMAT_RULES: dict[str, list[Json]] = {
 
 def strict_schema(schema: Json, what: str, param: str) -> Json:
     """A copy from which llguidance makes a grammar that allows only what `schema` does."""
-    schema = deepcopy(schema)
-    nodes = list(subschemas(schema))
-    if fault := next(faults(schema, nodes), None):
+    translation = Translation(schema)
+    if fault := next(chain(faults(schema), translation.faults), None):
         keyword, reason = fault
         raise RequestError(f"{what} cannot be enforced: `{keyword}` {reason}", param)
-    for node in nodes:
-        if rules := FORMAT_RULES.get(str(node.get("format"))):
-            node["allOf"] = [*as_list(node.get("allOf")), *rules]
-    return schema
+    for node in list(subschemas(translation.schema)):
+        demand(node, *FORMAT_RULES.get(str(node.get("format")), ()))
+    return translation.schema
 
 
-def subschemas(root: Json) -> Iterator[Json]:
-    """Each once. Data, such as a `default`, and the names of properties are not mistaken for schemas."""
-    waiting: list[Any] = [root]
-    seen = set()
-    while waiting:
-        node = waiting.pop()
-        if not isinstance(node, dict) or id(node) in seen:
-            continue
-        seen.add(id(node))
-        yield node
-        waiting += [inner for key in HOLD_SCHEMAS for inner in as_list(node.get(key))]
-        waiting += [
-            inner
-            for key in NAMING_KEYWORDS
-            if isinstance(node.get(key), dict)
-            for inner in node[key].values()
-        ]
-        if isinstance(reference := node.get("$ref"), str):
-            waiting.append(follow(reference, root))
-
-
-def faults(root: Json, nodes: list[Json]) -> Iterator[tuple[str, str]]:
+def faults(root: Json) -> Iterator[tuple[str, str]]:
     """The keywords that would not be enforced, each with the reason."""
+    nodes = list(subschemas(root))
     drafts = " ".join(str(node["$schema"]) for node in nodes if "$schema" in node)
     # An inner `$id` changes where the references below it start from, and `follow` knows only the root.
     ids = [node.get("$id", node.get("id")) for node in nodes if node is not root]
     rebased = any(isinstance(name, str) and not name.startswith("#") for name in ids)
     overlaps = Overlaps(root)
     for node in nodes:
-        yield from ((keyword, "is not supported") for keyword in node if keyword in UNSUPPORTED)
         if isinstance(reference := node.get("$ref"), str):
             is_path = reference == "#" or "#/" in reference
             if is_path and (rebased or follow(reference, root) is None):
                 yield "$ref", f"{reference[:100]!r} must be a path from the root, with no inner `$id`"
         if "const" in node and "draft-04" in drafts:
             yield "const", "is not part of the draft that `$schema` names"
-        if node.get("format") == "unknown":  # which llguidance takes for any string
-            yield "format", "'unknown' is not supported"
         yield from tuple_faults(node, drafts)
         yield from number_faults(node)
         # A grammar cannot keep the keys that the model makes up from repeating.

@@ -9,7 +9,8 @@ from candelabra.api.jobs import Job, JobBuilder, prepare
 from candelabra.api.openai.chat_body import ChatBatchBody, ChatBody
 from candelabra.api.openai.fields import CHAT, CHAT_BATCH
 from candelabra.api.openai.reply import OpenAIReply
-from candelabra.api.reply.parsing.pieces import ParsedCall
+from candelabra.api.reply.parsing.call_gate import custom_input
+from candelabra.api.reply.parsing.pieces import ParsedCall, blocks
 from candelabra.api.service import Service
 from candelabra.api.workers.pausable import yield_point
 
@@ -24,6 +25,9 @@ class ChatReply(OpenAIReply):
     def __init__(self, service: Service, body: ChatBody | ChatBatchBody, job: Job) -> None:
         super().__init__(service, body, job)
         self._announced: set[str] = set()
+        self._custom = {
+            tool.custom.name for tool in body.tools or () if tool.type == "custom" and tool.custom
+        }
         self._echoes = list(map(body.echoed, body.histories()))
 
     def preamble(self) -> Json:
@@ -31,7 +35,7 @@ class ChatReply(OpenAIReply):
 
     def content(self, delta: Delta) -> Json:
         text = (self._echoes[delta.index // self.job.options.n] if delta.first else "") + delta.text()
-        calls = [self._call(piece.call, piece.text) for piece in delta.pieces if piece.call]
+        calls = [self._call(piece.call, piece.text) for piece in blocks(delta.pieces) if piece.call]
         message: Json = {}
         if not self.body.stream:
             message = {"role": "assistant", "content": None if calls and not text else text}
@@ -54,6 +58,9 @@ class ChatReply(OpenAIReply):
 
     def _call(self, call: ParsedCall, arguments: str) -> Json:
         place = {"index": call.index} if self.body.stream else {}
+        if call.name in self._custom:  # it is never eager, so all of it comes at once
+            custom = {"name": call.name, "input": custom_input(arguments)}
+            return place | {"id": f"call_{call.id}", "type": "custom", "custom": custom}
         if call.id in self._announced:  # clients join all that they get, names too
             return place | {"function": {"arguments": arguments}}
         self._announced.add(call.id)

@@ -2,8 +2,7 @@
 
 from typing import Annotated, Literal
 
-import msgspec
-from msgspec import Meta, Struct
+from msgspec import Meta
 from msgspec.structs import replace
 
 from candelabra.api.common.conversation_body import ConversationBody
@@ -11,59 +10,10 @@ from candelabra.api.http.transport import Json
 from candelabra.api.jobs import Options
 from candelabra.api.openai.body import Alternatives, Choices, StreamOptions
 from candelabra.api.openai.chat_messages import ChatMessage, ContentPart, for_template, joined
+from candelabra.api.openai.chat_tools import ChatTool, ChatToolChoice
 from candelabra.api.prompt.conversation import Conversation
-from candelabra.api.tools import Tool, ToolChoice, ToolMode, note_hosted_tools
+from candelabra.api.tools import ToolChoice, ToolMode, note_hosted_tools
 from candelabra.errors import RequestError
-
-
-class Function(Struct):
-    name: str
-    description: object = None
-    parameters: Json | None = None
-    strict: bool | None = None
-
-
-class ChatTool(Struct):
-    function: Json  # kept as it came, as a template shows its keys in their order
-    type: Literal["function"] = "function"
-
-    def tool(self) -> Tool:
-        try:
-            function = msgspec.convert(self.function, Function)
-        except msgspec.ValidationError as error:
-            raise RequestError(f"a tool's `function` is not valid: {error}", "tools") from None
-        spec = {"type": self.type, "function": self.function}
-        parameters = function.parameters or {"properties": {}}
-        return Tool(function.name, parameters, bool(function.strict), spec, eager=True)
-
-
-class FunctionName(Struct):
-    name: str
-
-
-class AllowedTool(Struct):
-    function: FunctionName
-
-
-class Allowed(Struct):
-    mode: Literal["auto", "required"]
-    tools: list[AllowedTool]
-
-
-class ChatToolChoice(Struct):
-    type: Literal["function", "allowed_tools"]
-    function: FunctionName | None = None
-    allowed_tools: Allowed | None = None
-
-    def choice(self) -> ToolChoice:
-        if self.type == "function" and self.function:
-            return ToolChoice("required", (self.function.name,), parallel=False)
-        if self.type == "allowed_tools" and (allowed := self.allowed_tools):
-            return ToolChoice(allowed.mode, tuple(tool.function.name for tool in allowed.tools))
-        raise RequestError(
-            f"`tool_choice` of type `{self.type}` needs the field `{self.type}`", "tool_choice"
-        )
-
 
 ChatMessages = Annotated[list[ChatMessage], Meta(min_length=1)]
 

@@ -6,9 +6,10 @@ from msgspec.structs import replace
 
 from candelabra.api.common.fields import dialect_table
 from candelabra.api.common.table import Table, names
-from candelabra.api.openai import chat_body, chat_messages
+from candelabra.api.openai import chat_body, chat_messages, chat_tools
 from candelabra.api.openai.body import StreamOptions
 from candelabra.api.openai.completion_body import CompletionBody
+from candelabra.api.tools import InputFormat
 
 STREAM_OPTIONS = Table(StreamOptions, harmless=names("include_obfuscation"))
 
@@ -34,15 +35,22 @@ MESSAGE = Table(
 )
 # Every tool is shown at once, so none has to be loaded later.
 TOOL = Table(
-    chat_body.ChatTool,
-    refused={"custom": ()},
+    chat_tools.ChatTool,
     harmless=names("cache_control defer_loading"),
-    inner={"function": Table(chat_body.Function, harmless=names("defer_loading"))},
+    inner={
+        "function": Table(chat_tools.Function, harmless=names("defer_loading")),
+        "custom": Table(
+            chat_tools.Custom,
+            inner={
+                "format": Table(chat_tools.CustomFormat, {}, names("type"), {"grammar": Table(InputFormat)})
+            },
+        ),
+    },
 )
+TOOL_NAME = Table(chat_tools.ToolName)
 TOOL_CHOICE = Table(
-    chat_body.ChatToolChoice,
-    refused={"custom": ()},
-    inner={"function": Table(chat_body.FunctionName), "allowed_tools": Table(chat_body.Allowed)},
+    chat_tools.ChatToolChoice,
+    inner={"function": TOOL_NAME, "custom": TOOL_NAME, "allowed_tools": Table(chat_tools.Allowed)},
 )
 CHAT_INNER: dict[str, Table[Any]] = {
     "messages": MESSAGE,

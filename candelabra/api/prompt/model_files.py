@@ -1,11 +1,14 @@
 """What the HTTP layer needs of a checkpoint."""
 
+from functools import lru_cache
 from pathlib import Path
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from candelabra.api.http.transport import Json
+from candelabra.api.prompt.call_sample import call_sample
 from candelabra.api.prompt.template import ChatTemplate
 from candelabra.api.prompt.template_adapter import TemplateAdapter
 from candelabra.api.prompt.tokenizer import Tokenizer
@@ -15,7 +18,9 @@ from candelabra.api.reply.generation_config import ReplyDefaults, read_defaults
 from candelabra.errors import CandelabraError
 from candelabra.pretrained.resolved import Resolved
 from candelabra.pretrained.sources import open_source
-from candelabra.settings import Settings
+from candelabra.settings import Settings, ToolFormat
+
+other_adapter = lru_cache(8)(TemplateAdapter)  # making one renders the template dozens of times
 
 
 class ModelFiles(Struct, frozen=True, kw_only=True):
@@ -29,6 +34,17 @@ class ModelFiles(Struct, frozen=True, kw_only=True):
     variables: Json  # the template's defaults
     defaults: ReplyDefaults
     vision: Vision
+    tool_format: ToolFormat | None = None  # the choice of --tool-call-parser
+
+    def under(self, variables: Json) -> "ModelFiles":
+        """The same for a request, whose variables may switch the template to another call syntax."""
+        if not variables or self.template is None:
+            return self
+        chosen = choose_format(call_sample(self.template, self.variables | variables), self.tool_format)
+        reply_format = replace(chosen, reasoning=self.reply_format.reasoning)
+        if reply_format == self.reply_format:
+            return self
+        return replace(self, reply_format=reply_format, adapter=other_adapter(self.template, reply_format))
 
 
 def read_model_files(folder: Path, settings: Settings, digest: str | None = None) -> ModelFiles:
@@ -43,7 +59,8 @@ def read_model_files(folder: Path, settings: Settings, digest: str | None = None
     except msgspec.ValidationError as error:
         raise CandelabraError(f"{folder / 'preprocessor_config.json'} holds a bad value: {error}") from None
     template = choose_template(folder, resolved, settings)
-    reply_format = choose_format(template.tool_source if template else "", settings.tool_format)
+    sample = call_sample(template, settings.chat_template_kwargs) if template else ""
+    reply_format = choose_format(sample, settings.tool_format)
     return ModelFiles(
         tokenizer=Tokenizer(resolved.tokenizer, never_special=reply_format.reasoning),
         reply_format=reply_format,
@@ -53,6 +70,7 @@ def read_model_files(folder: Path, settings: Settings, digest: str | None = None
         variables=settings.chat_template_kwargs,
         defaults=read_defaults(resolved.generation, resolved.stop_tokens, settings.generation_config),
         vision=Vision(processor, resolved.image_token, settings),
+        tool_format=settings.tool_format,
     )
 
 

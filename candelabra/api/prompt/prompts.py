@@ -67,7 +67,7 @@ class PromptBuilder:
         return Prompt(tokens=self._tokenizer.encode(source, add_special_tokens).ids, text=source)
 
     def chat(self, conversation: Conversation) -> Prompt:
-        adapter = self._model_files.adapter
+        adapter = self._model_files.under(conversation.variables).adapter
         if adapter is None:
             raise RequestError("this model has no chat template: use /v1/completions", "messages")
         text, messages, variables, urls = self._render(conversation, adapter)

@@ -32,15 +32,15 @@ THINK_TAGS = ReasoningTags("<think>", "</think>")
 
 
 class ReplyFormat(Struct, frozen=True):
-    """All the markup in a model's replies. It is chosen once, from the chat template."""
+    """All the markup in a model's replies. The chat template decides it."""
 
     reasoning: ReasoningTags
     calls: CallSyntax
     native_calls: bool = True  # false if the model does not know `calls`, so that the prompt must teach them
 
 
-def choose_format(template: str, tool_format: ToolFormat | None) -> ReplyFormat:
-    """`template` is the source of the chat template, and `tool_format` the choice of --tool-call-parser."""
-    tool_format = tool_format or recognise(template)
-    calls = syntax_for(tool_format or "hermes", template)
+def choose_format(sample: str, tool_format: ToolFormat | None) -> ReplyFormat:
+    """`sample` shows how the template writes calls, and `tool_format` is the choice of --tool-call-parser."""
+    tool_format = tool_format or recognise(sample)
+    calls = syntax_for(tool_format or "hermes", sample)
     return ReplyFormat(THINK_TAGS, calls, native_calls=tool_format is not None)

@@ -1,24 +1,25 @@
 """Turn a demand on a reply's form, or on its calls, into a grammar that is known to compile."""
 
-import re
+import logging
 from collections.abc import Callable
+from contextlib import suppress
+from functools import lru_cache
 from typing import Any, Literal
 
-from llguidance import LLMatcher, LLParserLimits
 from msgspec import Struct
 
-from candelabra.api.grammar.lark import ANYTHING, Lark, either, literal, regex
+from candelabra.api.grammar.lark import ANYTHING, Lark, compile_grammar, either, literal, regex
 from candelabra.api.grammar.schemas import as_list
 from candelabra.api.grammar.strict import strict_schema
-from candelabra.api.http import limits
+from candelabra.api.grammar.translation import Translation
 from candelabra.api.http.transport import Json
 from candelabra.api.reply.calls.syntax import CallSyntax
 from candelabra.api.reply.format import ReplyFormat
 from candelabra.api.tools import Tool, ToolChoice
-from candelabra.api.workers.pausable import yield_point
 from candelabra.errors import RequestError
 
-LONG_GRAMMAR = 8192  # characters
+log = logging.getLogger(__name__)
+
 GAP = r"/\n{1,2}/?"  # the newlines after the reasoning
 # Text that the parser could take for a call without an opener. It also reads a call whose first key is
 # `type` or `id`, and one whose keys are spelled with escapes.
@@ -42,7 +43,9 @@ class Shape(Struct, frozen=True):
     def grammar(self, lark: Lark) -> str:
         if self.kind == "schema":
             what = f"`{self.param}`"
-            return lark.json(strict_schema(self.value, what, self.param) if self.strict else self.value)
+            return lark.json(
+                strict_schema(self.value, what, self.param) if self.strict else lax_schema(self.value)
+            )
         if self.kind == "regex":
             return regex(self.value)
         return lark.terminal(either(map(literal, self.value)))  # the parser would follow each label apart
@@ -64,7 +67,7 @@ class AllowedCalls(Struct, frozen=True):
 
 class Grammar(Struct, frozen=True):
     text: str
-    enforced: frozenset[str]  # the tools whose schemas are in it
+    enforced: dict[str, Json]  # the tools whose schemas are in it, with each schema as it is there
 
 
 class GrammarBuilder:
@@ -82,19 +85,28 @@ class GrammarBuilder:
         if calls is None:
             return self._assemble(lead, shape, None, {})
         schemas = {tool.name: self._enforceable_schema(tool, calls.choice) for tool in calls.tools}
-        try:
-            return self._assemble(lead, shape, calls, schemas)
-        except RequestError:  # together the schemas may be too large, and only the strict ones are promised
-            only_strict = schemas | {tool.name: None for tool in calls.tools if not tool.strict}
-            if only_strict == schemas:
-                raise
-            return self._assemble(lead, shape, calls, only_strict)
+        # Together the schemas may be too large. A free order is the first to go, and then the schemas that
+        # are not strict, as only the strict ones are promised.
+        only_strict = schemas | {tool.name: None for tool in calls.tools if not tool.strict}
+        for attempt in [schemas] if only_strict == schemas else [schemas, only_strict]:
+            with suppress(RequestError):
+                return self._assemble(lead, shape, calls, attempt, any_order=True)
+            try:
+                return self._assemble(lead, shape, calls, attempt)
+            except RequestError as error:
+                refusal = error
+        raise refusal
 
     def _assemble(
-        self, lead: Lead, shape: Shape | None, calls: AllowedCalls | None, schemas: dict[str, Json | None]
+        self,
+        lead: Lead,
+        shape: Shape | None,
+        calls: AllowedCalls | None,
+        schemas: dict[str, Json | None],
+        any_order: bool = False,
     ) -> Grammar:
         strict = bool(shape and shape.strict) or bool(calls and any(tool.strict for tool in calls.tools))
-        lark, syntax = Lark(self._added_token, strict), self._syntax
+        lark, syntax = Lark(self._added_token, strict, any_order), self._syntax
         answers = []
         required = calls and calls.choice.mode == "required"
         if shape and not required:
@@ -109,15 +121,16 @@ class GrammarBuilder:
         text = lark.finish(f"{self._lead(lark, lead)} {either(answers)}")
         if calls:
             check(text, "the tools", "tools")
-        return Grammar(text, frozenset(name for name, schema in schemas.items() if schema is not None))
+        return Grammar(text, {name: schema for name, schema in schemas.items() if schema is not None})
 
     def _enforceable_schema(self, tool: Tool, choice: ToolChoice) -> Json | None:
         """A strict tool's schema must compile. Another's is used for a forced call, if it does."""
         if not tool.strict and choice.mode != "required":
             return None
         lark, what = Lark(self._added_token, tool.strict), f"the schema of the tool {tool.name!r}"
-        schema = strict_parameters(tool.parameters, self._syntax, what) if tool.strict else tool.parameters
         try:
+            given = tool.parameters
+            schema = strict_parameters(given, self._syntax, what) if tool.strict else lax_schema(given)
             forms = lark.json(schema), self._syntax.grammar(lark, {tool.name: schema}, False)
             check(lark.finish(either(forms)), what, "tools")
         except RequestError:
@@ -152,14 +165,27 @@ class GrammarBuilder:
         return f"{rest} {GAP}" if lead == "reasoning" else f"({lark.tag(self._tags.open)} {rest} {GAP})?"
 
 
+def lax_schema(schema: Json) -> Json:
+    """As much of a schema as can be enforced."""
+    translation = Translation(schema)
+    if keywords := sorted({fault.keyword for fault in translation.faults}):
+        note_unenforced(f"left out: {', '.join(keywords)}")
+    return translation.schema
+
+
+@lru_cache(64)  # a client repeats its schema with every request
+def note_unenforced(cause: str) -> None:
+    log.warning("a schema that is not strict is enforced only in part: %.300r", cause)
+
+
 def strict_parameters(parameters: Json, syntax: CallSyntax, what: str) -> Json:
-    if keyword := syntax.unenforced_keyword(parameters):
+    schema = strict_schema(parameters, what, "tools")
+    if keyword := syntax.unenforced_keyword(schema):
         raise RequestError(
             f"{what} cannot be enforced: this model's calls cannot be held to `{keyword}` "
             "where it applies to the arguments as a whole",
             "tools",
         )
-    schema = strict_schema(parameters, what, "tools")
     if "object" not in as_list(schema.get("type", "object")):
         raise RequestError(f"{what} cannot be enforced: the `type` of arguments must be object", "tools")
     return schema | {"type": "object"} if "type" in schema else schema
@@ -167,9 +193,9 @@ def strict_parameters(parameters: Json, syntax: CallSyntax, what: str) -> Json:
 
 def check(grammar: str, what: str, param: str) -> None:
     """Compile it here, so that a bad grammar is a 400 and never reaches a rank."""
-    yield_point(before_long_call=len(grammar) > LONG_GRAMMAR)
-    most = LLParserLimits(max_grammar_size=limits.SYMBOLS.most)
-    failed, messages = LLMatcher.validate_grammar_with_warnings(grammar, limits=most)
-    if failed:  # the message points into our grammar, which the client never saw
-        cause = re.sub(r"^at \d+\(\d+\): |\n +\d+ \| (?s:.*)", "", messages[0]).strip()
-        raise RequestError(f"{what} cannot be enforced: {cause[:500]}", param)
+    error, warnings = compile_grammar(grammar)
+    if error:
+        raise RequestError(f"{what} cannot be enforced: {error}", param)
+    for warning in warnings:
+        if not warning.startswith("oneOf"):  # it is read as `anyOf` on purpose, under `strict` too
+            note_unenforced(warning)

@@ -6,8 +6,12 @@ from typing import Literal
 from msgspec import Struct
 
 from candelabra.api.http.transport import Json
-from candelabra.api.reply.calls.syntax import CallSink, CallSyntax
+from candelabra.api.reply.calls.doubtful import DoubtfulCalls
+from candelabra.api.reply.calls.sink import CallSink
+from candelabra.api.reply.calls.syntax import CallSyntax
+from candelabra.api.reply.calls.xml_reader import FUNCTION
 from candelabra.api.reply.format import ReplyFormat
+from candelabra.api.reply.parsing.markdown import MarkdownPlace
 from candelabra.api.reply.parsing.pieces import Kind, ParsedCall, Piece, blocks
 from candelabra.api.reply.parsing.reader import Parsing, Reader
 from candelabra.api.reply.stops import StopScanner
@@ -24,7 +28,7 @@ class ParserRules(Struct, frozen=True, kw_only=True):
     format: ReplyFormat
     start: Start = "undecided"
     schemas: dict[str, Json] = {}  # of the arguments of each tool that may be called
-    enforced: frozenset[str] = frozenset()  # the tools whose schema a grammar holds the model to
+    enforced: dict[str, Json] = {}  # by tool, the schema that a grammar holds the model to
     constrained: bool = False  # a grammar applies after the reasoning, so no call inside the reasoning counts
     shaped: bool = False  # the answer is either calls or structured output, which may mention any markup
     parallel: bool = True  # whether there may be several calls
@@ -44,8 +48,10 @@ class Prose:
     def __init__(self, kind: Kind, pieces: list[Piece]) -> None:
         self._kind, self._pieces = kind, pieces
         self._newlines = 0
+        self.place = MarkdownPlace()
 
     def add(self, text: str) -> None:
+        self.place.advance(text)
         if body := text.rstrip("\n"):
             self._pieces.append(Piece(self._kind, "\n" * self._newlines + body))
             self._newlines = 0
@@ -112,7 +118,7 @@ class ReplyParser:
 
     def _read_reasoning(self) -> Parsing[None]:
         syntax = None if self._rules.constrained else self._rules.syntax
-        words = (self._tags.close, *(syntax.openers if syntax else ()))
+        words = (self._tags.close, *((*syntax.openers, FUNCTION) if syntax else ()))
         while (yield from self._reader.copy_until(words, self._reasoning.add)):
             if (yield from self._reader.accept(self._tags.close)):
                 return
@@ -127,7 +133,7 @@ class ReplyParser:
         reader, start = self._reader, self._reader.mark()
         sink = CallSink(reader, [], [], self._rules.schemas, offered_only=True)
         clean = True
-        while clean and (yield from reader.looking_at(*syntax.openers)):
+        while clean and (yield from reader.looking_at(*syntax.openers, FUNCTION)):
             clean = (yield from syntax.read(reader, sink)) or self._cut_short()
             yield from reader.take_space()
         if clean and (yield from reader.accept(self._tags.close)):
@@ -153,10 +159,21 @@ class ReplyParser:
                 self._text.add(space)
         if syntax and self._rules.shaped and not self.calls and not (yield from self._opens_call(syntax)):
             syntax = None
-        while (yield from reader.copy_until(syntax.openers if syntax else (), self._text.add)) and syntax:
-            yield from self._read_call(syntax, "", bare=False)
+        if syntax is None:
+            yield from reader.copy_until((), self._text.add)
+        else:
+            yield from self._read_text_and_calls(syntax)
         if not self.calls:
             self._text.flush()
+
+    def _read_text_and_calls(self, syntax: CallSyntax) -> Parsing[None]:
+        rules, text = self._rules, self._text
+        # A call that gets around the grammar must not pass for one that was held to its schema.
+        free = {name: schema for name, schema in rules.schemas.items() if name not in rules.enforced}
+        sink = CallSink(self._reader, self._pieces, self.calls, free, offered_only=True)
+        doubtful = DoubtfulCalls(self._reader, syntax, sink, text.add, text.place, rules.constrained)
+        while (yield from doubtful.read_to_opener()):
+            yield from self._read_call(syntax, "", bare=False)
 
     def _opens_call(self, syntax: CallSyntax) -> Parsing[bool]:
         start = self._reader.mark()

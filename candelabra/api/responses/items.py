@@ -16,7 +16,8 @@ from candelabra.api.prompt.conversation import (
     refuse_content,
 )
 from candelabra.api.responses.client_tools import as_written
-from candelabra.api.responses.tools import INPUT, ResponsesTool, flat_name, flatten
+from candelabra.api.responses.tools import ResponsesTool, flat_name, flatten
+from candelabra.api.tools import INPUT
 from candelabra.errors import RequestError
 
 CALLERS = "function", "custom_tool", "shell", "local_shell", "apply_patch", "computer"

@@ -13,11 +13,12 @@ from candelabra.api.generation import Delta, run
 from candelabra.api.http.errors import describe, report
 from candelabra.api.http.transport import Json
 from candelabra.api.jobs import Job
-from candelabra.api.reply.parsing.call_gate import whole_arguments
+from candelabra.api.reply.parsing.call_gate import custom_input, whole_arguments
 from candelabra.api.reply.parsing.pieces import Piece
 from candelabra.api.responses.client_tools import call_fields
-from candelabra.api.responses.tools import INPUT, Origin
+from candelabra.api.responses.tools import Origin
 from candelabra.api.service import EngineInterface
+from candelabra.api.tools import INPUT
 
 PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
 STREAMS = {"reasoning": "reasoning_text", "text": "output_text"}
@@ -71,11 +72,9 @@ def call_item(origin: Origin, text: str) -> Json:
     named = {"name": origin.name} | ({"namespace": origin.namespace} if origin.namespace else {})
     if origin.type == "function":
         return named | {"type": "function_call", "arguments": text}
-    arguments = whole_arguments(text) or {}
     if origin.type != "custom":
-        return call_fields(origin.type, arguments)
-    value = arguments.get(INPUT, next(iter(arguments.values()), ""))  # a model may give it another name
-    return named | {"type": "custom_tool_call", INPUT: value if isinstance(value, str) else text}
+        return call_fields(origin.type, whole_arguments(text) or {})
+    return named | {"type": "custom_tool_call", INPUT: custom_input(text)}
 
 
 class ResponsesReply(BlockReply):

@@ -12,28 +12,17 @@ from candelabra.api.http.transport import Json
 from candelabra.api.prompt.conversation import paragraphs
 from candelabra.api.responses.client_tools import ARGUMENTS
 from candelabra.api.tools import (
+    InputFormat,
     Tool,
     ToolChoice,
     ToolMode,
     check_callers,
+    custom_tool,
     describe,
     function_tool,
     note_hosted_tools,
     refuse_tool,
 )
-
-# A custom tool takes free text, which the model writes as this one parameter.
-INPUT = "input"
-
-
-def free_text(pattern: str | None) -> Json:
-    text = {"type": "string"} | ({"pattern": f"^(?:{pattern})$"} if pattern else {})
-    return {"type": "object", "properties": {INPUT: text}, "required": [INPUT]}
-
-
-class InputFormat(Struct):
-    syntax: str = ""
-    definition: str = ""
 
 
 class Skill(Struct):
@@ -80,14 +69,11 @@ class ResponsesTool(Struct, omit_defaults=True):
             refuse_tool(self.type)
         description = paragraphs(preface, self.description or "", *self._notes())
         if self.type == "custom":
-            pattern = self.format.definition if self.format and self.format.syntax == "regex" else None
-            return function_tool(name, description, free_text(pattern), strict=bool(pattern or self.strict))
+            return custom_tool(name, description, self.format, self.strict)
         tool = function_tool(name, description, self.parameters, self.strict)
         return replace(tool, eager=self.type == "function")
 
     def _notes(self) -> Iterator[str]:
-        if self.format and self.format.definition:
-            yield f"`{INPUT}` must follow this {self.format.syntax} grammar:\n{self.format.definition}"
         if self.output_schema:
             yield f"Its output is JSON with this schema: {json.dumps(self.output_schema, ensure_ascii=False)}"
         if self.display_width and self.display_height:

@@ -3,52 +3,24 @@
 import hashlib
 import json
 import re
+from typing import Any
 
-import msgspec
-
-from candelabra.api.grammar.lark import Lark, either, literal
-from candelabra.api.grammar.schemas import properties
+from candelabra.api.grammar import schemas
+from candelabra.api.grammar.lark import STATE_BITS, Lark, either, literal
 from candelabra.api.http.transport import Json
-from candelabra.api.reply.calls.syntax import CallSink, CallSyntax
-from candelabra.api.reply.parsing.reader import Emit, Parsing, Reader
+from candelabra.api.reply.calls.json_reader import read_arguments
+from candelabra.api.reply.calls.reading import read_calls
+from candelabra.api.reply.calls.sink import CallSink
+from candelabra.api.reply.calls.syntax import CallSyntax
+from candelabra.api.reply.parsing.reader import Parsing, Reader
 from candelabra.api.tools import NAME_LETTER
 
 NAME = re.compile(NAME_LETTER + "*")
-SCALAR = re.compile(r"[\w.+-]*")
-IN_STRING = re.compile(r'[^"\\\x00-\x1f]*')
-BETWEEN = re.compile(r'[^"{}\[\]<]*')
-ARGUMENT_KEYS = ("arguments", "parameters")
-CALL_KEYS = ("name", "type", "id", *ARGUMENT_KEYS)
+SPACE = r"[ \n\t]{0,40}"
 
 
 class JsonCalls(CallSyntax):
-    """Reads any of the forms, as models mix them up: an object, a list of them, or several in a row."""
-
     arguments_key = "arguments"
-
-    def read(self, reader: Reader, sink: CallSink) -> Parsing[bool]:
-        yield from reader.accept(*self.openers)
-        yield from reader.take_space()
-        return (yield from self.read_body(reader, sink))
-
-    def read_body(self, reader: Reader, sink: CallSink) -> Parsing[bool]:
-        listed = yield from reader.accept("[")
-        while True:
-            yield from reader.take_space()
-            if not (yield from read_object(reader, sink)):
-                return False
-            yield from reader.take_space()
-            yield from reader.accept(",", ";")
-            yield from reader.take_space()
-            if not (yield from reader.looking_at("{")):
-                break
-        if listed:
-            yield from reader.accept("]")
-            yield from reader.take_space()
-        yield from reader.accept("</tool_call>")
-        if reader.cut and reader.ran_out:
-            reader.drop_rest()
-        return True
 
     def as_json(self, call: Json) -> str:
         function = call["function"]
@@ -115,19 +87,22 @@ class Mistral(Granite):
     bare = ()
     inner_tags = ("[CALL_ID]", "[ARGS]")
 
-    def __init__(self, template: str) -> None:
-        self._named, self._with_id = "[ARGS]" in template, "[CALL_ID]" in template
+    def __init__(self, named: bool, with_id: bool) -> None:
+        self._named, self._with_id = named, with_id
 
-    def read_body(self, reader: Reader, sink: CallSink) -> Parsing[bool]:
+    def read(self, reader: Reader, sink: CallSink) -> Parsing[bool]:
+        if not (yield from reader.accept(*self.openers)):
+            return (yield from read_calls(reader, sink, ()))
+        yield from reader.take_space()
         if not (name := (yield from reader.take_run(NAME))):
-            return (yield from super().read_body(reader, sink))
+            return (yield from read_calls(reader, sink, ()))
         if (yield from reader.accept("[CALL_ID]")):
             yield from reader.take_run(NAME)
         if (yield from reader.accept("[ARGS]")):
             yield from reader.take_space()
-        if not (yield from reader.looking_at("{")) or not sink.begin(name):
+        if not (yield from reader.looking_at("{")) or not (call := sink.begin(name)):
             return False
-        sink.end((yield from copy_value(reader, sink.add)))
+        sink.end(call, (yield from read_arguments(reader, call)))
         return True
 
     def grammar(self, lark: Lark, tools: dict[str, Json | None], parallel: bool) -> str:
@@ -145,99 +120,26 @@ class Mistral(Granite):
 
 
 def arguments(lark: Lark, schema: Json | None) -> str:
+    """llguidance writes an object's keys in their schema's order, so for a free order we write the object."""
+    if schema and lark.any_order and not schemas.keyword_over_parameters(schema):
+        parameters = schemas.parameters(schema)
+        if 0 < len(parameters.allowed) <= STATE_BITS:
+            return in_any_order(lark, parameters, schema)
     # A tool's author lists all its parameters, but JSON Schema would let a model invent more.
     closed = {"additionalProperties": False} if schema and "properties" in schema else {}
     return lark.json({"type": "object"} | closed | (schema or {}))
 
 
-def read_object(reader: Reader, sink: CallSink) -> Parsing[bool]:
-    """One call. Its arguments go out as they come if its name came first, and otherwise wait for the name."""
-    if not (yield from reader.accept("{")):
-        return False
-    name = ""
-    given: str | None = None  # arguments that could not go out as they came
-    whole: bool | None = None  # None until the arguments have gone out
-    keys: set[str] = set()
-    while key := (yield from read_key(reader)):
-        keys.add(key)
-        if whole is None and sink.offered_only and key not in CALL_KEYS:
-            return False
-        if key in ARGUMENT_KEYS and whole is None and name and (yield from reader.looking_at("{")):
-            if not sink.begin(name):
-                return False
-            whole = yield from copy_value(reader, sink.add)
-        elif (value := (yield from read_value(reader))) is None:
-            break
-        elif key == "name":
-            name = unquoted(value) or ""
-        elif key in ARGUMENT_KEYS:  # some models write the object inside a string
-            given = "{}" if value in ("null", '""', "[]") else unquoted(value) or value
-        yield from reader.take_space()
-        yield from reader.accept(",")
-    closed = yield from reader.accept("}")
-    if whole is None:
-        if (given is None and (sink.offered_only or not closed)) or not sink.begin(name):
-            return False
-        sink.add(given or "{}")
-        whole = given is not None or keys.isdisjoint(ARGUMENT_KEYS)
-    # A parameter that stands beside the arguments is missing from them.
-    strays = keys.difference(CALL_KEYS)
-    sink.end(whole and not (strays and strays & properties(sink.schemas.get(name, {})).keys()))
-    return True
+def in_any_order(lark: Lark, parameters: schemas.Parameters, root: Json) -> str:
+    def member(key: str, schema: Any) -> str:
+        return lark.rule(f"{key} /{SPACE}:{SPACE}/ {lark.json(schemas.detached(schema, root))}")
 
-
-def read_key(reader: Reader) -> Parsing[str | None]:
-    yield from reader.take_space()
-    key = (yield from read_value(reader)) if (yield from reader.looking_at('"')) else None
-    yield from reader.take_space()
-    if key is None or not (yield from reader.accept(":")):
-        return None
-    yield from reader.take_space()
-    return unquoted(key)
-
-
-def read_value(reader: Reader) -> Parsing[str | None]:
-    parts: list[str] = []
-    return "".join(parts) if (yield from copy_value(reader, parts.append)) else None
-
-
-def unquoted(value: str) -> str | None:
-    try:
-        return msgspec.json.decode(value, type=str)
-    except msgspec.DecodeError:
-        return None
-
-
-def copy_value(reader: Reader, emit: Emit) -> Parsing[bool]:
-    """Pass on one JSON value, and say whether it ended. Only strings and brackets are followed."""
-    if not (yield from reader.looking_at('"', "{", "[")):
-        emit(scalar := (yield from reader.take_run(SCALAR)))
-        return bool(scalar)
-    depth = 0
-    while mark := (yield from reader.accept(*'"{[]}')):
-        emit(mark)
-        if mark in "{[":
-            depth += 1
-        elif mark in "]}":
-            depth -= 1
-        elif not (yield from copy_string(reader, emit)):
-            return False
-        if not depth:
-            return True
-        yield from reader.copy_run(BETWEEN, emit)
-    return False
-
-
-def copy_string(reader: Reader, emit: Emit) -> Parsing[bool]:
-    """The rest of a string, with the escapes that the model forgot."""
-    while True:
-        yield from reader.copy_run(IN_STRING, emit)
-        mark = reader.take(1)
-        if mark in ("", '"'):
-            emit(mark)
-            return bool(mark)
-        if mark != "\\":
-            emit(json.dumps(mark)[1:-1])
-        elif (yield from reader.peek()):
-            escaped = yield from reader.accept(*'"\\/bfnrtu')
-            emit("\\" + (escaped or "\\"))  # a backslash that escapes nothing stands for itself
+    keys = {key: literal(json.dumps(key, ensure_ascii=False)) for key in parameters.schemas}
+    members = {key: member(keys[key], schema) for key, schema in parameters.allowed.items()}
+    other = ""
+    if parameters.others is not False:  # its key has no escapes, by which it could spell a listed one
+        key = lark.terminal(rf'/"[^"\\\x00-\x1f]*"/ & ~{either(keys.values())}')
+        other = member(key, parameters.others)
+    required = {members[key] for key in parameters.required}
+    inside = lark.each_once(list(members.values()), required, f"/{SPACE},{SPACE}/", other)
+    return lark.rule(rf"/\{{{SPACE}/ {inside} /{SPACE}\}}/")

@@ -7,6 +7,7 @@ import msgspec
 
 from candelabra.api.http.transport import Json
 from candelabra.api.reply.parsing.pieces import ParsedCall, Piece
+from candelabra.api.tools import INPUT
 
 
 def whole_arguments(text: str) -> Json | None:
@@ -16,6 +17,13 @@ def whole_arguments(text: str) -> Json | None:
     except ValueError:
         return None
     return value if isinstance(value, dict) else None
+
+
+def custom_input(text: str) -> str:
+    """The free text in the arguments of a call to a custom tool."""
+    arguments = whole_arguments(text) or {}
+    value = arguments.get(INPUT, next(iter(arguments.values()), ""))  # a model may give it another name
+    return value if isinstance(value, str) else text
 
 
 class CallGate:
