@@ -71,7 +71,7 @@ def test_qwens_templates(upload):
     ("settings", "forms"),
     [
         ({"chat_template_kwargs": {"form": "json"}}, {None: "json", "xml": "xml", "json": "json"}),
-        ({"tool_format": "qwen_xml"}, {None: "xml", "json": "xml"}),
+        pytest.param({"tool_format": "qwen_xml"}, {None: "xml", "json": "xml"}, marks=pytest.mark.slow),
     ],
 )
 def test_a_forced_call_has_the_form_that_the_prompt_shows(tmp_path, vocabulary, settings, forms):

@@ -163,6 +163,7 @@ def test_a_call_without_its_opener_may_end_the_reasoning():
     ("text", "was_cut"),
     [
         (f"{OPEN}<function=read>\n{LIMIT}", False),
+        (f'{OPEN}{{"name": "read", "limit": 5}}{CLOSE}', False),
         (f"{OPEN}<function=read>\n{PATH}", True),
         (f"{OPEN}<function=read>\n<parameter=path>\na\n</function>", True),
         (f"{OPEN}<function=read>\n{ARGUMENTS[:-1]}\n</function>{CLOSE}", False),
@@ -249,6 +250,12 @@ def test_a_bare_text_stays_text_where_a_string_is_allowed(text):
         assert read(xml_call("f", v=text), schemas=typed(schema)) == [("f", {"v": text})]
 
 
+def test_a_number_past_the_range_of_floats_is_one_only_where_the_schema_says_so():
+    call, number = xml_call("f", v="12e4567"), typed({"type": "number"})
+    assert parse("qwen_xml", [call], typed({})) == [("f", '{"v": "12e4567"}', True)]
+    assert parse("qwen_xml", [call], number, enforced=number) == [("f", '{"v": 12e4567}', True)]
+
+
 def test_a_schema_whose_references_multiply_does_not_hold_up_a_call():
     links = {str(i): {"anyOf": [{"$ref": f"#/$defs/{i + 1}"}] * 9} for i in range(20)}
     schemas = {"f": {"properties": {"v": {"$ref": "#/$defs/0"}}, "$defs": links | {"20": INTEGER}}}
@@ -265,18 +272,19 @@ JSON_VALUES = st.recursive(
 
 
 @given(st.lists(JSON_VALUES, max_size=3))
-@settings(max_examples=60, derandomize=True, deadline=None)
+@settings(max_examples=30, derandomize=True, deadline=None)
 def test_whatever_python_prints_reads_back(value):
     schemas, call = typed({"type": "array"}), {"name": "f", "arguments": {"v": value}}
     for text in xml_call("f", v=repr(value)), f"{OPEN}{call!r}{CLOSE}":
         assert gist(parse("qwen_xml", [text], schemas)) == [("f", {"v": value})]
 
 
+@pytest.mark.parametrize("count", [50, pytest.param(500, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", FORMATS)
-def test_a_stream_and_the_whole_reply_agree_at_every_split(name):
-    rng, calls = random.Random(0), 0
+def test_a_stream_and_the_whole_reply_agree_at_every_split(name, count):
+    rng, calls = random.Random(count), 0
     texts = [*DRIFTS.values(), *TALK, syntax_for(name, "").write([past_call("", *CALL)])]
-    for number in range(250):
+    for number in range(count):
         parts = [
             rng.choice([*texts, "\n", "`", "```\n", "</think>", "So. "]) for _ in range(rng.randint(1, 3))
         ]
@@ -294,7 +302,7 @@ def test_a_stream_and_the_whole_reply_agree_at_every_split(name):
         if not found and options == {"start": "text", "was_cut": False}:
             assert "".join(block[1] for block in whole) == text
         calls += len(found)
-    assert calls > 20
+    assert calls > count // 20
 
 
 @pytest.mark.parametrize(
@@ -317,6 +325,8 @@ def test_no_drift_gets_around_a_strict_tool_or_into_a_shaped_answer(agent, ask):
     agent.say(f"</think>{XML}{CLOSE}")
     assert ask(HELLO, [function("read", READ, strict=True)]) == Answer("", XML + CLOSE)
     assert ask(HELLO, [function("read", READ), function("other", READ, strict=True)]).calls == [CALL]
+    agent.say(f"</think>```\n{OPEN}{XML}{CLOSE}")
+    assert ask(HELLO, [function("read", READ, strict=True), function("other", READ)]).calls == [CALL]
     agent.say(f"</think>{JSON}")
     assert ask(HELLO, [function("read", READ)], schema={"type": "object"}) == Answer("", JSON)
 

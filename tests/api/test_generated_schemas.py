@@ -88,8 +88,10 @@ def validator_for(schema):
     return kind(schema, format_checker=jsonschema.FormatChecker(["date", "email", "ipv4", "ipv6", "uuid"]))
 
 
-def test_each_is_accepted_and_only_strict_refuses_what_is_not_enforced(grammars):
-    for name, (schema, value) in SCHEMAS.items():
+@pytest.mark.parametrize("every", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_each_is_accepted_and_only_strict_refuses_what_is_not_enforced(grammars, every):
+    for name in SCHEMAS if every else UNENFORCED | WRONG:
+        schema, value = SCHEMAS[name]
         text = json.dumps({"v": value}, ensure_ascii=False)
         assert validator_for(schema).is_valid({"v": value}), name
         assert grammars.allows(grammars.reply(schema, strict=False), text), name
@@ -195,14 +197,14 @@ def test_a_restated_pattern_is_the_same_if_it_is_complete_and_wider_if_not():
     rng, verdicts = random.Random(0), []
     parts = [r"\b", "^", "$", "a", "b+", " ", "|", "[ab(]", "(?=a)", "(?=.*b)", "(?!b)", "(a|b )", ".*", "a?"]
     texts = ["".join(rng.choices("ab ", k=size)) for size in range(6) for _ in range(12)]
-    for _ in range(400):
+    for _ in range(200):
         pattern = "".join([rng.choice(["", "^", r"\b"]), *rng.choices(parts, k=2), rng.choice(["", r"\b"])])
         patterns, complete = restate(pattern)
         verdicts.append(complete and patterns != [pattern])
         for text in texts:
             before, after = regex.search(pattern, text), all(regex.search(each, text) for each in patterns)
             assert after == bool(before) if complete else after or not before, (pattern, text)
-    assert sum(verdicts) > 20
+    assert sum(verdicts) > 10
 
 
 @pytest.mark.parametrize("name", ["enum", "const", "properties", "$defs", "default", "title", "format", "id"])

@@ -2,7 +2,7 @@
 
 import json
 import random
-from functools import reduce
+from functools import cache, reduce
 
 import jsonschema
 import pytest
@@ -27,6 +27,7 @@ STAT, COUNT, BAD_COUNT = xml_call("stat", path="a"), xml_call("count", n=4), xml
 
 
 @pytest.fixture(scope="module")
+@cache  # several modules use it
 def vocabulary():
     return LLTokenizer(agent_tokenizer(), eos_token=EOS)
 

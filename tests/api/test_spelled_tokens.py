@@ -38,9 +38,9 @@ def obedient(agent, compiler):
     agent.engine.script = script
 
 
-def test_in_a_schema_and_in_a_choice(obedient, ask):
-    for number, tag in enumerate(TAGS):
-        thinking = number % 2 == 0
+def test_in_a_schema_and_in_a_choice(obedient, ask, way):
+    for number, tag in list(enumerate(TAGS))[way.stream :: 2]:
+        thinking = number % 3 == 0
         assert json.loads(ask(schema={"const": tag}, thinking=thinking).text) == tag
         assert ask(guided_choice=[tag], thinking=not thinking) == Answer("", tag)
 

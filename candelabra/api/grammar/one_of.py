@@ -8,7 +8,7 @@ from itertools import combinations, product
 from typing import Any
 
 from candelabra.api.grammar.references import follow
-from candelabra.api.grammar.schemas import KINDS, as_list, listed, property_of
+from candelabra.api.grammar.schemas import KINDS, as_list, listed, property_of, type_names
 from candelabra.api.http.transport import Json
 from candelabra.api.workers.pausable import yield_point
 
@@ -102,7 +102,7 @@ def common_kinds(nodes: list[Json]) -> set[str]:
     kinds = set(KINDS.values())
     for node in nodes:
         if "type" in node:
-            kinds &= {"number" if kind == "integer" else str(kind) for kind in as_list(node["type"])}
+            kinds &= {"number" if kind == "integer" else kind for kind in type_names(node)}
         if values := listed(node):
             kinds &= {KINDS[type(value)] for value in values}
     return kinds

@@ -23,7 +23,7 @@ class Restated(NamedTuple):
 
 def restate(pattern: str) -> Restated:
     tokens = [BRACKETS.get(token, token) for token in TOKEN.findall(pattern)]
-    patterns = []
+    patterns: list[list[str]] = []
     if not has_alternatives(tokens):
         patterns, tokens = split_lookaheads(tokens)
         tokens = with_edges_spelled_out(tokens)

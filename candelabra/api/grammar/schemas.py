@@ -32,7 +32,7 @@ TYPE_ALIASES = {
 DATA_KEYWORDS = ("const", "enum")
 NAMING_KEYWORDS = ("properties", "patternProperties", "$defs", "definitions")  # each maps names to schemas
 IN_PLACE = ("anyOf", "oneOf", "allOf")
-DROPPED = ("$defs", "definitions", "$id", "id", "default", "examples")  # from a part that is detached
+DROPPED = {"$defs", "definitions", "$id", "id", *NOTES}  # from a part that is detached
 HOLD_SCHEMAS = (*IN_PLACE, "items", "prefixItems", "additionalItems", "additionalProperties")
 
 
@@ -89,14 +89,14 @@ def type_names(node: Json) -> list[str]:
     return [TYPE_ALIASES.get(name, name) for name in names]
 
 
-def finite_values(schema: Any, root: Json) -> list[Any] | None:
-    """All the strings and integers that a schema allows, if it only lists them. Otherwise None."""
+def finite_values(schema: Any, root: Json, most: int) -> list[Any] | None:
+    """All the strings and integers that a schema allows, if it only lists up to `most`. Otherwise None."""
     found: list[Any] = []
     for node in branches(schema, root):
         keys, values, types = node.keys() - NOTES, listed(node), type_names(node)
         if keys in ({"$ref"}, {"anyOf"}):
             continue
-        if keys - {"type"} not in ({"enum"}, {"const"}):
+        if keys - {"type"} not in ({"enum"}, {"const"}) or len(found) + len(values) > most:
             return None
         for value in values:
             names = {str: {"string"}, int: {"integer", "number"}}.get(type(value))

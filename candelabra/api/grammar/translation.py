@@ -1,11 +1,12 @@
 """Restate a schema in the keywords that llguidance has, and tell what had to be left out."""
 
+import json
 from copy import deepcopy
-from itertools import permutations
+from itertools import islice, permutations
 from typing import Any, NamedTuple
 
 from candelabra.api.grammar import formats
-from candelabra.api.grammar.lark import schema_error
+from candelabra.api.grammar.lark import schema_error, without_notes
 from candelabra.api.grammar.patterns import restate
 from candelabra.api.grammar.schemas import NOTES, as_list, branches, finite_values, subschemas, type_names
 from candelabra.api.http import limits
@@ -37,6 +38,7 @@ class Translation:
     """
 
     def __init__(self, original: Json) -> None:
+        limits.GRAMMAR.check(len(json.dumps(without_notes(original), ensure_ascii=False)))
         self._original, self._pattern_size = original, 0
         self.schema, self.faults = deepcopy(original), list[Fault]()
         for node in list(subschemas(self.schema)):
@@ -106,8 +108,8 @@ class Translation:
             self.faults.append(Fault("pattern", r"has a lookaround or a `\b` where none is supported"))
 
     def _count(self, pattern: str) -> None:
-        """Patterns are compiled one by one, before the grammar as a whole is measured."""
-        self._pattern_size += len(f'"pattern": "{pattern}"')
+        """Patterns are compiled one by one, and a `$ref` can bring in the same one many times."""
+        self._pattern_size += len(pattern)
         limits.GRAMMAR.check(self._pattern_size)
 
     def _keys(self, node: Json) -> None:
@@ -121,10 +123,11 @@ class Translation:
     def _property_names(self, node: Json) -> bool:
         """Hold the keys to their schema as far as can be, and say whether that is all the way."""
         names, closed = node["propertyNames"], {"additionalProperties": False}
-        if (values := finite_values(names, self._original)) is not None:
+        if (values := finite_values(names, self._original, limits.PROPERTIES.most)) is not None:
             demand(node, {"properties": {key: True for key in values if isinstance(key, str)}} | closed)
             return True
-        parts = [part for part in branches(names, self._original) if part.keys() - NOTES != {"$ref"}]
+        found = (part for part in branches(names, self._original) if part.keys() - NOTES != {"$ref"})
+        parts = list(islice(found, 2))
         if len(parts) != 1 or not parts[0].keys() - NOTES <= TEXT_KEYWORDS:
             return names is True
         if not (patterns := key_patterns(parts[0])):
@@ -140,14 +143,15 @@ class Translation:
         return schema_error({"type": "object", "patternProperties": dict.fromkeys(patterns, True)})
 
     def _set(self, node: Json) -> None:
-        if node.get("uniqueItems") is False or (node.get("uniqueItems") and node.get("maxItems") in (0, 1)):
+        if "uniqueItems" not in node:
+            return
+        members = finite_values(node.get("items"), self._original, MOST_SET_MEMBERS)
+        if not node["uniqueItems"] or node.get("maxItems") in (0, 1):
             del node["uniqueItems"]
-        elif node.get("uniqueItems") and node.get("type") == "array" and "prefixItems" not in node:
-            members = finite_values(node.get("items"), self._original)
-            if members is not None and len(members) <= MOST_SET_MEMBERS:
-                del node["uniqueItems"]
-                sizes = range(len(members) + 1)
-                demand(node, {"enum": [list(each) for size in sizes for each in permutations(members, size)]})
+        elif members and node.get("type") == "array" and "prefixItems" not in node:
+            del node["uniqueItems"]
+            sizes = range(len(members) + 1)
+            demand(node, {"enum": [list(each) for size in sizes for each in permutations(members, size)]})
 
 
 def demand(node: Json, *schemas: Any) -> None:

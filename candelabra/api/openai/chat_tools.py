@@ -36,7 +36,8 @@ class ChatTool(Struct):
 
     def tool(self) -> Tool:
         if self.type == "custom" and (custom := self.custom):
-            return custom_tool(custom.name, custom.description or "", custom.format and custom.format.grammar)
+            grammar = custom.format.grammar if custom.format else None
+            return custom_tool(custom.name, custom.description or "", grammar)
         if self.type == "custom" or self.function is None:
             raise RequestError(f"a tool of type `{self.type}` needs the field `{self.type}`", "tools")
         try:

@@ -35,7 +35,7 @@ class Arguments:
 
     def is_text(self, key: str) -> bool:
         """Whether a string under this key stays as it is."""
-        return "string" in self.types.at((key,)) and not self._is_wrapper(key)
+        return self.enforced or ("string" in self.types.at((key,)) and not self._is_wrapper(key))
 
     def start(self, key: str) -> None:
         """Write a key, whose value the caller then passes to `emit`."""

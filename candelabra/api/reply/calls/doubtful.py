@@ -5,7 +5,9 @@ code block. So such a call is held back, and counts only if it is whole, to an o
 thing in the reply.
 """
 
-from candelabra.api.reply.calls.reading import FENCE, WRAPPERS
+import re
+
+from candelabra.api.reply.calls.reading import FENCE, LANGUAGE, WRAPPERS
 from candelabra.api.reply.calls.sink import CallSink
 from candelabra.api.reply.calls.syntax import CallSyntax
 from candelabra.api.reply.calls.xml_reader import END_CALL, FUNCTIONS
@@ -15,6 +17,7 @@ from candelabra.api.reply.parsing.reader import Emit, Parsing, Reader
 XML_STARTS = (*FUNCTIONS[:-1], *WRAPPERS)
 STARTS = (*XML_STARTS, '{"name"')  # how a call without its opener begins
 FIRST_STARTS = (FENCE, "{", "[")  # how else it may begin, if it is the whole answer
+OPENING_FENCE = re.compile(rf"{FENCE}{LANGUAGE.pattern}\s*")
 
 
 class DoubtfulCalls:
@@ -86,9 +89,11 @@ class DoubtfulCalls:
         That is done only once, and then all doubt ends, so that no text is read more than twice.
         """
         text = self._reader.since(block)
-        body = text.lstrip("`abcdefghijklmnopqrstuvwxyz_ \n")  # a fence may stand before the block's opener
-        places = [place for opener in self._syntax.openers if (place := body.find(opener, 1)) > 0]
+        # The block's own opener may follow a fence. Under a grammar it has none.
+        fence = OPENING_FENCE.match(text)
+        after = 1 + (fence.end() if fence and not self._constrained else 0)
+        places = [place for opener in self._syntax.openers if (place := text.find(opener, after)) >= 0]
         if places:
-            self._reader.put_back(block, len(body) - min(places))
+            self._reader.put_back(block, len(text) - min(places))
             self._gave_up = True
         return bool(places)

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-from candelabra.api.grammar.schemas import properties
 from candelabra.api.http.transport import Json
 from candelabra.api.reply.calls.arguments import ARGUMENT_KEYS, Arguments, as_object
 from candelabra.api.reply.calls.loose_json import QUOTES, WORD, copy_string, decode, read_value
@@ -55,13 +54,14 @@ def read_object(reader: Reader, sink: CallSink, read_rest: ArgumentReader) -> Pa
         if not (call := sink.begin(name_in(fields))):
             return False
         if not fields.keys() & ARGUMENT_KEYS:
-            whole = put_all(call, flat_arguments(fields, call.schema))
+            flat = flat_arguments(fields, call.listed)
+            whole = put_all(call, flat) and (not flat or call.suffice)  # a parameter `name` would be lost
             sink.end(call, whole and (yield from read_rest(reader, call)))
             return True
         given = next(fields[key] for key in ARGUMENT_KEYS if key in fields)
         whole = put_all(call, {} if given in (None, "", []) else given)
     # A parameter that stands beside the arguments is missing from them.
-    sink.end(call, whole and not fields.keys() - CALL_KEYS & call.listed.keys())
+    sink.end(call, whole and call.listed.keys().isdisjoint(fields.keys() - CALL_KEYS))
     return True
 
 
@@ -70,9 +70,8 @@ def name_in(fields: Json) -> str:
     return name if isinstance(name, str) else ""
 
 
-def flat_arguments(fields: Json, schema: Json) -> Json:
+def flat_arguments(fields: Json, listed: Json) -> Json:
     """The parameters of a call that has them beside its name, with no `arguments` around them."""
-    listed = properties(schema)
     return {key: value for key, value in fields.items() if key in listed and key != "name"}
 
 

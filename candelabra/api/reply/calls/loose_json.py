@@ -5,8 +5,8 @@ which would make half a call look whole, and they cannot follow a stream.
 """
 
 import json
-import math
 import re
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -20,14 +20,8 @@ IN_STRING = {'"': re.compile(r'[^"\\\x00-\x1f]*'), "'": re.compile(r"""[^'"\\\x0
 PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 
 
-def keep_digits(number: str) -> msgspec.Raw:
-    """A number keeps its spelling, so that 1.10 can still become the string that was meant."""
-    if not math.isfinite(float(number)):
-        raise ValueError(number)
-    return msgspec.Raw(number)
-
-
-DECODER = msgspec.json.Decoder(float_hook=keep_digits)
+# A number keeps its spelling, so that 1.10 can still become the string that was meant.
+DECODER = msgspec.json.Decoder(float_hook=msgspec.Raw)
 
 
 def decode(text: str) -> Any:
@@ -40,14 +34,13 @@ def decode(text: str) -> Any:
 
 def decode_loosely(text: str) -> Any:
     """The value of a text that is one value and no more. Raises ValueError."""
-    try:
+    with suppress(ValueError):
         return decode(text)
-    except ValueError:
-        reader, parts = Reader(), list[str]()
-        reader.add(text.strip())
-        reader.ended = True
-        next(copy_value(reader, parts.append), None)  # it never waits, as all the text is there
-        return decode("".join(parts) + reader.hand_back())
+    reader, parts = Reader(), list[str]()
+    reader.add(text.strip())
+    reader.ended = True
+    next(copy_value(reader, parts.append), None)  # it never waits, as all the text is there
+    return decode("".join(parts) + reader.hand_back())
 
 
 def encode(value: Any) -> str:

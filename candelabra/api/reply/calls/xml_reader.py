@@ -9,7 +9,7 @@ from candelabra.api.reply.calls.arguments import Arguments
 from candelabra.api.reply.calls.json_reader import ELLIPSES, read_arguments
 from candelabra.api.reply.calls.loose_json import PYTHON_WORDS, decode, decode_loosely, encode
 from candelabra.api.reply.calls.sink import CallSink
-from candelabra.api.reply.calls.value_types import ANY_KIND, Kinds, converted, kind_of
+from candelabra.api.reply.calls.value_types import ANY_KIND, Kinds, bare_kinds, converted, fits
 from candelabra.api.reply.parsing.reader import Emit, Parsing, Reader
 from candelabra.api.tools import NAME_LETTER
 
@@ -93,11 +93,12 @@ class ParameterReader:
         reader, call = self._reader, self._call
         if not (yield from reader.accept("\n")) and not (yield from reader.peek()):
             return False
-        kinds = call.types.at((key,))
-        # A grammar has a value written as JSON, even a string, unless it can be written bare.
-        as_json = call.enforced and not schemas.spellings(schemas.parameter(key, call.schema), call.schema)
+        if call.enforced:
+            kinds = bare_kinds(schemas.parameter(key, call.schema), call.schema)
+        else:
+            kinds = call.types.at((key,))
         initials = [word for kind in kinds for word in INITIALS.get(kind, ())]
-        if call.is_text(key) and not as_json and not (yield from reader.looking_at(*initials)):
+        if "string" in kinds and call.is_text(key) and not (yield from reader.looking_at(*initials)):
             call.start(key)
             call.emit('"')
             if whole := (yield from self._text(key, lambda text: call.emit(encode(text)[1:-1]))):
@@ -105,7 +106,7 @@ class ParameterReader:
             return whole
         parts: list[str] = []
         if whole := (yield from self._text(key, parts.append)):
-            call.put(key, bare_value("".join(parts), frozenset() if as_json else kinds))
+            call.put(key, bare_value("".join(parts), kinds))
         return whole
 
     def _text(self, key: str, emit: Emit) -> Parsing[bool]:
@@ -162,6 +163,6 @@ def bare_value(text: str, kinds: Kinds) -> Any:
     with suppress(ValueError):
         source = PYTHON_WORDS.get(text.strip(), text)
         value = decode(source) if kinds == ANY_KIND else decode_loosely(source)
-        if "string" not in kinds or kind_of(value) in kinds - {"string"}:
+        if "string" not in kinds or fits(value, kinds - {"string"}):
             return value
     return converted(text, kinds)
