@@ -233,6 +233,12 @@ def test_in_each_dialect_a_forced_call_is_held_to_such_a_schema(agent, ask, way,
         ask(**strict_format(way.dialect, schema))
 
 
+def test_the_log_is_silent_on_a_schema_that_is_enforced_in_full(ask, caplog):
+    note_unenforced.cache_clear()
+    ask(HELLO, [function("f", SCHEMAS["pydantic: tagged union"][0])], choice="f")
+    assert "enforced" not in caplog.text
+
+
 def test_a_reply_takes_such_a_schema_unless_it_is_strict(agent, clients, allowed):
     schema, value = SCHEMAS["pydantic: set"]
     for dialect in "chat", "responses":

@@ -138,7 +138,8 @@ def test_a_wide_schema_is_not_taken_for_a_deep_one(agent, clients):
     }
     schema = wide(500, ref) | {"$defs": parts | {"tree": tree}}
     assert greatest_depth(schema) < 20
-    assert clients.http.post(PATHS["chat"], json=body_for("chat", schema=schema)).status_code == 200
+    told = [{"role": "user", "content": "a" * 999}]  # or the schema would be shown, and overflow the context
+    assert clients.http.post(PATHS["chat"], json=body_for("chat", told, schema=schema)).status_code == 200
 
 
 @pytest.mark.parametrize(

@@ -54,6 +54,13 @@ def test_unlisted_keys_may_come_anywhere_if_the_schema_asks_for_them(grammars):
         written("hermes", {"path": "a", "limit": True}).replace("limit", r"\u006cimit"),
     ]
     assert [text for text in texts if grammars.allows(grammar, text)] == texts[:1]
+    counted = grammars.call(
+        "hermes", READ | {"required": [*VALUES], "additionalProperties": True, "maxProperties": 3}, True
+    )
+    assert [grammars.allows(counted, written("hermes", VALUES | more)) for more in ({}, {"a": 1})] == [
+        True,
+        False,
+    ]
 
 
 @pytest.mark.parametrize("name", ["qwen_xml", "hermes"])

@@ -1,6 +1,7 @@
 """Read what a JSON schema says about a value. The schema comes from a client, and may be nonsense."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from itertools import chain
 from typing import Any, NamedTuple
 
 from candelabra.api.grammar.references import follow
@@ -38,27 +39,21 @@ HOLD_SCHEMAS = (*IN_PLACE, "items", "prefixItems", "additionalItems", "additiona
 
 def subschemas(root: Json) -> Iterator[Json]:
     """Each once. Data, such as a `default`, and the names of properties are not mistaken for schemas."""
-    waiting: list[Any] = [root]
-    seen = set()
-    while waiting:
-        node = waiting.pop()
-        if not isinstance(node, dict) or id(node) in seen:
-            continue
-        seen.add(id(node))
-        yield node
-        waiting += [inner for key in HOLD_SCHEMAS for inner in as_list(node.get(key))]
-        waiting += [
-            inner
-            for key in NAMING_KEYWORDS
-            if isinstance(node.get(key), dict)
-            for inner in node[key].values()
-        ]
-        if isinstance(reference := node.get("$ref"), str):
-            waiting.append(follow(reference, root))
+
+    def held(node: Json) -> list[Any]:
+        named = (node[key].values() for key in NAMING_KEYWORDS if isinstance(node.get(key), dict))
+        return [*chain(*(as_list(node.get(key)) for key in HOLD_SCHEMAS), *named)]
+
+    return reachable(root, root, held)
 
 
 def branches(schema: Any, root: Json) -> Iterator[Json]:
     """The schema and all those that it refers to or combines, each once."""
+    return reachable(schema, root, lambda node: [x for key in IN_PLACE for x in as_list(node.get(key))[::-1]])
+
+
+def reachable(schema: Any, root: Json, inner: Callable[[Json], list[Any]]) -> Iterator[Json]:
+    """The schemas that `$ref` and `inner` lead to from one, depth first."""
     waiting, seen = [schema], set()
     while waiting:
         node = waiting.pop()
@@ -68,8 +63,7 @@ def branches(schema: Any, root: Json) -> Iterator[Json]:
         yield node
         if isinstance(reference := node.get("$ref"), str):
             waiting.append(follow(reference, root))
-        for key in IN_PLACE:
-            waiting += reversed(as_list(node.get(key)))
+        waiting += inner(node)
 
 
 def as_list(value: Any) -> list[Any]:

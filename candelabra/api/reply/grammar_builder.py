@@ -197,5 +197,5 @@ def check(grammar: str, what: str, param: str) -> None:
     if error:
         raise RequestError(f"{what} cannot be enforced: {error}", param)
     for warning in warnings:
-        if not warning.startswith("oneOf"):  # it is read as `anyOf` on purpose, under `strict` too
+        if "maxProperties" in warning:  # the one keyword that llguidance itself is left to drop
             note_unenforced(warning)

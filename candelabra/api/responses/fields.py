@@ -7,13 +7,14 @@ from candelabra.api.common.table import Table, names
 from candelabra.api.openai.fields import PART
 from candelabra.api.responses import items, tools
 from candelabra.api.responses.body import ResponsesBody
+from candelabra.api.tools import InputFormat
 
 # Every tool is shown at once, and a reply always ends after its calls.
 TOOL = Table(
     tools.ResponsesTool,
     harmless=names("async defer_loading"),
     inner={
-        "format": Table(tools.InputFormat, harmless=names("type")),
+        "format": Table(InputFormat, harmless=names("type")),
         "environment": Table(tools.Environment, inner={"skills": Table(tools.Skill)}),
     },
 )

@@ -60,7 +60,8 @@ class DoubtfulCalls:
         reader, syntax, start = self._reader, self._syntax, self._reader.mark()
         earlier = len(self._sink.calls)
         held = CallSink(reader, [], self._sink.calls[:], self._sink.schemas, offered_only=True)
-        further = STARTS + (syntax.openers if self._doubts_openers() else ())
+        is_fenced = (yield from reader.looking_at(FENCE)) and not self._constrained
+        further = STARTS + (syntax.openers if is_fenced or self._doubts_openers() else ())
         # Amid a line, or as JSON after some text, it is a call only if it has the closing tag.
         is_xml = yield from reader.looking_at(*XML_STARTS)
         stands_apart = self._place.at_start or (self._place.at_line_start and bool(is_xml))
@@ -73,6 +74,8 @@ class DoubtfulCalls:
             yield from reader.take_space()
             if not is_call or not (yield from reader.looking_at(*further)):
                 break
+        if is_fenced and len(held.calls) > earlier + 1 and (yield from reader.accept(FENCE)):
+            yield from reader.take_space()  # the first call's reader knew of the fence, but not the last's
         is_closed = reader.since(start).rstrip().endswith(END_CALL)
         is_last = not (yield from reader.peek()) and not reader.cut
         goes_on = is_closed and (yield from reader.looking_at(*syntax.openers))

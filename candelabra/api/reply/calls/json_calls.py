@@ -123,7 +123,8 @@ def arguments(lark: Lark, schema: Json | None) -> str:
     """llguidance writes an object's keys in their schema's order, so for a free order we write the object."""
     if schema and lark.any_order and not schemas.keyword_over_parameters(schema):
         parameters = schemas.parameters(schema)
-        if 0 < len(parameters.allowed) <= STATE_BITS:
+        is_counted = any("maxProperties" in node for node in schemas.branches(schema, schema))
+        if 0 < len(parameters.allowed) <= STATE_BITS and (parameters.others is False or not is_counted):
             return in_any_order(lark, parameters, schema)
     # A tool's author lists all its parameters, but JSON Schema would let a model invent more.
     closed = {"additionalProperties": False} if schema and "properties" in schema else {}
