@@ -96,6 +96,16 @@ def raise_open_file_limit(wanted: int) -> int:
     return soft
 
 
+def restrict_this_process(cpu_seconds: int, memory: int) -> None:
+    """Give way to the ranks, and die past so much CPU time. An allocation past so many bytes fails."""
+    os.nice(10)
+    for kind, most in (resource.RLIMIT_CPU, cpu_seconds), (resource.RLIMIT_DATA, memory):
+        _, hard = resource.getrlimit(kind)
+        most = most if hard == resource.RLIM_INFINITY else min(most, hard)
+        resource.setrlimit(kind, (most, most))
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+
+
 def allowed_cpus() -> int | None:
     """How many logical CPUs this process may run on. None where the system does not say."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None

@@ -13,6 +13,7 @@ from candelabra.api.http import limits
 from candelabra.api.http.owner import key_of, owner_of, priority_of
 from candelabra.api.http.transport import Json, while_connected
 from candelabra.api.prompt.conversation import Conversation
+from candelabra.api.prompt.images import BrokenImages
 from candelabra.api.prompt.prompts import Prompt, PromptBuilder, check_tokens
 from candelabra.api.prompt.tokenizer import Tokenizer
 from candelabra.api.reply.grammar_builder import AllowedCalls, Grammar, GrammarBuilder, Lead, Shape
@@ -79,7 +80,7 @@ class JobBuilder:
         self.owner, self._key, self._priority, self._number = owner, key, priority, next(_job_numbers)
         self._workers = service.workers
         self.model_files, self.capacity = service.ready()
-        self.prompt_builder = PromptBuilder(self.model_files, self.capacity)
+        self.prompt_builder = PromptBuilder(self.model_files, self.capacity, owner)
         self._tokenizer = self.model_files.tokenizer
         self._format = self.model_files.reply_format
         self._grammar_builder = GrammarBuilder(self._format, self._tokenizer.added_token)
@@ -228,7 +229,14 @@ async def prepare(
     service.ready()  # a refusal need not wait for a worker
 
     def build() -> T:
-        return work(JobBuilder(service, owner, key, priority), fields)
+        broken: dict[str, str] = {}
+        while True:
+            builder = JobBuilder(service, owner, key, priority)
+            builder.prompt_builder.broken_images = broken
+            try:
+                return work(builder, fields)
+            except BrokenImages as error:  # images are decoded last, so the prompt must be made anew
+                broken |= error.reasons
 
     size = int(request.headers.get("content-length", 0))  # a chunked body shows its size by being slow
     service.preparing += 1

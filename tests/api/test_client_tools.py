@@ -113,10 +113,10 @@ def test_openais_tools_answer_in_their_own_items_and_are_read_back(agent, create
         assert f"{call}<|im_end|>\n<|im_start|>tool\n{seen}<|im_end|>" in agent.prompt()
 
 
-def test_a_screenshot_is_an_image(create):
+def test_a_screenshot_is_an_image(agent, create):
     shot = {"type": "computer_screenshot", "image_url": "data:image/png;base64,AAAA"}
-    with pytest.raises(openai.BadRequestError, match="this is a text model"):
-        create([user("Hi"), {"type": "computer_call_output", "call_id": "1", "output": shot}])
+    create([user("Hi"), {"type": "computer_call_output", "call_id": "1", "output": shot}])
+    assert "tool\n[Not shown: images are not supported" in agent.prompt()
 
 
 @pytest.mark.parametrize("arguments", [{"type": "create_file", "path": "a"}, {"type": "burn", "path": "a"}])

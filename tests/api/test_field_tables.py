@@ -41,7 +41,7 @@ VENDOR_RUN = re.compile(
     r"|container_(auto|reference)|file_search|image_generation|mcp|mcp_toolset|programmatic_tool_calling"
 )
 # The objects that are passed on as they are, or whose only effect has a test of its own.
-WHOLE = {"action", "actions", "citations", "input_schema", "operation", "web_search_options"}
+WHOLE = {"action", "actions", "citations", "definition", "input_schema", "operation", "web_search_options"}
 
 
 def known(table):
@@ -67,6 +67,8 @@ def missing(kind, table, wrap, is_refused, outer=()):
     """The SDK's fields that the table lacks. `wrap` makes a body that holds such an object."""
     hints = get_type_hints(kind)
     base = constants(hints)
+    if table.reads and "type" in base and not table.reads(base):  # shown whole: see test_any_history.py
+        return set()
     if kind in outer or VENDOR_RUN.fullmatch(base.get("type", "")):
         return set()
     found = {f"{kind.__name__}.{name}" for name in hints.keys() - known(table)}
@@ -133,7 +135,7 @@ def test_a_refused_field_is_named_unless_it_asks_for_nothing(agent, clients, rou
 @pytest.mark.parametrize(
     ("route", "fields", "name"),
     [
-        ("chat", {"messages": [HELLO[0] | {"audio": {"id": "a"}}]}, "messages[0].audio"),
+        ("chat", {"messages": [HELLO[0] | {"task": "a"}]}, "messages[0].task"),
         (
             "chat",
             {"structured_outputs": {"json": {}, "disable_any_whitespace": True}},
@@ -144,11 +146,6 @@ def test_a_refused_field_is_named_unless_it_asks_for_nothing(agent, clients, rou
         ("responses", {"reasoning": {"mode": "pro"}}, "reasoning.mode"),
         ("responses", {"tools": [{"type": "shell", "allowed_callers": ["programmatic"]}]}, "allowed_callers"),
         ("messages", {"output_config": {"task_budget": {"total": 9}}}, "output_config.task_budget"),
-        (
-            "messages",
-            {"messages": [{"role": "user", "content": [{"type": "tool_result", "toolset_name": "a"}]}]},
-            "messages[0].content[0].toolset_name",
-        ),
     ],
 )
 def test_a_refusal_gives_the_path_of_its_field(agent, clients, route, fields, name):

@@ -142,6 +142,5 @@ def test_an_image_is_refused_in_words(ask, way):
         "responses": {"type": "input_image", "image_url": "data:,"},
         "messages": {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": ""}},
     }[way.dialect]
-    for history in [user([image])], [*HELLO, result(1, [image])]:
-        with pytest.raises(REFUSAL, match="images are not supported"):
-            ask(history)
+    with pytest.raises(REFUSAL, match="images are not supported"):
+        ask([user([image])])

@@ -37,7 +37,7 @@ URL = data_url(PHOTO)
 TEMPLATE = small.CHATML.replace("{{ m.content }}", small.PARTS)
 
 
-def see(folder, template=TEMPLATE, **settings):
+def see(folder, template=TEMPLATE, max_model_len=1024, image_tokens=256, **settings):
     tokenizer = tokenizers.Tokenizer.from_str(agent_tokenizer())
     tokenizer.add_special_tokens(["<|vision_start|>", "<|vision_end|>"])
     files = {
@@ -47,7 +47,9 @@ def see(folder, template=TEMPLATE, **settings):
         "processor_config.json": {"image_processor": small.PREPROCESSOR},
         "chat_template.jinja": template,
     }
-    capacity = replace(CAPACITY, vocab=tokenizer.get_vocab_size(), max_model_len=1024, image_tokens=256)
+    capacity = replace(
+        CAPACITY, vocab=tokenizer.get_vocab_size(), max_model_len=max_model_len, image_tokens=image_tokens
+    )
     return serve_fake(folder, files, capacity, **settings)
 
 
@@ -229,8 +231,9 @@ def test_a_template_like_qwens_shows_them(tmp_path, send, dialect):
         assert send(*messages, server=server, chat_template_kwargs={"add_vision_id": True}).status_code == 200
         assert f"user\nPicture 1: {placeholder(15)}And this?" in server.prompt()
         assert f"<tool_response>\nPicture 2: {placeholder(15)}\n</tool_response>" in server.prompt()
-        system = {"role": "system", "content": content(dialect, URL)}
-        assert "has no place for this image" in refusal(send(system, user("Hi"), server=server))
+        system = {"role": "system", "content": content(dialect, "Be", URL, "brief")}
+        assert send(system, user("Hi"), server=server).status_code == 200
+        assert f"system\nBe\n\nbrief<|im_end|>\n<|im_start|>user\n{placeholder(15)}<" in server.prompt()
 
 
 def test_a_stored_response_keeps_its_images(seeing, http):
@@ -310,11 +313,10 @@ def test_other_media_are_refused(send, dialect):
     assert "in the request itself" in refusal(send(user([stored])))
 
 
-def test_reasoning_cannot_hold_an_image(seeing, http):
+def test_reasoning_holds_no_image(seeing, http):
     items = [user("Hi"), {"type": "reasoning", "content": content("responses", URL)}]
-    assert "cannot hold an image" in refusal(
-        http.post(seeing.url + PATHS["responses"], json={"input": items})
-    )
+    assert http.post(seeing.url + PATHS["responses"], json={"input": items}).status_code == 200
+    assert not seeing.engine.requests[-1].images
 
 
 def test_too_much_is_refused_before_it_is_decoded(send, dialect):

@@ -153,7 +153,7 @@ def test_half_a_call_is_no_item(agent, create, name, limit, details, stream):
     "fields",
     [
         {"input": []},
-        {"input": [{"type": "mcp_call"}]},
+        {"input": [{"type": "compaction_trigger"}]},
         {"conversation": "c"},
         {"include": ["message.output_text.logprobs"]},
         {"background": True, "store": False},

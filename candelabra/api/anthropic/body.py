@@ -7,6 +7,7 @@ from msgspec import Meta
 from msgspec.structs import replace
 
 from candelabra.api.anthropic.blocks import ContentBlock, Turn, as_blocks, for_template
+from candelabra.api.anthropic.tool_changes import apply_changes
 from candelabra.api.anthropic.tools import MessagesTool, MessagesToolChoice, functions
 from candelabra.api.common.conversation_body import ConversationBody
 from candelabra.api.jobs import Options
@@ -29,15 +30,15 @@ class MessagesBody(ConversationBody, kw_only=True):
         return replace(options, show_reasoning=options.show_reasoning or self.omits_thinking)
 
     def conversation(self, eager_calls: bool = False) -> Conversation:
-        system = paragraphs(
-            *(BILLING_LINE.sub("", block.as_text("system")) for block in as_blocks(self.system))
-        )
+        system = paragraphs(*(BILLING_LINE.sub("", block.as_text()) for block in as_blocks(self.system)))
         if not (messages := for_template(self.messages)):
             raise RequestError("`messages` has no content", "messages")
         begun = messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
         if begun and not messages[-1]["content"] and (system or len(messages) > 1):
             messages, begun = messages[:-1], False
-        tools = functions(self.tools or [], eager_calls)
+        blocks = (block for turn in self.messages for block in as_blocks(turn.content))
+        changes = [change for block in blocks for change in block.changed_tools()]
+        tools = apply_changes(functions(self.tools or [], eager_calls), changes, eager_calls)
         choice = (self.tool_choice or MessagesToolChoice()).choice()
         conversation = self.assemble(system, messages, tools, choice, "continue" if begun else "reply")
         efforts = (turn.output_config.effort for turn in reversed(self.messages) if turn.output_config)

@@ -1,5 +1,8 @@
 """Read a JSON body, and refuse one that is past a limit before decoding it."""
 
+import asyncio
+import codecs
+from contextlib import suppress
 from itertools import accumulate
 
 import msgspec
@@ -7,6 +10,7 @@ from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from candelabra.api.http import limits
+from candelabra.api.http.surrogates import mend_surrogates
 from candelabra.api.http.transport import Json
 from candelabra.errors import RequestError
 
@@ -81,6 +85,14 @@ async def read_body(request: Request) -> Json:
         limits.CONTAINERS.check(counter.containers)
         limits.KEYS.check(counter.keys)
         limits.VALUES.check(counter.values)
+    if body.startswith(codecs.BOM_UTF8):  # PowerShell and .NET write one
+        del body[: len(codecs.BOM_UTF8)]
+    if body.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)):
+        raise RequestError("the body begins with the byte-order mark of UTF-16 or UTF-32: send it as UTF-8")
+    with suppress(RequestError):  # nearly every body is sound, and is spared the search
+        return decode(body, "the body")
+    for _ in mend_surrogates(body):
+        await asyncio.sleep(0)
     return decode(body, "the body")
 
 

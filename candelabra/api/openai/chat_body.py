@@ -10,7 +10,8 @@ from candelabra.api.common.conversation_body import ConversationBody
 from candelabra.api.http.transport import Json
 from candelabra.api.jobs import Options
 from candelabra.api.openai.body import Alternatives, Choices, StreamOptions
-from candelabra.api.openai.chat_messages import ChatMessage, ContentPart, for_template, joined
+from candelabra.api.openai.chat_messages import ChatMessage, for_template
+from candelabra.api.openai.parts import Content, joined, words_of
 from candelabra.api.prompt.conversation import Conversation
 from candelabra.api.tools import Tool, ToolChoice, ToolMode, note_hosted_tools
 from candelabra.errors import RequestError
@@ -71,7 +72,7 @@ ChatMessages = Annotated[list[ChatMessage], Meta(min_length=1)]
 class ChatFields(ConversationBody, kw_only=True):
     """All of a chat request but `messages`, which a batch has in another shape."""
 
-    system: str | list[ContentPart] | None = None
+    system: Content = None
     n: Choices | None = None
     logprobs: bool | None = None
     top_logprobs: Alternatives | None = None
@@ -100,7 +101,7 @@ class ChatFields(ConversationBody, kw_only=True):
         choice = self.tool_choice or "auto"
         ending: Literal["reply", "none"] = "none" if self.add_generation_prompt is False else "reply"
         return self.assemble(
-            joined(self.system, "system"),
+            joined(self.system),
             for_template(messages),
             [tool.tool() for tool in self.tools or ()],
             ToolChoice(choice) if isinstance(choice, str) else choice.choice(),
@@ -110,11 +111,7 @@ class ChatFields(ConversationBody, kw_only=True):
     def echoed(self, messages: list[ChatMessage]) -> str:
         """As in vLLM, `echo` repeats the last message only if it is the assistant's."""
         last = messages[-1]
-        if not self.echo or last.role != "assistant":
-            return ""
-        if isinstance(last.content, list):
-            return joined([part for part in last.content if part.text], "messages")
-        return last.content or ""
+        return words_of(last.content) if self.echo and last.role == "assistant" else ""
 
 
 class ChatBody(ChatFields, kw_only=True):

@@ -1,77 +1,59 @@
 """The messages of a chat request, and their translation for the template."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
 
 from candelabra.api.http.transport import Json
-from candelabra.api.prompt.conversation import Message, image_text, paragraphs, past_call, refuse_content
+from candelabra.api.openai.parts import THOUGHTS, Content, ContentPart, as_parts, texts_of, words_of
+from candelabra.api.prompt.conversation import Message, message_of, paragraphs, past_call, unsupported
 from candelabra.api.workers.pausable import yield_point
 from candelabra.errors import RequestError
 
 
-class ImageUrl(Struct):
-    url: str
-
-
-class ContentPart(Struct):
-    """A part of a message: text or an image."""
-
-    type: str
-    text: str | None = None
-    refusal: str | None = None
-    image_url: str | ImageUrl | None = None
-    image_base64: str | None = None  # candle-vllm's
-
-    def as_text(self, param: str) -> str:
-        if self.type == "refusal":
-            return self.refusal or ""
-        if self.type in ("image_url", "input_image"):
-            return image_text(getattr(self.image_url, "url", self.image_url), param)
-        if self.type == "image_base64":
-            return image_text(self.image_base64 and as_url(self.image_base64), param)
-        if self.type not in ("text", "input_text", "output_text", "reasoning_text", "summary_text"):
-            refuse_content(self.type, param)
-        if self.text is None:
-            raise RequestError("a text part needs its `text`", param)
-        return self.text
-
-
-def as_url(image: str) -> str:
-    """An image may be bare base64, which has no colon."""
-    return image if ":" in image else f"data:;base64,{image}"
-
-
-def joined(content: str | list[ContentPart] | None, param: str) -> str:
-    if isinstance(content, str):
-        return content
-    return paragraphs(*(part.as_text(param) for part in content or ()))
-
-
 class FunctionCall(Struct):
     name: str
-    arguments: str | Json | None = None
+    arguments: Any = None  # JSON in a string, but some clients send the value itself
+
+
+class CustomCall(Struct):
+    name: str
+    input: str = ""
 
 
 class ToolCall(Struct):
-    function: FunctionCall
+    function: FunctionCall | None = None
     id: str | None = None
+    custom: CustomCall | None = None
+
+    def for_template(self) -> Json:
+        if self.custom:
+            return past_call(self.id or "", self.custom.name, {"input": self.custom.input})
+        if self.function is None:
+            raise RequestError("a tool call needs its `function`", "messages")
+        return past_call(self.id or "", self.function.name, self.function.arguments)
+
+
+class ReasoningDetail(Struct):
+    """OpenRouter's form of reasoning, which Cline sends back to any server."""
+
+    text: str | None = None
+    summary: str | None = None
 
 
 class ChatMessage(Struct):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: str | list[ContentPart] | None = None
+    content: Content = None
     images: list[str | ContentPart] | None = None  # Ollama's are strings, and OpenRouter's parts
     refusal: str | None = None
     name: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
+    reasoning_details: list[ReasoningDetail] | None = None
+    audio: Json | None = None
     tool_calls: list[ToolCall] | None = None
     tool_call_id: str | None = None
     function_call: FunctionCall | None = None  # with the role `function`, the form before `tool_calls`
-
-    def words(self) -> str:
-        return paragraphs(joined(self.content, "messages"), self.refusal or "")
 
     def for_template(self, name_assistants: bool) -> Message:
         yield_point()
@@ -79,24 +61,37 @@ class ChatMessage(Struct):
         calls = [*(self.tool_calls or ()), *([ToolCall(self.function_call)] if self.function_call else ())]
         if calls and role != "assistant":
             raise RequestError("only an assistant's message can have `tool_calls`", "messages")
-        parts = (
-            ContentPart("image_base64", image_base64=image) if isinstance(image, str) else image
-            for image in self.images or ()
-        )
-        content, name = paragraphs(joined(list(parts), "messages"), self.words()), self.name
+        message = message_of(role, self._texts())
+        content, name = message["content"], self.name
         # Few templates show a name, so it goes into the text. A result's name only repeats its call's.
         if name and content and role != "tool" and (role != "assistant" or name_assistants):
             content, name = f"{name}: {content}", None
-        message = {
-            "role": role,
+        message |= {
             "content": content,
             "name": name,
-            "reasoning_content": self.reasoning_content or self.reasoning,
-            "tool_calls": [past_call(c.id or "", c.function.name, c.function.arguments or "") for c in calls]
-            or None,
+            "reasoning_content": self._reasoning() or self.reasoning,  # which may be empty, and not None
+            "tool_calls": [call.for_template() for call in calls] or None,
             "tool_call_id": self.tool_call_id,
         }
         return {key: value for key, value in message.items() if value is not None}
+
+    def _texts(self) -> list[str]:
+        images = [
+            ContentPart("image_base64", image_base64=image) if isinstance(image, str) else image
+            for image in self.images or ()
+        ]
+        parts = [part for part in as_parts(self.content) if not self._is_thought(part)]
+        audio = "" if self.audio is None else unsupported("a message's `audio` is not supported")
+        return [*texts_of([*images, *parts]), self.refusal or "", audio]
+
+    def _reasoning(self) -> str:
+        """Clients that know several forms send the same reasoning in each."""
+        parts = words_of([part for part in as_parts(self.content) if self._is_thought(part)])
+        details = (detail.text or detail.summary or "" for detail in self.reasoning_details or ())
+        return self.reasoning_content or self.reasoning or parts or paragraphs(*details)
+
+    def _is_thought(self, part: ContentPart) -> bool:
+        return self.role == "assistant" and part.type in THOUGHTS
 
 
 def for_template(messages: list[ChatMessage]) -> list[Message]:

@@ -5,30 +5,38 @@ from typing import Any
 from msgspec.structs import replace
 
 from candelabra.api.common.fields import dialect_table
-from candelabra.api.common.table import Table, names
-from candelabra.api.openai import chat_body, chat_messages
+from candelabra.api.common.table import NoFields, Table, names
+from candelabra.api.openai import chat_body, chat_messages, parts
 from candelabra.api.openai.body import StreamOptions
 from candelabra.api.openai.completion_body import CompletionBody
 
 STREAM_OPTIONS = Table(StreamOptions, harmless=names("include_obfuscation"))
 
-# An image's size is the server's to choose, whatever `detail` says. One with only a `file_id` is refused.
+# An image's size is the server's to choose, whatever `detail` says. No file is kept for a `file_id`.
 PART = Table(
-    chat_messages.ContentPart,
+    parts.ContentPart,
     harmless=names("annotations cache_control detail file_id logprobs prompt_cache_breakpoint uuid"),
-    inner={"image_url": Table(chat_messages.ImageUrl, harmless=names("detail"))},
+    inner={
+        "image_url": Table(parts.ImageUrl, harmless=names("detail")),
+        "file": Table(parts.File, harmless=names("file_id")),
+    },
+    reads=parts.reads_part,
 )
+PART.inner["thinking"] = PART
 FUNCTION_CALL = Table(chat_messages.FunctionCall)
 MESSAGE = Table(
     chat_messages.ChatMessage,
-    refused={"audio": (), "task": (), "tools": ([],)},
+    refused={"task": (), "tools": ([],)},
     harmless=names("annotations cache_control"),
     inner={
         "content": PART,
         "images": PART,
+        "audio": Table(NoFields, harmless=names("id")),
         "function_call": FUNCTION_CALL,
         "tool_calls": Table(
-            chat_messages.ToolCall, {"custom": ()}, names("index type"), {"function": FUNCTION_CALL}
+            chat_messages.ToolCall,
+            harmless=names("index type"),
+            inner={"function": FUNCTION_CALL, "custom": Table(chat_messages.CustomCall)},
         ),
     },
 )

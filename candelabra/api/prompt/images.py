@@ -9,15 +9,14 @@ import io
 import math
 import re
 import string
-import threading
 import warnings
-from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from msgspec import Struct
 from PIL import Image, ImageOps, UnidentifiedImageError
 
+from candelabra.api.prompt.recent import RecentCache, cache_key
 from candelabra.api.workers.pausable import stop_if_abandoned, yield_point
 from candelabra.arithmetic import ceil_div
 from candelabra.errors import RequestError
@@ -32,8 +31,6 @@ HEADER = 1 << 17  # characters of a URL that should hold the size; a photo's EXI
 BASE64_STRETCH = 1 << 20  # characters that one call may hold the GIL for
 NOT_BASE64 = bytes(set(range(256)) - set(f"{string.ascii_letters}{string.digits}+/".encode()))
 DATA_URL = re.compile(r"data:([^,]{0,200});base64,", re.IGNORECASE)
-
-CacheKey = tuple[bytes, bytes]  # the owner, and the URL's hash
 
 warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # our own limit is lower
 
@@ -62,17 +59,20 @@ class Scale(Struct, frozen=True):
         return (short, long) if height < width else (long, short)
 
 
-class Pictures:
-    """Decodes and scales images, and keeps the latest, as an agent sends its images again at each turn.
+class BrokenImages(RequestError):
+    """Some images have a sound header, and yet cannot be decoded."""
 
-    Each owner has its own copy, or the time that a request takes would tell who else has sent an image.
-    """
+    def __init__(self, reasons: dict[str, str]) -> None:
+        super().__init__(next(iter(reasons.values())), "messages")
+        self.reasons = reasons  # by URL
+
+
+class Pictures:
+    """Decodes and scales images, and keeps the latest."""
 
     def __init__(self, scale: Scale) -> None:
         self._scale = scale
-        self._kept: OrderedDict[CacheKey, Picture] = OrderedDict()  # least recent first
-        self._size = 0
-        self._lock = threading.Lock()
+        self._kept: RecentCache[Picture] = RecentCache(CACHE_BYTES, lambda picture: len(picture.pixels))
 
     def count_tokens(self, url: str) -> int:
         return math.prod(self._scale.grid(*_read_size(url)))
@@ -83,13 +83,19 @@ class Pictures:
         Those that are kept are all taken first. If the prompt has more than the cache holds, each new one
         would otherwise evict the next that is needed, and all would be decoded at every turn.
         """
-        keys = [_cache_key(url, owner) for url in urls]
-        found = {key: picture for key in keys if (picture := self._find(key))}
+        keys = [cache_key(url, owner) for url in urls]
+        found = {key: picture for key in keys if (picture := self._kept.find(key))}
+        broken: dict[str, str] = {}
         for key, url in zip(keys, urls, strict=True):
             if key not in found:
                 yield_point(before_long_call=self._is_large(url))
-                found[key] = self._find(key) or self.read(url)  # another request may have decoded it by now
-                self._keep(key, found[key])
+                try:
+                    found[key] = self._kept.find(key) or self.read(url)  # another request may have it by now
+                    self._kept.keep(key, found[key])
+                except RequestError as error:
+                    broken[url] = str(error)
+        if broken:
+            raise BrokenImages(broken)
         return [found[key] for key in keys]
 
     def read(self, url: str) -> Picture:
@@ -100,27 +106,13 @@ class Pictures:
             stop_if_abandoned()
             pixels = image.resize((columns * side, rows * side), Image.Resampling.BICUBIC).tobytes()
         # The same bytes in another shape are another image, so the prefix cache's key has the rows too.
-        content_key = int.from_bytes(_hash(pixels)) << 32 | rows
+        content_key = int.from_bytes(hashlib.sha256(pixels).digest()) << 32 | rows
         return Picture(pixels, rows, columns, content_key)
 
     def _is_large(self, url: str) -> bool:
         size = _read_size(url)
         scaled = math.prod(self._scale.grid(*size)) * self._scale.side**2
         return max(math.prod(size), scaled) > SMALL_PIXELS
-
-    def _find(self, key: CacheKey) -> Picture | None:
-        with self._lock:
-            if key in self._kept:
-                self._kept.move_to_end(key)
-            return self._kept.get(key)
-
-    def _keep(self, key: CacheKey, picture: Picture) -> None:
-        with self._lock:
-            if key not in self._kept:
-                self._size += len(picture.pixels)
-            self._kept[key] = picture
-            while self._size > CACHE_BYTES:
-                self._size -= len(self._kept.popitem(last=False)[1].pixels)
 
 
 class StoppableFile(io.BytesIO):
@@ -140,20 +132,11 @@ def _read_size(url: str) -> tuple[int, int]:
         return image.height, image.width
 
 
-def _cache_key(url: str, owner: bytes) -> CacheKey:
-    yield_point()
-    return owner, _hash(url.encode())
-
-
-def _hash(data: bytes) -> bytes:
-    return hashlib.sha256(data).digest()
-
-
 def _refusal(why: str) -> RequestError:
     return RequestError(why, "messages")
 
 
-def _decode_base64(text: str, start: int) -> StoppableFile:
+def decode_base64(text: str, start: int) -> StoppableFile:
     """Line breaks are skipped, and the padding may be left out. The text may be cut off anywhere."""
     file, letters = StoppableFile(), b""
     for at in range(start, len(text), BASE64_STRETCH):
@@ -178,7 +161,7 @@ def _opened(url: str) -> Iterator[Image.Image]:
     if not url.isascii():
         raise _refusal("an image is broken: its base64 is not valid")
     try:
-        with Image.open(_decode_base64(url, header.end()), formats=FORMATS) as image:
+        with Image.open(decode_base64(url, header.end()), formats=FORMATS) as image:
             size = f"{image.width} x {image.height}"
             if image.width * image.height > MOST_PIXELS:
                 raise _refusal(f"{too_large}, and is {size}")

@@ -6,6 +6,7 @@ import msgspec
 from msgspec import Struct
 
 from candelabra.api.http.transport import Json
+from candelabra.api.prompt.files import Files
 from candelabra.api.prompt.template import ChatTemplate
 from candelabra.api.prompt.template_adapter import TemplateAdapter
 from candelabra.api.prompt.tokenizer import Tokenizer
@@ -29,6 +30,7 @@ class ModelFiles(Struct, frozen=True, kw_only=True):
     variables: Json  # the template's defaults
     defaults: ReplyDefaults
     vision: Vision
+    files: Files
 
 
 def read_model_files(folder: Path, settings: Settings, digest: str | None = None) -> ModelFiles:
@@ -53,6 +55,7 @@ def read_model_files(folder: Path, settings: Settings, digest: str | None = None
         variables=settings.chat_template_kwargs,
         defaults=read_defaults(resolved.generation, resolved.stop_tokens, settings.generation_config),
         vision=Vision(processor, resolved.image_token, settings),
+        files=Files(),
     )
 
 

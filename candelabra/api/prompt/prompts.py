@@ -12,6 +12,7 @@ from msgspec import Struct
 
 from candelabra.api.http.errors import Overflow
 from candelabra.api.http.transport import Json
+from candelabra.api.prompt.attachments import Attachments
 from candelabra.api.prompt.conversation import Conversation, Message, split_system
 from candelabra.api.prompt.lost_text import find_lost_text
 from candelabra.api.prompt.model_files import ModelFiles
@@ -56,9 +57,11 @@ class Rendered(NamedTuple):
 class PromptBuilder:
     """Makes the prompt of a raw completion or of a conversation, and checks that the model can take it."""
 
-    def __init__(self, model_files: ModelFiles, capacity: Capacity) -> None:
+    def __init__(self, model_files: ModelFiles, capacity: Capacity, owner: bytes = b"") -> None:
         self._model_files, self._tokenizer, self._capacity = model_files, model_files.tokenizer, capacity
         self._tags = model_files.reply_format.reasoning
+        self._owner = owner
+        self.broken_images: dict[str, str] = {}  # by URL, why each could not be decoded
 
     def raw(self, source: str | list[int], add_special_tokens: bool) -> Prompt:
         if isinstance(source, list):
@@ -120,7 +123,8 @@ class PromptBuilder:
             return adapter.render(messages, variables(tools), conversation.ending == "reply")
 
         has_vision = self._capacity.image_tokens > 0
-        given, all_urls = self._model_files.vision.take_out(conversation.messages, has_vision=has_vision)
+        attachments = Attachments(self._model_files, has_vision, self._owner, self.broken_images)
+        given, all_urls = self._model_files.vision.take_out(attachments.resolve(conversation))
         specs = quote([tool.spec for tool in conversation.tools])
         for fitted, tools in adapter.candidates(list(map(self._quoted, given)), specs, continues):
             messages, urls = as_parts(fitted, all_urls)

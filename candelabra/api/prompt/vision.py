@@ -9,9 +9,8 @@ from msgspec import Meta, Struct
 
 from candelabra.api.http import limits
 from candelabra.api.http.transport import Json
-from candelabra.api.prompt.conversation import IMAGE, Message
+from candelabra.api.prompt.conversation import IMAGE, Message, split_at
 from candelabra.api.prompt.images import Pictures, Scale
-from candelabra.api.workers.pausable import yield_point
 from candelabra.comm.messages import Image
 from candelabra.errors import RequestError
 from candelabra.limits import USUAL_PIXELS
@@ -57,27 +56,31 @@ class Vision:
         self._pictures = Pictures(Scale(processor.patch_size * processor.merge_size, least, most))
         self._token, self._most = token, settings.max_images
 
-    def take_out(self, messages: list[Message], has_vision: bool) -> tuple[list[Message], list[str]]:
+    def check_count(self, count: int) -> None:
+        if self._most is not None and count > self._most:
+            raise RequestError(
+                f"too many images: the prompt has {count}, and --limit-mm-per-prompt allows {self._most}",
+                "messages",
+            )
+        limits.IMAGES.check(count, "messages")
+
+    def check_image(self, url: str, number: int) -> None:
+        """Raise unless a prompt has room for so many images, and this one's header is sound."""
+        self.check_count(number)
+        self._pictures.count_tokens(url)
+
+    def take_out(self, messages: list[Message]) -> tuple[list[Message], list[str]]:
         """The messages with a number in place of each image's URL, and the URLs."""
         urls: list[str] = []
 
         def numbered(message: Message) -> Message:
-            pieces = list(_split_at_images(message["content"]))
+            pieces = list(split_at(IMAGE, message["content"]))
             for index in range(1, len(pieces), 2):
                 urls.append(pieces[index])
                 pieces[index] = str(len(urls) - 1)
             return message | {"content": IMAGE.join(pieces)}
 
-        messages = [numbered(message) for message in messages]
-        if self._most is not None and len(urls) > self._most:
-            raise RequestError(
-                f"too many images: the prompt has {len(urls)}, and --limit-mm-per-prompt allows {self._most}",
-                "messages",
-            )
-        if urls and not has_vision:
-            raise RequestError("images are not supported: this is a text model", "messages")
-        limits.IMAGES.check(len(urls), "messages")
-        return messages, urls
+        return [numbered(message) for message in messages], urls
 
     def expand(
         self, tokens: list[int], marks: set[int], urls: list[str]
@@ -108,16 +111,6 @@ class Vision:
             (Image(image.start, picture.rows, picture.columns), picture)
             for image, picture in zip(images, pictures, strict=True)
         )
-
-
-def _split_at_images(text: str) -> Iterator[str]:
-    """As `text.split(IMAGE)`, which would hold the GIL while it copied all of a message's URLs."""
-    start = 0
-    while (end := text.find(IMAGE, start)) >= 0:
-        yield_point()
-        yield text[start:end]
-        start = end + 1
-    yield text[start:]
 
 
 def as_parts(messages: list[Message], urls: list[str]) -> tuple[list[Message], list[str]]:

@@ -1,19 +1,22 @@
 """The body of a Responses request, and its translation into a conversation."""
 
-from candelabra.api.common.conversation_body import ConversationBody
+from msgspec import Struct
+
+from candelabra.api.common.conversation_body import ConversationBody, TextConfig
 from candelabra.api.common.table import refuse
 from candelabra.api.http.transport import Json
-from candelabra.api.openai.chat_messages import ContentPart, joined
+from candelabra.api.openai.parts import Content, joined
 from candelabra.api.prompt.conversation import Conversation, Message
 from candelabra.api.responses.items import Item
 from candelabra.api.responses.tools import ResponsesTool, ResponsesToolChoice, flatten, tool_choice
+from candelabra.api.responses.updates import ToolUpdate
 from candelabra.api.tools import Tool, ToolMode
 from candelabra.errors import RequestError
 
 
 class ResponsesBody(ConversationBody, kw_only=True):
     input: str | list[Item] = []
-    system: str | list[ContentPart] | None = None
+    system: Content = None
     previous_response_id: str | None = None
     store: bool | None = None
     background: bool | None = None
@@ -35,18 +38,42 @@ class ResponsesBody(ConversationBody, kw_only=True):
         return [Item(role="user", content=self.input)] if isinstance(self.input, str) else self.input
 
     def conversation(self, items: list[Item], tools: list[Tool]) -> Conversation:
+        """This also takes over the settings that the items change, so call it before `options`."""
+        if items and items[-1].type == "compaction_trigger":
+            message = "`compaction_trigger` is not supported: ask for a summary in an ordinary message"
+            raise RequestError(message, "input", "unsupported_parameter")
         messages: list[Message] = []
         for item in items:
             item.add_to(messages)
-        system = joined(self.system, "system")
+            self._take_settings(item)
+        system = joined(self.system)
         if not (messages or system or self.instructions):
             raise RequestError("`input` is empty", "input")
         if missing := {tool.name for tool, _ in flatten(tools_in(items))} - {tool.name for tool in tools}:
             message = f"a stored item added the tool {min(missing)!r}: send it in `tools` as well"
             raise RequestError(message, "tools")
-        return self.assemble(system, messages, tools, tool_choice(self.tool_choice or "auto"))
+        return self.assemble(
+            system, messages, still_offered(tools, items), tool_choice(self.tool_choice or "auto")
+        )
+
+    def _take_settings(self, item: Item) -> None:
+        if item.reasoning and item.reasoning.effort:
+            self.reasoning_effort = item.reasoning.effort
+            if isinstance(self.reasoning, Struct):  # its effort may be `none`, which would win
+                self.reasoning.effort = None
+        if item.text and item.text.format:
+            self.text = TextConfig(item.text.format, self.text.verbosity if self.text else None)
 
 
 def tools_in(items: list[Item]) -> list[ResponsesTool]:
-    """Those that a search has found, or that the client has added in mid-conversation."""
-    return [tool for item in items for tool in item.tools or ()]
+    return [tool for item in items for tool in item.added_tools()]
+
+
+def still_offered(tools: list[Tool], items: list[Item]) -> list[Tool]:
+    offered = known = {tool.name for tool in tools}
+    for item in items:
+        if isinstance(item.tools, ToolUpdate):
+            offered = item.tools.apply(offered, known)
+        elif item.tools:
+            offered = offered | {tool.name for tool, _ in flatten(item.added_tools())}
+    return [tool for tool in tools if tool.name in offered]

@@ -100,13 +100,16 @@ class ResponseStore:
     def resolve(self, items: list[Item], owner: bytes) -> Iterator[Item]:
         """A reference stands for its item, and counts as much towards the size of the body."""
         size = 0
-        for item in items:
+        question = max((place for place, item in enumerate(items) if item.role == "user"), default=0)
+        for place, item in enumerate(items):
             if not item.is_reference:
                 yield item
             elif stored := self._items.get((owner, item.id or "")):
                 size += len(stored)
                 limits.BODY.check(size, "input")
                 yield msgspec.json.decode(stored, type=Item)
+            elif place < question:  # it leaves a note, or a restart would end the conversation for good
+                yield item
             else:
                 raise NotStored(f"no item {item.id!r} is stored: send the item itself", "input")
 

@@ -1,13 +1,13 @@
 """Run a function in a thread, a slice at a time.
 
-Nothing can interrupt a thread, so slow code calls the two functions at the end of this file. Outside such a
+Nothing can interrupt a thread, so slow code calls `stop_if_abandoned` and `yield_point`. Outside such a
 thread they do nothing.
 """
 
 import asyncio
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from concurrent.futures import Executor, Future
 from contextlib import suppress
 from contextvars import ContextVar, copy_context
@@ -36,6 +36,7 @@ class PausableWork(Generic[T]):
         self._slice_end = 0.0
         self.is_slow = False  # its slices may hold long calls
         self.is_abandoned = False
+        self.errand: Callable[[], Coroutine[None, None, None]] | None = None  # to await before the next slice
 
     @property
     def is_done(self) -> bool:
@@ -109,3 +110,21 @@ def yield_point(before_long_call: bool = False) -> None:
     stop_if_abandoned()
     if (work := _current.get()) and (work.is_out_of_time or (before_long_call and not work.is_slow)):
         work.pause()
+
+
+def run_errand(errand: Callable[[], Coroutine[None, None, T]]) -> T:
+    """Pause while the event loop awaits something that takes none of this process's time, such as a child.
+
+    An error of the errand's ends the whole work. Outside a worker's thread, it gets a loop of its own.
+    """
+    if (work := _current.get()) is None:
+        return asyncio.run(errand())
+    results: list[T] = []
+
+    async def keep_result() -> None:
+        results.append(await errand())
+
+    stop_if_abandoned()
+    work.errand = keep_result
+    work.pause()
+    return results[0]

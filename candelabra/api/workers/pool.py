@@ -17,6 +17,7 @@ LARGE = 256 << 10  # bytes of JSON, from which work is known to be slow before i
 PATIENCE_BYTES = 64  # in the quick lane, smaller work may pass once for each so many bytes of a larger one
 QUICK_TURNS = 2  # quick work is mostly Python, so more threads would only compete with the loop for the GIL
 MOST_SLOW_TURNS = 4  # this also bounds the memory of images that are being decoded
+ERRAND_TURNS = 2  # child processes at a time. The work that waits for one holds no turn in a lane.
 PLACES = 32  # for each key: slow work that has begun, and so keeps a thread while it is paused
 
 
@@ -36,6 +37,7 @@ class WorkerPool:
     def __init__(self) -> None:
         self._threads = ThreadPoolExecutor(sys.maxsize, "worker")  # the turns and places are the limit
         self._quick, self._slow = Turns(QUICK_TURNS), Turns(count_slow_turns())
+        self._errands = Turns(ERRAND_TURNS)
         self._places: defaultdict[bytes, Turns] = defaultdict(lambda: Turns(PLACES))
 
     async def run(
@@ -59,6 +61,10 @@ class WorkerPool:
             work.is_slow = True
             async with places.take(key, priority):
                 while not work.is_done:
+                    if errand := work.errand:
+                        work.errand = None
+                        async with self._errands.take(key, priority):
+                            await errand()
                     async with self._slow.take(key, priority):
                         await work.advance()
             return work.result()
