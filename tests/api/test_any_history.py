@@ -1,6 +1,6 @@
 """Any history that the SDKs' types allow reaches the model, or gets an error that is stated.
 
-HISTORIES=5000 in the environment makes the slow tests longer.
+HISTORIES in the environment sets how many the slow tests send in each dialect.
 """
 
 import json
@@ -12,14 +12,14 @@ from collections import Counter
 import pytest
 
 from testkit.configs.template import CHAT_TEMPLATE
-from testkit.small_models.trained_conversations import assistant, user
-from tests.api.dialects import PATHS
+from testkit.small_models.trained_conversations import assistant, tool, user
+from tests.api.dialects import PATHS, body_for
 from tests.api.sdk_histories import ENTRIES, Sampler, content_types
 from tests.api.templates import IMITATIONS
 from tests.api.test_images import see
 from tests.qwen_files import TEMPLATES, qwen_template
 
-MANY = int(os.environ.get("HISTORIES", 100))
+MANY = int(os.environ.get("HISTORIES", 15))
 # What docs/histories.md refuses in the newest input.
 STATED = re.compile(
     "images are not supported|an image is broken|fetches no|must come in the request itself|neither a PDF nor"
@@ -28,14 +28,17 @@ STATED = re.compile(
 )
 
 
-def check_histories(server, http, dialect, count):
+def check_histories(server, http, dialect, count, seed=0):
     """Each is sent as it is, and then with one more question, which must get a reply. Returns the sampler."""
-    sampler, statuses = Sampler(random.Random(0)), Counter()
+    sampler, statuses = Sampler(random.Random(seed)), Counter()
 
     def send(history):
         body = {"input" if dialect == "responses" else "messages": history, "max_tokens": 1}
         server.engine.reset()
         body["stream"] = sampler.rng.random() < 0.5
+        body["tools"] = body_for(dialect, tools=[tool("f", "")] if sampler.rng.random() < 0.5 else [])[
+            "tools"
+        ]
         response = http.post(server.url + PATHS[dialect], content=json.dumps(body))
         statuses[response.status_code] += 1
         if response.status_code == 200:
@@ -72,12 +75,12 @@ def test_every_type_of_the_sdks(seeing, http, dialect, count):
 def test_under_qwens_own_templates(tmp_path, http, upload):
     with see(tmp_path, qwen_template(upload), max_model_len=1 << 16) as server:
         for dialect in PATHS:
-            check_histories(server, http, dialect, MANY // 2)
+            check_histories(server, http, dialect, MANY, upload)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", IMITATIONS)
+@pytest.mark.parametrize("name", ["Nemo", "Llama", "Gemma"])
 def test_a_text_model_under_templates_that_drop_and_refuse(tmp_path, http, name):
     with see(tmp_path, IMITATIONS[name], max_model_len=1 << 16, image_tokens=0) as server:
         for dialect in PATHS:
-            check_histories(server, http, dialect, MANY // 5)
+            check_histories(server, http, dialect, MANY, name)

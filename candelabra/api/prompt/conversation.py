@@ -132,11 +132,13 @@ def message_of(role: str, parts: list[str]) -> Message:
     After a refusal, some agents keep the user's message and join the next ones to it. So what two texts
     follow is no longer taken for new.
     """
-    texts = list(
-        takewhile(lambda part: not any(mark in part for mark in (IMAGE, FILE, REFUSAL)), parts[::-1])
-    )
+    texts = list(takewhile(is_plain, reversed(parts)))
     is_resent = len(texts) < len(parts) and sum(bool(text) and not is_reminder(text) for text in texts) > 1
     return {"role": role, "content": paragraphs(*parts)} | ({RESENT: True} if is_resent else {})
+
+
+def is_plain(text: str) -> bool:
+    return not any(mark in text for mark in (IMAGE, FILE, REFUSAL))
 
 
 def is_reminder(text: str) -> bool:

@@ -94,7 +94,8 @@ class Item(Struct, omit_defaults=True):
 
     @property
     def is_reference(self) -> bool:
-        return self.type == "item_reference" or (self.type is None and self.role is None and bool(self.id))
+        has_only_id = self.type is None and self.role is None and self.id is not None
+        return self.type == "item_reference" or has_only_id
 
     def added_tools(self) -> list[ResponsesTool]:
         """Those that a search has found, or that the client has added in mid-conversation."""
