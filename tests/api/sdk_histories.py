@@ -166,7 +166,7 @@ class Sampler:
         for name in sorted(fields, key=lambda name: (name not in ("type", "role", "clear_at"), name)):
             hint, required = fields[name]
             if required or (len(path) < MOST_DEPTH and self.rng.random() < 0.6):
-                hidden = NOT_SHOWN | NOT_SHOWN_OF.get(made.get("type") or made.get("role"), set())
+                hidden = NOT_SHOWN | NOT_SHOWN_OF.get(str(made.get("type") or made.get("role")), set())
                 may_expire = made.get("clear_at") == "next_user_message"
                 made[name] = self.value(
                     hint, (*path, name), is_shown and name not in hidden and not may_expire
