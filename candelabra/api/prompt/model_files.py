@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from candelabra.api.http.transport import Json
 from candelabra.api.prompt.call_sample import call_sample
+from candelabra.api.prompt.files import Files
 from candelabra.api.prompt.template import ChatTemplate
 from candelabra.api.prompt.template_adapter import TemplateAdapter
 from candelabra.api.prompt.tokenizer import Tokenizer
@@ -35,6 +36,7 @@ class ModelFiles(Struct, frozen=True, kw_only=True):
     variables: Json  # the template's defaults
     defaults: ReplyDefaults
     vision: Vision
+    files: Files
     tool_format: ToolFormat | None = None  # the choice of --tool-call-parser
 
     def under(self, variables: Json) -> "ModelFiles":
@@ -81,6 +83,7 @@ def read_model_files(
         ),
         vision=Vision(processor, resolved.image_token, settings),
         tool_format=settings.tool_format,
+        files=Files(),
     )
 
 

@@ -112,6 +112,7 @@ class ResponseStore:
     def resolve(self, items: list[Item], sent: list[Json], owner: bytes) -> Iterator[Json]:
         """The items as `sent`. A reference stands for its item, and counts towards the body's size."""
         size = 0
+        question = max((place for place, item in enumerate(items) if item.role == "user"), default=0)
         for place, item in enumerate(items):
             if not item.is_reference:
                 yield sent[place]
@@ -119,6 +120,8 @@ class ResponseStore:
                 size += len(stored)
                 limits.BODY.check(size, "input")
                 yield msgspec.json.decode(stored, type=Json)
+            elif place < question:  # it leaves a note, or a restart would end the conversation for good
+                yield sent[place]
             else:
                 raise NotStored(f"no item {item.id!r} is stored: send the item itself", "input")
 
