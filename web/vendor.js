@@ -11,12 +11,14 @@ const MODULES = {
   idb: `export { openDB } from "idb";`,
   katex: `export { render } from "katex";`,
   "markdown-it": `export { default } from "markdown-it";`,
+  morphdom: `export { default } from "morphdom";`,
   uplot: `export { default } from "uplot";`,
   valibot: `export { array, getDotPath, looseObject, maxValue, minValue, nonEmpty, nullish, number, picklist,
     pipe, regex, safeParse, string } from "valibot";`,
 };
-const ICONS = `activity arrow-down arrow-up check chevron-left chevron-right copy download image-plus lightbulb
-  panel-left pencil refresh-cw search sliders-horizontal square square-pen trash-2 upload wrench x`;
+const ICONS = `activity arrow-down arrow-up check chevron-left chevron-right copy download file-text lightbulb
+  panel-left paperclip pencil refresh-cw search sliders-horizontal square square-pen trash-2 upload wrench x
+  zoom-in zoom-out`;
 
 const read = (path) => readFileSync(`node_modules/${path}`, "utf8");
 

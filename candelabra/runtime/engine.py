@@ -211,6 +211,7 @@ class Engine:
         now, metrics, due = time.monotonic(), self._metrics, self._pacer.due
         began, self._last_result = max(self._sent.popleft(), self._last_result), now
         outputs = self._scheduler.complete(result, seconds=now - began)
+        metrics.step_seconds += now - began
         self._send_steps()
         overflowed: set[JobTracker] = set()
         for seq, output in outputs:

@@ -84,6 +84,7 @@ class Metrics(Collector):
         self.finished = Counter(dict.fromkeys(("stop", "length", "abort", "error"), 0))
         self.histograms = {name: Histogram(SECONDS if "seconds" in name else TOKENS) for name in HISTOGRAMS}
         self.restarts = 0
+        self.step_seconds = 0.0  # that all finished steps took; it grows together with the counts of tokens
         self._slots_held = self._pages = 0
         self._ranks_are_up, self._deferred = False, 0
         self._accepted_runs: Counter[int] = (

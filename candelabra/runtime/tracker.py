@@ -35,6 +35,22 @@ def prompt_progress(seq: Sequence, timing: Timing) -> PromptProgress:
     return PromptProgress(total, cached, max(cached, seq.num_prefilled_tokens), max(1, round(1000 * seconds)))
 
 
+def choice_timings(seq: Sequence, timing: Timing) -> dict[str, float]:
+    """Under llama.cpp's names. The first token comes with the prompt, so the reply's rates leave it out."""
+    cached, replied = seq.num_cached_tokens or 0, len(seq.tokens) - len(seq.request.prompt)
+    computed = len(seq.request.prompt) - cached
+    figures: dict[str, float] = {"cache_n": cached, "prompt_n": computed, "predicted_n": replied}
+    for phase, tokens, seconds in (
+        ("prompt", computed, max(0, timing.first - timing.scheduled)),
+        ("predicted", replied - 1, timing.last - timing.first),
+    ):
+        is_timed = tokens > 0 and seconds > 0
+        figures[f"{phase}_ms"] = round(1000 * seconds, 3)
+        figures[f"{phase}_per_token_ms"] = round(1000 * seconds / tokens, 3) if is_timed else 0
+        figures[f"{phase}_per_second"] = round(tokens / seconds, 3) if is_timed else 0
+    return figures
+
+
 class JobTracker:
     """Follows one job through the engine: when its choices ran, and how much of their output is unread.
 

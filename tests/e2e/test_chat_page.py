@@ -87,14 +87,14 @@ def test_load_chat_edit_and_reload(page, server):
 
 def test_images_reach_the_model_and_stay_in_the_chat(page, server):
     visit(page, server, 8)
-    pick(page, "Attach images", [picture((64, 96)), picture((128, 64), "jpeg", "teal")])
+    pick(page, "Attach files", [picture((64, 96)), picture((128, 64), "jpeg", "teal")])
     ask(page, "Hello")
     page.reload()
-    expect(page.locator(".images img").last).to_have_js_property("naturalWidth", 128)
+    expect(page.locator(".attached img").last).to_have_js_property("naturalWidth", 128)
     button(page, "Edit").click()
     button(page, "Remove image").last.click()
     button(page, "Resend").click()
-    expect(page.locator(".images img")).to_have_count(1)
+    expect(page.locator(".attached img")).to_have_count(1)
     expect(page.locator(".note")).to_contain_text("token limit")
     both, one = (reply["stats"]["prompt_tokens"] for reply in replies(page))
     assert both - one == 128 * 64 // 32**2 + 2  # a token for each 32 by 32 pixels, between two marks
@@ -114,6 +114,8 @@ def test_a_rank_dies_in_mid_reply_and_the_reply_goes_on(page, server):
     server.wait_for_log("the ranks are back")
     expect(page.locator(".note")).to_contain_text("token limit")
     expect(page.locator(".stats li").nth(1)).to_have_text("300 tokens")
+    expect(page.locator(".stats li").first).to_contain_text("tokens/s")
+    assert page.request.get(f"{server.url}/ui/status").json()["step_seconds"] > 0
 
     rank = server.ranks()[1]
     rank.suspend()
@@ -144,7 +146,7 @@ def test_a_trained_model_thinks_drafts_and_calls_a_tool(page, trained_qwen):
         expect(said(page)).to_have_text(texts)
         page.get_by_text("Thought").first.click()
         expect(page.locator(".reasoning").first).to_have_text(chat.messages[1]["reasoning_content"])
-        # So short a reply can reach the browser in one piece, and then has no rate.
+        # So short a reply may be over too soon to have a rate.
         figures = r"\d+ tokensfirst in.*(s|ms)[1-9]\d* of \d+ cached[1-9]\d*% drafts accepted"
         expect(page.locator(".stats").last).to_contain_text(re.compile(figures))
 
@@ -152,7 +154,7 @@ def test_a_trained_model_thinks_drafts_and_calls_a_tool(page, trained_qwen):
         button(page, "Edit").first.click()
         page.get_by_label("Edited text").fill(loop.messages[0]["content"])
         button(page, "Resend").click()
-        expect(page.locator(".call")).to_have_text('get_weather{"city": "Oslo"}')
+        expect(page.locator(".calls .code")).to_have_text('get_weather{"city": "Oslo"}')
         page.get_by_label("Result of get_weather").fill(loop.messages[2]["content"])
         button(page, "Return results").click()
         expect(said(page).last).to_have_text(loop.messages[3]["content"])

@@ -94,6 +94,47 @@ def pick(page, opener, files):
     chooser.value.set_files(files)
 
 
+def text_file(name, content, kind="text/plain"):
+    return {
+        "name": name,
+        "mimeType": kind,
+        "buffer": content.encode() if isinstance(content, str) else content,
+    }
+
+
+HAND_OVER = """(node, [way, files]) => {
+    const data = new DataTransfer(), options = { bubbles: true, cancelable: true };
+    for (const [name, type, bytes] of files) {
+        data.items.add(new File([new Uint8Array(bytes)], name, { type }));
+    }
+    node.dispatchEvent(way === "paste"
+        ? new ClipboardEvent(way, { ...options, clipboardData: data })
+        : new DragEvent(way, { ...options, dataTransfer: data }));
+}"""
+
+
+def hand_over(page, way, files):
+    """`way` is "paste" or "drop"."""
+    draft(page).evaluate(
+        HAND_OVER, [way, [[one["name"], one["mimeType"], list(one["buffer"])] for one in files]]
+    )
+
+
+def file_of(*conversations):
+    return json.dumps({"format": "candelabra-chats", "version": 1, "conversations": conversations})
+
+
+def tree(title, *messages, **fields):
+    """A chat of (id, parent, fields). An id that begins with q is the user's, and is also its text."""
+    records = [
+        {"id": name, "parent": parent, "created": time, "content": name}
+        | ({"role": "user"} if name[0] == "q" else {"role": "assistant", "finish": "stop"})
+        | dict(*more)
+        for time, (name, parent, *more) in enumerate(messages)
+    ]
+    return {"id": title, "title": title, "updated": 1, "messages": records} | fields
+
+
 def export(page, opener="Export all"):
     with page.expect_download() as download:
         button(page, opener).click()

@@ -1,8 +1,12 @@
+import asyncio
+from collections import deque
+
 import pytest
 
 from candelabra.comm.messages import Heartbeat
 from candelabra.runtime.metrics import Metrics
-from tests.api.fake import serve_agent
+from candelabra.runtime.request import Output
+from tests.api.fake import EOS, serve_agent
 from tests.page.browser import chromium, tab
 
 
@@ -30,6 +34,27 @@ def serving(server):
 @pytest.fixture
 def server(two_ranks):
     return serving(two_ranks)
+
+
+def dictation(server, monkeypatch):
+    """Gives a function that adds text to the running reply, which waits for more until `end` is given."""
+    tokens = deque()
+
+    async def outputs(request):
+        server.engine.requests.append(request)
+        while True:
+            while not tokens:
+                await asyncio.sleep(0.005)
+            token = tokens.popleft()
+            yield Output(token=token, finish="stop" if token == EOS else None)
+
+    monkeypatch.setattr(server.engine, "_outputs", outputs)
+    return lambda text, end=False: tokens.extend(server.tokens(text) + [EOS] * end)
+
+
+@pytest.fixture
+def dictate(server, monkeypatch):
+    return dictation(server, monkeypatch)
 
 
 @pytest.fixture(scope="package")

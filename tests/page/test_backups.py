@@ -17,6 +17,7 @@ from tests.page.browser import (
     data_url,
     draft,
     export,
+    file_of,
     open_chat,
     pick,
     picture,
@@ -24,10 +25,6 @@ from tests.page.browser import (
     send,
     titles,
 )
-
-
-def file_of(*conversations):
-    return json.dumps({"format": "candelabra-chats", "version": 1, "conversations": conversations})
 
 
 def chat(title="Hi", reply=(), **fields):

@@ -9,7 +9,19 @@ from PIL import Image
 from playwright.sync_api import expect
 
 from tests.api.fake import FAIL, HANG, serve_agent, wait_until
-from tests.page.browser import ask, button, change_settings, data_url, draft, pick, picture, said, send, tab
+from tests.page.browser import (
+    ask,
+    button,
+    change_settings,
+    data_url,
+    draft,
+    hand_over,
+    pick,
+    picture,
+    said,
+    send,
+    tab,
+)
 from tests.page.conftest import serving
 
 MARKDOWN = r"""# Title
@@ -141,7 +153,7 @@ def test_settings_reach_the_engine_and_tools_get_their_results(page, server):
     assert (sampling.temperature, sampling.top_k, sampling.top_p) == (0, 7, 0.5)
     assert (sampling.presence_penalty, request.max_tokens) == (1.5, 99)
     assert "system\nBe brief." in server.prompt() and server.prompt().endswith("</think>\n\n")
-    expect(page.locator(".call")).to_have_text('get_weather{"city": "Oslo"}')
+    expect(page.locator(".calls .code")).to_have_text('get_weather{"city": "Oslo"}')
 
     server.say("Snow.")
     page.get_by_label("Result of get_weather").fill("snow, -4")
@@ -152,17 +164,10 @@ def test_settings_reach_the_engine_and_tools_get_their_results(page, server):
 
 def test_images_come_three_ways_and_a_refusal_keeps_the_draft(page):
     small, large = picture(kind="webp"), picture((4096, 2048), "jpeg")
-    pick(page, "Attach images", [large, {"name": "a.png", "mimeType": "image/png", "buffer": b"broken"}])
+    pick(page, "Attach files", [large, {"name": "a.png", "mimeType": "image/png", "buffer": b"broken"}])
     expect(page.locator("#refusal")).to_contain_text("a.png is not an image")
-    bring = """(node, [type, bytes]) => {
-        const data = new DataTransfer(), options = { bubbles: true, cancelable: true };
-        data.items.add(new File([new Uint8Array(bytes)], "b.webp", { type: "image/webp" }));
-        node.dispatchEvent(type === "paste"
-            ? new ClipboardEvent(type, { ...options, clipboardData: data })
-            : new DragEvent(type, { ...options, dataTransfer: data }));
-    }"""
     for way in "paste", "drop":
-        draft(page).evaluate(bring, [way, list(small["buffer"])])
+        hand_over(page, way, [small])
     expect(page.locator(".attachment")).to_have_count(3)
 
     with page.expect_response("**/v1/chat/completions") as answer:

@@ -28,7 +28,7 @@ def test_each_chat_has_its_own_draft_and_a_reload_keeps_the_images(page):
     bring(page, SAMPLE, "Imported")
     images = page.locator("#attachments img")
     draft(page).fill("For a new chat")
-    pick(page, "Attach images", [picture()])
+    pick(page, "Attach files", [picture()])
     expect(images).to_have_count(1)
     open_chat(page, "Candles")
     expect(draft(page)).to_be_empty()
@@ -43,7 +43,7 @@ def test_each_chat_has_its_own_draft_and_a_reload_keeps_the_images(page):
 
     page.evaluate("new Promise((done) => indexedDB.deleteDatabase('candelabra-drafts').onsuccess = done)")
     page.reload()
-    expect(page.locator(".toast")).to_contain_text("did not keep 1 image")
+    expect(page.locator(".toast")).to_contain_text("did not keep 1 file")
 
 
 @pytest.mark.slow

@@ -48,7 +48,7 @@ def test_its_storage_opens_whole_and_its_chats_go_on(blank, server):
     open_chat(page, "Tromsø")
     expect(said(page).last).to_have_text("Det snør, -4 °C. 雪")
     expect(page.locator("pre")).to_have_text(['{"city": "Tromsø"}', "snø, -4"])
-    expect(page.locator(".images img").last).to_have_js_property("naturalWidth", 6)
+    expect(page.locator(".attached img").last).to_have_js_property("naturalWidth", 6)
 
     open_chat(page, "Candles")
     button(page, "Previous version").click()

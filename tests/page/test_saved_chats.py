@@ -47,7 +47,7 @@ def test_an_import_is_whole_or_nothing_and_replaces_nothing(page):
     for text, cause in [
         (SAMPLE[:-20], "it is not JSON"),
         ("[]", "it is not an export"),
-        (SAMPLE.replace('"version": 1', '"version": 2'), "a later release"),
+        (SAMPLE.replace('"version": 1', '"version": 3'), "a later release"),
         (SAMPLE.replace('"Often"', "7"), "conversations.1.messages.1.content"),
         (SAMPLE.replace('"data:image', '"/leak?data:image'), "not an embedded image"),
         (SAMPLE.replace('"parent": null', '"parent": "m2"'), "do not lead to a first message"),

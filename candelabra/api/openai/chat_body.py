@@ -78,6 +78,7 @@ class ChatFields(ConversationBody, kw_only=True):
     echo: bool | None = None
     return_token_ids: bool | None = None
     return_progress: bool | None = None
+    timings_per_token: bool | None = None
     stream_options: StreamOptions | None = None
     tools: list[ChatTool] | None = None
     tool_choice: ToolMode | ChatToolChoice | None = None

@@ -19,6 +19,7 @@ class CompletionBody(CommonBody, kw_only=True):
     echo: bool | None = None
     add_special_tokens: bool | None = None
     return_progress: bool | None = None
+    timings_per_token: bool | None = None
     return_token_ids: bool | None = None
     stream_options: StreamOptions | None = None
 

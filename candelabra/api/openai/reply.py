@@ -18,7 +18,7 @@ from candelabra.api.openai.body import StreamOptions
 from candelabra.api.openai.chat_body import ChatFields
 from candelabra.api.openai.completion_body import CompletionBody
 from candelabra.api.service import Service
-from candelabra.runtime.tracker import PromptProgress
+from candelabra.runtime.tracker import PromptProgress, choice_timings
 
 
 class OpenAIReply(ABC):
@@ -60,14 +60,14 @@ class OpenAIReply(ABC):
 
     def _whole(self, choices: list[Delta]) -> Response:
         fields = {"choices": list(map(self._choice, choices)), "usage": self._totals()}
-        return JsonResponse(self._head | self.preamble() | fields)
+        return JsonResponse(self._head | self.preamble() | fields | self._timings())
 
     async def _events(self) -> AsyncGenerator[bytes, None]:
         head, options = self._head | self.preamble(), self.body.stream_options or StreamOptions()
 
         def chunk(choice: Json) -> bytes:
             usage = {"usage": self._totals()} if options.continuous_usage_stats else {}
-            return event(head | {"choices": [choice]} | usage)
+            return event(head | {"choices": [choice]} | usage | self._timings())
 
         tracker = self._record.tracker
         deltas = with_progress(self._deltas, tracker) if self.body.return_progress else self._deltas
@@ -85,7 +85,7 @@ class OpenAIReply(ABC):
                     yield chunk(await self.job.spell(write, len(delta.echoed)) if delta.echoed else write())
                     head = self._head
             if options.include_usage:
-                yield event(head | {"choices": [], "usage": self._totals()})
+                yield event(head | {"choices": [], "usage": self._totals()} | self._timings())
         except Exception as error:  # the status line has gone, so only an event can tell
             yield event(openai_error(report(error)))
         yield b"data: [DONE]\n\n"
@@ -101,6 +101,11 @@ class OpenAIReply(ABC):
         if self.body.return_token_ids:
             choice["token_ids"] = [token.id for token in delta.tokens]
         return choice
+
+    def _timings(self) -> Json:
+        if not self.body.timings_per_token:
+            return {}
+        return {"timings": choice_timings(*self._record.tracker.choices[0])}
 
     def _totals(self) -> Json:
         return {

@@ -1,5 +1,6 @@
 """Serve the chat page, and the figures of its status view."""
 
+import time
 from pathlib import Path
 
 from starlette.requests import Request
@@ -11,6 +12,7 @@ from candelabra.runtime.engine import Engine
 from candelabra.settings import Settings
 
 STATIC = Path(__file__).parent / "static"
+STARTED = time.time()  # tells the page one server's counters from the next one's
 
 # Types are stated because the system's own table can be wrong, and a browser then refuses the file.
 TYPES = {
@@ -82,6 +84,9 @@ async def status(request: Request) -> Response:
             "context": engine.capacity and engine.capacity.max_model_len,
             "ranks": ranks,
             "restarts": [restart._asdict() for restart in engine.restarts],
+            "started": STARTED,
+            "clock": time.monotonic(),
+            "step_seconds": engine.metrics.step_seconds,
             "counts": dict(engine.metrics.counts),
             "gauges": engine.metrics.gauges,
         }

@@ -1,16 +1,9 @@
 // A reply's tool calls. The page runs no tool: the reader types each result.
 
 import { focusDraft } from "./composer.js";
-import { element, find } from "./dom.js";
+import { element, setChildren } from "./dom.js";
 import { draftAt, keepDrafts } from "./drafts.js";
-import { codeBlock } from "./markdown.js";
-
-function card(call) {
-  const node = codeBlock(call.arguments, "json", call.name);
-  find(".code-header span", node).dataset.icon = "wrench";
-  node.classList.add("call");
-  return node;
-}
+import { codeView } from "./markdown.js";
 
 function resultField(draft) {
   function oninput({ target }) {
@@ -41,16 +34,18 @@ function resultsForm(reply, answerCalls, drafts) {
 
 export function callsView(reply, answerCalls, drafts) {
   const node = element("div.calls");
-  let shown = "";
+  const cards = [];
+  let form = null;
   return {
     node,
     update({ last }) {
       const calls = reply.tool_calls ?? [];
+      calls.forEach(({ name, arguments: text }, index) => {
+        (cards[index] ??= codeView()).show({ text, language: "json", label: name, icon: "wrench" });
+      });
       const awaited = last && calls.length > 0 && reply.finish === "tool_calls";
-      const wanted = JSON.stringify([calls, awaited]);
-      if (wanted === shown) return;
-      shown = wanted;
-      node.replaceChildren(...calls.map(card), ...(awaited ? [resultsForm(reply, answerCalls, drafts)] : []));
+      form = awaited ? (form ?? resultsForm(reply, answerCalls, drafts)) : null;
+      setChildren(node, [...cards.map((card) => card.node), ...(form ? [form] : [])]);
     },
   };
 }

@@ -1,14 +1,25 @@
 // The conversation on show, and the replies in progress, which go on while another is shown.
 
+import { attachmentFields } from "./attachments.js";
 import { onCompose, rescueDraft, showComposer, showDraft, showRefusal } from "./composer.js";
-import { branch, children, lineTo, newConversation, newMessage, titleFor } from "./conversation.js";
+import {
+  branch,
+  children,
+  chosenVersions,
+  lineTo,
+  newConversation,
+  newMessage,
+  titleFor,
+  turnTo,
+} from "./conversation.js";
 import { find, notify, setChildren, setText } from "./dom.js";
 import { draftsOf, dropDrafts, moveDrafts, UNSENT_CHAT } from "./drafts.js";
 import { library, open, remove, save } from "./library.js";
 import { messageView } from "./message.js";
 import { monitor } from "./monitor.js";
+import { explain } from "./remedies.js";
 import { receive, request } from "./reply.js";
-import { chatLink, linkedChat, NEW_CHAT } from "./route.js";
+import { chatLink, linkedChat, NEW_CHAT, noteUnsentChat, notedChat } from "./route.js";
 import { followEnd } from "./scroll.js";
 import { complete } from "./server.js";
 import { editSystemPromptOf, systemPrompt } from "./system-prompt.js";
@@ -16,6 +27,7 @@ import { editSystemPromptOf, systemPrompt } from "./system-prompt.js";
 const SAVE_EVERY = 500; // milliseconds, while a reply grows
 const running = new Map(); // conversation's id → { controller, reply, ended }
 let unsent = newConversation(); // the new chat, until the server accepts its first message
+const begunHere = new Set(); // the ids of the chats that were `unsent` before it
 let shown = unsent;
 let views = new Map(); // message → its view
 let frame = null;
@@ -25,15 +37,24 @@ const draftKey = (conversation) => (conversation === unsent ? UNSENT_CHAT : conv
 const isOpen = () => draftKey(shown) === (linkedChat() ?? UNSENT_CHAT);
 const canAsk = () => monitor.ready && isOpen() && !running.has(shown.id);
 
+const question = (content, attachments) => [{ role: "user", content, ...attachmentFields(attachments) }];
+
+// Puts the message with this id on show, and gives it with its view's node. Null if the chat has no such.
+export function showMessage(id) {
+  const message = shown.messages.find((one) => one.id === id);
+  if (!message) return null;
+  if (!views.has(message)) {
+    save(shown, turnTo(shown, id));
+    draw();
+  }
+  return { message, node: views.get(message).node };
+}
+
 const actions = {
   regenerate: (reply) => ask(reply.parent, []),
-  edit: ({ parent }, content, images) => ask(parent, [{ role: "user", content, images }]),
+  edit: ({ parent }, content, attachments) => ask(parent, question(content, attachments)),
   answerCalls: (reply, results) => ask(reply.id, results),
-  choose(message) {
-    save(shown, { current: message.id });
-    draw();
-    return views.get(message);
-  },
+  choose: (message) => showMessage(message.id),
 };
 
 function draw() {
@@ -77,7 +98,8 @@ async function ask(parent, additions) {
   const started = performance.now();
   running.set(conversation.id, run);
   const system = systemPrompt(conversation);
-  showRefusal(draftKey(conversation), "");
+  if (conversation === unsent) noteUnsentChat(conversation.id);
+  showRefusal(draftKey(conversation), null);
   draw();
 
   let chunks;
@@ -85,12 +107,16 @@ async function ask(parent, additions) {
     chunks = await complete(await request(system, line), run.controller.signal);
   } catch (error) {
     running.delete(conversation.id);
-    if (!run.controller.signal.aborted) showRefusal(draftKey(conversation), error.message);
+    if (!run.controller.signal.aborted) showRefusal(draftKey(conversation), explain(error));
     draw();
     return false;
   }
   run.reply = newMessage(line.at(-1), "assistant");
-  const fields = { updated: Date.now(), current: run.reply.id };
+  const fields = {
+    updated: Date.now(),
+    current: run.reply.id,
+    chosen_versions: chosenVersions(conversation),
+  };
   if (!conversation.messages.length) fields.title = titleFor(line[0]);
   if (conversation.system == null) fields.system = system;
   save(conversation, fields, [...line.slice(known), run.reply]);
@@ -98,6 +124,7 @@ async function ask(parent, additions) {
   if (conversation === unsent) {
     const stillOnShow = conversation === shown && isOpen() && !find("#chat").hidden;
     unsent = newConversation();
+    begunHere.add(conversation.id);
     moveDrafts(UNSENT_CHAT, conversation.id);
     if (stillOnShow) location.replace(chatLink(conversation.id));
   }
@@ -121,7 +148,7 @@ async function stream(conversation, { reply, controller }, chunks, started) {
   } catch (error) {
     const ending = controller.signal.aborted
       ? { finish: "stopped" }
-      : { finish: "error", error: error.message };
+      : { finish: "error", error: explain(error).text };
     if (!reply.finish) Object.assign(reply, ending);
   }
   await keep();
@@ -149,6 +176,8 @@ function deletedElsewhere({ detail: id }) {
 }
 
 export async function showChat(id) {
+  // Back has led to where a chat was begun, which the reader left before it had an address of its own.
+  if (!id && begunHere.has(notedChat())) return location.replace(chatLink(notedChat()));
   showDraft(id ?? UNSENT_CHAT);
   draw();
   const conversation = id ? await open(id).catch((error) => notify(error.message, true)) : unsent;
@@ -162,7 +191,7 @@ export async function showChat(id) {
 }
 
 onCompose({
-  send: (content, images) => ask(branch(shown).at(-1)?.id, [{ role: "user", content, images }]),
+  send: (content, attachments) => ask(branch(shown).at(-1)?.id, question(content, attachments)),
   stop,
 });
 editSystemPromptOf(() => (shown !== unsent && isOpen() ? shown : null));

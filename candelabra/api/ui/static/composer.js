@@ -1,8 +1,8 @@
-// The box in which a message is written, and images are pasted, dropped or picked.
+// The box in which a message is written, with its attachments and what was refused.
 
+import { readAttachment, showRemovable } from "./attachments.js";
 import { find, fitHeight, setText, submitOnEnter, touchScreen } from "./dom.js";
 import { COMPOSER, draftAt, draftsOf, keepDrafts, UNSENT_CHAT } from "./drafts.js";
-import { readImage, showRemovable } from "./images.js";
 import { monitor } from "./monitor.js";
 import { linkedChat } from "./route.js";
 
@@ -14,7 +14,7 @@ const draftIn = (chat) => draftAt(draftsOf(chat), COMPOSER);
 let draft = draftIn(linkedChat() ?? UNSENT_CHAT);
 let allowed = false;
 
-const isEmpty = () => !draft.text.trim() && !draft.images.length;
+const isEmpty = () => !draft.text.trim() && !draft.attachments.length;
 const sendable = () => allowed && !filesBeingRead.get(draft) && !isEmpty();
 
 // On a touch screen, focus would raise the keyboard over the conversation. And until the server has shown
@@ -30,8 +30,9 @@ export function showDraft(chat) {
   drawAll();
 }
 
-export function showRefusal(chat, text) {
-  refusals.set(draftIn(chat), text);
+// `refusal` has a `text`, and `untilReady` if that holds only until the server is ready. Null shows none.
+export function showRefusal(chat, refusal) {
+  refusals.set(draftIn(chat), refusal && { ...refusal, time: performance.now() });
   draw();
 }
 
@@ -39,7 +40,7 @@ export function showRefusal(chat, text) {
 export function rescueDraft(chat) {
   const [from, to] = [draftIn(chat), draftIn(UNSENT_CHAT)];
   to.text = [to.text, from.text].filter(Boolean).join("\n\n");
-  to.images.push(...from.images);
+  to.attachments.push(...from.attachments);
 }
 
 export function showComposer({ canAsk, busy }) {
@@ -56,13 +57,15 @@ export function showComposer({ canAsk, busy }) {
 
 function draw() {
   find("#send").disabled = !sendable();
-  setText(find("#refusal"), refusals.get(draft) ?? "");
+  const { text = "", untilReady, time } = refusals.get(draft) ?? {};
+  const isOver = untilReady && monitor.lastReady > time;
+  setText(find("#refusal"), isOver ? "That was not sent. The server is ready now, so send it again." : text);
 }
 
 function drawAll() {
   if (box.value !== draft.text) box.value = draft.text;
   fitHeight(box);
-  showRemovable(find("#attachments"), draft.images, () => {
+  showRemovable(find("#attachments"), draft.attachments, () => {
     keepDrafts();
     draw();
     focusDraft();
@@ -70,17 +73,19 @@ function drawAll() {
   draw();
 }
 
-async function attach(files) {
+export async function attach(files) {
   const target = draft;
+  const faults = [];
   refusals.delete(target);
   filesBeingRead.set(target, (filesBeingRead.get(target) ?? 0) + 1);
   draw();
-  for (const file of [...files]) {
-    await readImage(file).then(
-      (image) => target.images.push(image),
-      (error) => refusals.set(target, error.message),
+  for (const file of files) {
+    await readAttachment(file).then(
+      (attachment) => target.attachments.push(attachment),
+      (error) => faults.push(`${file.name} ${error.message}`),
     );
   }
+  if (faults.length) refusals.set(target, { text: faults.join("\n") });
   filesBeingRead.set(target, filesBeingRead.get(target) - 1);
   keepDrafts();
   drawAll();
@@ -90,11 +95,11 @@ export function onCompose({ send, stop }) {
   find("#stop").addEventListener("click", stop);
   find("#composer").addEventListener("submit", async (event) => {
     event.preventDefault();
-    const [source, text, images] = [draft, draft.text, [...draft.images]];
-    if (!sendable() || !(await send(text, images))) return;
+    const [source, text, attachments] = [draft, draft.text, [...draft.attachments]];
+    if (!sendable() || !(await send(text, attachments))) return;
     // What was added while the server considered it is the next draft.
     if (source.text.startsWith(text)) source.text = source.text.slice(text.length);
-    source.images = source.images.filter((image) => !images.includes(image));
+    source.attachments = source.attachments.filter((one) => !attachments.includes(one));
     keepDrafts();
     drawAll();
   });
@@ -107,27 +112,6 @@ box.addEventListener("input", () => {
   draw();
 });
 submitOnEnter(box);
-
-box.addEventListener("paste", (event) => {
-  const { files, types } = event.clipboardData;
-  // Office programs put a picture of the copied text beside it.
-  if (!files.length || (types.includes("text/plain") && types.includes("text/html"))) return;
-  event.preventDefault();
-  attach(files);
-});
-find("#attach").addEventListener("click", () => find("#image-file").click());
-find("#image-file").addEventListener("change", ({ target }) => {
-  attach(target.files);
-  target.value = "";
-});
-for (const type of ["dragover", "dragleave", "drop"]) {
-  addEventListener(type, (event) => {
-    if (!event.dataTransfer.types.includes("Files")) return;
-    event.preventDefault(); // or the browser leaves the page to show the file
-    find("#composer").classList.toggle("dropping", type === "dragover");
-    if (type === "drop") attach(event.dataTransfer.files);
-  });
-}
 
 draft.text += box.value; // typed before this script had loaded
 keepDrafts();

@@ -16,8 +16,9 @@ export function newMessage(parent, role, fields) {
   return { id: newId(), parent: parent?.id ?? null, role, created: Date.now(), content: "", ...fields };
 }
 
-export function titleFor({ content }) {
-  const letters = [...content.trim().slice(0, 400).replace(/\s+/g, " ")];
+export function titleFor({ content, text_files }) {
+  const text = content.trim() || (text_files?.[0]?.name ?? "");
+  const letters = [...text.slice(0, 400).replace(/\s+/g, " ")];
   return letters.length > 60 ? `${letters.slice(0, 59).join("")}…` : letters.join("") || "Image";
 }
 
@@ -39,4 +40,24 @@ export function branch(conversation) {
   const line = lineTo(conversation, conversation.current);
   for (let next; (next = children(conversation, line.at(-1)?.id ?? null).at(-1));) line.push(next);
   return line;
+}
+
+// The ids of the versions that were on show when their branch was last left. The newest needs no entry.
+export function chosenVersions(conversation) {
+  const chosen = new Set(conversation.chosen_versions);
+  for (const message of branch(conversation)) {
+    const versions = children(conversation, message.parent);
+    for (const { id } of versions) chosen.delete(id);
+    if (message !== versions.at(-1)) chosen.add(message.id);
+  }
+  return chosen.size ? [...chosen] : undefined;
+}
+
+// The conversation's fields that put this message on show, and what followed it when it was last seen.
+export function turnTo(conversation, id) {
+  const chosen_versions = chosenVersions(conversation);
+  for (let versions; (versions = children(conversation, id)).length;) {
+    id = (versions.find((version) => chosen_versions?.includes(version.id)) ?? versions.at(-1)).id;
+  }
+  return { current: id, chosen_versions };
 }

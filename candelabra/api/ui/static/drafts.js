@@ -1,5 +1,6 @@
 // What has been typed or attached and not yet sent. Each draft belongs to one place in one chat, and to this
-// tab, in which it outlives a reload: the text in sessionStorage, the images, too large for it, in IndexedDB.
+// tab, in which it outlives a reload: the text in sessionStorage, the attachments, too large for it, in
+// IndexedDB.
 
 import { newId } from "./conversation.js";
 import { notify } from "./dom.js";
@@ -12,18 +13,19 @@ export const COMPOSER = "composer";
 
 const ENTRY = "candelabra.1.drafts";
 const FIRST_RELEASE_ENTRY = "candelabra.1.draft"; // one text, for whichever chat was on show
-const IMAGE_LIFETIME = 7 * 86_400_000; // milliseconds; a tab that is closed leaves its images behind
+const LIFETIME = 7 * 86_400_000; // milliseconds; a tab that is closed leaves its attachments behind
+const STORE = "images"; // it holds text files too
 
-const chats = new Map(); // chat's id → place → { text, images }
-const imageKeys = new Map(); // data URL → its key in the database, [time, id]
-const unkeptImages = new Set(); // those that the database has not taken
+const chats = new Map(); // chat's id → place → { text, attachments }
+const storeKeys = new Map(); // attachment → its key in the database, [time, id]
+const unkept = new Set(); // those that the database has not taken
 let textIsKept = true;
 let connection = null;
 
 // Apart from the chats' database, whose version then stays one that earlier releases can open.
 const database = async () =>
   (connection ??= openDB("candelabra-drafts", 1, {
-    upgrade: (database) => database.createObjectStore("images"),
+    upgrade: (database) => database.createObjectStore(STORE),
     blocking: (_, __, { target }) => target.close(),
   }));
 
@@ -34,7 +36,7 @@ export function draftsOf(chat) {
 }
 
 export function draftAt(drafts, place) {
-  if (!drafts.has(place)) drafts.set(place, { text: "", images: [] });
+  if (!drafts.has(place)) drafts.set(place, { text: "", attachments: [] });
   return drafts.get(place);
 }
 
@@ -51,17 +53,17 @@ export function dropDrafts(chat) {
 function filledDrafts() {
   return [...chats]
     .flatMap(([chat, drafts]) =>
-      [...drafts].map(([place, { text, images }]) => ({ chat, place, text, images })),
+      [...drafts].map(([place, { text, attachments }]) => ({ chat, place, text, attachments })),
     )
-    .filter(({ text, images }) => text || images.length);
+    .filter(({ text, attachments }) => text || attachments.length);
 }
 
 export function keepDrafts() {
   const drafts = filledDrafts();
-  keepImages(new Set(drafts.flatMap(({ images }) => images)));
+  keepAttachments(new Set(drafts.flatMap(({ attachments }) => attachments)));
   const entries = drafts.map((draft) => ({
     ...draft,
-    images: draft.images.map((url) => imageKeys.get(url)),
+    attachments: draft.attachments.map((attachment) => storeKeys.get(attachment)),
   }));
   try {
     sessionStorage.setItem(ENTRY, JSON.stringify(entries));
@@ -71,28 +73,28 @@ export function keepDrafts() {
   }
 }
 
-function keepImages(urls) {
-  for (const [url, key] of imageKeys) {
-    if (urls.has(url)) continue;
-    imageKeys.delete(url);
-    unkeptImages.delete(url);
-    deleteImages(key);
+function keepAttachments(attachments) {
+  for (const [attachment, key] of storeKeys) {
+    if (attachments.has(attachment)) continue;
+    storeKeys.delete(attachment);
+    unkept.delete(attachment);
+    deleteAttachments(key);
   }
-  for (const url of urls) {
-    if (imageKeys.has(url)) continue;
+  for (const attachment of attachments) {
+    if (storeKeys.has(attachment)) continue;
     const key = [Date.now(), newId()];
-    imageKeys.set(url, key);
-    unkeptImages.add(url);
+    storeKeys.set(attachment, key);
+    unkept.add(attachment);
     database()
-      .then((store) => store.put("images", url, key))
-      .then(() => unkeptImages.delete(url))
+      .then((store) => store.put(STORE, attachment, key))
+      .then(() => unkept.delete(attachment))
       .catch(() => {}); // the browser then asks before the page is left
   }
 }
 
-function deleteImages(keys) {
+function deleteAttachments(keys) {
   database()
-    .then((store) => store.delete("images", keys))
+    .then((store) => store.delete(STORE, keys))
     .catch(() => {}); // they go when their lifetime is over
 }
 
@@ -100,7 +102,7 @@ function storedEntries() {
   try {
     const text = sessionStorage.getItem(FIRST_RELEASE_ENTRY);
     sessionStorage.removeItem(FIRST_RELEASE_ENTRY);
-    const older = text ? [{ chat: linkedChat() ?? UNSENT_CHAT, place: COMPOSER, text, images: [] }] : [];
+    const older = text ? [{ chat: linkedChat() ?? UNSENT_CHAT, place: COMPOSER, text, attachments: [] }] : [];
     return [...JSON.parse(sessionStorage.getItem(ENTRY) ?? "[]"), ...older];
   } catch {
     return [];
@@ -109,25 +111,25 @@ function storedEntries() {
 
 async function restore() {
   let lost = 0;
-  for (const { chat, place, text, images: keys } of storedEntries()) {
-    const images = [];
+  for (const { chat, place, text, attachments: keys = [] } of storedEntries()) {
+    const attachments = [];
     for (const key of keys) {
-      const url = await database()
-        .then((store) => store.get("images", key))
+      const attachment = await database()
+        .then((store) => store.get(STORE, key))
         .catch(() => null);
-      if (url) {
-        images.push(url);
-        imageKeys.set(url, key);
+      if (attachment) {
+        attachments.push(attachment);
+        storeKeys.set(attachment, key);
       } else {
         lost += 1;
       }
     }
-    draftsOf(chat).set(place, { text, images });
+    draftsOf(chat).set(place, { text, attachments });
   }
-  if (lost) notify(`The browser did not keep ${count(lost, "image")} that you had attached.`, true);
+  if (lost) notify(`The browser did not keep ${count(lost, "file")} that you had attached.`, true);
   keepDrafts();
-  deleteImages(IDBKeyRange.upperBound([Date.now() - IMAGE_LIFETIME]));
+  deleteAttachments(IDBKeyRange.upperBound([Date.now() - LIFETIME]));
 }
 
 await restore();
-addEventListener("beforeunload", (event) => (!textIsKept || unkeptImages.size) && event.preventDefault());
+addEventListener("beforeunload", (event) => (!textIsKept || unkept.size) && event.preventDefault());

@@ -1,10 +1,10 @@
 // The form in which a sent message is edited. What it holds is a draft, so it is still there after a look
 // at another version or chat.
 
+import { showRemovable } from "./attachments.js";
 import { focusDraft } from "./composer.js";
 import { element, fitHeight, submitOnEnter } from "./dom.js";
 import { keepDrafts } from "./drafts.js";
-import { showRemovable } from "./images.js";
 
 // `resend` gives whether the server accepted. `close` is called when the draft is sent or given up.
 export function editor(draft, resend, close) {
@@ -12,7 +12,7 @@ export function editor(draft, resend, close) {
   const text = element("textarea", { "aria-label": "Edited text", rows: 1, dir: "auto", oninput });
   text.value = draft.text;
   requestAnimationFrame(() => fitHeight(text)); // once it is in the document
-  showRemovable(strip, draft.images, () => {
+  showRemovable(strip, draft.attachments, () => {
     keepDrafts();
     text.focus();
   });
@@ -25,9 +25,9 @@ export function editor(draft, resend, close) {
   }
   async function onsubmit(event) {
     event.preventDefault();
-    if (!draft.text.trim() && !draft.images.length) return;
+    if (!draft.text.trim() && !draft.attachments.length) return;
     text.readOnly = true; // what was typed from now on would be in neither the message nor a draft
-    const accepted = await resend(draft.text, [...draft.images]);
+    const accepted = await resend(draft.text, [...draft.attachments]);
     text.readOnly = false;
     if (!accepted) return;
     close();

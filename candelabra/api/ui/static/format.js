@@ -1,11 +1,11 @@
-// The export format, which docs/chat-page.md describes. Every later release must read version 1.
+// The export format, which docs/chat-page.md describes. Every later release must read versions 1 and 2.
 
+import { textPieces } from "./decode.js";
 import { parseInPieces } from "./json.js";
 import * as v from "./vendor/valibot.js";
 
 const FORMAT = "candelabra-chats";
-const VERSION = 1;
-const CHUNK_BYTES = 2 ** 22;
+const VERSIONS = [1, 2];
 const MESSAGE_DEPTH = 4; // in the file, its conversations, one of them, and that one's messages
 
 const Id = v.pipe(v.string(), v.nonEmpty("it is empty"));
@@ -25,6 +25,7 @@ const Message = v.looseObject({
   created: Time,
   content: v.string(),
   images: v.nullish(v.array(Image)),
+  text_files: v.nullish(v.array(v.looseObject({ name: v.string(), text: v.string() }))),
   reasoning: v.nullish(v.string()),
   tool_calls: v.nullish(v.array(v.looseObject({ id: v.string(), name: v.string(), arguments: v.string() }))),
   tool_call_id: v.nullish(v.string()),
@@ -42,14 +43,20 @@ const Export = v.looseObject({
       system: v.nullish(v.string()),
       updated: Time,
       current: v.nullish(Id),
+      chosen_versions: v.nullish(v.array(Id)),
       messages: v.array(Message),
     }),
   ),
 });
 
+// A release that reads only version 1 would open a chat without its text files, and say nothing. It refuses
+// version 2, which is therefore written only where it is needed.
+const versionFor = (conversations) =>
+  conversations.some(({ messages }) => messages.some((message) => message.text_files?.length)) ? 2 : 1;
+
 // A part for each message, because one string could not hold a large collection of images.
 export function writeExport(conversations) {
-  const parts = [`{"format": "${FORMAT}", "version": ${VERSION}, "conversations": [`];
+  const parts = [`{"format": "${FORMAT}", "version": ${versionFor(conversations)}, "conversations": [`];
   const separator = (index) => (index ? ",\n" : "\n");
   conversations.forEach(({ messages, ...head }, index) => {
     const fields = JSON.stringify(head).slice(1, -1);
@@ -60,13 +67,22 @@ export function writeExport(conversations) {
   return new Blob([...parts, "\n]}\n"], { type: "application/json" });
 }
 
+// Whether the file begins as an export does, whatever its name.
+export async function isExport(file) {
+  const { value = "" } = await textPieces(file, 1024)
+    .next()
+    .catch(() => ({}));
+  return RegExp(`^\\s*\\{[^[]*"format"\\s*:\\s*"${FORMAT}"`).test(value);
+}
+
 // The conversations in a file. Throws what is wrong with it, unless all of it is right.
 export async function readExport(file) {
   const data = await parse(file);
   if (data?.format !== FORMAT) throw new Error("it is not an export of Candelabra's chat page");
-  if (data.version !== VERSION) {
-    const newer = data.version > VERSION ? "; a later release of Candelabra wrote it" : "";
-    throw new Error(`its version is ${JSON.stringify(data.version)}, and this page reads ${VERSION}${newer}`);
+  if (!VERSIONS.includes(data.version)) {
+    const newer = data.version > VERSIONS.at(-1) ? "; a later release of Candelabra wrote it" : "";
+    const known = VERSIONS.join(" and ");
+    throw new Error(`its version is ${JSON.stringify(data.version)}, and this page reads ${known}${newer}`);
   }
   const [issue] = v.safeParse(Export, data, { abortEarly: true }).issues ?? [];
   if (issue) {
@@ -77,20 +93,9 @@ export async function readExport(file) {
   return data.conversations;
 }
 
-async function* textOf(file) {
-  // Windows' editors and shells save UTF-16, with a byte order mark.
-  const mark = new Uint8Array(await file.slice(0, 2).arrayBuffer()).join();
-  const encoding = { "255,254": "utf-16le", "254,255": "utf-16be" }[mark] ?? "utf-8";
-  const decoder = new TextDecoder(encoding, { fatal: true });
-  for (let start = 0; start < file.size; start += CHUNK_BYTES) {
-    const end = start + CHUNK_BYTES;
-    yield decoder.decode(await file.slice(start, end).arrayBuffer(), { stream: end < file.size });
-  }
-}
-
 async function parse(file) {
   try {
-    return await parseInPieces(textOf(file), MESSAGE_DEPTH);
+    return await parseInPieces(textPieces(file), MESSAGE_DEPTH);
   } catch (error) {
     if (error instanceof SyntaxError) throw new Error(`it is not JSON (${error.message})`);
     throw error instanceof TypeError ? new Error("it is not UTF-8 text") : error;

@@ -1,21 +1,30 @@
-// Image files as data URLs, and their thumbnails.
+// Image files as data URLs.
 
-import { element, find, iconButton } from "./dom.js";
+import { element } from "./dom.js";
 
-const TYPES = ["image/png", "image/jpeg", "image/webp", "image/gif"];
-// Every turn sends all of a conversation's images again, in a body of at most 32 MiB.
+// The formats that the server reads, by their first bytes. A file's name, and so its `type`, can be wrong.
+const SIGNATURES = {
+  "image/png": /^\x89PNG/,
+  "image/jpeg": /^\xff\xd8\xff/,
+  "image/webp": /^RIFF[^]{4}WEBP/,
+  "image/gif": /^GIF8/,
+};
+// Every turn sends all of a conversation's images again, in a body of limited size.
 const MAX_PIXELS = 2048 * 2048;
 const MAX_BYTES = 3 * 2 ** 20;
 
+async function typeOf(blob) {
+  const start = String.fromCharCode(...new Uint8Array(await blob.slice(0, 12).arrayBuffer()));
+  return Object.keys(SIGNATURES).find((type) => SIGNATURES[type].test(start));
+}
+
+// Null if the browser finds no image in the file.
 export async function readImage(file) {
-  const bitmap = await createImageBitmap(file).catch(() => {
-    throw new Error(`${file.name} is not an image that this browser can read.`);
-  });
+  const bitmap = await createImageBitmap(file).catch(() => null);
+  if (!bitmap) return null;
   const scale = Math.min(1, Math.sqrt(MAX_PIXELS / (bitmap.width * bitmap.height)));
-  if (scale === 1 && file.size <= MAX_BYTES && TYPES.includes(file.type)) {
-    const url = await dataUrl(file);
-    if (await isIntact(url)) return url;
-  }
+  const type = await typeOf(file);
+  if (scale === 1 && file.size <= MAX_BYTES && type) return dataUrl(new Blob([file], { type }));
   const [width, height] = [bitmap.width, bitmap.height].map((side) => Math.max(1, Math.floor(side * scale)));
   const canvas = element("canvas", { width, height });
   const context = Object.assign(canvas.getContext("2d"), {
@@ -36,7 +45,6 @@ function dataUrl(file) {
   });
 }
 
-const SIGNATURE = /^(\x89PNG|\xff\xd8\xff|GIF8|RIFF[^]{4}WEBP)/;
 const intact = new WeakMap(); // message → what `intactImages` gave
 
 async function isIntact(url) {
@@ -44,8 +52,9 @@ async function isIntact(url) {
     const text = atob(url.slice(url.indexOf(",") + 1));
     const bytes = new Uint8Array(text.length);
     for (let index = 0; index < text.length; index += 1) bytes[index] = text.charCodeAt(index);
-    (await createImageBitmap(new Blob([bytes]))).close();
-    return SIGNATURE.test(text); // a browser reads more formats than the server does
+    const blob = new Blob([bytes]);
+    (await createImageBitmap(blob)).close();
+    return Boolean(await typeOf(blob)); // a browser reads more formats than the server does
   } catch {
     return false;
   }
@@ -61,30 +70,3 @@ export function intactImages(message) {
   if (!intact.has(message)) intact.set(message, check(message.images ?? []));
   return intact.get(message);
 }
-
-export function thumbnail(src) {
-  const enlarge = () => {
-    find("#viewer img").src = src;
-    find("#viewer").showModal();
-  };
-  return element(
-    "button.thumbnail",
-    { type: "button", onclick: enlarge },
-    element("img", { src, alt: "Attached image" }),
-  );
-}
-
-// Shows the array `images` in `strip`, each with a button that takes it out of the array.
-export function showRemovable(strip, images, removed) {
-  const item = (src, index) => {
-    const remove = () => {
-      images.splice(index, 1);
-      showRemovable(strip, images, removed);
-      removed();
-    };
-    return element("span.attachment", {}, thumbnail(src), iconButton("x", "Remove image", remove));
-  };
-  strip.replaceChildren(...images.map(item));
-}
-
-find("#viewer").addEventListener("click", () => find("#viewer").close());

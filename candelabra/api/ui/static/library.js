@@ -11,12 +11,14 @@ const deleted = new WeakSet();
 const tabs = new BroadcastChannel("candelabra");
 let writing = Promise.resolve();
 
-// Events: "change" for any, "elsewhere" for one that was not made on an opened conversation,
-// and "deleted", with the id as its detail, when another tab has deleted an opened one.
+// Events: "change" for any, and "elsewhere" for one that was not made on an opened conversation. Two have a
+// conversation's id as their detail: "deleted", when another tab has deleted an opened one, and "outdated",
+// when copies of one no longer hold (null stands for all).
 export const library = Object.assign(new EventTarget(), { failure: null, unreadable: false });
-const announce = (type) => library.dispatchEvent(new Event(type));
+const announce = (type, detail) => library.dispatchEvent(new CustomEvent(type, { detail }));
 
-function changedElsewhere() {
+function changedElsewhere(id) {
+  announce("outdated", id);
   announce("change");
   announce("elsewhere");
 }
@@ -30,8 +32,8 @@ function forget(id) {
 function deletedElsewhere(conversation) {
   if (deleted.has(conversation)) return;
   forget(conversation.id);
-  library.dispatchEvent(new CustomEvent("deleted", { detail: conversation.id }));
-  changedElsewhere();
+  announce("deleted", conversation.id);
+  changedElsewhere(conversation.id);
 }
 
 // Changes the conversation's `fields`, and keeps `messages`, new or changed.
@@ -48,6 +50,7 @@ export function save(conversation, fields = {}, messages = []) {
     fields: { ...earlier.fields, ...fields },
     messages: [...new Set([...earlier.messages, ...messages])],
   });
+  announce("outdated", conversation.id);
   return flush();
 }
 
@@ -65,7 +68,7 @@ async function writeUnsaved() {
         deletedElsewhere(conversation);
       }
       if (unsaved.get(id) === change) unsaved.delete(id);
-      tabs.postMessage(null);
+      tabs.postMessage(id);
     } catch (error) {
       failure = error;
     }
@@ -99,7 +102,8 @@ async function read(id) {
     else if (!ours.has(held)) Object.assign(held, message);
   }
   // Each tab stays on its own branch.
-  const own = { messages: live.messages, ...("current" in live && { current: live.current }) };
+  const { current, chosen_versions } = live;
+  const own = { messages: live.messages, ...("current" in live && { current, chosen_versions }) };
   return Object.assign(live, stored, pending?.fields, unsaved.get(id)?.fields, own);
 }
 
@@ -115,18 +119,17 @@ export async function readAll(heads) {
   return (await Promise.all(heads.map(({ id }) => read(id).catch(() => null)))).filter(Boolean);
 }
 
-export async function texts(id) {
-  const messages = unsaved.has(id) ? opened.get(id).messages : await database.readTexts(id).catch(() => []);
-  return messages.map((message) => message.content);
-}
+// The conversation's messages, whose images may be missing.
+export const texts = async (id) =>
+  unsaved.has(id) ? opened.get(id).messages : database.readTexts(id).catch(() => []);
 
 export async function remove(id) {
   await writing;
   await database.remove(id).catch((error) => unsaved.has(id) || Promise.reject(error));
   forget(id);
-  tabs.postMessage(null);
+  tabs.postMessage(id);
   await flush(); // there may be room now
-  changedElsewhere();
+  changedElsewhere(id);
 }
 
 export async function add(conversations) {
@@ -135,12 +138,12 @@ export async function add(conversations) {
     return await database.merge(conversations);
   } finally {
     tabs.postMessage(null);
-    changedElsewhere();
+    changedElsewhere(null);
   }
 }
 
-tabs.addEventListener("message", async () => {
-  changedElsewhere();
+tabs.addEventListener("message", async ({ data: id }) => {
+  changedElsewhere(id);
   // A reply may be running in a chat that is not on show, and that nothing else would read.
   const expected = [...opened.values()].filter((conversation) => onceStored.has(conversation));
   const ids = (await database.heads().catch(() => expected)).map(({ id }) => id);

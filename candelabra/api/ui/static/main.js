@@ -3,9 +3,11 @@
 import { showChat, stop } from "./chat.js";
 import { focusDraft } from "./composer.js";
 import { find } from "./dom.js";
+import "./incoming-files.js";
 import { watchServer } from "./monitor.js";
 import "./readiness.js";
-import { linkedChat, NEW_CHAT, STATUS } from "./route.js";
+import { reveal, unmark } from "./reveal.js";
+import { linkedChat, NEW_CHAT, STATUS, takeLinkedHit } from "./route.js";
 import "./settings-dialog.js";
 import { closeDrawer, focusSearch } from "./sidebar.js";
 import { showStatus } from "./status.js";
@@ -15,9 +17,12 @@ async function follow() {
   find("#chat").hidden = status;
   find("#status").hidden = !status;
   find("#open-status").ariaCurrent = status ? "page" : null;
+  unmark();
   if (status) return showStatus();
   focusDraft();
-  await showChat(linkedChat());
+  const [id, hit] = [linkedChat(), takeLinkedHit()];
+  await showChat(id);
+  if (hit && id === linkedChat()) await reveal(hit);
 }
 
 addEventListener("keydown", (event) => {
@@ -31,7 +36,7 @@ addEventListener("keydown", (event) => {
     closeDrawer();
     focusDraft();
   } else {
-    if (key === "escape" && !event.target.closest("#sidebar, #status")) stop();
+    if (key === "escape" && !find("#chat").hidden) stop();
     return;
   }
   event.preventDefault();
@@ -52,5 +57,6 @@ function ignoreStrayClick(event) {
 
 addEventListener("click", ignoreStrayClick, { capture: true });
 addEventListener("hashchange", follow);
+find("#search").addEventListener("input", unmark);
 watchServer();
 follow();

@@ -3,6 +3,7 @@
 
 import { copyButton, element, setChildren } from "./dom.js";
 import { LINK_SCHEMES, parseBlocks } from "./markdown/parser.js";
+import { morph } from "./morph.js";
 import purify from "./vendor/dompurify.js";
 
 const ALLOWED = {
@@ -17,13 +18,44 @@ const ALLOWED = {
 const MAX_HIGHLIGHTED = 30_000; // characters; a growing block is highlighted anew for every frame
 
 // The large libraries load when first needed. Until then, or if that fails, the source is shown.
-const loaded = {};
-const load = (name) => (loaded[name] ??= import(`./vendor/${name}.js`).catch(() => null));
+const loads = {};
+const libraries = {};
+const waiting = new Set(); // views that were drawn without one
 
-async function highlight(code, language) {
-  const highlighter = (await load("highlight"))?.default;
-  if (!highlighter?.getLanguage(language) || code.textContent.length > MAX_HIGHLIGHTED) return;
-  code.replaceChildren(purify.sanitize(highlighter.highlight(code.textContent, { language }).value, ALLOWED));
+function library(name, redraw) {
+  loads[name] ??= import(`./vendor/${name}.js`)
+    .catch(() => null)
+    .then((module) => {
+      libraries[name] = module;
+      const views = [...waiting];
+      waiting.clear();
+      for (const draw of views) draw();
+    });
+  if (!(name in libraries)) waiting.add(redraw);
+  return libraries[name];
+}
+
+// Once this resolves, what is on show has its final form.
+export const librariesLoaded = () => Promise.all(Object.values(loads));
+
+// A `node`, and `show`, which makes it like `build(value, redraw)` without replacing what stays the same.
+function growingView(build) {
+  let shown, key;
+  const node = element("div");
+  const draw = () => morph(node, build(shown, draw));
+  function show(value) {
+    const next = JSON.stringify(value);
+    if (next === key) return;
+    [shown, key] = [value, next];
+    draw();
+  }
+  return { node, show };
+}
+
+function highlighted(text, language, redraw) {
+  const highlighter = language && library("highlight", redraw)?.default;
+  if (!highlighter || !highlighter.getLanguage(language) || text.length > MAX_HIGHLIGHTED) return text;
+  return purify.sanitize(highlighter.highlight(text, { language }).value, ALLOWED);
 }
 
 // KaTeX would drop the arguments of a command that it does not trust, such as \href.
@@ -31,8 +63,8 @@ function refuseCommand({ command }) {
   throw new Error(`${command} is not allowed`);
 }
 
-async function typeset(node) {
-  const katex = await load("katex");
+function typeset(node, katex) {
+  if (katex === undefined) return; // it is still loading
   const source = node.textContent;
   const delimiter = /^\$(?!\$)/.test(source) ? 1 : 2;
   // To TeX, % begins a comment. A model means per cent.
@@ -47,17 +79,16 @@ async function typeset(node) {
   }
 }
 
-export function codeBlock(text, language, label = language) {
-  const code = element("code", {}, text);
-  if (language) highlight(code, language);
-  const header = element(
-    "div.code-header",
-    {},
-    element("span", {}, label),
-    copyButton("Copy code", () => text),
-  );
-  return element("div.code", {}, header, element("pre", { tabindex: 0 }, code));
+function codeBlock({ text, language, label, icon }, redraw) {
+  // The button outlives this state of a growing block, so it asks the block for the text.
+  const copy = copyButton("Copy code", () => copy.closest(".code").dataset.source);
+  const header = element("div.code-header", {}, element("span", { "data-icon": icon }, label), copy);
+  const code = element("code", {}, highlighted(text, language, redraw));
+  return element("div.code", { "data-source": text }, header, element("pre", { tabindex: 0 }, code));
 }
+
+// Its `show` takes a `text` and a `label`, and perhaps a `language` and an `icon`.
+export const codeView = () => growingView(codeBlock);
 
 // Puts the markers and check boxes of a list into each item's first line, with room for the longest.
 function placeMarkers(list) {
@@ -72,11 +103,11 @@ function placeMarkers(list) {
   list.style.setProperty("--marker-length", longest);
 }
 
-function block({ html, codes }) {
+function block({ html, codes }, redraw) {
   const node = element("div.block", { dir: "auto" }, purify.sanitize(html, ALLOWED));
   node.querySelectorAll("pre").forEach((pre, index) => {
     const { text, info } = codes[index];
-    pre.replaceWith(codeBlock(text, info.split(/\s/)[0], info));
+    pre.replaceWith(codeBlock({ text, language: info.split(/\s/)[0], label: info }, redraw));
   });
   node.querySelectorAll("ol, ul").forEach(placeMarkers);
   for (const link of node.querySelectorAll("a[href]")) {
@@ -89,24 +120,23 @@ function block({ html, codes }) {
     frame.append(table);
   }
   for (const box of node.querySelectorAll("input")) box.ariaLabel = "Done";
-  node.querySelectorAll("span.math").forEach(typeset);
+  for (const formula of node.querySelectorAll("span.math")) typeset(formula, library("katex", redraw));
   return node;
 }
 
-// Gives a function that shows a source in `node`. It rebuilds only the blocks that changed.
+// Gives a function that shows a source in `node`. It redraws only the blocks that changed.
 export function markdownIn(node) {
   let shown = "";
-  let blocks = [];
+  let views = [];
   return (source) => {
     if (source === shown) return;
     shown = source;
-    blocks = parseBlocks(source).map((parsed, i) => {
-      const key = JSON.stringify(parsed);
-      return blocks[i]?.key === key ? blocks[i] : { key, node: block(parsed) };
-    });
+    const blocks = parseBlocks(source);
+    views = blocks.map((_, index) => views[index] ?? growingView(block));
+    blocks.forEach((parsed, index) => views[index].show(parsed));
     setChildren(
       node,
-      blocks.map((one) => one.node),
+      views.map((view) => view.node),
     );
   };
 }

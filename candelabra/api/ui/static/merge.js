@@ -2,6 +2,8 @@
 
 import { titleFor } from "./conversation.js";
 
+const VIEW = ["current", "chosen_versions"]; // which branch is on show is each browser's own affair
+
 // What a reply writes bit by bit, in an order in which a later state only adds.
 const texts = ({ content, reasoning, tool_calls }) => [
   content,
@@ -9,11 +11,12 @@ const texts = ({ content, reasoning, tool_calls }) => [
   ...(tool_calls ?? []).flatMap((call) => [call.name, call.arguments]),
 ];
 const sameItems = (a, b) => a.length === b.length && a.every((item, index) => item === b[index]);
-const frame = ({ parent, role, tool_call_id, images }) => [
+const frame = ({ parent, role, tool_call_id, images, text_files }) => [
   parent,
   role,
   tool_call_id ?? "",
   ...(images ?? []),
+  ...(text_files ?? []).flatMap(({ name, text }) => [name, text]),
 ];
 
 // Whether `later` has all that `earlier` has. An export or a closed tab can catch a reply half written.
@@ -41,7 +44,7 @@ export function additions(stored, incoming) {
     messages.push({ ...own, ...message });
   }
 
-  const isNew = ([name, value]) => value != null && stored[name] == null && name !== "current";
+  const isNew = ([name, value]) => value != null && stored[name] == null && !VIEW.includes(name);
   const fields = Object.fromEntries(Object.entries(incoming).filter(isNew));
   if (stored.system != null && incoming.system != null && stored.system !== incoming.system) return null;
   if (incoming.title !== stored.title) {

@@ -1,18 +1,23 @@
 // The view of one message: a node, and `update`, which brings it up to date.
 
+import { attachmentsOf, attachmentView } from "./attachments.js";
 import { callsView } from "./calls.js";
 import { focusDraft } from "./composer.js";
 import { copyButton, element, find, iconButton, setChildren, setText } from "./dom.js";
 import { keepDrafts } from "./drafts.js";
 import { editor } from "./editor.js";
-import { intactImages, thumbnail } from "./images.js";
-import { codeBlock, markdownIn } from "./markdown.js";
+import { intactImages } from "./images.js";
+import { codeView, markdownIn } from "./markdown.js";
+import { monitor } from "./monitor.js";
+import { MAKE_ROOM } from "./remedies.js";
 import { promptProgress } from "./reply.js";
 import { count, duration, percent, rate } from "./units.js";
 
+const SHORTEST_TIMED = 0.05; // seconds; over less, a rate says more about timers than about the model
 const ENDINGS = {
   stopped: "Stopped.",
   length: "The reply reached its token limit, or the end of the model's context.",
+  full: `The model's context is full. ${MAKE_ROOM}`,
   unknown: "Unfinished: its page was closed, or it is still being written in another tab.",
 };
 
@@ -70,7 +75,7 @@ function damageNote(message) {
 function userView(message, { edit }, drafts) {
   const place = `edit ${message.id}`;
   const editButton = iconButton("pencil", "Edit", () => {
-    drafts.set(place, { text: message.content, images: [...(message.images ?? [])] });
+    drafts.set(place, { text: message.content, attachments: attachmentsOf(message) });
     openEditor();
     find("textarea", node).focus();
   });
@@ -82,7 +87,7 @@ function userView(message, { edit }, drafts) {
     editButton,
   );
   const parts = [
-    element("div.images", {}, ...(message.images ?? []).map(thumbnail)),
+    element("div.attached", {}, ...attachmentsOf(message).map(attachmentView)),
     damageNote(message),
     element("div.bubble", { dir: "auto" }, message.content),
     actions,
@@ -90,7 +95,7 @@ function userView(message, { edit }, drafts) {
   const node = element("article.user", { "aria-label": "You" }, ...parts);
 
   function openEditor() {
-    const resend = (text, images) => edit(message, text, images);
+    const resend = (text, attachments) => edit(message, text, attachments);
     node.replaceChildren(editor(drafts.get(place), resend, closeEditor));
   }
   function closeEditor() {
@@ -105,7 +110,9 @@ function userView(message, { edit }, drafts) {
 
 function resultView({ content }) {
   const actions = element("div.actions");
-  return { node: element("article.tool", {}, codeBlock(content, "", "Tool result"), actions), actions };
+  const code = codeView();
+  code.show({ text: content, label: "Tool result" });
+  return { node: element("article.tool", {}, code.node, actions), actions };
 }
 
 function reasoningView(message) {
@@ -151,13 +158,19 @@ function figures(stats) {
   const { tokens, decode_seconds, first_token_seconds, prompt_tokens, cached_tokens } = stats;
   const drafted = (stats.accepted_drafts ?? 0) + (stats.rejected_drafts ?? 0);
   return [
-    tokens > 1 && decode_seconds && `${rate((tokens - 1) / decode_seconds)} tokens/s`,
+    tokens > 1 && decode_seconds >= SHORTEST_TIMED && `${rate((tokens - 1) / decode_seconds)} tokens/s`,
     tokens && count(tokens, "token"),
     first_token_seconds != null && `first in ${duration(first_token_seconds)}`,
     prompt_tokens &&
       `${(cached_tokens ?? 0).toLocaleString("en")} of ${prompt_tokens.toLocaleString("en")} cached`,
     drafted && `${percent((stats.accepted_drafts ?? 0) / drafted)} drafts accepted`,
   ].filter(Boolean);
+}
+
+function ending({ finish, stats }) {
+  const isFull =
+    finish === "length" && stats?.prompt_tokens + stats?.tokens >= (monitor.status?.context ?? NaN);
+  return ENDINGS[isFull ? "full" : (finish ?? "unknown")] ?? "";
 }
 
 function replyView(message, { regenerate, answerCalls }, drafts) {
@@ -197,7 +210,7 @@ function replyView(message, { regenerate, answerCalls }, drafts) {
       show(message.content);
       calls.update(state);
       note.classList.toggle("error", Boolean(message.error));
-      setText(note, message.error ?? (state.live ? "" : (ENDINGS[message.finish ?? "unknown"] ?? "")));
+      setText(note, message.error ?? (state.live ? "" : ending(message)));
       stats.title = message.model ?? "";
       const texts = figures(message.stats ?? {});
       setChildren(

@@ -9,7 +9,7 @@ const SHORTEST = 60; // seconds across
 
 const clock = (time) => new Date(1000 * time).toLocaleTimeString([], { hourCycle: "h23" });
 
-// Each of `lines` is a name and a function of (sample, the sample before).
+// Each of `lines` is a name and a function that gives a value, or null, for each sample of a history.
 export function plot({ title, lines, show, least, tick = (value) => value.toLocaleString("en") }) {
   const keys = Object.keys(lines).map((name) => element("span.key", {}, `${name} `, element("b")));
   const area = element("div.area", { role: "img", "aria-label": `${title} over time` });
@@ -57,9 +57,7 @@ export function plot({ title, lines, show, least, tick = (value) => value.toLoca
   return {
     node,
     update(history) {
-      const values = Object.values(lines).map((line) =>
-        history.map((sample, i) => line(sample, history[i - 1])),
-      );
+      const values = Object.values(lines).map((line) => line(history));
       chart.setData([history.map((sample) => sample.time), ...values]);
     },
   };

@@ -33,6 +33,8 @@ function draw() {
     loading: "Loading the model…",
     recovering: "Restarting the ranks. Replies in progress will go on.",
     draining: "The server is shutting down. Replies in progress will finish.",
+    busy: "The server takes no new request just now. Replies in progress go on.",
+    offline: "The model is not available.",
     failed: "The model is not available.",
   };
   document.body.dataset.state = state;

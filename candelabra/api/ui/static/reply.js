@@ -2,9 +2,11 @@
 
 import { intactImages } from "./images.js";
 import { requestFields } from "./settings.js";
+import { forPrompt } from "./text-files.js";
 
 async function forServer(message) {
-  const { role, content, reasoning, tool_calls, tool_call_id } = message;
+  const { role, reasoning, text_files, tool_calls, tool_call_id } = message;
+  const content = [...(text_files ?? []).map(forPrompt), message.content].filter(Boolean).join("\n\n");
   const parts = (await intactImages(message)).map((url) => ({ type: "image_url", image_url: { url } }));
   const calls = tool_calls?.map(({ id, name, arguments: text }) => ({
     id,
@@ -46,13 +48,15 @@ export const promptProgress = new WeakMap();
 export async function receive(chunks, reply, started, changed) {
   const stats = (reply.stats = { tokens: 0 });
   const seconds = () => Math.round(performance.now() - started) / 1000;
-  for await (const { choices, usage, model, prompt_progress } of chunks) {
+  for await (const { choices, usage, model, prompt_progress, timings } of chunks) {
     const [choice] = choices;
     reply.model = model;
     promptProgress.set(reply, prompt_progress);
     if (choice && !choice.delta.role && !prompt_progress) {
       stats.first_token_seconds ??= seconds();
-      stats.decode_seconds = Math.round(1000 * (seconds() - stats.first_token_seconds)) / 1000;
+      // By the server's clock, as chunks arrive in bursts. The server may be some tokens ahead of this chunk.
+      stats.decode_seconds =
+        Math.round((usage.completion_tokens - 1) * timings.predicted_per_token_ms) / 1000;
       if (choice.delta.reasoning_content) stats.reasoning_seconds = stats.decode_seconds;
       if (choice.finish_reason) reply.finish = choice.finish_reason;
       addDelta(reply, choice.delta);

@@ -5,10 +5,12 @@ import { find } from "./dom.js";
 const scroller = find("#transcript");
 const distance = () => scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight;
 let following = true;
+let isPressed = false; // what is being clicked or selected must not move from under the pointer
 let lastTop = 0;
 
 function settle() {
-  if (following) scroller.scrollTop = scroller.scrollHeight;
+  if (!scroller.clientHeight) return; // another view is on show
+  if (following && !isPressed) scroller.scrollTop = scroller.scrollHeight;
   lastTop = scroller.scrollTop;
   find("#to-end").hidden = distance() < 120;
 }
@@ -18,6 +20,15 @@ export function followEnd() {
   settle();
 }
 
+export const stopFollowing = () => (following = false);
+
+scroller.addEventListener("pointerdown", ({ button }) => (isPressed = button === 0));
+for (const type of ["pointerup", "pointercancel", "contextmenu"]) {
+  addEventListener(type, () => {
+    isPressed = false;
+    setTimeout(settle); // after the click, which may end the following
+  });
+}
 scroller.addEventListener("scroll", () => {
   if (distance() < 4) following = true;
   else if (scroller.scrollTop < lastTop) following = false;

@@ -7,6 +7,12 @@ const dialog = find("#settings");
 const fields = [...dialog.querySelectorAll("[name]")];
 const fallbacks = new Map(); // field → the setting that holds while its text is invalid
 
+// What the dialog calls the setting with this name.
+export function labelOf(name) {
+  const [label] = fields.find((field) => field.name === name).labels;
+  return (find("span", label) ?? label).firstChild.textContent.trim();
+}
+
 // Marks the field as valid or not, and gives the text to keep for it.
 function check(field) {
   try {
@@ -39,7 +45,6 @@ find("#reset-sampling").addEventListener("click", () => {
 });
 dialog.addEventListener("cancel", () => {
   const refused = fields.filter((field) => !field.validity.valid);
-  const label = (field) => (find("span", field.labels[0]) ?? field.labels[0]).firstChild.textContent.trim();
-  const notes = refused.map((field) => `${label(field)} was not changed. ${field.validationMessage}`);
+  const notes = refused.map((field) => `${labelOf(field.name)} was not changed. ${field.validationMessage}`);
   if (notes.length) notify(notes.join(" "), true);
 });

@@ -2,16 +2,19 @@
 
 import { discard } from "./chat.js";
 import { element, find, iconButton, notify, setChildren, setText } from "./dom.js";
-import { library, list, open, save, texts } from "./library.js";
+import { library, list, open, save } from "./library.js";
 import { askToKeepStorage } from "./persistence.js";
-import { chatLink } from "./route.js";
+import { chatLink, linkedChat } from "./route.js";
+import { searchChats } from "./search.js";
 import { exportChats } from "./transfer.js";
 
+const TYPING_PAUSE = 120; // milliseconds
 const search = find("#search");
 const narrow = matchMedia("(max-width: 50rem)");
 const rows = new Map(); // by id
 const headings = new Map();
 let drawings = 0;
+let typing = null;
 
 function showSidebar(shown) {
   const hadFocus = find("#sidebar").contains(document.activeElement);
@@ -69,12 +72,12 @@ function confirmDelete(row, id) {
   dialog.showModal();
 }
 
-function row({ id, title }, excerpt) {
+function row({ id, title }, { excerpt = "", hit }) {
   if (!rows.has(id)) {
     const node = element(
       "div.row",
       {},
-      element("a", { href: chatLink(id) }, element("span.title"), element("span.excerpt")),
+      element("a", {}, element("span.title"), element("span.excerpt")),
       iconButton("pencil", "Rename", () => rename(node, id)),
       iconButton("download", "Export", () => exportChats([{ id, title: find(".title", node).textContent }])),
       iconButton("trash-2", "Delete", () => confirmDelete(node, id)),
@@ -84,48 +87,58 @@ function row({ id, title }, excerpt) {
   const node = rows.get(id);
   setText(find(".title", node), title || "Untitled");
   setText(find(".excerpt", node), excerpt);
-  find("a", node).ariaCurrent = location.hash === chatLink(id) ? "page" : null;
+  Object.assign(find("a", node), {
+    href: chatLink(id, hit),
+    ariaCurrent: linkedChat() === id ? "page" : null,
+  });
   return node;
-}
-
-// A few words around the match, "" for a match in the title, or null unless every word is found.
-async function match({ id, title }, words) {
-  const holds = (text) => words.every((word) => text.toLowerCase().includes(word));
-  if (holds(title)) return "";
-  const text = [...(await texts(id)), title].join(" ");
-  if (!holds(text)) return null;
-  const start = Math.max(0, text.toLowerCase().indexOf(words[0]) - 12);
-  return (start ? "…" : "") + text.slice(start, start + 80);
 }
 
 async function draw() {
   const drawing = ++drawings;
-  const words = search.value.toLowerCase().split(/\s+/).filter(Boolean);
+  const query = search.value.trim();
   const heads = await list();
   if (heads.length) askToKeepStorage();
-  const excerpts = await Promise.all(heads.map((head) => match(head, words)));
+  if (drawing !== drawings) return;
+  const matches = await searchChats(heads, query);
   if (drawing !== drawings) return;
   const nodes = new Set();
   for (const [index, head] of heads.entries()) {
-    if (excerpts[index] === null) continue;
+    if (!matches[index]) continue;
     const group = age(head.updated);
     if (!headings.has(group)) headings.set(group, element("h2", {}, group));
-    nodes.add(headings.get(group)).add(row(head, excerpts[index]));
+    nodes.add(headings.get(group)).add(row(head, matches[index]));
   }
   if (library.unreadable) nodes.add(element("p", {}, "The browser's storage cannot be read."));
-  if (!nodes.size)
-    nodes.add(element("p", {}, words.length ? "No chat matches." : "Your chats will appear here."));
+  if (!nodes.size) nodes.add(element("p", {}, query ? "No chat matches." : "Your chats will appear here."));
   setChildren(find("#chats"), [...nodes]);
 }
 
-search.addEventListener("input", draw);
+// Esc undoes one thing at a time. What is left over for it goes on to stop the reply.
+function onEscape(event) {
+  if (event.key !== "Escape" || event.isComposing) return;
+  if (event.target === search && search.value) {
+    search.value = "";
+    search.dispatchEvent(new Event("input"));
+  } else if (narrow.matches) {
+    closeDrawer();
+  } else {
+    return;
+  }
+  event.preventDefault();
+}
+
+search.addEventListener("input", () => {
+  clearTimeout(typing);
+  typing = setTimeout(draw, TYPING_PAUSE);
+});
 library.addEventListener("change", draw);
 addEventListener("hashchange", draw);
 find("#toggle-sidebar").addEventListener("click", () => showSidebar(find("#sidebar").inert));
 find("#close-sidebar").addEventListener("click", closeDrawer);
 find("#scrim").addEventListener("click", closeDrawer);
 find("#sidebar").addEventListener("click", ({ target }) => target.closest("a") && closeDrawer());
-find("#sidebar").addEventListener("keydown", ({ key }) => key === "Escape" && closeDrawer());
+find("#sidebar").addEventListener("keydown", onEscape);
 narrow.addEventListener("change", () => showSidebar(!narrow.matches));
 showSidebar(!narrow.matches);
 draw();

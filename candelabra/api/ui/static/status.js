@@ -2,6 +2,7 @@
 
 import { element, find, setChildren, setText } from "./dom.js";
 import { monitor } from "./monitor.js";
+import { gauge, perSecond, perWorkingSecond } from "./series.js";
 import { percent, rate, size } from "./units.js";
 
 const LATE = 3; // seconds without a heartbeat
@@ -9,23 +10,17 @@ const LATE = 3; // seconds without a heartbeat
 const whole = (number) => number.toLocaleString("en");
 const share = (part, all) => (all ? percent(part / all) : "–");
 
-// The counters begin anew with a new server, which leaves a gap.
-const perSecond = (total) => (now, before) =>
-  before && total(now.counts) >= total(before.counts)
-    ? (total(now.counts) - total(before.counts)) / (now.time - before.time)
-    : null;
-
 const PLOTS = [
   {
     title: "Decode",
-    lines: { "tokens/s": perSecond((counts) => counts.generation_tokens) },
+    lines: { "tokens/s": perWorkingSecond((counts) => counts.generation_tokens) },
     show: rate,
     least: 10,
   },
   {
     title: "Prefill",
     lines: {
-      "tokens/s": perSecond((counts) => counts.prompt_tokens - counts.prefix_cache_hits),
+      "tokens/s": perWorkingSecond((counts) => counts.prompt_tokens - counts.prefix_cache_hits),
       "from cache": perSecond((counts) => counts.prefix_cache_hits),
     },
     show: rate,
@@ -34,8 +29,8 @@ const PLOTS = [
   {
     title: "Queue",
     lines: {
-      running: ({ gauges }) => gauges.num_requests_running,
-      waiting: ({ gauges }) => gauges.num_requests_waiting,
+      running: gauge((gauges) => gauges.num_requests_running),
+      waiting: gauge((gauges) => gauges.num_requests_waiting),
     },
     show: whole,
     least: 4,
@@ -43,7 +38,7 @@ const PLOTS = [
   },
   {
     title: "KV cache",
-    lines: { "in use": ({ gauges }) => 100 * gauges.kv_cache_usage_perc },
+    lines: { "in use": gauge((gauges) => 100 * gauges.kv_cache_usage_perc) },
     show: (value) => `${value.toFixed(1)}%`,
     least: 10,
     tick: (value) => `${value}%`,
@@ -86,6 +81,15 @@ function rankCard({ device, phase, loaded, total, step, memory, silence }, rank)
   return card;
 }
 
+// What a rank last said of itself no longer holds once the server has failed or is silent.
+function showRanksAs(phase) {
+  for (const card of cards) {
+    card.dataset.pulse = "none";
+    setText(find(".phase", card), phase);
+    setText(find("dd", card), "–"); // its heartbeat
+  }
+}
+
 function showRestarts(restarts) {
   const list = find("#restarts");
   const wanted = restarts.map(({ time }) => time).join();
@@ -96,15 +100,7 @@ function showRestarts(restarts) {
   list.replaceChildren(...restarts.map(item).reverse());
 }
 
-async function draw() {
-  if (find("#status").hidden) return;
-  const { status, health, needsKey } = monitor;
-  setText(
-    find("#status-note"),
-    needsKey ? "The status needs an API key. Enter it in the settings." : (health.cause ?? ""),
-  );
-  find("#status-body").classList.toggle("stale", !status);
-  if (!status) return;
+function showFigures(status) {
   const { counts } = status;
   find("#status-body").hidden = false;
   showFacts(find("#totals"), {
@@ -117,6 +113,19 @@ async function draw() {
   });
   setChildren(find("#ranks"), status.ranks.map(rankCard));
   showRestarts(status.restarts);
+}
+
+async function draw() {
+  if (find("#status").hidden) return;
+  const { status, health, needsKey } = monitor;
+  setText(
+    find("#status-note"),
+    needsKey ? "The status needs an API key. Enter it in the settings." : (health.cause ?? ""),
+  );
+  find("#status-body").classList.toggle("stale", !status);
+  if (status) showFigures(status);
+  if (!status || health.status === "failed") showRanksAs(status ? "stopped" : "unknown");
+  if (find("#status-body").hidden) return;
   plots ??= import("./plot.js").then(({ plot }) => PLOTS.map(plot));
   setChildren(
     find("#plots"),

@@ -5,6 +5,12 @@ import { readExport, writeExport } from "./format.js";
 import { add, flush, library, list, readAll } from "./library.js";
 import { count, size } from "./units.js";
 
+// By the reader's calendar, as in 2027-01-31.
+function today() {
+  const now = new Date();
+  return new Date(now - 60_000 * now.getTimezoneOffset()).toISOString().slice(0, 10);
+}
+
 export async function exportChats(heads) {
   const conversations = await readAll(heads);
   const missing = heads.length - conversations.length;
@@ -21,7 +27,7 @@ export async function exportChats(heads) {
     return notify(`The browser has no room for an export of ${size(file.size)}. ${remedy}`, true);
   }
   const href = URL.createObjectURL(file);
-  const name = heads.length === 1 ? heads[0].title.slice(0, 60) : new Date().toISOString().slice(0, 10);
+  const name = heads.length === 1 ? heads[0].title.slice(0, 60) : today();
   element("a", { href, download: `candelabra-${name.replace(/[^\p{L}\p{N}]+/gu, "-")}.json` }).click();
   setTimeout(() => URL.revokeObjectURL(href), 60_000);
 }
@@ -29,17 +35,24 @@ export async function exportChats(heads) {
 const reason = (error) =>
   error.name === "QuotaExceededError" ? "the browser's storage is full" : error.message;
 
-async function importChats(file) {
+async function importFile(file) {
   notify(`Reading ${file.name}…`, false, true);
   try {
     const conversations = await readExport(file);
     const changed = await add(conversations);
     const known = conversations.length - changed;
-    notify(`Imported ${count(changed, "chat")}.${known ? ` Already here: ${known}.` : ""}`);
+    return { note: `Imported ${count(changed, "chat")}.${known ? ` Already here: ${known}.` : ""}` };
   } catch (error) {
     const what = error.partlyImported ? "Only some chats were" : "Nothing was";
-    notify(`${what} imported from ${file.name}: ${reason(error)}`, true);
+    return { note: `${what} imported from ${file.name}: ${reason(error)}`, failed: true };
   }
+}
+
+export async function importChats(files) {
+  const outcomes = [];
+  for (const file of files) outcomes.push(await importFile(file));
+  const failed = outcomes.some((outcome) => outcome.failed);
+  if (outcomes.length) notify(outcomes.map(({ note }) => note).join("\n"), failed);
 }
 
 for (const button of document.querySelectorAll(".export-all")) {
@@ -47,7 +60,7 @@ for (const button of document.querySelectorAll(".export-all")) {
 }
 find("#import").addEventListener("click", () => find("#import-file").click());
 find("#import-file").addEventListener("change", async ({ target }) => {
-  if (target.files.length) await importChats(target.files[0]);
+  await importChats(target.files);
   target.value = "";
 });
 
