@@ -16,7 +16,7 @@ function settle() {
 }
 
 export function followEnd() {
-  following = true;
+  [following, isPressed] = [true, false];
   settle();
 }
 
