@@ -3,7 +3,7 @@
 import pytest
 from playwright.sync_api import expect
 
-from tests.api.fake import HANG
+from tests.api.fake import HANG, wait_until
 from tests.page.browser import ask, button, change_settings, draft, export, said, send
 
 SELECT = """(node, word) => {
@@ -95,6 +95,7 @@ def test_a_double_click_on_send_or_regenerate_starts_one_reply_and_stops_none(pa
         assert (len(server.engine.requests), server.engine.running) == (count, 1)
         button(page, "Stop").click()
         expect(page.locator(".note")).to_have_text("Stopped.")
+        wait_until(lambda: server.engine.running == 0)
 
 
 def test_escape_stops_the_reply_from_the_sidebar_once_it_has_nothing_else_to_undo(page, server):

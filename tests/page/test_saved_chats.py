@@ -34,6 +34,7 @@ def test_version_1_opens_and_is_exported_unchanged(page, server):
     page.get_by_label("Search chats").fill("COUNT arms")
     expect(titles(page)).to_have_text(["Candles"])
     page.get_by_label("Search chats").clear()
+    expect(titles(page)).to_have_count(2)
     act(page, "Candles", "Rename")
     page.keyboard.type("Arms\n")
     act(page, "Snow", "Delete")

@@ -130,7 +130,7 @@ function onEscape(event) {
 
 search.addEventListener("input", () => {
   clearTimeout(typing);
-  typing = setTimeout(draw, TYPING_PAUSE);
+  typing = setTimeout(draw, search.value ? TYPING_PAUSE : 0);
 });
 library.addEventListener("change", draw);
 addEventListener("hashchange", draw);
