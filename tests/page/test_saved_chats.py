@@ -34,6 +34,7 @@ def test_version_1_opens_and_is_exported_unchanged(page, server):
     page.get_by_label("Search chats").fill("COUNT arms")
     expect(titles(page)).to_have_text(["Candles"])
     page.get_by_label("Search chats").clear()
+    expect(titles(page)).to_have_count(2)
     act(page, "Candles", "Rename")
     page.keyboard.type("Arms\n")
     act(page, "Snow", "Delete")
@@ -47,7 +48,7 @@ def test_an_import_is_whole_or_nothing_and_replaces_nothing(page):
     for text, cause in [
         (SAMPLE[:-20], "it is not JSON"),
         ("[]", "it is not an export"),
-        (SAMPLE.replace('"version": 1', '"version": 2'), "a later release"),
+        (SAMPLE.replace('"version": 1', '"version": 3'), "a later release"),
         (SAMPLE.replace('"Often"', "7"), "conversations.1.messages.1.content"),
         (SAMPLE.replace('"data:image', '"/leak?data:image'), "not an embedded image"),
         (SAMPLE.replace('"parent": null', '"parent": "m2"'), "do not lead to a first message"),
