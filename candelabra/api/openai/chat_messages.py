@@ -7,6 +7,7 @@ from msgspec import Struct
 from candelabra.api.http.transport import Json
 from candelabra.api.openai.parts import THOUGHTS, Content, ContentPart, as_parts, texts_of, words_of
 from candelabra.api.prompt.conversation import Message, message_of, paragraphs, past_call, unsupported
+from candelabra.api.tools import INPUT
 from candelabra.api.workers.pausable import yield_point
 from candelabra.errors import RequestError
 
@@ -28,7 +29,7 @@ class ToolCall(Struct):
 
     def for_template(self) -> Json:
         if self.custom:
-            return past_call(self.id or "", self.custom.name, {"input": self.custom.input})
+            return past_call(self.id or "", self.custom.name, {INPUT: self.custom.input})
         if self.function is None:
             raise RequestError("a tool call needs its `function`", "messages")
         return past_call(self.id or "", self.function.name, self.function.arguments)
