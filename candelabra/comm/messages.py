@@ -40,6 +40,7 @@ class Constraint(Struct, frozen=True, kw_only=True):
     reasoning_end: int | None = None
     reasoning_budget: int | None = None  # after this many tokens, `reasoning_end` is forced
     bad_words: tuple[tuple[int, ...], ...] = ()  # runs of tokens that it may not complete, reasoning included
+    min_tokens: int = 0  # none of `stop_tokens` may come before so many others, unless nothing else can
 
 
 class Sampling(Struct, frozen=True, kw_only=True):

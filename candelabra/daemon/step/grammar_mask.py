@@ -16,7 +16,7 @@ Mask = NDArray[np.int32]  # [ceil(vocab / 32)]: bit t % 32 of word t // 32 allow
 
 
 class GrammarMatcher:
-    """Follows one reply through its `Constraint`: reasoning, then the grammar, and bad words throughout."""
+    """Follows one reply through its `Constraint`: reasoning, then the grammar, and the rest throughout."""
 
     def __init__(self, compiler: GrammarCompiler, admit: Admit) -> None:
         constraint = admit.sampling.constraint
@@ -30,6 +30,14 @@ class GrammarMatcher:
         self._recent = self._bad_words.context(admit.prompt)
         for token in admit.reply:
             self.append(token)
+
+    @property
+    def is_spent(self) -> bool:
+        """Whether the rest of the reply is free."""
+        constraint = self._constraint
+        has_budget = self._reasoning and constraint.reasoning_budget is not None
+        is_short = self._length < constraint.min_tokens
+        return not (self._matcher or constraint.bad_words or has_budget or is_short)
 
     def append(self, token: int) -> None:
         self._length += 1
@@ -59,17 +67,22 @@ class GrammarMatcher:
         return fork
 
     def _mask(self) -> Mask | None:
-        mask, barred = self._grammar_mask(), self._bad_words.endings(self._recent)
-        if not barred:
-            return mask
+        mask = self._grammar_mask()
+        if barred := self._bad_words.endings(self._recent):
+            mask = self._without(mask, barred)
+            if not mask.any():
+                raise RequestError(
+                    "the reply must go on with a token that the checkpoint's `bad_words_ids` forbid"
+                )
+        if self._length < self._constraint.min_tokens:
+            longer = self._without(mask, self._constraint.stop_tokens)
+            return longer if longer.any() else mask  # a grammar that has ended leaves only the stop tokens
+        return mask
+
+    def _without(self, mask: Mask | None, tokens: tuple[int, ...]) -> Mask:
         words = self._vocab // 32 + 1
         bits = ~np.zeros(words, np.uint32) if mask is None else np.resize(mask.view(np.uint32), words)
-        rest = self._set(bits, barred, allowed=False)
-        if not rest.any():
-            raise RequestError(
-                "the reply must go on with a token that the checkpoint's `bad_words_ids` forbid"
-            )
-        return rest
+        return self._set(bits, tokens, allowed=False)
 
     def _grammar_mask(self) -> Mask | None:
         end, budget = self._constraint.reasoning_end, self._constraint.reasoning_budget

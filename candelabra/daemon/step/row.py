@@ -130,6 +130,8 @@ class Row:
                 self._ngram.append(token)
                 if self._grammar:
                     self._grammar.append(token)
+        if self._grammar and self._grammar.is_spent:  # a mask makes each step wait for the one before
+            self._grammar = None
         if span.max_drafts:
             self._ngram.search()
         if span.has_mtp_drafts:
