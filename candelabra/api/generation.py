@@ -151,7 +151,7 @@ class DeltaWriter:
         self._parser = ReplyParser(rules) if rules else None
         self._one_call = rules and not rules.parallel
         self._first = True
-        self._offset = 0
+        self._offset = self._length = 0  # of the reply so far, in characters and in tokens
         # Such a reply continues the prompt's text, so it may begin with a space, or inside a character.
         if not rules or rules.constrained or rules.start == "text":
             for token in self._prompt.tokens[-LONGEST_CHARACTER:]:
@@ -169,8 +169,6 @@ class DeltaWriter:
             delta.echoed.append(Token(token, max(self._offset, 0), next(scores, None)))
             self._offset += len(piece)
         delta.pieces = [Piece("text", text)]
-        # The engine must generate a token, but nobody wants it.
-        delta.finish = "length" if self._job.options.max_tokens == 0 else None
         return delta
 
     def write(self, outputs: list[Output]) -> list[Delta]:
@@ -188,6 +186,10 @@ class DeltaWriter:
 
     def _write_token(self, output: Output) -> Delta:
         delta = self._begin(output)
+        if delta.finish:
+            return delta
+        self._length += 1
+        may_stop = self._length > self._job.options.min_tokens
         delta.tokens.append(Token(output.token, self._offset, output.logprobs))
         text = "" if output.finish == "stop" else self._detokenizer.feed(output.token)
         self._offset += len(text)
@@ -196,18 +198,18 @@ class DeltaWriter:
         elif output.finish:
             delta.finish = "length"
         if self._parser:
-            self._parse(self._parser, text, delta)
+            self._parse(self._parser, text, delta, may_stop)
             if self._parser.calls:
                 self._check_calls(self._parser, delta)
         else:
-            delta.pieces = [Piece("text", self._stops.feed(text, last=delta.finish is not None))]
+            delta.pieces = [Piece("text", self._stops.feed(text, delta.finish is not None, may_stop))]
             if self._stops.found:
                 delta.finish, delta.stop = "stop", self._stops.found
         return delta
 
-    def _parse(self, parser: ReplyParser, text: str, delta: Delta) -> None:
+    def _parse(self, parser: ReplyParser, text: str, delta: Delta, may_stop: bool) -> None:
         thinking = parser.thinking
-        delta.pieces = parser.feed(text, last=delta.finish is not None, cut=delta.finish == "length")
+        delta.pieces = parser.feed(text, delta.finish is not None, delta.finish == "length", may_stop)
         delta.reasoning_tokens = int(thinking or parser.thinking)
         if parser.stop:
             delta.finish, delta.stop = "stop", parser.stop
@@ -230,6 +232,8 @@ class DeltaWriter:
         return Delta(
             index=self._index,
             first=first,
+            # With a limit of 0, the engine must still generate a token, but nobody wants it.
+            finish="length" if self._job.options.max_tokens == 0 else None,
             cached_tokens=output.cached_tokens,
             drafted=output.drafted,
             accepted=output.accepted,

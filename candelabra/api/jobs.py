@@ -1,7 +1,7 @@
 """The one request type. Every dialect states its prompts and its options, and gets a job for the engine."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from itertools import count
 from typing import TypeVar
 
@@ -13,7 +13,9 @@ from candelabra.api.http import limits
 from candelabra.api.http.owner import key_of, owner_of, priority_of
 from candelabra.api.http.transport import Json, while_connected
 from candelabra.api.prompt.conversation import Conversation
+from candelabra.api.prompt.old_turns import without_old_turns
 from candelabra.api.prompt.prompts import Prompt, PromptBuilder, check_tokens
+from candelabra.api.prompt.token_cut import TokenCut
 from candelabra.api.prompt.tokenizer import Tokenizer
 from candelabra.api.reply.grammar_builder import AllowedCalls, Grammar, GrammarBuilder, Lead, Shape
 from candelabra.api.reply.parser import ParserRules
@@ -22,6 +24,7 @@ from candelabra.api.service import Service
 from candelabra.api.workers.pausable import yield_point
 from candelabra.api.workers.pool import WorkerPool
 from candelabra.comm.messages import Constraint
+from candelabra.errors import RequestError
 from candelabra.limits import MAX_LOGIT_BIAS
 from candelabra.runtime.request import Request
 
@@ -35,10 +38,12 @@ class Options(Struct, frozen=True, kw_only=True):
     """How to generate, whichever dialect asked for it."""
 
     sampling: SamplingOptions
-    max_tokens: int | None = None
+    max_tokens: int | None = None  # 0 only puts the prompt in the cache
+    min_tokens: int = 0  # no stop token or stop string ends the reply sooner
     n: int = 1
     seed: int | None = None
     logit_bias: dict[int, float] = {}
+    biases: list[tuple[int | str, float]] = []  # to add to those: for a token, or for each token of a text
     stop_strings: tuple[str, ...] = ()
     stop_tokens: frozenset[int] = frozenset()
     ignore_eos: bool = False
@@ -48,6 +53,8 @@ class Options(Struct, frozen=True, kw_only=True):
     shape: Shape | None = None  # structured output
     stream: bool = False
     show_reasoning: bool = True
+    cut: TokenCut | None = None  # of each prompt
+    drop_old_turns: bool = False  # of a conversation that is too long
 
 
 class Choice(Struct, frozen=True):
@@ -56,6 +63,7 @@ class Choice(Struct, frozen=True):
     prompt: Prompt
     request: Request
     rules: ParserRules | None  # None leaves the reply unparsed
+    may_fill_context: bool = False  # the context ends before the reply's own limit
 
 
 class Job(Struct, frozen=True):
@@ -92,7 +100,7 @@ class JobBuilder:
         self.check(options, len(sources))
         options = self._with_defaults(options)
         grammar = self._grammar_builder.build("nothing", options.shape, None)
-        prompts = (self.prompt_builder.raw(source, add_special_tokens) for source in sources)
+        prompts = (self.prompt_builder.raw(source, add_special_tokens, options.cut) for source in sources)
         choices = [choice for prompt in prompts for choice in self._choices(prompt, options, grammar, None)]
         return Job(choices, options, self._tokenizer, self._workers)
 
@@ -108,7 +116,7 @@ class JobBuilder:
         grammar_for = cache(lambda lead: self._grammar_builder.build(lead, options.shape, calls))
         choices = []
         for conversation in conversations:
-            prompt = self.prompt_builder.chat(conversation)
+            prompt = self._chat_prompt(conversation, options)
             lead = self._lead(prompt)
             grammar = grammar_for(lead)
             rules = ParserRules(
@@ -138,8 +146,30 @@ class JobBuilder:
         return replace(
             options,
             max_tokens=defaults.max_tokens if options.max_tokens is None else options.max_tokens,
+            cut=options.cut and options.cut.within(self.capacity.max_model_len, options.max_tokens),
+            logit_bias=self._logit_bias(options),
             stop_strings=options.stop_strings + (() if options.ignore_eos else defaults.stop_strings),
         )
+
+    def _logit_bias(self, options: Options) -> dict[int, float]:
+        """As in llama.cpp, the biases of a token that is named twice add up."""
+        tokenizer, sums = self._tokenizer, dict(options.logit_bias)
+        for target, bias in options.biases:
+            tokens = (
+                [target] if isinstance(target, int) else tokenizer.encode_quoted(tokenizer.quote(target))[0]
+            )
+            check_tokens(tokens, self.capacity.vocab, "logit_bias")
+            for token in tokens:
+                sums[token] = min(max(sums.get(token, 0.0) + bias, BARRED), -BARRED)
+            if len(sums) > MAX_LOGIT_BIAS:
+                raise RequestError(f"`logit_bias` may name at most {MAX_LOGIT_BIAS:,} tokens", "logit_bias")
+        return sums
+
+    def _chat_prompt(self, conversation: Conversation, options: Options) -> Prompt:
+        build = partial(self.prompt_builder.chat, cut=options.cut)
+        if options.drop_old_turns:
+            return without_old_turns(conversation, build, self.capacity.max_model_len, options.max_tokens)
+        return build(conversation)
 
     def _bar_bad_words(self, bias: dict[int, float]) -> tuple[dict[int, float], tuple[tuple[int, ...], ...]]:
         """The logit biases, and the bad words that still need a mask.
@@ -179,21 +209,27 @@ class JobBuilder:
         limits.IMAGE_TOKENS.check(self._image_tokens, "messages")
         model_files, vocab = self.model_files, self.capacity.vocab
         room = self.capacity.max_model_len - len(prompt.tokens)
-        caps = room, options.max_tokens, model_files.defaults.cap
-        max_tokens = max(1, min(cap for cap in caps if cap is not None))
+        caps = [cap for cap in (options.max_tokens, model_files.defaults.cap) if cap is not None]
+        if options.min_tokens > (most := min([room, *caps])):
+            raise RequestError(
+                f"`min_tokens` is more than the {most} tokens that the reply may have", "min_tokens"
+            )
+        max_tokens, may_fill_context = max(1, most), all(room < cap for cap in caps)
         stop_tokens = options.stop_tokens
         if grammar or not options.ignore_eos:  # nothing else can follow a grammar's end
             stop_tokens |= {token for token in model_files.defaults.stop_tokens if 0 <= token < vocab}
         constraint = None
         budget = prompt.budget if prompt.budget is not None and prompt.budget < max_tokens else None
         logit_bias, bad_words = self._bar_bad_words(options.logit_bias)
-        if grammar or budget is not None or bad_words:
+        min_tokens = options.min_tokens if stop_tokens else 0
+        if grammar or budget is not None or bad_words or min_tokens:
             constraint = Constraint(
                 grammar=grammar.text if grammar else None,
                 stop_tokens=tuple(sorted(stop_tokens)),
                 reasoning_end=self._reasoning_end if prompt.start == "reasoning" else None,
                 reasoning_budget=budget,
                 bad_words=bad_words,
+                min_tokens=min_tokens,
             )
         sampling = replace(
             for_kernels(options.sampling.over(model_files.defaults.sampling), vocab),
@@ -214,7 +250,7 @@ class JobBuilder:
             images=model_files.vision.read(prompt.images, self.owner),
         )
         seeded = (replace(sampling, seed=choice_seed(options.seed, number)) for number in range(options.n))
-        return [Choice(prompt, replace(request, sampling=sampling), rules) for sampling in seeded]
+        return [Choice(prompt, replace(request, sampling=each), rules, may_fill_context) for each in seeded]
 
 
 async def prepare(

@@ -20,7 +20,13 @@ from testkit.small_models.trained_conversations import user
 
 PATHS = {"chat": "/v1/chat/completions", "responses": "/v1/responses", "messages": "/v1/messages"}
 REFUSAL = openai.BadRequestError, anthropic.BadRequestError
-FINISHES = {"end_turn": "stop", "stop_sequence": "stop", "max_tokens": "length", "tool_use": "tool_calls"}
+FINISHES = {
+    "end_turn": "stop",
+    "stop_sequence": "stop",
+    "max_tokens": "length",
+    "model_context_window_exceeded": "length",
+    "tool_use": "tool_calls",
+}
 HELLO = [user("Hello")]
 
 
@@ -134,7 +140,7 @@ def messages_body(messages, tools, limit, choice, parallel, schema, thinking, bu
         return {"role": role, "content": blocks if blocks and role == "assistant" else content}
 
     kind = {None: "auto", "none": "none", "required": "any"}.get(choice, "tool")
-    on = None if budget is None else {"type": "enabled", "budget_tokens": budget}
+    on = {"type": "adaptive"} if budget is None else {"type": "enabled", "budget_tokens": budget}
     return {
         "messages": list(map(turn, messages)),
         "tools": [

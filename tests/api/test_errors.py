@@ -21,7 +21,7 @@ def error_of(response, status):
 
 
 BAD_FOR_BOTH = {
-    "temperature": [-1, 1e39, "hot"],
+    "temperature": [-1, 1e39, "hot", "nan", "inf"],
     "top_k": [-2, 1.5],
     "top_p": [1.1],
     "min_p": [-0.1],
@@ -30,10 +30,17 @@ BAD_FOR_BOTH = {
     "repetition_penalty": [0, 1e-50],
     "n": [0, 10**30],
     "seed": ["x"],
-    "max_tokens": [0, -1, True],
-    "min_tokens": [5],
-    "logit_bias": [{"x": 1}, {"-1": 1}, {str(CAPACITY.vocab): 1}, {"1": 101}, dict.fromkeys(range(1025), 1)],
-    "stop": [5, [None], ["a"] * 65, "a" * 1025],
+    "max_tokens": [-3, 1.5, True],
+    "min_tokens": [-1, 256],
+    "logit_bias": [
+        {"1": True},
+        {"-1": 1},
+        {str(CAPACITY.vocab): 1},
+        {"1": 1e10},
+        dict.fromkeys(range(1025), 1),
+        [[1]],
+    ],
+    "stop": [5, [5], ["a"] * 65, "a" * 1025],
     "stop_token_ids": [[-1], [10**30]],
     "tools": [[{"type": "function", "function": {}}], [{"type": "function", "function": {"name": "a b"}}]],
     "response_format": [
@@ -50,7 +57,7 @@ BAD_FOR_CHAT = {
     "chat_template_kwargs": [[]],
     "tool_choice": ["always", "required", {"type": "function", "function": {"name": "absent"}}],
     "reasoning_effort": ["some"],
-    "thinking_token_budget": [-1],
+    "thinking_token_budget": [-2],
     "messages": [
         None,
         [],

@@ -45,7 +45,7 @@ WHOLE = {"action", "actions", "citations", "input_schema", "operation", "web_sea
 
 
 def known(table):
-    return {*table.honoured.__struct_fields__, *table.refused, *table.harmless, *table.inner}
+    return {*table.honoured.__struct_encode_fields__, *table.refused, *table.harmless, *table.inner}
 
 
 def objects(hint, listed=False):

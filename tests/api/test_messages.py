@@ -61,7 +61,9 @@ def test_a_round_as_claude_code_sends_it(agent, create):
 
 def test_the_order_of_a_streams_events(agent, clients):
     agent.say("Hm</think>Yes")
-    events = clients.anthropic.messages.create(model="any", max_tokens=9, messages=HELLO, stream=True)
+    events = clients.anthropic.messages.create(
+        model="any", max_tokens=9, messages=HELLO, thinking={"type": "adaptive"}, stream=True
+    )
     assert [getattr(getattr(event, "delta", None), "type", event.type) for event in events] == [
         "message_start",
         *["content_block_start", "thinking_delta", "thinking_delta", "signature_delta", "content_block_stop"],
@@ -71,7 +73,7 @@ def test_the_order_of_a_streams_events(agent, clients):
 
 
 def test_a_stop_sequence_is_named(agent, create):
-    agent.say("</think>one two three")
+    agent.say("one two three")
     reply = create(stop_sequences=[" two"])
     assert (reply.content[0].text, reply.stop_reason, reply.stop_sequence) == ("one", "stop_sequence", " two")
 
@@ -108,7 +110,9 @@ def test_a_system_turn_can_expire_and_can_set_the_effort(agent, create):
     create([*HELLO, note])
     assert "OTTER" in agent.prompt()
     effort = {"role": "system", "output_config": {"effort": "low"}}
-    create([*HELLO, note, {"role": "assistant", "content": "Hi"}, effort, *HELLO], max_tokens=3000)
+    create(
+        [*HELLO, note, {"role": "assistant", "content": "Hi"}, effort, *HELLO], max_tokens=3000, thinking=True
+    )
     assert "OTTER" not in agent.prompt() and "<system>" not in agent.prompt()
     assert agent.engine.requests[-1].sampling.constraint.reasoning_budget == 2048
 

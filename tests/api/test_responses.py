@@ -155,7 +155,7 @@ def test_half_a_call_is_no_item(agent, create, name, limit, details, stream):
         {"input": []},
         {"input": [{"type": "mcp_call"}]},
         {"conversation": "c"},
-        {"include": ["message.output_text.logprobs"]},
+        {"top_logprobs": 21},
         {"background": True, "store": False},
     ],
 )

@@ -51,4 +51,5 @@ def test_no_chunk_mixes_reasoning_and_text(agent, clients):
     agent.engine.tokens_at_once = 100
     chunks = clients.openai.chat.completions.create(model="", messages=HELLO, stream=True)
     deltas = [delta for chunk in chunks if (delta := chunk.choices[0].delta.to_dict())]
-    assert deltas[1:] == [{"reasoning_content": "Let me think."}, {"content": "Yes, it is."}]
+    reasoning = dict.fromkeys(["reasoning_content", "reasoning"], "Let me think.")
+    assert deltas[1:] == [reasoning, {"content": "Yes, it is."}]

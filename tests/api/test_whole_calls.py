@@ -127,7 +127,13 @@ def test_messages_streams_arguments_as_they_come_on_request(agent, clients, opti
     agent.say(f"</think>{HALF}")
     tools = [{"name": "write", "input_schema": WRITE["function"]["parameters"], **option}]
     *events, ending, _ = clients.anthropic.beta.messages.create(
-        model="any", max_tokens=99, messages=HELLO, tools=tools, betas=betas, stream=True
+        model="any",
+        max_tokens=99,
+        messages=HELLO,
+        tools=tools,
+        betas=betas,
+        thinking={"type": "adaptive"},
+        stream=True,
     )
     assert (
         "".join(event.delta.partial_json for event in events[2:])

@@ -2,6 +2,7 @@
 
 import json
 import re
+from functools import partial
 from itertools import pairwise
 
 import pytest
@@ -234,6 +235,21 @@ def test_a_changing_billing_line_keeps_the_cache(qwen):
             Way("messages", False), [user("Say hello. " * 9)], system=system, limit=1
         ).usage
     assert prompt - cached <= 2
+
+
+def test_a_request_for_no_tokens_warms_the_cache(qwen):
+    ask = partial(qwen.ask, Way("messages", False), system="You are warm. " * 20)
+    _, cold, written = ask([user("warm-up")], max_tokens=0).usage
+    prompt, cached, _ = ask([user("?")], limit=1).usage
+    assert written == 0 and cold < 16 and prompt - cached < 16
+
+
+def test_min_tokens_holds_off_the_end_of_a_reply(qwen):
+    ask = partial(qwen.ask, Way("chat", True), CONVERSATIONS["chat"].messages[:1], temperature=0)
+    usual = ask()
+    length = usual.usage[2] - 1  # without its stop token
+    assert usual.finish == "stop" and ask(min_tokens=length) == usual
+    assert ask(min_tokens=length + 5, limit=length + 6).usage[2] == length + 6
 
 
 @torch.no_grad()

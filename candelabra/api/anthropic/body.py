@@ -42,4 +42,6 @@ class MessagesBody(ConversationBody, kw_only=True):
         conversation = self.assemble(system, messages, tools, choice, "continue" if begun else "reply")
         efforts = (turn.output_config.effort for turn in reversed(self.messages) if turn.output_config)
         effort = next(filter(None, efforts), conversation.thinking.effort)
-        return replace(conversation, thinking=replace(conversation.thinking, effort=effort))
+        # In Anthropic's API a model thinks only when asked to, so callers read `content[0].text`.
+        thinking = replace(conversation.thinking, effort=effort, enabled_by_default=False)
+        return replace(conversation, thinking=thinking)

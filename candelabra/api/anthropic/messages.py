@@ -46,6 +46,7 @@ class MessagesReply(BlockReply):
             "model": service.model_name(body.model),
         }
         self._omits_thinking = body.omits_thinking
+        self._may_fill_context = job.choices[0].may_fill_context
         self._content: list[Json] = []
         self._ending: Json = {"stop_reason": None, "stop_sequence": None}
 
@@ -74,6 +75,8 @@ class MessagesReply(BlockReply):
     def finish(self, last: Delta) -> Iterator[Json]:
         if isinstance(last.stop, str):
             self._ending = {"stop_reason": "stop_sequence", "stop_sequence": last.stop}
+        elif last.finish == "length" and self._may_fill_context:
+            self._ending["stop_reason"] = "model_context_window_exceeded"
         else:
             self._ending["stop_reason"] = STOP_REASONS[last.finish or "stop"]
         yield {"type": "message_delta", "delta": self._ending, "usage": self._usage()}

@@ -5,37 +5,15 @@ from typing import Any, Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from candelabra.api.common.body import CommonBody, Unlimited, least
 from candelabra.api.common.structured_output import ResponseFormat
+from candelabra.api.common.thinking_body import ThinkingBody
 from candelabra.api.jobs import Options
-from candelabra.api.prompt.conversation import (
-    Conversation,
-    Effort,
-    Message,
-    Thinking,
-    paragraphs,
-    split_system,
-)
+from candelabra.api.prompt.conversation import Conversation, Effort, Message, paragraphs, split_system
 from candelabra.api.reply.grammar_builder import Shape
-from candelabra.api.reply.sampling import Budget
 from candelabra.api.tools import Tool, ToolChoice
 
 Verbosity = Literal["low", "medium", "high"]
 VERBOSITY_NOTES = {"low": "Keep your answers brief.", "high": "Give thorough, detailed answers."}
-
-
-class ThinkingConfig(Struct):
-    type: str | None = None
-    budget_tokens: Budget | None = None
-    display: str | None = None
-
-
-class ReasoningConfig(Struct):
-    effort: Effort | None = None
-    context: Literal["auto", "current_turn", "all_turns"] | None = None
-    enabled: bool | None = None  # these three are OpenRouter's
-    max_tokens: Budget | None = None
-    exclude: bool | None = None
 
 
 class TextConfig(Struct):
@@ -48,28 +26,19 @@ class OutputConfig(Struct):
     format: ResponseFormat | None = None
 
 
-class ConversationBody(CommonBody, kw_only=True):
-    """Adds the fields for reasoning, tools and the template, under every name that some client uses."""
+class ConversationBody(ThinkingBody, kw_only=True):
+    """Adds the fields for tools and the template, under every name that some client uses."""
 
     instructions: str | None = None
     parallel_tool_calls: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
-    enable_thinking: bool | None = None
-    thinking: bool | ThinkingConfig | None = None
-    reasoning: bool | ReasoningConfig | None = None
-    reasoning_effort: Effort | None = None
-    thinking_token_budget: Budget | None = None
-    thinking_budget_tokens: Unlimited | None = None
-    reasoning_budget_tokens: Unlimited | None = None
-    include_reasoning: bool | None = None
+    documents: list[dict[str, str]] | None = None
+    truncation: Literal["auto", "disabled"] | None = None
+    truncate: bool | None = None  # Ollama's name for it
     verbosity: Verbosity | None = None
     text: TextConfig | None = None
     output_config: OutputConfig | None = None
     output_format: ResponseFormat | None = None  # the name of `output_config.format` while it was in beta
-
-    @property
-    def omits_thinking(self) -> bool:
-        return self._thinking_config().display == "omitted"
 
     def shapes(self) -> list[Shape]:
         anthropic = (self.output_config and self.output_config.format) or ResponseFormat()
@@ -81,8 +50,7 @@ class ConversationBody(CommonBody, kw_only=True):
         ]
 
     def options(self) -> Options:
-        hidden = self.include_reasoning is False or self._reasoning_config().exclude or self.omits_thinking
-        return replace(super().options(), show_reasoning=not hidden)
+        return replace(super().options(), drop_old_turns=self.truncation == "auto" or bool(self.truncate))
 
     def assemble(
         self,
@@ -101,8 +69,9 @@ class ConversationBody(CommonBody, kw_only=True):
             messages=[*as_system(before), *leading, *as_system(after), *turns],
             tools=tools,
             tool_choice=replace(choice, parallel=choice.parallel and self.parallel_tool_calls is not False),
-            thinking=self._thinking(),
+            thinking=self._thinking((self.output_config or OutputConfig()).effort),
             variables=variables | (self.chat_template_kwargs or {}),
+            documents=self.documents or [],
             ending=ending,
         )
 
@@ -112,33 +81,6 @@ class ConversationBody(CommonBody, kw_only=True):
         formats = self.response_format, text.format, output.format, self.output_format
         notes = dict.fromkeys(form.note() for form in formats if form)
         return paragraphs(VERBOSITY_NOTES.get(self.verbosity or text.verbosity or "", ""), *notes)
-
-    def _thinking(self) -> Thinking:
-        """Any field that turns thinking off wins over those that turn it on."""
-        thinking, reasoning = self._thinking_config(), self._reasoning_config()
-        effort = self.reasoning_effort or reasoning.effort
-        switches = {
-            self.enable_thinking,
-            reasoning.enabled,
-            None if thinking.type is None else thinking.type != "disabled",
-            None if effort is None else effort != "none",
-        } - {None}
-        budgets = self.thinking_token_budget, self.thinking_budget_tokens, self.reasoning_budget_tokens
-        return Thinking(
-            all(switches) if switches else None,
-            effort or (self.output_config or OutputConfig()).effort,  # Anthropic's is not a switch as well
-            least(*budgets, thinking.budget_tokens, reasoning.max_tokens),
-        )
-
-    def _thinking_config(self) -> ThinkingConfig:
-        if isinstance(self.thinking, bool):
-            return ThinkingConfig("enabled" if self.thinking else "disabled")
-        return self.thinking or ThinkingConfig()
-
-    def _reasoning_config(self) -> ReasoningConfig:
-        if isinstance(self.reasoning, bool):
-            return ReasoningConfig(enabled=self.reasoning)
-        return self.reasoning or ReasoningConfig()
 
 
 def as_system(text: str) -> list[Message]:

@@ -1,15 +1,18 @@
 """The rows that the tables of all dialects share.
 
-They cover the OpenAI and Anthropic SDKs, vLLM, llama.cpp's server and candle-vllm.
+They cover the OpenAI and Anthropic SDKs, vLLM, llama.cpp's server, candle-vllm, Ollama and LM Studio.
 """
 
 from typing import Any, TypeVar
 
 from msgspec import Struct
 
-from candelabra.api.common.conversation_body import OutputConfig, ReasoningConfig, TextConfig, ThinkingConfig
+from candelabra.api.common.basic_options import BasicOptions
+from candelabra.api.common.body import CacheOptions
+from candelabra.api.common.conversation_body import OutputConfig, TextConfig
 from candelabra.api.common.structured_output import NamedSchema, ResponseFormat, StructuredOutputs
 from candelabra.api.common.table import NoFields, Refused, Table, names
+from candelabra.api.common.thinking_body import ReasoningConfig, ThinkingConfig
 from candelabra.api.reply.format import THINK_TAGS
 
 T = TypeVar("T", bound=Struct)
@@ -34,7 +37,6 @@ REFUSED: Refused = {
     "allowed_token_ids": (),
     "bad_words": ([],),
     "chat_template": (),
-    "documents": ([],),
     "ec_transfer_params": ({},),
     "enable_response_messages": (False,),
     "guided_grammar": (),
@@ -55,7 +57,6 @@ REFUSED: Refused = {
     "return_tokens_as_token_ids": (False,),
     "return_weight_versions": (False,),
     "structural_tag": (),
-    "truncate_prompt_tokens": (),
     "use_beam_search": (False,),
     "vllm_xargs": ({},),
     "watermarking": (False,),
@@ -70,9 +71,7 @@ REFUSED: Refused = {
     "lora": ([],),
     "min_keep": (0, 1),
     "mirostat": (0,),
-    "n_cmpl": (1,),
     "n_indent": (0,),
-    "n_probs": (0,),
     "parse_tool_calls": (True,),
     "post_sampling_probs": (False,),
     "preserved_tokens": ([],),
@@ -83,16 +82,21 @@ REFUSED: Refused = {
     "reasoning_format": ("auto", "deepseek"),
     "response_fields": ([],),
     "return_tokens": (False,),
-    "samplers": ([],),
     "t_max_predict_ms": (0, -1),
     "top_n_sigma": (0, -1),
     "typical_p": (1,),
     "xtc_probability": (0,),
+    # LM Studio and OpenRouter
+    "integrations": ([],),
+    "preset": ("",),
+    "system_prompt": ("",),
+    "top_a": (0,),
     # These are honoured by some dialects, and refused by the rest.
     "add_generation_prompt": (True,),
     "add_special_tokens": (False,),
     "background": (False,),
     "continue_final_message": (False,),
+    "documents": ([],),
     "echo": (False,),
     "include": ([], ["reasoning.encrypted_content"]),
     "input": (),
@@ -100,6 +104,8 @@ REFUSED: Refused = {
     "logprobs": (False,),
     "messages": ([],),
     "n": (1,),
+    "n_cmpl": (1,),
+    "n_probs": (0,),
     "output_config": ({},),
     "output_format": (),
     "previous_response_id": (),
@@ -107,13 +113,19 @@ REFUSED: Refused = {
     "return_token_ids": (False,),
     "system": ("", []),
     "text": ({},),
+    "thinking_budget": (-1,),
     "thinking_budget_tokens": (-1,),
-    "thinking_token_budget": (),
+    "thinking_token_budget": (-1,),
     "reasoning_budget_tokens": (-1,),
     "tool_choice": ("auto", "none"),
     "tools": ([],),
     "top_logprobs": (0,),
+    "truncate": (False,),
+    "truncation": ("disabled",),
 }
+
+# How Ollama loads a model, and what it keeps of a prompt that is too long. They may also be in `options`.
+OLLAMA_LOADING = names("draft_num_predict main_gpu num_batch num_ctx num_gpu num_keep num_thread use_mmap")
 
 # These are accepted and ignored.
 HARMLESS = frozenset().union(
@@ -125,8 +137,10 @@ HARMLESS = frozenset().union(
     names("""backend_sampling cache_control cache_prompt guided_decoding_backend id_slot image mm_payload
     n_cache_reuse prediction prompt_cache_key prompt_cache_retention speculative.n_max
     speculative.n_min speculative.p_min speed sse_ping_interval stream_interval"""),
-    # How to shorten a history that is too long. It is never shortened: the client gets an error instead.
-    names("context_management n_discard n_keep truncation truncation_side"),
+    # How to load the model, which the server's own flags have settled
+    OLLAMA_LOADING | names("context_length draft_model keep_alive ttl"),
+    # Ways to make room in a full context that this server lacks. The client gets an error instead.
+    names("context_management n_discard n_keep shift"),
     # Settings of something that is refused above, or that this server does not have
     names("""adaptive_decay dry_allowed_length dry_base dry_penalty_last_n dry_sequence_breakers
     dynatemp_exponent early_stopping grammar_lazy grammar_triggers grammar_type length_penalty max_tool_calls
@@ -160,7 +174,10 @@ INNER: dict[str, Table[Any]] = {
     "reasoning": Table(
         ReasoningConfig, {"experimental": ({},), "mode": ("standard",)}, names("generate_summary summary")
     ),
-    "prompt_cache_options": Table(NoFields, {"prewarm": (False,)}, names("comparison_response_id mode ttl")),
+    "prompt_cache_options": Table(CacheOptions, harmless=names("comparison_response_id mode ttl")),
+    "options": Table(
+        BasicOptions, {name: REFUSED[name] for name in ("mirostat", "typical_p")}, OLLAMA_LOADING
+    ),
     "background_options": Table(NoFields, {"continuation_id": ()}, names("completion_window")),
     "resumption": Table(NoFields, {"token": ()}, names("type")),
 }
@@ -170,7 +187,7 @@ def dialect_table(
     body: type[T], inner: dict[str, Table[Any]], harmless: frozenset[str] = frozenset()
 ) -> Table[T]:
     """The shared rows, less those for the fields that this dialect honours or finds harmless."""
-    honoured = set(body.__struct_fields__)
+    honoured = set(body.__struct_encode_fields__)
     refused = {name: values for name, values in REFUSED.items() if name not in honoured | harmless}
     tables = {name: table for name, table in (INNER | inner).items() if name not in refused}
     return Table(body, refused, (HARMLESS | harmless) - honoured, tables)

@@ -21,9 +21,9 @@ KEEP_ALIVE_SECONDS = 5.0
 
 
 def parse(fields: Json, shape: type[T]) -> T:
-    """The fields as a struct. An error names the field at fault."""
+    """The fields as a struct. An error names the field at fault. As in vLLM, 12.0 and "12" will do for 12."""
     try:
-        return msgspec.convert(fields, shape, str_keys=True)
+        return msgspec.convert(fields, shape, strict=False, str_keys=True)
     except msgspec.ValidationError as error:
         field = re.search(r"(?:`\$\.|^Object missing required field `(?=\w+`$))(\w+)", str(error))
         raise RequestError(str(error), field[1] if field else None) from None

@@ -3,12 +3,13 @@
 from starlette.requests import Request
 from starlette.responses import Response
 
-from candelabra.api.generation import Delta
+from candelabra.api.generation import Delta, Token
 from candelabra.api.http.transport import Json
 from candelabra.api.jobs import Job, JobBuilder, prepare
 from candelabra.api.openai.chat_body import ChatBatchBody, ChatBody
 from candelabra.api.openai.fields import CHAT, CHAT_BATCH
 from candelabra.api.openai.reply import OpenAIReply
+from candelabra.api.prompt.tokenizer import Tokenizer
 from candelabra.api.reply.parsing.pieces import ParsedCall
 from candelabra.api.service import Service
 from candelabra.api.workers.pausable import yield_point
@@ -38,15 +39,11 @@ class ChatReply(OpenAIReply):
         elif text:  # some clients take any content for the end of reasoning
             message["content"] = text
         if reasoning := delta.text("reasoning"):
-            message["reasoning_content"] = reasoning
+            # The first is DeepSeek's and llama.cpp's name, the second vLLM's, Ollama's and OpenRouter's.
+            message["reasoning_content"] = message["reasoning"] = reasoning
         if calls:
             message["tool_calls"] = calls
-        scores = [
-            self._score(token.id, token.logprobs.chosen)
-            | {"top_logprobs": [self._score(*alternative) for alternative in token.logprobs.top]}
-            for token in delta.tokens
-            if token.logprobs
-        ]
+        scores = [token_score(self.job.tokenizer, token) for token in delta.tokens if token.logprobs]
         return {
             "delta" if self.body.stream else "message": message,
             "logprobs": {"content": scores} if scores else None,
@@ -60,10 +57,17 @@ class ChatReply(OpenAIReply):
         function = {"name": call.name, "arguments": arguments}
         return place | {"id": f"call_{call.id}", "type": "function", "function": function}
 
-    def _score(self, token: int, logprob: float) -> Json:
+
+def token_score(tokenizer: Tokenizer, token: Token) -> Json:
+    """A token's logprob and its alternatives, as chat and Responses give them."""
+
+    def score(token: int, logprob: float) -> Json:
         yield_point()
-        tokenizer = self.job.tokenizer
         return {"token": tokenizer.label(token), "logprob": logprob, "bytes": list(tokenizer.piece(token))}
+
+    assert token.logprobs
+    alternatives = [score(*alternative) for alternative in token.logprobs.top]
+    return score(token.id, token.logprobs.chosen) | {"top_logprobs": alternatives}
 
 
 def build_chat_job(builder: JobBuilder, fields: Json) -> tuple[ChatBody, Job]:

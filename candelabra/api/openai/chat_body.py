@@ -73,6 +73,8 @@ class ChatFields(ConversationBody, kw_only=True):
 
     system: str | list[ContentPart] | None = None
     n: Choices | None = None
+    n_cmpl: Choices | None = None  # llama.cpp's names for `n` and `top_logprobs`
+    n_probs: Alternatives | None = None
     logprobs: bool | None = None
     top_logprobs: Alternatives | None = None
     echo: bool | None = None
@@ -89,7 +91,7 @@ class ChatFields(ConversationBody, kw_only=True):
         if self.top_logprobs and not self.logprobs:
             raise RequestError("`top_logprobs` needs `logprobs` to be true", "top_logprobs")
         logprobs = (self.top_logprobs or 0) if self.logprobs else None
-        return replace(super().options(), n=self.n or 1, logprobs=logprobs)
+        return replace(super().options(), n=self.n_cmpl or self.n or 1, logprobs=self.n_probs or logprobs)
 
     def conversation(self, messages: list[ChatMessage]) -> Conversation:
         if self.continue_final_message and self.add_generation_prompt:

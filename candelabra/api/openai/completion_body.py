@@ -1,8 +1,5 @@
 """The body of a completion request."""
 
-from typing import Annotated
-
-from msgspec import Meta
 from msgspec.structs import replace
 
 from candelabra.api.common.body import CommonBody
@@ -14,7 +11,8 @@ from candelabra.errors import RequestError
 class CompletionBody(CommonBody, kw_only=True):
     prompt: str | list[str | int | list[int]]
     n: Choices | None = None
-    max_tokens: Annotated[int, Meta(ge=0)] | None = None
+    n_cmpl: Choices | None = None  # llama.cpp's names for `n` and `logprobs`
+    n_probs: Alternatives | None = None
     logprobs: Alternatives | None = None
     echo: bool | None = None
     add_special_tokens: bool | None = None
@@ -23,9 +21,8 @@ class CompletionBody(CommonBody, kw_only=True):
     stream_options: StreamOptions | None = None
 
     def options(self) -> Options:
-        if self.token_limit() == 0 and not self.echo:
-            raise RequestError("`max_tokens` may be 0 only together with `echo`", "max_tokens")
-        return replace(super().options(), n=self.n or 1, logprobs=self.logprobs, echo=bool(self.echo))
+        n, logprobs = self.n_cmpl or self.n or 1, self.n_probs or self.logprobs
+        return replace(super().options(), n=n, logprobs=logprobs, echo=bool(self.echo))
 
     def sources(self) -> list[str | list[int]]:
         """`prompt` is a text, a list of token ids, or a list of either."""

@@ -47,7 +47,7 @@ class CompletionReply(OpenAIReply):
 
 def build_completion_job(builder: JobBuilder, fields: Json) -> tuple[CompletionBody, Job]:
     body = COMPLETIONS.read(fields)
-    if "max_tokens" not in fields and body.n_predict is None and body.token_limit() is None:
+    if "max_tokens" not in fields and not body.token_limits():
         body.max_tokens = DEFAULT_MAX_TOKENS
     return body, builder.raw(body.sources(), body.add_special_tokens is not False, body.options())
 

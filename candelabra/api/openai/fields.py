@@ -64,5 +64,5 @@ COMPLETIONS = dialect_table(
     {"stream_options": STREAM_OPTIONS},
     # These speak to the chat template or to the parser of its replies, and a completion has neither.
     harmless=names("""add_generation_prompt chat_template_kwargs continue_final_message enable_thinking
-    include_reasoning messages parallel_tool_calls reasoning reasoning_effort thinking verbosity"""),
+    include_reasoning messages parallel_tool_calls reasoning reasoning_effort think thinking verbosity"""),
 )

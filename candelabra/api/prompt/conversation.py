@@ -25,6 +25,7 @@ class Thinking(Struct, frozen=True):
     enabled: bool | None = None
     effort: Effort | None = None
     budget: int | None = None  # in tokens
+    enabled_by_default: bool | None = None  # the API's own rule, which the server's settings overrule
 
 
 class Conversation(Struct, frozen=True, kw_only=True):
@@ -35,6 +36,7 @@ class Conversation(Struct, frozen=True, kw_only=True):
     tool_choice: ToolChoice = ToolChoice()
     thinking: Thinking = Thinking()
     variables: Json = {}  # for the template
+    documents: list[dict[str, str]] = []
     ending: Literal["reply", "continue", "none"] = "reply"  # what follows the last message
 
     def __post_init__(self) -> None:

@@ -9,14 +9,16 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from candelabra.api.http.errors import Overflow
 from candelabra.api.http.transport import Json
 from candelabra.api.prompt.conversation import Conversation, Message, split_system
+from candelabra.api.prompt.documents import with_documents
 from candelabra.api.prompt.lost_text import find_lost_text
 from candelabra.api.prompt.model_files import ModelFiles
-from candelabra.api.prompt.template import ChatTemplate
 from candelabra.api.prompt.template_adapter import TemplateAdapter
+from candelabra.api.prompt.token_cut import PARAM, TokenCut
 from candelabra.api.prompt.tokenizer import STRETCH
 from candelabra.api.prompt.vision import UndecodedImage, as_parts
 from candelabra.api.reply.format import ReasoningTags
@@ -60,27 +62,33 @@ class PromptBuilder:
         self._model_files, self._tokenizer, self._capacity = model_files, model_files.tokenizer, capacity
         self._tags = model_files.reply_format.reasoning
 
-    def raw(self, source: str | list[int], add_special_tokens: bool) -> Prompt:
+    def raw(self, source: str | list[int], add_special_tokens: bool, cut: TokenCut | None = None) -> Prompt:
         if isinstance(source, list):
-            return Prompt(tokens=source)
-        self._check_size(source, "prompt")
-        return Prompt(tokens=self._tokenizer.encode(source, add_special_tokens).ids, text=source)
+            return Prompt(tokens=cut.apply(source) if cut else source)
+        encoding = self._tokenizer.encode(self._bounded(source, "prompt", cut), add_special_tokens)
+        if cut and len(encoding) > cut.keep:
+            return Prompt(tokens=cut.apply(encoding.ids, encoding.special_tokens_mask))
+        return Prompt(tokens=encoding.ids, text=source)
 
-    def chat(self, conversation: Conversation) -> Prompt:
+    def chat(self, conversation: Conversation, cut: TokenCut | None = None) -> Prompt:
         adapter = self._model_files.adapter
         if adapter is None:
             raise RequestError("this model has no chat template: use /v1/completions", "messages")
-        text, messages, variables, urls = self._render(conversation, adapter)
+        if conversation.documents:
+            conversation = with_documents(conversation, adapter.template, self._tokenizer)
+        text, messages, variables, urls = self._render(conversation, adapter, cut)
 
         start = start_of_reply(text, conversation, self._tags)
+        if start == "reasoning" and ignores_the_switch(adapter, conversation, variables):
+            text, start = self._tags.skip(text), "text"
         may_think = start == "undecided" and is_free_to_think(adapter, conversation, variables)
-        budget = self._budget(conversation, adapter.template) if may_think or start == "reasoning" else None
+        budget = self._budget(conversation, adapter) if may_think or start == "reasoning" else None
         if may_think and budget is not None:  # a budget can count only reasoning that is sure to begin
             text, start, may_think = text + self._tags.begin(), "reasoning", False
 
         tokens, marks = self._encode(text, list(branch_points(adapter, messages, variables, text)))
         tokens, marks, images = self._model_files.vision.expand(tokens, marks, urls)
-        return Prompt(
+        prompt = Prompt(
             tokens=tokens,
             images=images,
             start=start,
@@ -88,6 +96,7 @@ class PromptBuilder:
             budget=budget,
             marks=tuple(sorted(mark for mark in marks if 0 < mark < len(tokens))),
         )
+        return truncated(prompt, cut) if cut and len(tokens) > cut.keep else prompt
 
     def check(self, prompt: Prompt) -> None:
         """Raise unless the engine can reply to it. A prompt whose tokens are only counted need not pass."""
@@ -103,16 +112,15 @@ class PromptBuilder:
         tokens, token_at = self._tokenizer.encode_quoted(text)
         return tokens, set(map(token_at, places))
 
-    def _render(self, conversation: Conversation, adapter: TemplateAdapter) -> Rendered:
+    def _render(self, conversation: Conversation, adapter: TemplateAdapter, cut: TokenCut | None) -> Rendered:
         """The first of the adapter's candidates from which the template drops no text."""
         quote, thinking = self._tokenizer.quote, conversation.thinking
         continues = conversation.ending == "continue"
-        asked = {"enable_thinking": thinking.enabled, "reasoning_effort": thinking.effort}
-        defaults = self._model_files.variables | {k: value for k, value in asked.items() if value is not None}
         overrides: Json = quote(conversation.variables)
 
         def variables(tools: list[Json]) -> Json:
-            return defaults | ({"tools": tools} if tools else {}) | overrides
+            defaults = self._model_files.variables | ({"tools": tools} if tools else {})
+            return adapter.thinking.variables(defaults, thinking, overrides)
 
         def render(messages: list[Message], tools: list[Json]) -> str:
             if continues:
@@ -124,8 +132,7 @@ class PromptBuilder:
         specs = quote([tool.spec for tool in conversation.tools])
         for fitted, tools in adapter.candidates(list(map(self._quoted, given)), specs, continues):
             messages, urls = as_parts(fitted, all_urls)
-            text = render(messages, tools)
-            self._check_size(text, "messages")
+            text = self._bounded(render(messages, tools), "messages", cut)
             if (lost := find_lost_text(render, messages, tools, self._tags, continues)) is None:
                 return Rendered(text, messages, variables(tools), urls)
         raise RequestError(
@@ -139,25 +146,32 @@ class PromptBuilder:
         quoted: Message = self._tokenizer.quote(message)
         return quoted
 
-    def _check_size(self, text: str, param: str) -> None:
-        # Tokenizing takes a hundred times the text's memory, so a long one is first counted in stretches.
+    def _bounded(self, text: str, param: str, cut: TokenCut | None) -> str:
+        """Tokenizing takes a hundred times the text's memory, so a long one is first counted in stretches.
+
+        One that is far too long is refused, unless it is to be cut. Then a context's worth of it is enough.
+        """
         window, least = self._capacity.max_model_len, 0
         if len(text) <= max(SURELY_SMALL, CHARACTERS_PER_TOKEN * window):
-            return
-        for start in range(0, len(text), STRETCH):
+            return text
+        starts, keeps_end = range(0, len(text), STRETCH), cut is not None and cut.side == "left"
+        for start in reversed(starts) if keeps_end else starts:
             tokens, _ = self._encode(text[start : start + STRETCH], [])
             least += len(tokens) - self._tokenizer.longest_token  # a cut may split a token into that many
             if least > window:
-                raise Overflow(least, window, param, exact=False)
+                if cut is None:
+                    raise Overflow(least, window, param, exact=False)
+                return text[start:] if keeps_end else text[: start + STRETCH]
+        return text
 
-    def _budget(self, conversation: Conversation, template: ChatTemplate) -> int | None:
+    def _budget(self, conversation: Conversation, adapter: TemplateAdapter) -> int | None:
         """The most tokens of reasoning. The ranks enforce it by forcing the closing tag's token."""
         thinking, close = conversation.thinking, self._tags.close
         if self._tokenizer.added_token(close) is None:
             if thinking.budget is not None:
                 raise RequestError(f"a thinking budget needs a tokenizer in which {close} is one token")
             return None
-        if thinking.budget is not None or "reasoning_effort" in template.source:
+        if thinking.budget is not None or len(adapter.thinking.levels) > 1:
             return thinking.budget
         return EFFORT_BUDGETS.get(thinking.effort or "")
 
@@ -166,6 +180,17 @@ def check_tokens(tokens: Collection[int], vocab: int, param: str) -> None:
     for token in (min(tokens, default=0), max(tokens, default=0)):
         if not 0 <= token < vocab:
             raise RequestError(f"token id {token} is outside the vocabulary, 0 to {vocab - 1}", param)
+
+
+def truncated(prompt: Prompt, cut: TokenCut) -> Prompt:
+    """A conversation's prompt with one end cut off."""
+    kept = cut.kept(len(prompt.tokens))
+    if not all(image.start in kept and image.start + image.tokens - 1 in kept for image in prompt.images):
+        raise RequestError(f"`{PARAM}` would cut an image off", PARAM)
+    images = [replace(image, start=image.start - kept.start) for image in prompt.images]
+    if cut.side == "right":  # the words that open the reply are gone, and with them what they implied
+        return Prompt(tokens=cut.apply(prompt.tokens), images=images, start="undecided")
+    return replace(prompt, tokens=cut.apply(prompt.tokens), images=images, marks=())
 
 
 def continued(adapter: TemplateAdapter, messages: list[Message], variables: Json) -> str:
@@ -185,6 +210,12 @@ def start_of_reply(text: str, conversation: Conversation, tags: ReasoningTags) -
     if text.rstrip().endswith(tags.open):
         return "reasoning"
     return "text" if conversation.ending == "continue" or text.rstrip().endswith(tags.close) else "undecided"
+
+
+def ignores_the_switch(adapter: TemplateAdapter, conversation: Conversation, variables: Json) -> bool:
+    """Whether thinking is off, but the template is one that opens the reasoning regardless."""
+    is_off = variables.get("enable_thinking") is False
+    return is_off and adapter.thinking.always_opens_reasoning and conversation.ending == "reply"
 
 
 def is_free_to_think(adapter: TemplateAdapter, conversation: Conversation, variables: Json) -> bool:

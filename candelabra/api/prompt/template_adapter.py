@@ -11,6 +11,7 @@ from candelabra.api.prompt.abilities import TemplateAbilities, can_think, closes
 from candelabra.api.prompt.conversation import Message, paragraphs, past_call, split_system
 from candelabra.api.prompt.mentions import hide, hide_mentions, reveal
 from candelabra.api.prompt.template import ChatTemplate
+from candelabra.api.prompt.thinking import ThinkingControls
 from candelabra.api.reply.format import ReplyFormat
 
 TOOL_GUIDE = """You can call these tools:
@@ -31,6 +32,7 @@ class TemplateAdapter:
         self._tags, self._syntax = reply_format.reasoning, reply_format.calls
         self.can_think = can_think(template, self._tags)
         self.closes_reasoning_when_off = closes_reasoning_when_off(template, self._tags)
+        self.thinking = ThinkingControls(template, self._tags)
         self._plain = probe(template, self._tags, with_tools=False)
         self._with_tools = probe(template, self._tags, with_tools=True)
         if (

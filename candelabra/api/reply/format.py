@@ -27,6 +27,10 @@ class ReasoningTags(NamedTuple):
         """Past reasoning as the model wrote it, for a template that leaves it out."""
         return f"{self.begin()}{reasoning}\n{self.close}"
 
+    def skip(self, prompt: str) -> str:
+        """A prompt that has opened the reasoning, with that closed again."""
+        return f"{prompt.rstrip().removesuffix(self.open)}{self.write('')}\n\n"
+
 
 THINK_TAGS = ReasoningTags("<think>", "</think>")
 

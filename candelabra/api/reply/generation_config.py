@@ -94,6 +94,6 @@ def read_defaults(stated: Json, stop_tokens: list[int], given: Json) -> ReplyDef
 
 def _convert(fields: Json, shape: type[GenerationConfig], origin: str) -> GenerationConfig:
     try:
-        return msgspec.convert(fields, shape)
+        return msgspec.convert(fields, shape, strict=False)
     except msgspec.ValidationError as error:
         raise CandelabraError(f"{origin} holds a bad value: {error}") from None

@@ -67,6 +67,7 @@ class ReplyParser:
         self._steps = self._read_reply()
         # A stop string is meant for the answer, unless it names the end of the reasoning.
         self._stops = StopScanner(string for string in rules.stop_strings if self._tags.close in string)
+        self._stoppable = 0  # how many of the last characters a stop string may end in
         self.thinking = rules.start == "reasoning"
         self.calls: list[ParsedCall] = []
 
@@ -75,8 +76,12 @@ class ReplyParser:
         """The stop string that has ended the reply. Once there is one, feed no more."""
         return self._stops.found
 
-    def feed(self, text: str, last: bool = False, cut: bool = False) -> list[Piece]:
-        """What is now certain. `cut` says that a limit ended the reply, not the model."""
+    def feed(self, text: str, last: bool = False, cut: bool = False, may_stop: bool = True) -> list[Piece]:
+        """What is now certain. `cut` says that a limit ended the reply, not the model.
+
+        `may_stop` is false while the reply is too short for a stop string to end it.
+        """
+        self._stoppable += len(text) if may_stop else 0
         self._add(text, last, cut)
         next(self._steps, None)
         pieces = self._pieces[:] if len(self._pieces) < 2 else blocks(self._pieces)
@@ -84,7 +89,10 @@ class ReplyParser:
         return pieces
 
     def _add(self, text: str, last: bool, cut: bool) -> None:
-        self._reader.add(self._stops.feed(text, last))
+        early = max(len(text) - self._stoppable, 0)
+        if early:
+            self._reader.add(self._stops.feed(text[:early], may_stop=False))
+        self._reader.add(self._stops.feed(text[early:], last))
         stopped = self._stops.found is not None
         self._reader.ended, self._reader.cut = last or stopped, cut or stopped
 

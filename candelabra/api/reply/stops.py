@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from candelabra.api.http import limits
 
 
-def stop_strings(given: str | list[str] | None, param: str) -> tuple[str, ...]:
-    strings = (given,) if isinstance(given, str) else tuple(given or ())
+def stop_strings(given: str | Iterable[str | None] | None, param: str) -> tuple[str, ...]:
+    strings = (given,) if isinstance(given, str) else tuple(filter(None, given or ()))
     limits.STOPS.check(len(strings), param)
     limits.STOP_LENGTH.check(max(map(len, strings), default=0), param)
     return strings
@@ -25,6 +25,10 @@ class StringMatcher:
         if self.matched == len(self._borders):
             self._borders.append(self._advance(self._borders[-1], character))
         return self.matched == len(self.string)
+
+    def pass_over(self) -> None:
+        """Go on after a whole match, as if it had not been one."""
+        self.matched = self._borders[self.matched]
 
     def _advance(self, matched: int, character: str) -> int:
         while matched and self.string[matched] != character:
@@ -45,15 +49,19 @@ class StopScanner:
         self.held = ""
         self.found: str | None = None  # once set, feed no more
 
-    def feed(self, piece: str, last: bool = False) -> str:
+    def feed(self, piece: str, last: bool = False, may_stop: bool = True) -> str:
+        """Without `may_stop`, a string that ends in this piece is only text."""
         if not self._matchers:
             return piece
         text = self.held + piece
         for end, character in enumerate(piece, len(self.held) + 1):
             for matcher in self._matchers:
-                if matcher.feed(character):
+                if not matcher.feed(character):
+                    continue
+                if may_stop:
                     self.held, self.found = "", matcher.string
                     return text[: end - len(matcher.string)]
+                matcher.pass_over()
         safe = len(text) - (0 if last else max(matcher.matched for matcher in self._matchers))
         self.held = text[safe:]
         return text[:safe]

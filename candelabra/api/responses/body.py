@@ -1,8 +1,11 @@
 """The body of a Responses request, and its translation into a conversation."""
 
+from msgspec.structs import replace
+
 from candelabra.api.common.conversation_body import ConversationBody
-from candelabra.api.common.table import refuse
 from candelabra.api.http.transport import Json
+from candelabra.api.jobs import Options
+from candelabra.api.openai.body import Alternatives
 from candelabra.api.openai.chat_messages import ContentPart, joined
 from candelabra.api.prompt.conversation import Conversation, Message
 from candelabra.api.responses.items import Item
@@ -20,16 +23,19 @@ class ResponsesBody(ConversationBody, kw_only=True):
     tools: list[ResponsesTool] | None = None
     tool_choice: ToolMode | ResponsesToolChoice | None = None
     include: list[str] | None = None
+    top_logprobs: Alternatives | None = None
     metadata: Json | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.background and (self.stream or self.store is False):
             raise RequestError("a `background` response is stored, and is not streamed", "background")
-        # The other values name something that is always sent, or the results of a vendor's tools.
-        if "message.output_text.logprobs" in (self.include or ()):
-            refuse("include", "with `message.output_text.logprobs`")
         self.tools = [*(self.tools or ()), *tools_in(self.items())]
+
+    def options(self) -> Options:
+        # The other values name something that is always sent, or the results of a vendor's tools.
+        wanted = "message.output_text.logprobs" in (self.include or ()) or self.top_logprobs
+        return replace(super().options(), logprobs=(self.top_logprobs or 0) if wanted else None)
 
     def items(self) -> list[Item]:
         return [Item(role="user", content=self.input)] if isinstance(self.input, str) else self.input

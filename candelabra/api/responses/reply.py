@@ -6,38 +6,49 @@ import time
 import uuid
 from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import aclosing
+from typing import Any
+
+from msgspec import Struct, field
+from msgspec.structs import asdict
 
 from candelabra.api.common.block_reply import BlockReply
 from candelabra.api.common.seal import seal
 from candelabra.api.generation import Delta, run
 from candelabra.api.http.errors import describe, report
-from candelabra.api.http.transport import Json
+from candelabra.api.http.transport import Json, parse
 from candelabra.api.jobs import Job
 from candelabra.api.reply.parsing.call_gate import whole_arguments
 from candelabra.api.reply.parsing.pieces import Piece
 from candelabra.api.responses.client_tools import call_fields
+from candelabra.api.responses.logprobs import TextLogprobs
 from candelabra.api.responses.tools import INPUT, Origin
 from candelabra.api.service import EngineInterface
 
 PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
 STREAMS = {"reasoning": "reasoning_text", "text": "output_text"}
 
-# The fields of a request that its response repeats, with their defaults.
-ECHOED: Json = {
-    "background": False,
-    "instructions": None,
-    "max_output_tokens": None,
-    "metadata": {},
-    "parallel_tool_calls": True,
-    "previous_response_id": None,
-    "reasoning": None,
-    "store": True,
-    "temperature": None,
-    "text": {"format": {"type": "text"}},
-    "tool_choice": "auto",
-    "tools": [],
-    "top_p": None,
-}
+
+class Echoed(Struct):
+    """The fields of a request that its response repeats, with their defaults.
+
+    Those with a type are repeated in it, so that a client that sent 12.0 reads 12.
+    """
+
+    background: bool = False
+    instructions: Any = None
+    max_output_tokens: int | None = None
+    metadata: Any = {}
+    parallel_tool_calls: bool = True
+    previous_response_id: Any = None
+    reasoning: Any = None
+    store: bool = True
+    temperature: float | None = None
+    text: Any = field(default_factory=lambda: {"format": {"type": "text"}})
+    tool_choice: Any = "auto"
+    tools: Any = []
+    top_logprobs: int = 0
+    top_p: float | None = None
+    truncation: Any = "disabled"
 
 
 class Cancelled(Exception):
@@ -45,6 +56,9 @@ class Cancelled(Exception):
 
 
 def new_response(fields: Json, model: str) -> Json:
+    given = {name: fields[name] for name in Echoed.__struct_fields__ if fields.get(name) is not None}
+    if not isinstance(given.get("reasoning"), dict):  # another server's switch, which no SDK could read back
+        given["reasoning"] = None
     return {
         "id": f"resp_{uuid.uuid4().hex}",
         "object": "response",
@@ -55,8 +69,7 @@ def new_response(fields: Json, model: str) -> Json:
         "incomplete_details": None,
         "output": [],
         "usage": None,
-        "truncation": "disabled",
-    } | {name: default if fields.get(name) is None else fields[name] for name, default in ECHOED.items()}
+    } | asdict(parse(given, Echoed))
 
 
 def failed(response: Json, error: Exception) -> Json:
@@ -87,6 +100,8 @@ class ResponsesReply(BlockReply):
         self._response, self._origins = response, origins
         self._numbers = itertools.count()
         self._item_id = ""
+        self._logprobs = TextLogprobs(job)
+        self._only_warms_up = job.options.max_tokens == 0
         self.on_end: Callable[[Json], None] = lambda response: None
 
     @property
@@ -113,6 +128,7 @@ class ResponsesReply(BlockReply):
             self.cancel()  # if it still runs, its client has left
 
     def take(self, delta: Delta) -> Iterator[Json]:
+        self._logprobs.add(delta)
         return super().take(delta) if self.running else iter(())
 
     def start(self) -> Iterator[Json]:
@@ -121,6 +137,7 @@ class ResponsesReply(BlockReply):
 
     def open_block(self, piece: Piece) -> Iterator[Json]:
         self._item_id = f"{PREFIXES[piece.kind]}_{uuid.uuid4().hex}"
+        self._logprobs.open_block(piece)
         if piece.call and self._origin(piece.call.name).type not in ("function", "custom"):
             return  # such an item has no empty form, so it is added when it is whole
         item = self._item(Piece(piece.kind, "", piece.call), "in_progress")
@@ -129,15 +146,16 @@ class ResponsesReply(BlockReply):
             yield self._about_part("content_part.added", part=item["content"][0])
 
     def fill_block(self, piece: Piece) -> Iterator[Json]:
+        scores = self._logprobs.take(piece)
         if not piece.call:
-            yield self._about_text(piece, "delta", delta=piece.text)
+            yield self._about_text(piece, "delta", scores, delta=piece.text)
         elif self._origin(piece.call.name).type == "function":
             yield self._about_item("function_call_arguments.delta", item_id=self._item_id, delta=piece.text)
 
     def close_block(self, block: Piece, cut: bool) -> Iterator[Json]:
         item = self._item(block, "incomplete" if cut else "completed")
         if not block.call:
-            yield self._about_text(block, "done", text=block.text)
+            yield self._about_text(block, "done", self._logprobs.block, text=block.text)
             yield self._about_part("content_part.done", part=item["content"][0])
         elif INPUT in item:
             yield self._about_item("custom_tool_call_input.delta", item_id=self._item_id, delta=item[INPUT])
@@ -151,7 +169,7 @@ class ResponsesReply(BlockReply):
         self._response["output"] = [*self._response["output"], item]
 
     def finish(self, last: Delta) -> Iterator[Json]:
-        if last.finish == "length":
+        if last.finish == "length" and not self._only_warms_up:
             self._end({"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}})
         elif last.finish == "broken_call":  # none of OpenAI's reasons fits
             self._end({"status": "incomplete"})
@@ -197,7 +215,7 @@ class ResponsesReply(BlockReply):
             )
         part = {"type": STREAMS[block.kind], "text": block.text}
         if block.kind == "text":
-            content: list[Json] = [{**part, "annotations": [], "logprobs": []}]
+            content: list[Json] = [{**part, "annotations": [], "logprobs": self._logprobs.block[:]}]
             return item | {"type": "message", "role": "assistant", "content": content}
         sealed = seal(block.text) if block.text else None
         return item | {"type": "reasoning", "summary": [], "content": [part], "encrypted_content": sealed}
@@ -211,6 +229,6 @@ class ResponsesReply(BlockReply):
     def _about_part(self, step: str, **fields: object) -> Json:
         return self._about_item(step, item_id=self._item_id, content_index=0, **fields)
 
-    def _about_text(self, piece: Piece, step: str, **fields: object) -> Json:
+    def _about_text(self, piece: Piece, step: str, scores: list[Json], **fields: object) -> Json:
         data = self._about_part(f"{STREAMS[piece.kind]}.{step}", **fields)
-        return data | {"logprobs": []} if piece.kind == "text" else data
+        return data | {"logprobs": scores} if piece.kind == "text" else data

@@ -21,6 +21,7 @@ from candelabra.api.tools import (
     note_hosted_tools,
     refuse_tool,
 )
+from candelabra.errors import RequestError
 
 # A custom tool takes free text, which the model writes as this one parameter.
 INPUT = "input"
@@ -145,6 +146,8 @@ def tool_choice(choice: ToolMode | ResponsesToolChoice) -> ToolChoice:
         return ToolChoice(
             choice.mode, tuple(chosen_name(tool) for tool in choice.tools if tool.runs_on_client)
         )
+    if choice.type == "mcp":  # its `name` is that of a tool on an MCP server, not of one of the functions
+        raise RequestError("`tool_choice` names an MCP tool, which only a vendor can run", "tool_choice")
     return ToolChoice("required", (chosen_name(choice),), parallel=False)
 
 
