@@ -5,6 +5,7 @@ from msgspec.structs import replace
 from openai.types.responses import Response
 
 from candelabra.api.jobs import BARRED
+from candelabra.api.reply.generation_config import read_defaults
 from tests.api.test_field_tables import ROUTES
 
 SCHEMA = {"type": "object", "properties": {"km": {"type": "integer"}}}
@@ -99,7 +100,8 @@ def test_a_bias_may_be_for_a_text_and_false_bars(agent, run):
 
 
 def test_what_would_change_the_reply_and_cannot_be_honoured_is_named(agent, post):
-    many = [[f" {agent.tokenizer.label(i)} {agent.tokenizer.label(i + 1)}", 1] for i in range(1000, 3000, 2)]
+    words = [agent.tokenizer.spelling(token).replace("Ġ", " ") for token in range(1000, 3000)]
+    many = [["".join(words[start : start + 20]), 1] for start in range(0, len(words), 20)]
     for name, fields in [
         ("options.mirostat", {"options": {"mirostat": 2}}),
         ("options.typical_p", {"options": {"typical_p": 0.7}}),
@@ -140,6 +142,11 @@ def test_a_whole_number_may_be_written_as_a_float(run, post):
     assert repr(run(floats | as_floats)) == repr(run(WHOLE_NUMBERS | others))
     for name in WHOLE_NUMBERS:
         assert name in post({name: 1.5}).json()["error"]["message"]
+
+
+def test_so_may_one_in_a_generation_config():
+    defaults = read_defaults({"top_k": 20.0}, [], {"max_new_tokens": 12.0})
+    assert repr((defaults.sampling.top_k, defaults.cap)) == "(20, 12)"
 
 
 def test_so_may_those_of_one_dialect_while_a_schemas_stay_as_written(agent, clients):

@@ -18,6 +18,8 @@ from openai.types.chat import ChatCompletion
 from openai.types.responses import Response
 from typing_extensions import get_type_hints, is_typeddict
 
+from candelabra.api.generation import reply_token_bytes
+from candelabra.api.http import limits
 from tests.api.test_field_tables import ROUTES, SDKS
 
 REPLIES = {"chat": ChatCompletion, "completions": Completion, "responses": Response, "messages": Message}
@@ -140,3 +142,11 @@ def test_a_response_has_the_logprobs_of_its_text(agent, clients, stream):
     assert [score.logprob for score in scores] == [-token / 1024 for token in tokens]
     assert "".join(score.token for score in scores) == reply.output_text
     assert {len(score.top_logprobs) for score in scores} == {2}
+
+
+def test_a_streams_logprobs_count_against_the_limit_on_replies(agent, clients, monkeypatch):
+    monkeypatch.setattr(limits.REPLY, "most", 5 * reply_token_bytes(2))
+    for words, is_refused in (3, False), (9, True):
+        agent.say("</think>" + " one" * words)
+        response = clients.http.post("/v1/responses", json={"input": "a", "top_logprobs": 2, "stream": True})
+        assert (limits.REPLY.what in response.text) == is_refused
