@@ -13,6 +13,7 @@ from candelabra.api.http import limits
 from candelabra.api.jobs import JobBuilder
 from candelabra.api.openai.chat import ChatReply, build_chat_job
 from candelabra.api.openai.completions import CompletionReply, build_completion_job
+from candelabra.api.prompt.tokenizer import Detokenizer
 from candelabra.runtime.outbox import output_bytes
 from candelabra.runtime.request import Output
 from tests.api.dialects import HELLO, PATHS, body_for
@@ -130,6 +131,8 @@ def peak_bytes(work):
 @pytest.mark.parametrize("alternatives", [None, 1, 20])
 def test_the_stated_sizes_are_near_the_memory_that_tokens_take(agent, alternatives):
     tokens = list(range(1000, 2000))
+    # The tokenizer keeps each token's bytes for good, so they are no cost of a reply.
+    list(map(Detokenizer(agent.tokenizer, skip_special=False).feed, tokens))
 
     def whole(kind, build, fields):
         reply = kind(agent.service, *build(JobBuilder(agent.service, b""), fields))
