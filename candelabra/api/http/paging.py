@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 
 def parse_query(request: Request, shape: type[T]) -> T:
-    return parse(dict(request.query_params), shape, strict=False)
+    return parse(dict(request.query_params), shape)
 
 
 def index_of(entry_id: str, entries: list[Json], param: str) -> int:

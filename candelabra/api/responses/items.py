@@ -7,10 +7,10 @@ from msgspec import Struct
 from candelabra.api.common.seal import unseal
 from candelabra.api.common.structured_output import ResponseFormat
 from candelabra.api.common.table import names
+from candelabra.api.common.thinking_body import EffortWord
 from candelabra.api.http.transport import Json
 from candelabra.api.openai.parts import Content, ContentPart, joined, texts_of, words_of
 from candelabra.api.prompt.conversation import (
-    Effort,
     Message,
     add_note,
     add_to_reply,
@@ -60,7 +60,7 @@ class ToolOutput(ContentPart, omit_defaults=True):
 
 
 class ReasoningUpdate(Struct):
-    effort: Effort | None = None
+    effort: EffortWord | None = None
 
 
 class TextUpdate(Struct):
