@@ -192,7 +192,7 @@ def test_a_request_that_is_begun_again_gets_the_same_prompt(agent, ask, monkeypa
     history = [user("Look"), assistant("Hm", "Well") | {"tool_calls": [call(1, "f0")]}, result(1, "Here")]
     ask(history, TOOLS[:2])
     monkeypatch.setattr(Turns, "all_taken", True)
-    monkeypatch.setattr(grammar_builder, "LONG_GRAMMAR", 0)
+    monkeypatch.setattr("candelabra.api.grammar.lark.LONG_GRAMMAR", 0)
     builds = Spy(monkeypatch, jobs.JobBuilder, "chat", hold=0)
     ask(history, TOOLS[:2])
     first, again = agent.engine.requests
