@@ -55,6 +55,14 @@ PATTERNS = {
 }
 DISPENSABLE = {ADDED_TOKENS, INDEX}  # a tokenizer.json has the added tokens, and shards are found by name
 
+_token: str | None = None  # None leaves it to huggingface_hub: HF_TOKEN, or the saved login
+
+
+def use_token(token: str | None) -> None:
+    """For this process alone. In the settings or in the environment, it would reach the ranks."""
+    global _token
+    _token = token
+
 
 @dataclass
 class Download:
@@ -100,7 +108,7 @@ class Download:
         from huggingface_hub import HfApi
 
         seconds = PATIENCE_WITH_A_COPY if has_copy else PATIENCE
-        ask = partial(HfApi().model_info, self.place.name, revision=self.place.revision)
+        ask = partial(HfApi().model_info, self.place.name, revision=self.place.revision, token=_token)
         try:
             with ThreadPool(1) as pool:  # an HTTP client's timeout does not cover looking up the host's name
                 pool.apply_async(ask).get(seconds)
@@ -135,6 +143,7 @@ class Download:
             self.place.name,
             revision=revision,
             cache_dir=self.download_dir,
+            token=_token,
             allow_patterns=patterns,
             ignore_patterns="*/*.json",  # a star matches slashes too, and would fetch other variants' configs
         )
@@ -244,7 +253,9 @@ def _download_weights(name: str, folder: Path, overrides: Overrides) -> None:
                 super().__init__(*args, **options)
                 meters[file].append(self)
 
-        hf_hub_download(name, file, revision=folder.name, cache_dir=folder.parents[2], tqdm_class=Meter)
+        hf_hub_download(
+            name, file, revision=folder.name, cache_dir=folder.parents[2], token=_token, tqdm_class=Meter
+        )
 
     total = sum(sizes.get(file, 0) for file in missing)
     # The threads of this pool, unlike those of `snapshot_download`, do not hold up Ctrl-C.

@@ -8,16 +8,17 @@ from argparse import ArgumentTypeError
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import tokenizers
 from msgspec.structs import replace
 
-from candelabra import hub, hub_cache
+from candelabra import hub, hub_cache, hub_download
 from candelabra.cli import values
 from candelabra.errors import CandelabraError
 from candelabra.files import decode_json, read_text
 from candelabra.hub_cache import Part
 from candelabra.overrides import Overrides, Place
 from candelabra.pretrained.config_entries import ROPE_ENTRIES, SUB_CONFIGS, unread_entries
-from candelabra.pretrained.resolved import CONFIG, TOKENIZER
+from candelabra.pretrained.resolved import CONFIG, TOKENIZER, Resolved
 from candelabra.pretrained.small_files import read_small_files
 from candelabra.pretrained.sources import open_source
 from candelabra.settings import Settings
@@ -25,6 +26,7 @@ from candelabra.settings import Settings
 log = logging.getLogger("candelabra")
 VARIABLE_NAME = re.compile(r"[A-Z_][A-Z0-9_]*")
 TOKEN = re.compile(r"[!-~]+")  # the HTTP client would refuse any other, and quote it in its error
+LEAST_SHARE_OF_VOCABULARY = 0.9  # that its own tokenizer fills; the rest is padding
 
 
 class Source(NamedTuple):
@@ -76,7 +78,7 @@ def read_flags(args: argparse.Namespace) -> Source:
         tokenizer = _place(name, revision, [Part.TOKENIZER], download_dir, "--tokenizer-revision")
 
     if not all(Path(each.name).is_absolute() for each in (model, config, tokenizer) if each):
-        _use_token(args)
+        hub_download.use_token(_read_token(args))
     overrides = Overrides(config=config, tokenizer=tokenizer, config_entries=_checked(args.hf_overrides))
     return Source(model.name, _served_name(given), model.revision, download_dir, overrides)
 
@@ -88,7 +90,25 @@ def locate(settings: Settings, weights: bool) -> Settings:
     digest = source.digest()
     if entries and (unread := unread_entries(entries, source.resolve(digest))):
         log.warning("--hf-overrides: these entries have no effect on this model: %s", ", ".join(unread))
+    if place := settings.overrides.tokenizer:
+        _compare_vocabularies(place.name, source.resolve(digest))
     return replace(found, digest=digest)
+
+
+def _compare_vocabularies(name: str, resolved: Resolved) -> None:
+    """Another model's tokenizer gives nonsense, and only its size can show that it is one."""
+    vocab = resolved.text_config.get("vocab_size")
+    if not (resolved.tokenizer and isinstance(vocab, int)):
+        return  # whatever needs them says what is missing
+    tokenizer = tokenizers.Tokenizer.from_str(resolved.tokenizer)
+    size = tokenizer.get_vocab_size()
+    sizes = f"the tokenizer of {name} has {size} tokens and the model {vocab}"
+    if tokenizer.get_vocab_size(with_added_tokens=False) > vocab:
+        raise CandelabraError(f"{sizes}: give --tokenizer the one that the model was trained with")
+    if size > vocab:
+        log.warning("%s: a prompt that holds one of the last %d gets a 400", sizes, size - vocab)
+    elif size < vocab * LEAST_SHARE_OF_VOCABULARY:
+        log.warning("%s, so it may be another model's", sizes)
 
 
 def _place(name: str, revision: str | None, parts: list[Part], download_dir: str | None, flag: str) -> Place:
@@ -150,8 +170,7 @@ def _checked(entries: dict[str, Any]) -> dict[str, Any]:
     return entries
 
 
-def _use_token(args: argparse.Namespace) -> None:
-    """It goes where huggingface_hub looks for it, and so stays out of the settings that ranks are sent."""
+def _read_token(args: argparse.Namespace) -> str | None:
     if args.hf_token_path:
         flag, path = "--hf-token-path", Path(args.hf_token_path).expanduser()
         if not os.path.exists(path):  # its name is not shown, in case it is the token itself
@@ -161,15 +180,13 @@ def _use_token(args: argparse.Namespace) -> None:
         flag = "--hf-token"
         if VARIABLE_NAME.fullmatch(token) and token not in os.environ:
             raise CandelabraError(f"{flag} seems to name an environment variable, which is not set")
-        token = os.environ.get(
-            token, token
-        ).strip()  # candle-vllm takes a variable's name, and vLLM the token
+        # candle-vllm takes a variable's name, and vLLM the token.
+        token = os.environ.get(token, token).strip()
     else:
-        return
+        return None
     if not TOKEN.fullmatch(token):
         fault = "is not one word of ASCII characters" if token else "is empty"
         raise CandelabraError(f"{flag}: the token {fault}")
-    os.environ["HF_TOKEN"] = token
-    os.environ.pop("HF_HUB_DISABLE_IMPLICIT_TOKEN", None)
     if args.ray_address:
         log.warning("%s is not sent to Ray's nodes: set HF_TOKEN where `ray start` runs", flag)
+    return token

@@ -65,6 +65,7 @@ def hub(tmp_path, monkeypatch):
             monkeypatch.setattr(constants, name, value)
         for name, value in {"NO_PROXY": "127.0.0.1", "HF_TOKEN": "", "TRANSFORMERS_CACHE": ""}.items():
             monkeypatch.setenv(name, value)
+        monkeypatch.setattr(hub_download, "_token", None)
         huggingface_hub.close_session()
         yield hub
         huggingface_hub.close_session()
@@ -391,6 +392,8 @@ def test_a_token_reaches_the_hub_and_nothing_else(hub, tmp_path, monkeypatch, ca
     with caplog.at_level("DEBUG"):
         assert served(line) == "main"
     assert TOKEN not in caplog.text + repr(settings_of(line))
+    inherited_by_ranks = [name for name, value in os.environ.items() if value == TOKEN]
+    assert inherited_by_ranks == ["MY_TOKEN"]
 
 
 @pytest.mark.parametrize(

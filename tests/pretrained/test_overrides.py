@@ -109,7 +109,8 @@ def test_a_bad_entry_is_blamed_on_the_flag(tmp_path, entries, cause):
 def folders(tmp_path):
     for name, kind in ("model", "llama"), ("other", "qwen2"):
         (tmp_path / name).mkdir()
-        small.write_tokenizer(write_config(tmp_path / name, model_type=kind, num_key_value_heads=1))
+        entries = {"model_type": kind, "num_key_value_heads": 1, "vocab_size": small.VOCAB}
+        small.write_tokenizer(write_config(tmp_path / name, **entries))
         (tmp_path / name / "generation_config.json").write_text(json.dumps({"stop_strings": [name]}))
         (tmp_path / name / "chat_template.jinja").write_text(name)
     return tmp_path / "model", tmp_path / "other"
@@ -147,6 +148,23 @@ def test_an_error_names_the_folder_that_is_at_fault(folders, flag, file):
     (other / file).unlink()
     with pytest.raises(CandelabraError, match=f"{other} holds no {file}"):
         resolved(f"{model} {flag} {other}")
+
+
+def test_another_tokenizer_must_fit_the_models_vocabulary(folders, caplog):
+    model, other = folders
+    tokenizer = transformers.AutoTokenizer.from_pretrained(other)
+
+    def log_with(vocab):
+        caplog.clear()
+        resolved(f"{model} --tokenizer {other} --hf-overrides '{json.dumps({'vocab_size': vocab})}'")
+        return caplog.text
+
+    size = len(tokenizer)
+    assert log_with(size) == log_with(size + 8) == ""
+    assert f"has {size} tokens and the model {2 * size}, so it may be another model's" in log_with(2 * size)
+    assert "a prompt that holds one of the last 1 gets a 400" in log_with(size - 1)
+    with pytest.raises(CandelabraError, match=f"{other} has {size} tokens and the model 200: "):
+        log_with(200)
 
 
 def test_a_config_that_cannot_be_served_is_named_where_it_lies(folders):
