@@ -66,12 +66,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--prefix-cache", action="store_true", default=True, help="reuse computed prefixes (the default)")
     add("--disable-prefix-cache", dest="prefix_cache", action="store_false", help="compute every prompt anew")
     add("--mtp", **DRAFTS, help=f"most drafts from the MTP head (default: {USUAL_DRAFTS} if there is one)")
-    add(
-        "--lookup",
-        **DRAFTS,
-        default=DEFAULTS.lookup_drafts,
-        help="most drafts from the context (default: %(default)s)",
-    )
+    add("--lookup", **DRAFTS, help=f"most drafts from the context (default: {DEFAULTS.lookup_drafts})")
     add("--inexact-drafts", action="store_true", help="more drafts in small GPU batches; low bits may change")
 
     add = parser.add_argument_group("server").add_argument

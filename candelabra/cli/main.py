@@ -71,13 +71,13 @@ def make_parser(command: str) -> Parser:
 
 
 def _take_command(words: list[str]) -> tuple[str, list[str]]:
-    """`serve` may be left out before a flag, a path or OWNER/NAME. Any other word is meant as a command."""
+    """`serve` may be left out before a flag, a path or a model's name. A plain word is meant as a command."""
     first, rest = words[0] if words else "", words[1:]
     if first in ABOUT:
         return first, rest
     if first in AS_FLAGS:
         return rest[0] if rest and rest[0] in ABOUT else "serve", [f"--{first}"]
-    if not re.fullmatch(r"\w[\w.-]*", first) or os.path.exists(first):
+    if not re.fullmatch("[A-Za-z]+", first) or os.path.exists(first):
         return "serve", words
     near = difflib.get_close_matches(first.lower(), [*ABOUT, *AS_FLAGS], n=1)
     advice = f"Did you mean {near[0]}?" if near else f"The commands are {', '.join(ABOUT)} and help."
@@ -115,6 +115,8 @@ def _check(parser: Parser, args: argparse.Namespace) -> None:
 
 
 def _settings(args: argparse.Namespace) -> Settings:
+    for flag in dict.fromkeys(args.replaced_objects):
+        log.warning("%s: its dotted keys replace the object that was given whole", flag)
     settings = make_settings(args)
     for flag in idle_flags(settings):
         log.warning("%s has no effect on %s ranks", flag, "CPU" if settings.cpu else "GPU")

@@ -7,13 +7,14 @@ import re
 from collections import deque
 from typing import Any, NamedTuple, NoReturn
 
-from candelabra.cli import config_file, dotted_keys
+from candelabra.cli import dotted_keys
 from candelabra.errors import CandelabraError
 
 # Word processors and web pages turn two hyphens into a dash.
 DASHES = "-\u2013\u2014"
 FLAG = re.compile(rf"[{DASHES}]{{1,2}}[A-Za-z][\w-]*")
 KEY_FLAGS = KEY_FLAG, KEY_FILE_FLAG = "--api-key", "--api-key-file"
+SECRETS = {KEY_FLAG: "KEY", "--hf-token": "TOKEN"}  # each flag, and what it takes
 MODEL_FLAGS = "--w", "--weight-path", "--m", "--model"
 CONFIG_FLAG = "--config"
 MOST_NAMED = 4  # of the flags that a prefix could stand for
@@ -32,12 +33,17 @@ class Parser(argparse.ArgumentParser):
         self.exit(2, f"error: {message} (see {self.prog} --help)\n")
 
     def read(self, words: list[str]) -> argparse.Namespace:
+        """The result's `replaced_objects` are the flags that were given both whole and with dotted keys."""
         given, bare = self._sort(words)
-        given = self._join_dotted([*self._from_file(given, has_model=bool(bare)), *given])
-        plain = [word for each in given for word in self._spell(each)]
+        given = [*self._from_file(given, has_model=bool(bare)), *given]
+        plain = [word for each in self._join_dotted(given) for word in self._spell(each)]
         args, strays = self.parse_known_args([*plain, "--", *bare] if bare else plain)
         if strays:
             self.error("there is a value too many")
+        dotted = {self._action(each.flag) for each in given if each.keys}
+        args.replaced_objects = [
+            each.flag for each in given if not each.keys and self._action(each.flag) in dotted
+        ]
         return args
 
     def _sort(self, words: list[str]) -> tuple[list[Given], list[str]]:
@@ -93,13 +99,17 @@ class Parser(argparse.ArgumentParser):
         flag = match[0] if (match := FLAG.match(name)) else name
         if flag in known:  # as from a list of arguments in which both are one string
             return f"{flag} and its value must be two words, or be joined by ="
-        if flag.replace("_", "-").startswith(KEY_FLAG):
-            return f"unknown flag {KEY_FLAG}...: did you mean {KEY_FLAG} KEY or {KEY_FILE_FLAG} FILE?"
         spelled = "--" + flag.lstrip(DASHES).replace("_", "-").lower()
         exact = [each for each in (spelled, spelled[1:]) if each in known][:1]  # but for its dashes
+        for secret_flag, secret in SECRETS.items():
+            if spelled.startswith(secret_flag) and not exact:  # the secret may be joined to it
+                return f"unknown flag {secret_flag}...: did you mean {secret_flag} {secret}?"
         near = exact or longer[:MOST_NAMED] or difflib.get_close_matches(spelled, known, n=1, cutoff=0.8)
-        if previous == KEY_FLAG and not near:
-            return f"an unknown flag follows {KEY_FLAG}. If it is a key, write {KEY_FLAG}=KEY"
+        if previous in SECRETS and not near:
+            secret = SECRETS[previous]
+            return (
+                f"an unknown flag follows {previous}. If it is a {secret.lower()}, write {previous}={secret}"
+            )
         return f"unknown flag {flag}" + (f": did you mean {' or '.join(near)}?" if near else "")
 
     def _from_file(self, given: list[Given], has_model: bool) -> list[Given]:
@@ -107,11 +117,15 @@ class Parser(argparse.ArgumentParser):
         files = [name for each in given if each.flag == CONFIG_FLAG for name in each.values]
         if len(files) > 1:
             self.error(f"{CONFIG_FLAG} takes only one file")
+        if not files:
+            return []
+        from candelabra.cli import config_file  # few starts need YAML, which takes a while to import
+
         try:
-            entries = config_file.read_entries(files[0]) if files else {}
+            entries = config_file.read_entries(files[0])
         except CandelabraError as error:
             self.error(str(error))
-        taken = {self._action(each.flag).dest for each in given}
+        taken = {self._action(each.flag).dest for each in given if not each.keys}
         has_model = has_model or any(each.flag in MODEL_FLAGS for each in given)
         found = [self._entry(name, value, f"{files[0]}: ") for name, value in entries.items()]
         return [
@@ -135,10 +149,15 @@ class Parser(argparse.ArgumentParser):
             if not isinstance(value, bool):
                 self.error(f"{place}{flag} takes true or false")
             return Given(flag, [], keys) if value else self._turned_off(flag)
-        if isinstance(value, list) and not keys:
-            items = [_as_text(item) for item in value]
-            return Given(flag, items if count == "+" else [",".join(items)])
-        return Given(flag, [_as_text(value)], keys)
+        if keys:
+            return Given(flag, [_as_text(value)], keys)
+        if isinstance(value, bool):  # or `api-key: false` would make that word the key
+            self.error(f"{place}{flag} takes a value, not true or false")
+        items = value if isinstance(value, list) else [value]
+        if flag in KEY_FLAGS and not all(isinstance(item, str) for item in items):
+            self.error(f"{place}{flag} takes text, or a list of texts")
+        texts = [_as_text(item) for item in items]
+        return Given(flag, texts if count == "+" or flag in KEY_FLAGS else [",".join(texts)])
 
     def _turned_off(self, flag: str) -> Given | None:
         """None for a switch that is off unless given."""
@@ -161,7 +180,7 @@ class Parser(argparse.ArgumentParser):
         """Joined by =, a value may begin with a hyphen. Keys add up, so each can have its own flag."""
         if "--" in given.values:  # argparse would drop it, and hand on an empty list
             self.error(f"{given.flag} cannot take the value --")
-        if len(given.values) == 1 or (given.values and given.flag == KEY_FLAG):
+        if len(given.values) == 1 or (given.values and given.flag in KEY_FLAGS):
             return [f"{given.flag}={value}" for value in given.values]
         return [given.flag, *given.values]
 
@@ -175,4 +194,4 @@ class Parser(argparse.ArgumentParser):
 
 
 def _as_text(value: Any) -> str:
-    return json.dumps(value, default=str) if isinstance(value, dict | list | bool | None) else str(value)
+    return value if isinstance(value, str) else json.dumps(value)

@@ -32,7 +32,7 @@ def ids(text: str) -> tuple[int, ...]:
 
 
 def positive(text: str) -> int:
-    if not text.isdecimal() or not 0 < int(text) < 2**63:
+    if not re.fullmatch(r"\d+(_\d+)*", text) or not 0 < int(text) < 2**63:
         raise ArgumentTypeError(f"{text!r} is not a positive whole number")
     return int(text)
 

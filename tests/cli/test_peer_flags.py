@@ -105,6 +105,7 @@ def test_the_27b_fits_a_32_gib_card_with_that_line(real_configs):
         (drafts("suffix", 3), {"mtp_drafts": 0, "lookup_drafts": 3}),
         ("--spec-method qwen3_5_mtp --spec-tokens 2", {"mtp_drafts": 2}),
         (f"--mtp 0 {drafts('mtp', 3)}", {"mtp_drafts": 0}),
+        (f"--lookup 8 {drafts('ngram', 3)}", {"mtp_drafts": 0}),
         ("-sc None --ssl-keyfile '' --nnodes 1 --cpu-offload-gb 0 --runner generate", {}),
         ("--no-enable-tokenizer-info-endpoint", {"closed_paths": ("/tokenizer_info",)}),
         ("--disable-fastapi-docs --enable-fastapi-docs", {}),

@@ -49,6 +49,11 @@ def test_dotted_keys_make_one_object(launch, flags, wanted):
     assert launch(f"DIR {flags}").chat_template_kwargs == wanted
 
 
+def test_an_object_that_dotted_keys_replace_is_named(launch, caplog):
+    launch("""DIR --hf-overrides '{"a": 1}' --hf-overrides.b 2""")
+    assert caplog.messages == ["--hf-overrides: its dotted keys replace the object that was given whole"]
+
+
 @pytest.mark.parametrize(
     ("line", "words"),
     [
@@ -68,7 +73,8 @@ def test_dotted_keys_make_one_object(launch, flags, wanted):
         ("DIR --seed", "--seed: expected one argument"),
         ("chekc DIR", "'chekc' is neither a command nor a folder. Did you mean check?"),
         ("run DIR", "The commands are serve, check, bench and help"),
-        ("gpt2", "needs `serve` before it"),
+        ("status", "needs `serve` before it"),
+        ("Serve DIR", "Did you mean serve?"),
     ],
 )
 def test_a_mistake_is_named(launch, line, words):
@@ -94,8 +100,10 @@ def test_help_and_version_are_commands(launch, line, start):
 def test_serve_may_be_left_out_before_what_can_only_be_a_model(launch, tmp_path):
     (tmp_path / "mine").mkdir()
     (tmp_path / "mine/config.json").write_text("{}")
-    lines = "mine", "owner/name", "serve gpt2"
-    assert [launch(line).model for line in lines] == [str(tmp_path / "mine"), "owner/name", "gpt2"]
+    assert launch("mine").model == str(tmp_path / "mine")
+    assert launch("serve status").model == "status"
+    for name in "owner/name", "gpt2", "Qwen3.5-4B", "my-model", "server-7b":
+        assert launch(f"{name} --cpu").model == name
 
 
 def test_to_bench_the_bare_word_is_the_url():
@@ -128,6 +136,44 @@ def test_a_file_holds_flags(launch, tmp_path):
     )
 
 
+@pytest.mark.parametrize("text", ["1.10", "0123456", "1_000", "12:30", "0x1f", "12e45", "2026-13-01"])
+def test_text_that_looks_like_a_number_stays_as_typed(launch, tmp_path, text):
+    (tmp_path / "c.yaml").write_text(f"revision: {text}\napi-key:\n- {text}\nserved-model-name: {text}")
+    settings = launch("owner/name --config c.yaml")
+    assert (settings.revision, settings.api_keys, settings.name) == (text, (text,), text)
+
+
+def test_digits_may_be_grouped(launch, tmp_path):
+    (tmp_path / "c.yaml").write_text("max-model-len: 262_144")
+    assert launch("DIR --config c.yaml") == launch("DIR --max-model-len 262144")
+
+
+def test_a_file_may_list_several_files_of_keys(launch, tmp_path):
+    for name, text in {"a": "one", "b": "two", "c.yaml": "api-key-file: [a, b]"}.items():
+        (tmp_path / name).write_text(text)
+    assert launch("DIR --config c.yaml").api_keys == ("one", "two")
+
+
+@pytest.mark.parametrize(
+    ("text", "flags"),
+    [
+        ("hf_overrides:\n  text_config: {rope_theta: 1e7, rms_norm_eps: 1e-6}", ""),
+        ("""hf-overrides: '{"text_config": {"rope_theta": 1e7, "rms_norm_eps": 1e-6}}'""", ""),
+        ("hf-overrides.text_config.rope_theta: 1e7\nhf_overrides.text_config: {rms_norm_eps: 1.0e-6}", ""),
+        ("hf-overrides.text_config.rope_theta: 1e7", "--hf-overrides.text_config.rms_norm_eps 1e-6"),
+        ("", "--hf_overrides.text_config.rope_theta 1e7 --hf-overrides.text_config.rms_norm_eps=1e-6"),
+        (
+            "hf-overrides: {a: 1}",
+            """--hf-overrides.text_config '{"rope_theta": 1e7, "rms_norm_eps": 1e-6}'""",
+        ),
+    ],
+)
+def test_every_way_to_give_entries_of_the_config(launch, tmp_path, text, flags):
+    (tmp_path / "c.yaml").write_text(text)
+    entries = launch(f"DIR --config c.yaml {flags}").overrides.config_entries
+    assert entries == {"text_config": {"rope_theta": 1e7, "rms_norm_eps": 1e-6}}
+
+
 @pytest.mark.parametrize("model", ["serve owner/name", "--m owner/name"])
 def test_the_command_line_replaces_what_the_file_says(launch, tmp_path, model):
     (tmp_path / "c.yaml").write_text(YAML + "nnodes: 2")
@@ -146,14 +192,20 @@ def test_false_turns_off_our_own_switches_too(launch, tmp_path):
     [
         (f"port: 1\napi-key: *{SECRET}", "c.yaml is not valid YAML, at line 2"),
         ("port: !!python/name:os.getpid ''", "not valid YAML"),
-        ("revision: 2026-13-01", "not valid YAML"),
+        ("hf-overrides: {day: 2026-13-01}", "not valid YAML"),
+        ("hf-overrides: {2026-12-01: a}", "not valid YAML"),
+        ("hf-overrides: &a {b: *a}", "not valid YAML"),
+        ("api-key: false", "--api-key takes a value, not true or false"),
+        ("api-key: [a, null]", "--api-key takes text"),
+        (f"api-key: {{ann: {SECRET}}}", "--api-key takes text"),
         (f"--api-key {SECRET}", "should hold a flag on each line"),
         (f"apikey: {SECRET}", "c.yaml: unknown flag --apikey: did you mean --api-key?"),
         ("api-key:", "--api-key is empty"),
         ("api_key: []", "--api-key is empty"),
         ("enforce-eager: 2", "takes true or false"),
         ("config: c.yaml", "cannot name another"),
-        ("port: true", "not a port"),
+        ("root-path: no", "takes a value, not true or false"),
+        ("port: eighty", "not a port"),
         ("ssl-keyfile: k", "--ssl-keyfile: the server speaks only plain HTTP"),
     ],
 )

@@ -80,7 +80,7 @@ def settle(args: argparse.Namespace, usual_lookup: int) -> None:
     changes = {name: count for effect in drafts.values() for name, count in effect.changes.items()}
     if args.mtp is None:
         args.mtp = changes.get("mtp")
-    if args.lookup == usual_lookup:
+    if args.lookup is None:
         args.lookup = changes.get("lookup", usual_lookup)
 
     if args.active_seqs:
