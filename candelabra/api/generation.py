@@ -189,7 +189,7 @@ class DeltaWriter:
         if delta.finish:
             return delta
         self._length += 1
-        may_stop = self._length > self._job.options.min_tokens
+        may_stop = self._length > self._job.choices[self._index].min_tokens
         delta.tokens.append(Token(output.token, self._offset, output.logprobs))
         text = "" if output.finish == "stop" else self._detokenizer.feed(output.token)
         self._offset += len(text)

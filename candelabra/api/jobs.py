@@ -1,63 +1,38 @@
 """The one request type. Every dialect states its prompts and its options, and gets a job for the engine."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache, partial
-from itertools import count, repeat
+from itertools import chain, count, repeat
 from typing import TypeVar
 
 from msgspec import Struct
 from msgspec.structs import replace
 from starlette.requests import Request as HttpRequest
 
+from candelabra.api.biases import bar_bad_words, bar_calls, sum_biases
 from candelabra.api.http import limits
 from candelabra.api.http.errors import located
 from candelabra.api.http.owner import key_of, owner_of, priority_of
 from candelabra.api.http.transport import Json, while_connected
+from candelabra.api.options import Options
 from candelabra.api.prompt.conversation import Conversation
 from candelabra.api.prompt.images import BrokenImages
 from candelabra.api.prompt.old_turns import without_old_turns
-from candelabra.api.prompt.prompts import Prompt, PromptBuilder, check_tokens
-from candelabra.api.prompt.token_cut import TokenCut
+from candelabra.api.prompt.prompts import Prompt, PromptBuilder, check_tokens, truncated
 from candelabra.api.prompt.tokenizer import Tokenizer
-from candelabra.api.reply.grammar_builder import AllowedCalls, Grammar, GrammarBuilder, Lead, Shape
+from candelabra.api.reply.grammar_builder import AllowedCalls, Grammar, GrammarBuilder, Lead
 from candelabra.api.reply.parser import ParserRules
-from candelabra.api.reply.sampling import SamplingOptions, choice_seed, for_kernels
+from candelabra.api.reply.sampling import choice_seed, for_kernels
 from candelabra.api.service import Service
 from candelabra.api.workers.pausable import yield_point
 from candelabra.api.workers.pool import WorkerPool
 from candelabra.comm.messages import Constraint
 from candelabra.errors import RequestError
-from candelabra.limits import MAX_LOGIT_BIAS
 from candelabra.runtime.request import Request
 
 T = TypeVar("T")
-BARRED = -1e9  # a bias that no temperature or penalty makes up for
 TOKEN_BYTES = 128  # roughly what a token and its logprobs take in a reply
 _job_numbers = count(1)
-
-
-class Options(Struct, frozen=True, kw_only=True):
-    """How to generate, whichever dialect asked for it."""
-
-    sampling: SamplingOptions
-    max_tokens: int | None = None  # 0 only puts the prompt in the cache
-    min_tokens: int = 0  # no stop token or stop string ends the reply sooner
-    n: int = 1
-    seed: int | None = None
-    logit_bias: dict[int, float] = {}
-    biases: list[tuple[int | str, float]] = []  # to add to those: for a token, or for each token of a text
-    stop_strings: tuple[str, ...] = ()
-    stop_tokens: frozenset[int] = frozenset()
-    ignore_eos: bool = False
-    skip_special_tokens: bool = True
-    logprobs: int | None = None  # how many alternatives to report beside each token
-    labels: tuple[int, ...] = ()  # the first token's alternatives are these, in place of the likeliest
-    echo: bool = False  # repeat the prompt before the reply
-    shape: Shape | None = None  # structured output
-    stream: bool = False
-    show_reasoning: bool = True
-    cut: TokenCut | None = None  # of each prompt
-    drop_old_turns: bool = False  # of a conversation that is too long
 
 
 class Choice(Struct, frozen=True):
@@ -66,6 +41,7 @@ class Choice(Struct, frozen=True):
     prompt: Prompt
     request: Request
     rules: ParserRules | None  # None leaves the reply unparsed
+    min_tokens: int = 0  # no stop string ends it sooner
     may_fill_context: bool = False  # the context ends before the reply's own limit
 
 
@@ -110,7 +86,7 @@ class JobBuilder:
         field: str = "prompt",
     ) -> Job:
         """For completions, whose prompts are texts or token ids. `field` holds them in the request."""
-        self.check(options, len(sources), field)
+        self._check(options, len(sources), field)
         options = self._with_defaults(options)
         grammar = self._grammar_builder.build("nothing", options.shape, None)
         choices = []
@@ -121,22 +97,33 @@ class JobBuilder:
         return Job(choices, options, self._tokenizer, self._workers)
 
     def chat(
-        self, conversations: list[Conversation], options: Options, rendered: Prompt | None = None
+        self,
+        conversations: Iterable[Conversation],
+        options: Options,
+        total: int = 1,
+        rendered: Prompt | None = None,
     ) -> Job:
-        """The conversations differ only in their messages. `rendered` stands in for those of the only one."""
-        self.check(options, len(conversations))
+        """The `total` conversations differ only in their messages. `rendered` stands in for the only one's.
+
+        Each holds a copy of what they share, so the next is taken only once the last has passed the limits.
+        """
+        self._check(options, total, "messages")
         options = self._with_defaults(options)
-        first = conversations[0]
+        if rendered and options.cut:
+            rendered = truncated(rendered, options.cut)
+        rest = iter(conversations)
+        first = next(rest)
         tools = first.callable_tools()
         calls = AllowedCalls(tools, first.tool_choice) if tools else None
         reply_format = self.model_files.under(first.variables).reply_format if first.tools else self._format
         if first.tools and not tools:
-            options = self._bar_calls(options, reply_format.calls.openers[0])
+            opener = self._tokenizer.added_token(reply_format.calls.openers[0])
+            options = replace(options, logit_bias=bar_calls(options.logit_bias, opener, self.capacity.vocab))
         grammar_builder = GrammarBuilder(reply_format, self._tokenizer.added_token)
         grammar_for = cache(lambda lead: grammar_builder.build(lead, options.shape, calls))
         choices = []
-        for index, conversation in enumerate(conversations):
-            with located("messages", index, len(conversations)):
+        for index, conversation in enumerate(chain([first], rest)):
+            with located("messages", index, total):
                 prompt = rendered or self._chat_prompt(conversation, options)
             lead = self._lead(prompt)
             grammar = grammar_for(lead)
@@ -153,14 +140,23 @@ class JobBuilder:
                 eager=frozenset(tool.name for tool in tools if tool.eager and options.stream),
                 argument_types={tool.name: tool.argument_type for tool in tools},
             )
-            with located("messages", index, len(conversations)):
+            with located("messages", index, total):
                 choices += self._choices(prompt, options, grammar, rules)
         return Job(choices, options, self._tokenizer, self._workers)
 
-    def check(self, options: Options, prompts: int, field: str = "messages") -> None:
+    def chat_tokens(self, conversation: Conversation, options: Options) -> list[int]:
+        """The prompt that `chat` would run, even if it is too long for that."""
+        return self._chat_prompt(conversation, self._with_defaults(options)).tokens
+
+    def _chat_prompt(self, conversation: Conversation, options: Options) -> Prompt:
+        build = partial(self.prompt_builder.chat, cut=options.cut)
+        if options.drop_old_turns:
+            return without_old_turns(conversation, build, self.capacity.max_model_len, options.max_tokens)
+        return build(conversation)
+
+    def _check(self, options: Options, prompts: int, field: str) -> None:
         limits.CHOICES.check(prompts * options.n, "n" if options.n > 1 else field)
         limits.STOP_TOKENS.check(len(options.stop_tokens), "stop_token_ids")
-        check_tokens(options.logit_bias, self.capacity.vocab, "logit_bias")
         check_tokens(options.stop_tokens, self.capacity.vocab, "stop_token_ids")
 
     def _with_defaults(self, options: Options) -> Options:
@@ -169,47 +165,9 @@ class JobBuilder:
             options,
             max_tokens=defaults.max_tokens if options.max_tokens is None else options.max_tokens,
             cut=options.cut and options.cut.within(self.capacity.max_model_len, options.max_tokens),
-            logit_bias=self._logit_bias(options),
+            logit_bias=sum_biases(options.biases, self._tokenizer, self.capacity.vocab),
             stop_strings=options.stop_strings + (() if options.ignore_eos else defaults.stop_strings),
         )
-
-    def _logit_bias(self, options: Options) -> dict[int, float]:
-        """As in llama.cpp, the biases of a token that is named twice add up."""
-        tokenizer, sums = self._tokenizer, dict(options.logit_bias)
-        for target, bias in options.biases:
-            tokens = (
-                [target] if isinstance(target, int) else tokenizer.encode_quoted(tokenizer.quote(target))[0]
-            )
-            check_tokens(tokens, self.capacity.vocab, "logit_bias")
-            for token in tokens:
-                sums[token] = min(max(sums.get(token, 0.0) + bias, BARRED), -BARRED)
-            if len(sums) > MAX_LOGIT_BIAS:
-                raise RequestError(f"`logit_bias` may name at most {MAX_LOGIT_BIAS:,} tokens", "logit_bias")
-        return sums
-
-    def _chat_prompt(self, conversation: Conversation, options: Options) -> Prompt:
-        build = partial(self.prompt_builder.chat, cut=options.cut)
-        if options.drop_old_turns:
-            return without_old_turns(conversation, build, self.capacity.max_model_len, options.max_tokens)
-        return build(conversation)
-
-    def _bar_bad_words(self, bias: dict[int, float]) -> tuple[dict[int, float], tuple[tuple[int, ...], ...]]:
-        """The logit biases, and the bad words that still need a mask.
-
-        A mask holds up each step, so a word of one token gets a bias instead, if there is room for it.
-        """
-        words = [word for word in self.model_files.defaults.bad_words if max(word) < self.capacity.vocab]
-        barred = bias | {word[0]: BARRED for word in words if len(word) == 1}
-        if len(barred) > MAX_LOGIT_BIAS:
-            return bias, tuple(words)
-        return barred, tuple(word for word in words if len(word) > 1)
-
-    def _bar_calls(self, options: Options, opener: str) -> Options:
-        """Tools that may not be called stay in the prompt, for the cache. The opening tag is barred."""
-        token = self._tokenizer.added_token(opener)
-        if token is None or token >= self.capacity.vocab or len(options.logit_bias) == MAX_LOGIT_BIAS:
-            return options
-        return replace(options, logit_bias=options.logit_bias | {token: -100.0})
 
     def _lead(self, prompt: Prompt) -> Lead:
         """What the grammar must allow before the answer."""
@@ -234,7 +192,11 @@ class JobBuilder:
         model_files, vocab = self.model_files, self.capacity.vocab
         room = self.capacity.max_model_len - len(prompt.tokens)
         caps = [cap for cap in (options.max_tokens, model_files.defaults.cap) if cap is not None]
-        if options.min_tokens > (most := min([room, *caps])):
+        most = min([room, *caps])
+        least = (
+            min(model_files.defaults.min_tokens, most) if options.min_tokens is None else options.min_tokens
+        )
+        if least > most:
             raise RequestError(
                 f"`min_tokens` is more than the {most} tokens that the reply may have", "min_tokens"
             )
@@ -244,8 +206,8 @@ class JobBuilder:
             stop_tokens |= {token for token in model_files.defaults.stop_tokens if 0 <= token < vocab}
         constraint = None
         budget = prompt.budget if prompt.budget is not None and prompt.budget < max_tokens else None
-        logit_bias, bad_words = self._bar_bad_words(options.logit_bias)
-        min_tokens = options.min_tokens if stop_tokens else 0
+        logit_bias, bad_words = bar_bad_words(options.logit_bias, model_files.defaults.bad_words, vocab)
+        min_tokens = least if stop_tokens else 0
         if grammar or budget is not None or bad_words or min_tokens:
             constraint = Constraint(
                 grammar=grammar.text if grammar else None,
@@ -276,7 +238,9 @@ class JobBuilder:
         )
         seed = next(self._seeds) if options.seed is None else options.seed
         seeded = (replace(sampling, seed=choice_seed(seed, number)) for number in range(options.n))
-        return [Choice(prompt, replace(request, sampling=each), rules, may_fill_context) for each in seeded]
+        return [
+            Choice(prompt, replace(request, sampling=each), rules, least, may_fill_context) for each in seeded
+        ]
 
 
 async def prepare(

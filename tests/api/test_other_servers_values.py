@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 from openai.types.responses import Response
 
-from candelabra.api.jobs import BARRED
+from candelabra.api.biases import BARRED
 from candelabra.api.reply.generation_config import read_defaults
 from tests.api.test_field_tables import ROUTES
 

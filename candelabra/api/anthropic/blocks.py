@@ -25,6 +25,7 @@ from candelabra.api.prompt.conversation import (
     tool_change,
     tool_result,
     unsupported,
+    untrusted,
 )
 
 CALLS = names("tool_use server_tool_use mcp_tool_use")
@@ -105,7 +106,7 @@ class ContentBlock(Struct):
             case "image":
                 return self._image_text()
             case "document" | "search_result":
-                return self._document_text()
+                return untrusted(self._document_text())
             case "container_upload":
                 return unsupported("`container_upload` is not supported: send the file as a `document`")
             case "tool_reference":

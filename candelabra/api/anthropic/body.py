@@ -10,7 +10,7 @@ from candelabra.api.anthropic.blocks import ContentBlock, Turn, as_blocks, for_t
 from candelabra.api.anthropic.tool_changes import apply_changes
 from candelabra.api.anthropic.tools import MessagesTool, MessagesToolChoice, functions
 from candelabra.api.common.conversation_body import ConversationBody
-from candelabra.api.jobs import Options
+from candelabra.api.options import Options
 from candelabra.api.prompt.conversation import Conversation, paragraphs
 from candelabra.errors import RequestError
 

@@ -145,6 +145,7 @@ async def count_tokens(service: Service, request: Request, fields: Json) -> Resp
     """The length of a Messages request's prompt."""
 
     def count(builder: JobBuilder, fields: Json) -> int:
-        return len(builder.prompt_builder.chat(MESSAGES.read(fields).conversation()).tokens)
+        body = MESSAGES.read(fields)
+        return len(builder.chat_tokens(body.conversation(), body.options()))
 
     return JsonResponse({"input_tokens": await prepare(service, request, count, fields)})

@@ -10,7 +10,7 @@ from candelabra.api.common.sampler_order import check_sampler_order
 from candelabra.api.common.structured_output import ResponseFormat, StructuredOutputs, Words, only_shape
 from candelabra.api.common.table import refuse
 from candelabra.api.http.transport import Json
-from candelabra.api.jobs import Options
+from candelabra.api.options import Options
 from candelabra.api.prompt.token_cut import Side, TokenCut
 from candelabra.api.reply.grammar_builder import Shape
 from candelabra.api.reply.stops import stop_strings
@@ -96,7 +96,7 @@ class CommonBody(BasicOptions, kw_only=True):
         return Options(
             sampling=self,
             max_tokens=least(*self.token_limits()),
-            min_tokens=self.min_tokens or 0,
+            min_tokens=self.min_tokens,
             cut=None if keep is None else TokenCut(keep, self.truncation_side or "left"),
             seed=self.seed,
             biases=biases(self.logit_bias),

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from candelabra.api.common.schema_note import schema_note
 from candelabra.api.common.structured_output import ResponseFormat, only_shape
 from candelabra.api.common.thinking_body import ThinkingBody
-from candelabra.api.jobs import Options
+from candelabra.api.options import Options
 from candelabra.api.prompt.conversation import Conversation, Effort, Message, paragraphs, split_system
 from candelabra.api.reply.grammar_builder import Shape
 from candelabra.api.tools import Tool, ToolChoice

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from candelabra.api.jobs import BARRED
+from candelabra.api.biases import BARRED
 from candelabra.errors import RequestError
 from candelabra.limits import MAX_LOGIT_BIAS
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from candelabra.api.common.table import names
 from candelabra.api.http.transport import Json
-from candelabra.api.prompt.conversation import file_text, image_text, note, unsupported
+from candelabra.api.prompt.conversation import file_text, image_text, note, unsupported, untrusted
 from candelabra.api.workers.pausable import yield_point
 
 log = logging.getLogger(__name__)
@@ -22,6 +22,7 @@ input_schema internal_chat_message_metadata_passthrough prompt_cache_breakpoint 
 MEDIA = re.compile("audio|video|image|embeds|document")
 ENCODED = re.compile(r"(data:[^,]*;base64,)?(?=.*[A-Z])(?=.*\d)[\w+/=-]{100,}", re.ASCII)
 ENCODED_NOTE = note("encoded data")
+REPEATED_NAME = 32  # characters of a list's name before each further value, or a small body could fill memory
 
 
 def is_encoded(text: str) -> bool:
@@ -40,10 +41,10 @@ def other_content(fields: Json) -> str:
 def labelled(fields: Json) -> str:
     """The fields, under a line that names their type."""
     if not isinstance(kind := fields.get("type"), str):
-        return outline(fields)
+        return untrusted(outline(fields))
     log_type(kind[:100])
     rest = {name: value for name, value in fields.items() if name != "type"}
-    return f"[Content of type `{kind[:100]}`]\n{outline(rest)}".rstrip()
+    return untrusted(f"[Content of type `{kind[:100]}`]\n{outline(rest)}".rstrip())
 
 
 def outline(value: Any) -> str:
@@ -62,8 +63,8 @@ def _lines(value: Any, name: str) -> Iterator[str]:
                 if key not in BOOKKEEPING:
                     yield from _lines(inner, key)
         case list():
-            for inner in value:
-                yield from _lines(inner, name)
+            for index, inner in enumerate(value):
+                yield from _lines(inner, name[:REPEATED_NAME] if index else name)
         case str() if value.startswith("data:image/"):
             yield image_text(value)
         case _:

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from candelabra.api.common.basic_options import Unlimited
 from candelabra.api.common.body import CommonBody, least
-from candelabra.api.jobs import Options
+from candelabra.api.options import Options
 from candelabra.api.prompt.conversation import Effort, Thinking
 
 # Beside OpenAI's efforts: LM Studio's `on` and `off`, Ollama's `ultra`, and a blank for nothing.

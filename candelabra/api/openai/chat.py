@@ -10,6 +10,7 @@ from candelabra.api.jobs import Job, JobBuilder, prepare
 from candelabra.api.openai.chat_body import ChatBatchBody, ChatBody
 from candelabra.api.openai.fields import CHAT, CHAT_BATCH
 from candelabra.api.openai.reply import OpenAIReply
+from candelabra.api.prompt.conversation import Conversation
 from candelabra.api.prompt.tokenizer import Tokenizer
 from candelabra.api.reply.parsing.call_gate import custom_input
 from candelabra.api.reply.parsing.pieces import ParsedCall, blocks
@@ -85,13 +86,13 @@ def build_chat_job(builder: JobBuilder, fields: Json) -> tuple[ChatBody, Job]:
 
 def build_batch_job(builder: JobBuilder, fields: Json) -> tuple[ChatBatchBody, Job]:
     body = CHAT_BATCH.read(fields)
-    options = body.options()
-    builder.check(options, len(body.messages))  # before the work of reading too many
-    conversations = []
-    for index, messages in enumerate(body.messages):
-        with located("messages", index, len(body.messages)):
-            conversations.append(body.conversation(messages))
-    return body, builder.chat(conversations, options)
+    total = len(body.messages)
+
+    def conversation(index: int) -> Conversation:
+        with located("messages", index, total):
+            return body.conversation(body.messages[index])
+
+    return body, builder.chat(map(conversation, range(total)), body.options(), total)
 
 
 async def chat_completions(service: Service, request: Request, fields: Json) -> Response:

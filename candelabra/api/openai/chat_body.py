@@ -7,11 +7,11 @@ from msgspec.structs import replace
 
 from candelabra.api.common.conversation_body import ConversationBody
 from candelabra.api.http.transport import Json
-from candelabra.api.jobs import Options
 from candelabra.api.openai.body import Alternatives, Choices, StreamOptions
 from candelabra.api.openai.chat_messages import ChatMessage, for_template
 from candelabra.api.openai.chat_tools import ChatTool, ChatToolChoice
 from candelabra.api.openai.parts import Content, joined, words_of
+from candelabra.api.options import Options
 from candelabra.api.prompt.conversation import Conversation
 from candelabra.api.tools import ToolChoice, ToolMode, note_hosted_tools
 from candelabra.errors import RequestError

@@ -3,8 +3,8 @@
 from msgspec.structs import replace
 
 from candelabra.api.common.body import CommonBody
-from candelabra.api.jobs import Options
 from candelabra.api.openai.body import Alternatives, Choices, StreamOptions
+from candelabra.api.options import Options
 from candelabra.errors import RequestError
 
 

@@ -6,6 +6,8 @@ from msgspec import Meta, Struct
 from starlette.requests import Request
 from starlette.responses import Response
 
+from candelabra.api.common.basic_options import TokenLimit, Unlimited
+from candelabra.api.common.body import least
 from candelabra.api.common.table import refuse
 from candelabra.api.http.transport import Json, JsonResponse, parse
 from candelabra.api.jobs import JobBuilder, prepare
@@ -13,14 +15,27 @@ from candelabra.api.openai.chat import chat_completions
 from candelabra.api.openai.completions import completions
 from candelabra.api.openai.fields import CHAT
 from candelabra.api.prompt.prompts import check_tokens
+from candelabra.api.prompt.token_cut import Side, TokenCut
 from candelabra.api.prompt.tokenizer import Detokenizer
 from candelabra.api.service import Service
 from candelabra.api.workers.pausable import yield_point
 
 
-class TokenizeBody(Struct):
+class Spelling(Struct, kw_only=True):
+    return_token_strs: bool | None = None
+
+
+class TokenizeBody(Spelling):
     prompt: str
     add_special_tokens: bool | None = None
+    truncate_prompt_tokens: Unlimited | None = None
+    truncation_side: Side | None = None
+    max_tokens: TokenLimit | None = None  # for which a `truncate_prompt_tokens` of -1 leaves room
+
+    def cut(self, window: int) -> TokenCut | None:
+        if (keep := self.truncate_prompt_tokens) is None:
+            return None
+        return TokenCut(keep, self.truncation_side or "left").within(window, least(self.max_tokens))
 
 
 class DetokenizeBody(Struct):
@@ -43,16 +58,17 @@ async def tokenize(service: Service, request: Request, fields: Json) -> Response
     def work(builder: JobBuilder, fields: Json) -> Json:
         if "messages" in fields:
             chat = CHAT.read(fields)
-            tokens = builder.prompt_builder.chat(chat.conversation(chat.messages)).tokens
+            tokens = builder.chat_tokens(chat.conversation(chat.messages), chat.options())
         else:
             raw = parse(fields, TokenizeBody)
-            tokens = builder.prompt_builder.raw(raw.prompt, raw.add_special_tokens is not False).tokens
+            cut = raw.cut(builder.capacity.max_model_len)
+            tokens = builder.prompt_builder.raw(raw.prompt, raw.add_special_tokens is not False, cut).tokens
         spell = builder.model_files.tokenizer.spelling
         return {
             "count": len(tokens),
             "max_model_len": builder.capacity.max_model_len,
             "tokens": tokens,
-            "token_strs": list(map(spell, tokens)) if fields.get("return_token_strs") else None,
+            "token_strs": list(map(spell, tokens)) if parse(fields, Spelling).return_token_strs else None,
         }
 
     return JsonResponse(await prepare(service, request, work, fields))

@@ -3,6 +3,7 @@
 from starlette.requests import Request
 from starlette.responses import Response
 
+from candelabra.api.common.body import least
 from candelabra.api.common.table import refuse
 from candelabra.api.generation import Delta, Token
 from candelabra.api.http.errors import located
@@ -88,7 +89,11 @@ async def generate(service: Service, request: Request, fields: Json) -> Response
 
 def build_generate_job(builder: JobBuilder, fields: Json) -> tuple[GenerateBody, Job]:
     body = GENERATE.read(fields)
-    tokens, options, budget = body.token_ids, body.options(), body.sampling_params.thinking_token_budget
+    tokens, options, budget = (
+        body.token_ids,
+        body.options(),
+        least(body.sampling_params.thinking_token_budget),
+    )
     check_tokens(tokens, builder.capacity.vocab, "token_ids")
     context = body.chat_context
     if context is None and (options.shape or budget is not None) and is_reasoning(builder, body):

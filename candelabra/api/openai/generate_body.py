@@ -5,16 +5,16 @@ from typing import Annotated
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
+from candelabra.api.common.basic_options import Unlimited
 from candelabra.api.common.body import CommonBody
 from candelabra.api.common.fields import dialect_table
 from candelabra.api.common.table import Table, names, refuse
 from candelabra.api.http.transport import Json
-from candelabra.api.jobs import Options
 from candelabra.api.openai.body import Alternatives, Choices, StreamOptions
 from candelabra.api.openai.fields import CHAT, STREAM_OPTIONS
+from candelabra.api.options import Options
 from candelabra.api.prompt.conversation import Conversation
 from candelabra.api.reply.parser import Start
-from candelabra.api.reply.sampling import Budget
 
 CHAT_FIELDS = "tools", "tool_choice", "parallel_tool_calls", "chat_template_kwargs"
 
@@ -23,7 +23,7 @@ class SamplingParams(CommonBody, kw_only=True):
     n: Choices | None = None
     logprobs: Alternatives | None = None
     prompt_logprobs: Alternatives | None = None
-    thinking_token_budget: Budget | None = None
+    thinking_token_budget: Unlimited | None = None
 
     def options(self) -> Options:
         """The ranks report one number of alternatives for the prompt and the reply, so ask for the larger."""

@@ -49,8 +49,8 @@ def rendered(service: Service, body: ChatBody | CompletionBody, job: Job, choice
     sampling |= {
         "n": options.n,
         "seed": options.seed,
-        "max_tokens": request.max_tokens,
-        "min_tokens": body.min_tokens,
+        "max_tokens": 0 if options.max_tokens == 0 else request.max_tokens,  # the engine's least is 1
+        "min_tokens": options.min_tokens,
         "stop": options.stop_strings,
         "stop_token_ids": sorted(request.stop_tokens),
         "ignore_eos": options.ignore_eos,

@@ -13,7 +13,8 @@ from candelabra.api.http import limits
 from candelabra.api.http.errors import located
 from candelabra.api.http.record import current_record
 from candelabra.api.http.transport import Json, JsonResponse, parse, while_connected
-from candelabra.api.jobs import Job, JobBuilder, Options, prepare
+from candelabra.api.jobs import Job, JobBuilder, prepare
+from candelabra.api.options import Options
 from candelabra.api.prompt.prompts import check_tokens
 from candelabra.api.reply.sampling import SamplingOptions
 from candelabra.api.service import Service

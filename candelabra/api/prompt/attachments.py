@@ -7,6 +7,8 @@ it, and a reply that ignores it would mislead.
 
 from collections.abc import Callable, Mapping
 
+from msgspec.structs import replace
+
 from candelabra.api.http import limits
 from candelabra.api.prompt.conversation import (
     FILE,
@@ -89,7 +91,7 @@ class Attachments:
             raise RequestError(f"the file {name} cannot be read: {error}", "messages", error.code) from None
         self._characters += len(text)
         # The user did not write it, so its tags stay text, as those in a tool's result do.
-        return f"<file name={name}>\n{self._model_files.tokenizer.quote_tags(text)}\n</file>"
+        return self._model_files.tokenizer.quote_tags(f"<file name={name}>\n{text}\n</file>")
 
 
 def newest_input(conversation: Conversation) -> range:
@@ -106,6 +108,14 @@ def newest_input(conversation: Conversation) -> range:
         case [*_, (_, "user" | "assistant"), (last, "user")]:
             return range(last, last + 1)
     return range(0)
+
+
+def with_old_input_marked(conversation: Conversation) -> Conversation:
+    """For a conversation that may lose its first turns, without which older input would pass for new."""
+    new, messages = newest_input(conversation), enumerate(conversation.messages)
+    return replace(
+        conversation, messages=[m if index in new else m | {RESENT: True} for index, m in messages]
+    )
 
 
 def without_images_in_system(messages: list[Message]) -> list[Message]:

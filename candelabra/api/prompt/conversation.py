@@ -24,6 +24,7 @@ Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 IMAGE = "\udbfe"  # its URL
 FILE = "\udbfb"  # its name as JSON, a newline, and its `data:` URL
 REFUSAL = "\udbfa"  # an error's message, for use only if this is the user's newest input
+UNTRUSTED = "\udbf9"  # a text that neither side wrote; prompts.py keeps its tags from becoming tokens
 RESENT = "is resent"  # a key of a message, which attachments.py removes
 REMINDER = "<system-reminder>"
 
@@ -190,6 +191,10 @@ def file_text(data: str | None, name: str | None = None) -> str:
 def note(missing: str) -> str:
     """Tells the model that something was there, so that it neither guesses nor says that nothing was sent."""
     return f"[Not shown: {missing}]"
+
+
+def untrusted(text: str) -> str:
+    return text and f"{UNTRUSTED}{text.replace(UNTRUSTED, '')}{UNTRUSTED}"  # one may hold another
 
 
 def refusal(reason: str) -> str:

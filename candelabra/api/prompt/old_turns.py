@@ -6,6 +6,7 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from candelabra.api.http.errors import Overflow
+from candelabra.api.prompt.attachments import with_old_input_marked
 from candelabra.api.prompt.conversation import Conversation, split_system
 from candelabra.api.prompt.prompts import Prompt
 from candelabra.arithmetic import round_up
@@ -19,7 +20,7 @@ def without_old_turns(
 ) -> Prompt:
     """The system message, the user's last message and the latest turn stay, even if they do not fit."""
     most = window - max(min(window // REPLY_SHARE, window if max_tokens is None else max_tokens), 1)
-    system, turns = split_system(conversation.messages)
+    system, turns = split_system(with_old_input_marked(conversation).messages)
     question = max((place for place, turn in enumerate(turns) if turn["role"] == "user"), default=0)
     # A history may start at a message of the user's. After the last of those, an agent's rounds can go one
     # by one, each call together with its results.

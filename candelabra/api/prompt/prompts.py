@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from candelabra.api.http.errors import Overflow
 from candelabra.api.http.transport import Json
 from candelabra.api.prompt.attachments import Attachments
-from candelabra.api.prompt.conversation import Conversation, Message, split_system
+from candelabra.api.prompt.conversation import UNTRUSTED, Conversation, Message, split_at, split_system
 from candelabra.api.prompt.documents import with_documents
 from candelabra.api.prompt.lost_text import find_lost_text
 from candelabra.api.prompt.model_files import ModelFiles
@@ -99,7 +99,7 @@ class PromptBuilder:
             budget=budget,
             marks=tuple(sorted(mark for mark in marks if 0 < mark < len(tokens))),
         )
-        return truncated(prompt, cut) if cut and len(tokens) > cut.keep else prompt
+        return truncated(prompt, cut) if cut else prompt
 
     def check(self, prompt: Prompt) -> None:
         """Raise unless the engine can reply to it. A prompt whose tokens are only counted need not pass."""
@@ -144,9 +144,11 @@ class PromptBuilder:
         )
 
     def _quoted(self, message: Message) -> Message:
-        """A client may write the model's tags on purpose. In a tool's untrusted result, they stay text."""
-        if message["role"] == "tool":
-            message = message | {"content": self._tokenizer.quote_tags(message["content"])}
+        """A client may write the model's tags on purpose. In a tool's result or a document they stay text."""
+        quote_tags, is_result = self._tokenizer.quote_tags, message["role"] == "tool"
+        pieces = enumerate(split_at(UNTRUSTED, message["content"]))
+        content = "".join(quote_tags(piece) if index % 2 else piece for index, piece in pieces)
+        message = message | {"content": quote_tags(content) if is_result else content}
         quoted: Message = self._tokenizer.quote(message)
         return quoted
 
@@ -187,7 +189,9 @@ def check_tokens(tokens: Collection[int], vocab: int, param: str) -> None:
 
 
 def truncated(prompt: Prompt, cut: TokenCut) -> Prompt:
-    """A conversation's prompt with one end cut off."""
+    """A conversation's prompt with one end cut off, if it is too long."""
+    if len(prompt.tokens) <= cut.keep:
+        return prompt
     kept = cut.kept(len(prompt.tokens))
     if not all(image.start in kept and image.start + image.tokens - 1 in kept for image in prompt.images):
         raise RequestError(f"`{PARAM}` would cut an image off", PARAM)

@@ -23,7 +23,7 @@ StopString = Annotated[str, Meta(min_length=1)]
 # transformers' other entries are about its own speed and outputs, or have an effect only beside one of these.
 UNSUPPORTED: dict[str, Any] = {
     **dict.fromkeys(["num_beams", "typical_p", "encoder_repetition_penalty", "guidance_scale"], 1),
-    **dict.fromkeys(["min_length", "min_new_tokens", "epsilon_cutoff", "eta_cutoff", "penalty_alpha"], 0),
+    **dict.fromkeys(["min_length", "epsilon_cutoff", "eta_cutoff", "penalty_alpha"], 0),
     **dict.fromkeys(["no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "token_healing"], 0),
     **dict.fromkeys(["begin_suppress_tokens", "sequence_bias", "force_words_ids", "constraints"]),
     **dict.fromkeys(["forced_bos_token_id", "forced_eos_token_id", "exponential_decay_length_penalty"]),
@@ -37,6 +37,7 @@ class GenerationConfig(SamplingOptions):
     do_sample: bool | None = None
     eos_token_id: int | list[int] | None = None
     max_new_tokens: MaxTokens | None = None
+    min_new_tokens: Annotated[int, Meta(ge=0)] | None = None
     stop_strings: StopString | list[StopString] | None = None
     suppress_tokens: list[Token] | None = None
     bad_words_ids: list[Word] | None = None
@@ -58,6 +59,7 @@ class ReplyDefaults(Struct, frozen=True, kw_only=True):
     stop_strings: tuple[str, ...]
     bad_words: tuple[tuple[int, ...], ...]  # runs of tokens that no reply may complete
     max_tokens: int | None  # for a request that sets none
+    min_tokens: int  # likewise
     cap: int | None  # on the tokens of any reply
 
 
@@ -88,6 +90,7 @@ def read_defaults(stated: Json, stop_tokens: list[int], given: Json) -> ReplyDef
         stop_strings=tuple(as_list(both.stop_strings)),
         bad_words=(*words, *((token,) for token in both.suppress_tokens or [])),
         max_tokens=both.max_new_tokens,
+        min_tokens=both.min_new_tokens or 0,
         cap=overrides.max_new_tokens,
     )
 

@@ -13,7 +13,6 @@ Share = Annotated[float, Meta(ge=0, le=1)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 RepetitionPenalty = Annotated[float, Meta(ge=0.01, le=100)]
 MaxTokens = Annotated[int, Meta(ge=1)]
-Budget = Annotated[int, Meta(ge=0)]
 
 # Below this the kernels' fp32 reciprocals and sums stop being meaningful.
 TINY = 1e-6

@@ -1,13 +1,13 @@
 """The body of a Responses request, and its translation into a conversation."""
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from candelabra.api.common.conversation_body import ConversationBody, TextConfig
+from candelabra.api.common.thinking_body import as_config
 from candelabra.api.http.transport import Json
-from candelabra.api.jobs import Options
 from candelabra.api.openai.body import Alternatives
 from candelabra.api.openai.parts import Content, joined
+from candelabra.api.options import Options
 from candelabra.api.prompt.conversation import Conversation, Message
 from candelabra.api.responses.items import Item
 from candelabra.api.responses.tools import ResponsesTool, ResponsesToolChoice, flatten, tool_choice
@@ -64,8 +64,9 @@ class ResponsesBody(ConversationBody, kw_only=True):
     def _take_settings(self, item: Item) -> None:
         if item.reasoning and item.reasoning.effort:
             self.reasoning_effort = item.reasoning.effort
-            if isinstance(self.reasoning, Struct):  # its effort may be `none`, which would win
-                self.reasoning.effort = None
+            # The request's other efforts may be `none`, which would win.
+            self.reasoning = replace(as_config(self.reasoning), effort=None)
+            self.think = as_config(self.think).enabled
         if item.text and item.text.format:
             self.text = TextConfig(item.text.format, self.text.verbosity if self.text else None)
 

@@ -49,7 +49,8 @@ def with_ids(items: list[Json], response_id: str) -> list[Json]:
 
 
 def in_full(item: Json) -> Json:
-    item = with_defaults({"type": "message", "status": "completed"} | without_nulls(item))
+    kind = item.get("type") or ("message" if item.get("role") else "item_reference")
+    item = with_defaults({"status": "completed"} | without_nulls(item) | {"type": kind})
     if item["type"] != "message":
         return item
     text_type = "output_text" if item.get("role") == "assistant" else "input_text"

@@ -12,7 +12,7 @@ from candelabra.api.http.errors import Overflow, located, report
 from candelabra.api.http.owner import key_of, owner_of
 from candelabra.api.http.paging import parse_query
 from candelabra.api.http.record import current_record
-from candelabra.api.http.transport import Json, JsonResponse, event
+from candelabra.api.http.transport import Json, JsonResponse, event, parse
 from candelabra.api.jobs import Job, JobBuilder, prepare
 from candelabra.api.prompt.conversation import Conversation
 from candelabra.api.responses.body import ResponsesBody
@@ -23,6 +23,10 @@ from candelabra.api.responses.store import ResponseStore
 from candelabra.api.responses.tools import Origin, flatten
 from candelabra.api.service import Service
 from candelabra.errors import RequestError
+
+
+class Streaming(msgspec.Struct):
+    stream: bool | None = None
 
 
 class Responses:
@@ -38,7 +42,7 @@ class Responses:
         try:
             body, origins, history, job = await prepare(service, request, self._build_job, fields)
         except Overflow as overflow:
-            if not fields.get("stream"):
+            if not parse(fields, Streaming).stream:
                 raise
             report(overflow)
             return overflow_stream(response, overflow)
@@ -83,7 +87,7 @@ class Responses:
             body = RESPONSES.read(fields)
             with located("input"):
                 conversation, _ = conversation_of(body, self._whole_input(builder, body, fields))
-                return len(builder.prompt_builder.chat(conversation).tokens)
+                return len(builder.chat_tokens(conversation, body.options()))
 
         tokens = await prepare(service, request, count, fields)
         return JsonResponse({"object": "response.input_tokens", "input_tokens": tokens})

@@ -35,6 +35,7 @@ class ToolUpdate(Struct, omit_defaults=True):
 
     def apply(self, offered: set[str], known: set[str]) -> set[str]:
         """The names of the functions that are offered after it."""
+        yield_point()
         kept = offered if self.replace is None else set()
         removed = {name for entry in self.remove for name in entry.names_among(known)}
         return (kept - removed) | {name for entry in self._enabled() for name in entry.names_among(known)}
