@@ -1,13 +1,16 @@
 """Fields and items that each work alone, in one request."""
 
+import json
+
 import pytest
 from msgspec.structs import replace
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
 from candelabra.api.common.outline import outline
 from candelabra.api.openai.chat_body import ChatFields
+from candelabra.api.reply.parsing.reader import Reader
 from testkit.small_models.trained_conversations import assistant, call, result, user
-from tests.api.dialects import HELLO, PATHS, body_for, xml_call
+from tests.api.dialects import HELLO, PATHS, body_for, function, xml_call
 from tests.api.fake import EOS, serve_fake
 from tests.api.pdf_files import as_url, file_part, written_pdf
 from tests.api.test_custom_tools import CODE, NAMED, RUN
@@ -160,6 +163,23 @@ def test_tags_stay_text_in_a_files_name_a_document_and_an_unknown_part(agent, cl
     ).raise_for_status()
     assert "<tool_call>" in agent.prompt()
     assert agent.tokenizer.added_token("<tool_call>") not in agent.engine.requests[-1].prompt
+
+
+@pytest.mark.parametrize("dialect", PATHS)
+@pytest.mark.parametrize("kind", [[], {}, ["text"]], ids=str)
+def test_a_part_whose_type_is_no_word_causes_no_server_error(server, http, dialect, kind):
+    body = {"input" if dialect == "responses" else "messages": [user([{"type": kind, "text": "a"}])]}
+    assert http.post(PATHS[dialect], json=body).status_code in (200, 400)
+
+
+def test_a_wide_tool_does_not_make_each_line_of_a_value_costly(agent, clients, monkeypatch):
+    tried, looking_at = [], Reader.looking_at
+    monkeypatch.setattr(Reader, "looking_at", lambda *args: tried.append(len(args)) or looking_at(*args))
+    tools = [function("f", {"properties": {f"p{i}": {"type": "string"} for i in range(1000)}})]
+    agent.say("</think>" + xml_call("f", p0=(value := "<b>one</b>\n" * 20)))
+    body = {"messages": HELLO, "tools": tools, "truncate_prompt_tokens": 50}
+    (made,) = clients.http.post(PATHS["chat"], json=body).json()["choices"][0]["message"]["tool_calls"]
+    assert json.loads(made["function"]["arguments"]) == {"p0": value} and sum(tried) < 5000
 
 
 def test_a_long_name_is_not_repeated_for_each_value_of_its_list():

@@ -37,7 +37,7 @@ BLOCK_TYPES = CALLS | THOUGHTS | TOOL_CHANGES | CONTENTS | names("tool_result mc
 
 
 def reads_block(fields: Json) -> bool:
-    return fields.get("type") in BLOCK_TYPES
+    return (fields.get("type") or "") in BLOCK_TYPES
 
 
 class BlockSource(Struct):

@@ -116,13 +116,15 @@ class ParameterReader:
             yield from reader.copy_until((END_VALUE,), emit)
             return bool((yield from reader.accept(END_VALUE)))
         others = [other for other in self._call.missing if other != key]
-        # These end a value that lacks its closing tag: the first at once, and the last if the reply ends too.
-        unclosed = (f"\n{END_FUNCTION}\n{END_CALL}", *(f"\n{PARAMETER}{other}>" for other in others))
+        # These end a value that lacks its closing tag: the first at once, the second if it names one of the
+        # others, and the last if the reply ends too.
+        call_end, next_tag = f"\n{END_FUNCTION}\n{END_CALL}", f"\n{PARAMETER}"
         last_tags = f"\n{END_FUNCTION}", f"\n{END_CALL}"
         closers: tuple[str, ...] = (END_VALUE, END_PARAMETER, f"\n</{key}>", f"</{key}>")
         own_element = f"<{key}>", f"<{key} "
-        while word := (yield from reader.copy_until((*closers, *unclosed, *last_tags, *own_element), emit)):
-            if word in unclosed:
+        words = call_end, next_tag, *last_tags, *own_element
+        while word := (yield from reader.copy_until((*closers, *words), emit)):
+            if word == call_end or (word == next_tag and (yield from self._opens_one_of(others))):
                 return True
             start = reader.mark()
             reader.take(len(word))
@@ -131,7 +133,7 @@ class ParameterReader:
                     return True
             elif word in own_element:  # then `</key>` is part of the text
                 closers = closers[:2]
-            else:
+            elif word in last_tags:
                 yield from reader.take_space()
                 if (yield from self._at_models_end()):
                     reader.put_back(start, len(reader.since(start)))
@@ -140,6 +142,10 @@ class ParameterReader:
             reader.put_back(start, 1 if reader.since(start).endswith("\n") else 0)
             emit(reader.since(start))
         return False
+
+    def _opens_one_of(self, keys: list[str]) -> Parsing[bool]:
+        """Asked only at a tag: to watch for each key at every line would hold up the loop for a wide tool."""
+        return bool((yield from self._reader.looking_at(*(f"\n{PARAMETER}{key}>" for key in keys))))
 
     def _parameter_is_over(self, others: list[str]) -> Parsing[bool]:
         """After a closing tag: whether markup of the call follows, and not more of an XML file's text."""
