@@ -35,13 +35,16 @@ def main() -> NoReturn:
     orphaned.start()
     try:
         _serve(_find_model(launch, status) if launch.link else launch, channel, status)
-    except CandelabraError as error:
-        channel.send(Fault(str(error)))
     except Exception as error:
-        cause = f"{type(error).__name__} while {status.phase}: {summarize(error)}"
-        channel.send(Fault(cause, traceback.format_exc()))
-    # The main process ends all ranks. If this one left first, the others would report a broken collective.
-    orphaned.join()
+        if isinstance(error, CandelabraError):
+            channel.send(Fault(str(error)))
+        else:
+            cause = f"{type(error).__name__} while {status.phase}: {summarize(error)}"
+            channel.send(Fault(cause, traceback.format_exc()))
+        # The main process ends all ranks. If this one left first, the others would report a broken
+        # collective. It waits in here, where the error keeps the step's tensors alive: after a device
+        # fault, torch aborts the process when it frees a pinned one.
+        orphaned.join()
     sys.exit(1)
 
 
