@@ -70,7 +70,7 @@ def test_a_stored_response_belongs_to_its_key(server):
         return post(server, key, "/v1/responses", **{"input": "Hi", "max_output_tokens": 4} | fields)
 
     first = create(KEYS[0], seed=1).json()
-    path, reference = f"/v1/responses/{first['id']}", [{"id": first["output"][0]["id"]}, user("And?")]
+    path, reference = f"/v1/responses/{first['id']}", [user("And?"), {"id": first["output"][0]["id"]}]
     for key, status in zip(KEYS, (200, 404), strict=True):
         answers = [
             HTTP.get(server.url + path, headers={"x-api-key": key}),
@@ -79,6 +79,14 @@ def test_a_stored_response_belongs_to_its_key(server):
             create(key, input=reference),
         ]
         assert [answer.status_code for answer in answers] == [status] * 4
+
+    def reply_after(key, item_id):
+        """Earlier in a history, an item that is not stored leaves a note."""
+        answer = create(key, input=[{"id": item_id}, user("And?")], temperature=0, top_logprobs=1).json()
+        return answer["usage"]["input_tokens"], [item["content"] for item in answer["output"]]
+
+    stored = first["output"][0]["id"]
+    assert reply_after(KEYS[1], stored) == reply_after(KEYS[1], "msg_unknown") != reply_after(KEYS[0], stored)
 
 
 def test_keys_lock_the_server_and_stay_in_the_main_process(server):
