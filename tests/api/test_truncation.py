@@ -134,6 +134,15 @@ def test_an_agent_keeps_its_task_and_no_result_loses_its_call(agent, clients):
     assert numbers("C", prompt) == numbers("R", prompt) == list(range(numbers("C", prompt)[0], 60))
 
 
+def test_a_tools_picture_is_not_taken_for_the_task(agent, clients):
+    messages = [user("TASK")]
+    for i in range(120):
+        calls = assistant("", "") | {"tool_calls": [call(i, "look")]}
+        messages += [calls, result(i, f"R{i}."), user(content("chat", URL))]
+    clients.ask(Way("chat", False), messages, truncation="auto")
+    assert "TASK" in agent.prompt() and 0 not in numbers("R", agent.prompt())
+
+
 def test_the_start_stays_put_for_several_turns_so_that_the_cache_serves(agent, clients):
     starts = set()
     for rounds in range(100, 108):

@@ -40,7 +40,7 @@ def upload(mark):
         "chat_template.jinja": mark.encode(),
         "generation_config.json": b'{"eos_token_id": 1}',
         INDEX: json.dumps({"weight_map": dict(zip("ab", SHARDS, strict=True))}).encode(),
-        **{shard: save({}, {"mark": f"<{mark}>", "name": shard}) for shard in SHARDS},
+        **{shard: save({}, {"mark": f"<{mark}> {shard}"}) for shard in SHARDS},
         "README.md": b"spare",
     }
 
