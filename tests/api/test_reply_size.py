@@ -1,6 +1,7 @@
 """The memory that a reply may take: while its client does not read, and while it is collected."""
 
 import asyncio
+import gc
 import json
 import tracemalloc
 from types import SimpleNamespace
@@ -122,6 +123,7 @@ def test_the_limit_is_above_what_evaluations_bring():
 
 
 def peak_bytes(work):
+    gc.collect()  # it empties Python's free lists, whose objects tracemalloc would not see being used again
     tracemalloc.start()
     try:
         work()
@@ -140,10 +142,6 @@ def test_the_stated_sizes_are_near_the_memory_that_tokens_take(agent, alternativ
         reply = kind(agent.service, *build(JobBuilder(agent.service, b""), fields))
         return lambda: reply._whole(asyncio.run(collect(reply._deltas)))
 
-    def second_whole(*request):
-        whole(*request)()  # what is made once for all requests does not count
-        return whole(*request)
-
     agent.engine.script = tokens
     echo = {"prompt": tokens, "echo": True, "max_tokens": 0, "logprobs": alternatives}
     chat = {
@@ -153,8 +151,8 @@ def test_the_stated_sizes_are_near_the_memory_that_tokens_take(agent, alternativ
         "top_logprobs": alternatives,
     }
     cases = {
-        echoed_token_bytes: second_whole(CompletionReply, build_completion_job, echo),
-        reply_token_bytes: second_whole(ChatReply, build_chat_job, chat),
+        echoed_token_bytes: whole(CompletionReply, build_completion_job, echo),
+        reply_token_bytes: whole(ChatReply, build_chat_job, chat),
         output_bytes: lambda: [Output(token=t + 1, logprobs=score(t, alternatives)) for t in tokens],
     }
     shares = {size.__name__: peak_bytes(work) / 1000 / size(alternatives) for size, work in cases.items()}
