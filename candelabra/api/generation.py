@@ -96,7 +96,7 @@ class TokenUsage:
 
 def echoed_token_bytes(alternatives: int | None) -> int:
     """About the memory that a prompt's token takes on its way into the JSON, with so many in its logprobs."""
-    return 400 if alternatives is None else 720 + 256 * alternatives
+    return 240 if alternatives is None else 720 + 256 * alternatives
 
 
 def reply_token_bytes(alternatives: int | None) -> int:

@@ -140,7 +140,11 @@ def test_the_stated_sizes_are_near_the_memory_that_tokens_take(agent, alternativ
 
     def whole(kind, build, fields):
         reply = kind(agent.service, *build(JobBuilder(agent.service, b""), fields))
-        return lambda: reply._whole(asyncio.run(collect(reply._deltas)))
+
+        async def write():  # it returns nothing, as asyncio.run may spell out the result of its task
+            reply._whole(await collect(reply._deltas))
+
+        return lambda: asyncio.run(write())
 
     agent.engine.script = tokens
     echo = {"prompt": tokens, "echo": True, "max_tokens": 0, "logprobs": alternatives}
