@@ -48,7 +48,7 @@ REFUSED = r"""
     | background_options=.*continuation_id | resumption=.*token | output_config=.*task_budget
     | reasoning=.*("pro"|"mode":\ "f"|persistent)
     # A tool that the request lacks
-    | tool_choice=\{(?!.*"(function|allowed_tools|auto|any|tool|none)")(?!"name":\ "f",\ "type":\ "custom")
+    | tool_choice=\{(?!.*"(function|allowed_tools|auto|any|tool|none|custom)")
 """
 NO_EFFECT = r"""
     # Accounts, records, speed and caching

@@ -50,7 +50,7 @@ def test_bursts_past_the_file_limit_are_survived_and_half_sent_requests_hold_up_
         assert sum(answer.status == 200 for answer in answers) >= 164
         assert all(answer.status == 200 or "the limit is" in answer.text for answer in answers)
         assert {answer.status for answer in answers} == {200, 429}
-        assert "the ranks are back" in server.log()
+        server.wait_for_log("the ranks are back")
 
         idle += [clients.enter_context(connect(url, SHORT[:cut])) for cut in [0, 30, -3] * (FILES // 3)]
         assert server.get("/health").status_code == 200

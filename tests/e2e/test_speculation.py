@@ -85,4 +85,4 @@ def test_a_template_that_drops_old_reasoning_keeps_the_cache_up_to_there(server,
 def test_the_debug_log_says_why_a_prompt_missed(server):
     for tail in 70, 71:
         server.complete([69] * 100 + [tail] * 40, max_tokens=1)
-    assert "100 tokens match a cached prompt, but no recurrent state was kept after 0" in server.log()
+    server.wait_for_log("100 tokens match a cached prompt, but no recurrent state was kept after 0")

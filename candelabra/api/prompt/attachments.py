@@ -54,7 +54,7 @@ class Attachments:
             if self._is_new:
                 raise RequestError(pieces[1], "messages")
             text = "".join(pieces[::2])
-        if self._is_new and self._has_vision:
+        if self._is_new:
             self._model_files.vision.check_count(text.count(IMAGE) // 2)
         return self._replace(FILE, self._file, self._replace(IMAGE, self._image, text))
 
@@ -73,6 +73,7 @@ class Attachments:
 
     def _image(self, url: str) -> str:
         if not self._has_vision:
+            self._model_files.vision.check_count(1)  # a flag may be why
             raise RequestError("images are not supported: this is a text model", "messages")
         if self._broken and url in self._broken:  # hashing a URL takes time
             raise RequestError(self._broken[url], "messages")

@@ -60,9 +60,8 @@ def test_an_overflow_names_fp16_and_leaves_the_cache(tmp_path):
         server.complete(good, max_tokens=1)
         failure = HTTP.post(f"{server.url}/v1/completions", json={"prompt": [70] * 32 + [72, 73, 99]})
         assert failure.status_code == 500
-        assert all(
-            words in text for words in ("fp16", "--dtype bfloat16") for text in (failure.text, server.log())
-        )
+        assert "fp16" in failure.text and "--dtype bfloat16" in failure.text
+        server.wait_for_log("the most that fp16 holds.*--dtype bfloat16", seconds=30)
         for prompt, cached in (good, 39), ([70] * 32 + [72, 73, 74], 32):
             assert (
                 server.complete(prompt, max_tokens=1)["usage"]["prompt_tokens_details"]["cached_tokens"]
