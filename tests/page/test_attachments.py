@@ -31,6 +31,12 @@ from tests.page.browser import (
 TABLE = 'name;note\nZoë;"雪 🕯️"\n\n\tlast\n'
 
 
+def close_viewer(page):
+    """It then goes back in the history, which would abort a navigation that began too soon."""
+    button(page, "Close").click()
+    page.wait_for_function("() => !history.state?.viewer")
+
+
 def names(page, place="#attachments"):
     return page.locator(f"{place} .text-file span")
 
@@ -114,7 +120,7 @@ def test_text_files_outlive_reloads_edits_and_a_backup(page):
     assert asked(page, "More")["messages"][0]["content"] == "File: b.md\n```\n# B\n```\n\nRead"
     page.locator(".text-file").click()
     expect(page.get_by_role("dialog", name="b.md").locator("pre")).to_have_text("# B")
-    button(page, "Close").click()
+    close_viewer(page)
 
     messages[0]["text_files"][0]["text"] = "changed"
     bring(page, json.dumps(backup), "Imported 1 chat.")
@@ -165,7 +171,7 @@ def test_black_and_white_ink_show_on_a_transparent_image_in_both_themes(page):
         check(page.locator(".thumbnail img"))
         page.locator(".thumbnail").click()
         check(page.locator("#viewer img"))
-        button(page, "Close").click()
+        close_viewer(page)
 
 
 def test_the_viewer_zooms_and_closes_by_button_key_and_back(page):
