@@ -199,7 +199,9 @@ def return_large_buffers() -> None:
     with contextlib.suppress(AttributeError):  # other libraries have no such setting
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(m_mmap_threshold, 4 << 20)
-        mallopt(m_trim_threshold, 8 << 20)  # or it stays at 128 KiB, and smaller buffers come and go too
+        # Each thread's heap keeps up to this much at its end, where malloc_trim does not reach. With less, a
+        # socket's buffers would come and go too. One heap for all would slow parallel tokenizing sixfold.
+        mallopt(m_trim_threshold, 1 << 20)
 
 
 def return_free_heap() -> None:

@@ -203,8 +203,9 @@ def soak(requests, rounds, faults, kinds, files, memory_cap, seed):
                 outcome.problems.append(server.log())
     if not outcome.preemptions:
         outcome.problems.append("the cache was too large to force a preemption")
-    if outcome.memory[-1] > outcome.memory[0] * (1 + GROWTH):
-        outcome.problems.append("the main process grew")
+    first, last = outcome.memory[0], outcome.memory[-1]
+    if last > first * (1 + GROWTH):
+        outcome.problems.append(f"the main process grew from {show_size(first)} to {show_size(last)}")
     return outcome
 
 
