@@ -195,13 +195,15 @@ def return_large_buffers() -> None:
     glibc would keep those of up to 32 MiB, in a heap for each thread. Request bodies and photos are of that
     size, so each burst of them would leave the process larger.
     """
-    m_trim_threshold, m_mmap_threshold = -1, -3  # from <malloc.h>
+    m_mxfast, m_trim_threshold, m_mmap_threshold = 1, -1, -3  # from <malloc.h>
     with contextlib.suppress(AttributeError):  # other libraries have no such setting
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(m_mmap_threshold, 4 << 20)
         # Each thread's heap keeps up to this much at its end, where malloc_trim does not reach. With less, a
         # socket's buffers would come and go too. One heap for all would slow parallel tokenizing sixfold.
         mallopt(m_trim_threshold, 1 << 20)
+        # Small freed blocks would be merged into that end later, along with the buffers below them, untrimmed.
+        mallopt(m_mxfast, 0)
 
 
 def return_free_heap() -> None:
