@@ -202,7 +202,7 @@ def return_large_buffers() -> None:
         # Each thread's heap keeps up to this much at its end, where malloc_trim does not reach. With less, a
         # socket's buffers would come and go too. One heap for all would slow parallel tokenizing sixfold.
         mallopt(m_trim_threshold, 1 << 20)
-        # Small freed blocks would be merged into that end later, along with the buffers below them, untrimmed.
+        # Small freed blocks would be merged into that end later, with the buffers below them, untrimmed.
         mallopt(m_mxfast, 0)
 
 
