@@ -28,6 +28,14 @@ def llama(tmp_path_factory):
     return small.plain(tmp_path_factory.mktemp("llama"), "llama").folder
 
 
+@pytest.fixture(autouse=True)
+def servers_hear_sighup():
+    """Even if the tests run under nohup: a child inherits an ignored signal, but not a handler."""
+    before = signal.signal(signal.SIGHUP, lambda *_: None)
+    yield
+    signal.signal(signal.SIGHUP, before)
+
+
 def count_tokens(events):
     return sum(len(event["choices"][0]["token_ids"]) for event in events)
 
