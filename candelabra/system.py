@@ -199,10 +199,12 @@ def return_large_buffers() -> None:
     with contextlib.suppress(AttributeError):  # other libraries have no such setting
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(m_mmap_threshold, 4 << 20)
-        # Each thread's heap keeps up to this much at its end, where malloc_trim does not reach. With less, a
-        # socket's buffers would come and go too. One heap for all would slow parallel tokenizing sixfold.
+        # Each thread's heap keeps up to this much free memory at its end, where malloc_trim does not reach.
+        # With less, a socket's buffers would be returned and asked for again all the time. A single heap for
+        # all threads would slow parallel tokenizing sixfold.
         mallopt(m_trim_threshold, 1 << 20)
-        # Small freed blocks would be merged into that end later, with the buffers below them, untrimmed.
+        # Turn off "fastbins", where small freed blocks wait. One of them keeps the free memory below it from
+        # joining the heap's end, and when glibc joins them later it does not shrink the heap.
         mallopt(m_mxfast, 0)
 
 
