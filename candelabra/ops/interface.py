@@ -140,7 +140,10 @@ class Ops(ABC):
 
     @abstractmethod
     def embed(self, out: Tensor, table: Matrix, first: int, scale: float, batch: Batch) -> None:
-        """out [T, H] fp32 = scale * table[token - first], or 0 for a token that this plain table lacks."""
+        """out [T, H] fp32 = scale * table[token - first], or 0 for a token that the table lacks.
+
+        The table is one part, of any kind, with no permutation and no bias.
+        """
 
     @abstractmethod
     def add_norm(

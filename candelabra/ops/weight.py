@@ -7,28 +7,44 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-Kind = Literal["plain", "int4", "int8", "fp4", "fp8"]
-BITS = {"int4": 4, "int8": 8, "fp4": 4, "fp8": 8}
+Kind = Literal["plain", "int4", "int5", "int6", "int8", "fp4", "fp8"]
+BITS = {"int4": 4, "int5": 5, "int6": 6, "int8": 8, "fp4": 4, "fp8": 8}
 E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)  # an fp4 field's low three bits; the fourth is the sign
 GROUP_UNIT = 16  # kernels take any group size that is a multiple of this
+# The tensors that have an entry for each block of a row, and those that have one for each group.
+BY_BLOCK, BY_GROUP = ("scales", "minimums"), ("zeros", "subscales", "subminimums")
 
 
 @dataclass(frozen=True)
 class Weight:
     """A matrix W of N outputs by K stored columns: y = W x + bias.
 
-    Unless it is plain, W[n, k] = value * scales[n, k // group] * gain[n]. The value is field k of row n: less
-    zeros[n, k // group] for the integer kinds, read as E2M1 for fp4, and as E4M3 (never NaN) for fp8.
+    Unless it is plain, W[n, k] = (value * scale - minimum) * gain[n], with the scale and the minimum of the
+    group of columns that k is in. The value comes from field k of row n. For fp4 that is read as E2M1, and for
+    fp8 as E4M3 (never NaN). An integer kind has at most one of `zeros`, `minimums` and `levels`:
+
+    - with none, the value is the field less 2 ** (bits - 1);
+    - with `zeros`, it is the field less its group's zero point;
+    - with `minimums`, it is the field;
+    - with `levels`, it is levels[field].
+
+    With `subscales`, a block of several groups shares an entry of `scales` and of `minimums`, which each group
+    multiplies by small integers of its own. Without them, a block is one group.
     A stack of experts has one more leading axis on every tensor.
     """
 
     kind: Kind
-    codes: Tensor  # plain: [N, K] bf16, fp16 or fp32; else [N, K * bits / 32] int32, lowest field first
-    scales: Tensor | None = None  # [N, K / group] fp16, of either sign; for fp4, float8_e4m3fn, not negative
-    zeros: Tensor | None = None  # [N, K / group] uint8, for integer kinds; None means 2 ** (bits - 1)
+    codes: Tensor  # plain: [N, K] bf16, fp16 or fp32; else [N, K * code_bits / 32] int32, lowest field first
+    scales: Tensor | None = None  # [N, K / block] fp16, of either sign; for fp4, float8_e4m3fn, not negative
+    zeros: Tensor | None = None  # [N, K / group] uint8; for int4 and int8 without subscales
     perm: Tensor | None = None  # [K] int32: column k multiplies x[perm[k]], or nothing where that is -1
     bias: Tensor | None = None  # [N] fp32; never on experts
     gain: Tensor | None = None  # [N] fp32: a global scale, kept by row so that parts can be joined
+    high_bits: Tensor | None = None  # int5, int6: [N, K * (bits - 4) / 8] uint8, each field's bits above its 4
+    minimums: Tensor | None = None  # [N, K / block] fp16, of either sign; for int4 and int5
+    subscales: Tensor | None = None  # [N, K / group] int8; for int4, int5 and int6
+    subminimums: Tensor | None = None  # [N, K / group] uint8, where there are both minimums and subscales
+    levels: tuple[int, ...] = ()  # for int4: 16 numbers from -127 to 127
     name: str = ""  # in the checkpoint, for messages
 
     @property
@@ -36,16 +52,25 @@ class Weight:
         return BITS.get(self.kind) or 8 * self.codes.element_size()
 
     @property
+    def code_bits(self) -> int:
+        """How many of a field's bits are in `codes`."""
+        return self.bits if self.high_bits is None else 4
+
+    @property
     def rows(self) -> int:
         return self.codes.shape[-2]
 
     @property
     def columns(self) -> int:
-        return self.codes.shape[-1] * 8 * self.codes.element_size() // self.bits
+        return self.codes.shape[-1] * 8 * self.codes.element_size() // self.code_bits
+
+    @property
+    def block(self) -> int:
+        return self.columns if self.scales is None else self.columns // self.scales.shape[-1]
 
     @property
     def group(self) -> int:
-        return self.columns if self.scales is None else self.columns // self.scales.shape[-1]
+        return self.block if self.subscales is None else self.columns // self.subscales.shape[-1]
 
     @property
     def nbytes(self) -> int:
@@ -60,6 +85,17 @@ class Weight:
     def replace(self, **tensors: Tensor | None) -> "Weight":
         return replace(self, **tensors)  # type: ignore[arg-type]
 
+    def fields(self) -> Tensor:  # [N, K] uint8
+        low = unpack_fields(self.codes, self.code_bits)
+        return low if self.high_bits is None else low | unpack_fields(self.high_bits, self.bits - 4) << 4
+
+    def with_fields(self, fields: Tensor) -> "Weight":  # [N, K] uint8
+        if self.kind not in ("int5", "int6"):
+            return self.replace(codes=pack_fields(fields, self.bits))
+        shifts = torch.arange(0, 8, self.bits - 4, dtype=torch.uint8, device=fields.device)
+        high = (fields >> 4).unflatten(-1, (-1, len(shifts))) << shifts
+        return self.replace(codes=pack_fields(fields & 15, 4), high_bits=high.sum(-1, dtype=torch.uint8))
+
     def explicit_zeros(self) -> Tensor:
         assert self.scales is not None
         if self.zeros is not None:
@@ -67,33 +103,46 @@ class Weight:
         return torch.full_like(self.scales, 1 << (self.bits - 1), dtype=torch.uint8)
 
     def with_group(self, group: int) -> "Weight":
-        """The same matrix with smaller groups. `group` divides the present size."""
+        """The same matrix with smaller groups. `group` divides the present size, and a block is one group."""
         if self.scales is None or group == self.group:
             return self
-        times = self.group // group
-        zeros = None if self.zeros is None else self.zeros.repeat_interleave(times, -1)
-        return self.replace(scales=self.scales.repeat_interleave(times, -1), zeros=zeros)
+        times, tensors = self.group // group, self.tensors()
+        names = tensors.keys() & {*BY_BLOCK, *BY_GROUP}
+        return self.replace(**{name: tensors[name].repeat_interleave(times, -1) for name in names})
 
     def dequantize(self) -> Tensor:  # [N, K] fp32, in stored column order
         if self.scales is None:
             return self.codes.float()
-        fields = unpack_fields(self.codes, self.bits).unflatten(-1, (-1, self.group))
+        weights = self._values() * self._by_group(self.scales, self.subscales)
+        if self.minimums is not None:
+            weights -= self._by_group(self.minimums, self.subminimums)
+        return weights.flatten(-2) if self.gain is None else weights.flatten(-2) * self.gain[..., None]
+
+    def _values(self) -> Tensor:  # [N, K / group, group] fp32
+        fields = self.fields().unflatten(-1, (-1, self.group))
         if self.kind == "fp8":
-            values = fields.view(torch.float8_e4m3fn).float()
-        elif self.kind == "fp4":
-            values = torch.tensor([*E2M1, *(-size for size in E2M1)], device=fields.device)[fields.int()]
-        else:
-            values = fields.float() - self.explicit_zeros()[..., None]
-        weights: Tensor = (values * self.scales.float()[..., None]).flatten(-2)
-        return weights if self.gain is None else weights * self.gain[..., None]
+            return fields.view(torch.float8_e4m3fn).float()
+        if levels := [*E2M1, *(-size for size in E2M1)] if self.kind == "fp4" else self.levels:
+            return torch.tensor(levels, dtype=torch.float32, device=fields.device)[fields.int()]
+        if self.zeros is not None:
+            return fields.float() - self.zeros[..., None]
+        return fields.float() - (1 << (self.bits - 1) if self.minimums is None else 0)
+
+    def _by_group(self, of_blocks: Tensor, factors: Tensor | None) -> Tensor:  # -> [N, K / group, 1] fp32
+        values = of_blocks.float()
+        if factors is not None:
+            values = values.repeat_interleave(self.block // self.group, -1) * factors
+        return values[..., None]
 
 
-def unpack_fields(words: Tensor, bits: int) -> Tensor:  # [..., W] int32 -> [..., W * 32 / bits] uint8
+def unpack_fields(words: Tensor, bits: int) -> Tensor:  # [..., W] int32 or uint8 -> [..., fields] uint8
     data = words.reshape(-1).contiguous().view(torch.uint8).view(*words.shape[:-1], -1)
-    return data if bits == 8 else torch.stack((data & 15, data >> 4), -1).flatten(-2)
+    if bits == 8:
+        return data
+    return torch.stack([data >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)], -1).flatten(-2)
 
 
-def pack_fields(fields: Tensor, bits: int) -> Tensor:  # the inverse of unpack_fields
+def pack_fields(fields: Tensor, bits: int) -> Tensor:  # of 4 or 8 bits: [..., fields] uint8 -> [..., W] int32
     data = fields.contiguous()
     if bits == 4:
         pairs = data.view(torch.int16)

@@ -8,6 +8,7 @@ from candelabra.ops.reference.random_inputs import activations, poison, randn, w
 from candelabra.ops.weight import BITS, Weight, pack_fields
 from tests.ops.cases import assert_agrees, integer_floor
 
+LEVELS = -127, -100, -77, -58, -41, -26, -13, -1, 2, 11, 23, 39, 57, 80, 103, 127
 FORMS = {
     "bf16": {"kind": "bf16"},
     "fp16 with bias": {"kind": "fp16", "bias": True},
@@ -21,6 +22,17 @@ FORMS = {
     "int8 with zeros in act order": {"kind": "int8", "group": 48, "zeros": True, "padded": 240},
     "int4 with gain": {"kind": "int4", "group": 64, "gain": True},
     "int8 in one group with gain and bias": {"kind": "int8", "gain": True, "bias": True},
+    "int4 with minimums": {"kind": "int4", "group": 32, "minimums": True},
+    "int4 with minimums in blocks": {"kind": "int4", "group": 32, "block": 192, "minimums": True},
+    "int4 with minimums in blocks of 16s": {"kind": "int4", "group": 16, "block": 64, "minimums": True},
+    "int4 in blocks of 16s": {"kind": "int4", "group": 16, "block": 96},
+    "int4 with levels": {"kind": "int4", "group": 32, "levels": LEVELS},
+    "int4 with levels in blocks": {"kind": "int4", "group": 32, "block": 64, "levels": LEVELS},
+    "int4 with levels and gain": {"kind": "int4", "group": 16, "block": 64, "levels": LEVELS, "gain": True},
+    "int5 with bias": {"kind": "int5", "group": 32, "bias": True},
+    "int5 with minimums": {"kind": "int5", "group": 32, "minimums": True},
+    "int5 with minimums in blocks": {"kind": "int5", "group": 32, "block": 96, "minimums": True},
+    "int6 in blocks of 16s": {"kind": "int6", "group": 16, "block": 192},
     "fp8": {"kind": "fp8", "group": 64, "gain": True},
     "fp8 in one group with bias": {"kind": "fp8", "gain": True, "bias": True},
     "fp8 in groups of 48 without gain": {"kind": "fp8", "group": 48},

@@ -13,7 +13,8 @@ from candelabra.models.weights.shapes import Shapes, empty_weight
 from candelabra.ops.weight import Weight
 
 # The root mean square of the values that random codes stand for, before they are scaled.
-SPREAD = {"int4": 4.6, "int8": 74.0, "fp4": 2.9, "fp8": 0.33}
+SPREAD = {"int4": 4.6, "int5": 9.2, "int6": 18.5, "int8": 74.0, "fp4": 2.9, "fp8": 0.33}
+SUBSCALE = 32  # the mean of random ones
 # An int32 mask that clears the top bit of the exponent in each of four E4M3 codes, so that none is NaN.
 SMALL_FP8 = 0xB7B7B7B7 - (1 << 32)
 
@@ -63,12 +64,21 @@ def _randomize(weight: Weight, generator: torch.Generator) -> None:
     if weight.kind == "fp8":
         weight.codes.bitwise_and_(SMALL_FP8)
     scales = torch.rand(weight.scales.shape, generator=generator, device=generator.device) + 0.5
-    step = size / SPREAD[weight.kind]
+    step = size / (max(weight.levels) / 2 if weight.levels else SPREAD[weight.kind])
+    if weight.high_bits is not None:
+        weight.high_bits.random_(generator=generator)
+    if weight.subscales is not None:
+        weight.subscales.random_(SUBSCALE // 2, 3 * SUBSCALE // 2, generator=generator)
+        step /= SUBSCALE
     if weight.gain is not None:
         weight.gain.fill_(step)
     else:  # random integer codes average half a step below their zero point: scales of both signs cancel that
         scales *= step * torch.randn(scales.shape, generator=generator, device=generator.device).sign()
     weight.scales.copy_(scales)
+    if weight.minimums is not None:  # in the middle of the codes
+        weight.minimums.copy_(scales * (1 << (weight.bits - 1)))
+    if weight.subminimums is not None and weight.subscales is not None:
+        weight.subminimums.copy_(weight.subscales)
     if weight.zeros is not None:
         middle = 1 << (weight.bits - 1)
         weight.zeros.random_(middle - 1, middle + 1, generator=generator)

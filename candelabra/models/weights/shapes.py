@@ -91,13 +91,20 @@ def empty_weight(scheme: Scheme, shape: tuple[int, ...], device: torch.device) -
     kind, empty = scheme.kind, partial(torch.empty, *rows, device=device)
     if kind == "plain":
         return Weight(kind, empty(columns, dtype=scheme.dtype))
-    groups = ceil_div(columns, scheme.group)
+    groups, blocks = ceil_div(columns, scheme.group), ceil_div(columns, scheme.block or scheme.group)
+    code_bits = 8 if BITS[kind] == 8 else 4
+    high_bytes = columns * (BITS[kind] - code_bits) // 8
     return Weight(
         kind,
-        codes=empty(columns * BITS[kind] // 32, dtype=torch.int32),
-        scales=empty(groups, dtype=torch.float8_e4m3fn if kind == "fp4" else torch.float16),
+        codes=empty(columns * code_bits // 32, dtype=torch.int32),
+        high_bits=empty(high_bytes, dtype=torch.uint8) if high_bytes else None,
+        scales=empty(blocks, dtype=torch.float8_e4m3fn if kind == "fp4" else torch.float16),
+        subscales=empty(groups, dtype=torch.int8) if scheme.block else None,
+        minimums=empty(blocks, dtype=torch.float16) if scheme.minimums else None,
+        subminimums=empty(groups, dtype=torch.uint8) if scheme.minimums and scheme.block else None,
         zeros=empty(groups, dtype=torch.uint8) if scheme.zeros else None,
-        gain=empty(dtype=torch.float32) if kind in ("fp4", "fp8") else None,
+        gain=empty(dtype=torch.float32) if scheme.gain or kind in ("fp4", "fp8") else None,
+        levels=scheme.levels,
     )
 
 

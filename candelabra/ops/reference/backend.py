@@ -39,7 +39,7 @@ class ReferenceOps(Ops):
         index = torch.where(batch.tokens < 0, known, batch.tokens) - first
         held = (index >= 0) & (index < weight.rows)
         out.zero_()
-        out[held] = scale * weight.codes[index[held]].float()
+        out[held] = scale * weight.map(lambda tensor: tensor[index[held]]).dequantize()
 
     def add_norm(
         self, out: Tensor, residual: Tensor, x: Tensor | None, scale: float, weight: Tensor, eps: float

@@ -13,13 +13,14 @@ from torch import Tensor
 
 from candelabra.ops.interface import Ops
 from candelabra.ops.operands import Batch
-from candelabra.ops.weight import BITS, Kind, Weight, pack_fields
+from candelabra.ops.weight import BITS, Kind, Weight
 
 Operand = TypeVar("Operand")
 Integers = Tensor | Sequence[Any]
 
 FLOATS = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
-SPREADS = {"int4": 16 / 3, "int8": 256 / 3, "fp4": 3, "fp8": 100}  # about the rms of a random field's value
+# About the rms of a random field's value.
+SPREADS = {"int4": 16 / 3, "int5": 32 / 3, "int6": 64 / 3, "int8": 256 / 3, "fp4": 3, "fp8": 100}
 
 
 def randn(*shape: int, scale: float = 1.0) -> Tensor:
@@ -37,8 +38,11 @@ def weight(
     bias: bool = False,
     experts: int | None = None,
     gain: bool = False,
+    block: int | None = None,
+    minimums: bool = False,
+    levels: tuple[int, ...] = (),
 ) -> Weight:
-    """`kind` is one of FLOATS or of BITS. Without a `group`, a row has one scale.
+    """`kind` is one of FLOATS or of BITS. Without a `group`, a row has one scale. A `block` has subscales.
 
     With `padded`, the matrix stores that many columns: the inputs shuffled, and some that read nothing.
     """
@@ -52,18 +56,25 @@ def weight(
         return Weight("plain", randn(*stack, rows, stored, scale=columns**-0.5).to(FLOATS[kind])).replace(
             **extras
         )
-    bits = BITS[kind]
+    bits, spread = BITS[kind], max(levels) / 2 if levels else SPREADS[kind]
     fields = torch.randint(1 << bits, (*stack, rows, stored), dtype=torch.uint8)
     if kind == "fp8":
         fields = without_nans(fields)
-    shape = (*stack, rows, stored // (group or stored))
-    scales = (torch.rand(shape) + 0.5) * torch.randn(shape).sign() * columns**-0.5 / SPREADS[kind]
-    points = torch.randint(1 << bits, shape, dtype=torch.uint8) if zeros else None
+    groups, blocks = ((*stack, rows, stored // (size or stored)) for size in (group, block or group))
+    scales = (torch.rand(blocks) + 0.5) * torch.randn(blocks).sign() * columns**-0.5 / spread
+    if zeros:
+        extras["zeros"] = torch.randint(1 << bits, groups, dtype=torch.uint8)
+    if block:
+        extras["subscales"] = torch.randint(-128, 128, groups, dtype=torch.int8)
+        scales /= 64
     if gain:  # as in real files, the scales are then large: values times scales may not fit in fp16
         extras["gain"] = (torch.rand(*stack, rows) + 0.5) * scales.abs().max() / 400
         scales *= 400 / scales.abs().max()
+    if minimums:
+        extras["minimums"] = (scales * torch.randn(blocks) * spread).half()
+        extras["subminimums"] = torch.randint(256, groups, dtype=torch.uint8) if block else None
     scales = scales.abs().to(torch.float8_e4m3fn) if kind == "fp4" else scales.half()
-    return Weight(cast(Kind, kind), pack_fields(fields, bits), scales, points).replace(**extras)
+    return Weight(cast(Kind, kind), fields, scales, levels=levels).with_fields(fields).replace(**extras)
 
 
 def without_nans(codes: Tensor) -> Tensor:  # of E4M3

@@ -26,6 +26,10 @@ class Scheme(NamedTuple):
     group: int = 0  # columns that share a scale; 0 or less is all
     zeros: bool = False  # whether it has zero points
     dtype: torch.dtype = torch.bfloat16  # of a plain one
+    block: int = 0  # if it has subscales, the columns that share an entry of `scales`
+    minimums: bool = False
+    levels: tuple[int, ...] = ()
+    gain: bool = False  # whether an integer kind has one; the float kinds always do
 
 
 PLAIN = Scheme()
