@@ -20,8 +20,8 @@ class Weight:
     """A matrix W of N outputs by K stored columns: y = W x + bias.
 
     Unless it is plain, W[n, k] = (value * scale - minimum) * gain[n], with the scale and the minimum of the
-    group of columns that k is in. The value comes from field k of row n. For fp4 that is read as E2M1, and for
-    fp8 as E4M3 (never NaN). An integer kind has at most one of `zeros`, `minimums` and `levels`:
+    group of columns that k is in. The value comes from field k of row n. For fp4 that is read as E2M1, and
+    for fp8 as E4M3 (never NaN). An integer kind has at most one of `zeros`, `minimums` and `levels`:
 
     - with none, the value is the field less 2 ** (bits - 1);
     - with `zeros`, it is the field less its group's zero point;
@@ -40,7 +40,7 @@ class Weight:
     perm: Tensor | None = None  # [K] int32: column k multiplies x[perm[k]], or nothing where that is -1
     bias: Tensor | None = None  # [N] fp32; never on experts
     gain: Tensor | None = None  # [N] fp32: a global scale, kept by row so that parts can be joined
-    high_bits: Tensor | None = None  # int5, int6: [N, K * (bits - 4) / 8] uint8, each field's bits above its 4
+    high_bits: Tensor | None = None  # int5, int6: [N, K * (bits - 4) / 8] uint8, the bits above a field's 4
     minimums: Tensor | None = None  # [N, K / block] fp16, of either sign; for int4 and int5
     subscales: Tensor | None = None  # [N, K / group] int8; for int4, int5 and int6
     subminimums: Tensor | None = None  # [N, K / group] uint8, where there are both minimums and subscales
