@@ -28,8 +28,8 @@ class Weight:
     - with `minimums`, it is the field;
     - with `levels`, it is levels[field].
 
-    With `subscales`, a block of several groups shares an entry of `scales` and of `minimums`, which each group
-    multiplies by small integers of its own. Without them, a block is one group.
+    With `subscales`, a block of several groups shares an entry of `scales` and of `minimums`, which each
+    group multiplies by small integers of its own. Without them, a block is one group.
     A stack of experts has one more leading axis on every tensor.
     """
 
