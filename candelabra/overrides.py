@@ -1,4 +1,4 @@
-"""What the user puts in place of a checkpoint's own config and tokenizer."""
+"""What the user puts in place of a checkpoint's own config, tokenizer and vision tower."""
 
 from typing import Any
 
@@ -16,6 +16,7 @@ class Overrides(Struct, frozen=True, kw_only=True):
     config: Place | None = None
     tokenizer: Place | None = None  # with its chat templates
     config_entries: dict[str, Any] = {}  # merged into config.json
+    mmproj: str | None = None  # the absolute path of a GGUF model's vision tower; None looks beside it
 
 
 NO_OVERRIDES = Overrides()
