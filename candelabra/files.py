@@ -44,6 +44,10 @@ def decode_text(data: bytes, path: Path) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
+def damaged(path: Path | str, cause: str) -> CandelabraError:
+    return CandelabraError(f"{path} is truncated or damaged ({cause}): download it again")
+
+
 def refuse_pointer(path: Path, start: bytes) -> None:
     if start.startswith(LFS_POINTER):
         raise CandelabraError(f"{path} is a Git LFS pointer, not the file: run `git lfs pull` in its folder")

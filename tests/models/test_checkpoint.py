@@ -12,7 +12,8 @@ from candelabra.models.config import read_config
 from candelabra.models.weights.tensors import mapped_tensor, read_ahead
 from candelabra.ops.reference.backend import ReferenceOps
 from candelabra.pretrained.sources import open_source
-from candelabra.pretrained.sources.tensor_file import BLOCK, TensorFile
+from candelabra.pretrained.sources.safetensors_file import SafetensorsFile
+from candelabra.pretrained.sources.tensor_file import BLOCK
 from testkit.small_models.reading import (
     HIDDEN,
     llama_tensors,
@@ -189,7 +190,7 @@ def test_reading_ahead_takes_the_blocks_of_one_layer(tmp_path):
     }
     header = json.dumps({name: {"data_offsets": span} for name, span in spans.items()}).encode()
     (tmp_path / FIRST).write_bytes(len(header).to_bytes(8, "little") + header + bytes(4 * BLOCK))
-    file = TensorFile(tmp_path / FIRST)
+    file = SafetensorsFile(tmp_path / FIRST)
     for layer, blocks in {"layers.1.": [0, 3, 4], "layers.2.": [0], "layers.3.": []}.items():
         assert file.blocks(layer) == blocks
         for rank in range(4):

@@ -7,14 +7,15 @@ from pathlib import Path
 from candelabra.errors import CandelabraError
 from candelabra.overrides import Overrides
 from candelabra.pretrained.resolved import Resolved
-from candelabra.pretrained.sources.tensor_file import TensorFile, TensorInfo
+from candelabra.pretrained.sources.tensor_file import TensorFile
+from candelabra.pretrained.tensor_info import TensorInfo
 
 
 class ModelSource(ABC):
-    """A model as it is saved: its config and tokenizer, and its tensors by their names in transformers.
+    """A model as it is saved: its config and tokenizer, and its tensors by their names.
 
     It needs no torch, so the main process and the ranks use the same class. Tensors are only located here,
-    and their files are opened when the first is asked for, which the main process never does.
+    and their files are opened when they are first needed.
     """
 
     def __init__(self, path: Path, overrides: Overrides) -> None:

@@ -6,6 +6,7 @@ from candelabra.pretrained.cache import read_resolved
 from candelabra.pretrained.resolved import Resolved, digest_of
 from candelabra.pretrained.small_files import read_small_files
 from candelabra.pretrained.sources.base import ModelSource
+from candelabra.pretrained.sources.safetensors_file import SafetensorsFile
 from candelabra.pretrained.sources.tensor_file import TensorFile
 from candelabra.pretrained.tensor_names import decoder_prefix, usual_name
 from candelabra.weight_files import weight_files
@@ -22,7 +23,7 @@ class ModelFolder(ModelSource):
         return any(self.path.glob("*.safetensors"))
 
     def open_tensor_files(self) -> list[TensorFile]:
-        files = [TensorFile(path) for path in weight_files(self.path)]
+        files = [SafetensorsFile(path) for path in weight_files(self.path)]
         decoder = decoder_prefix(name for file in files for name in file.tensors)
         for file in files:
             file.rename(partial(usual_name, decoder=decoder))

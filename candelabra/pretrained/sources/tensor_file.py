@@ -1,4 +1,4 @@
-"""One safetensors file, mapped into memory.
+"""One file of tensors, mapped into memory.
 
 The safetensors package keeps its mapping and the tensors' offsets to itself. Loading needs both: to read
 ahead, to let go of pages once they are copied, and to copy a hundred thousand small tensors in batches.
@@ -6,37 +6,22 @@ ahead, to let go of pages once they are copied, and to copy a hundred thousand s
 
 import mmap
 import os
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from math import prod
 from pathlib import Path
-from typing import Annotated
-
-import msgspec
 
 from candelabra import system
 from candelabra.arithmetic import ceil_div
 from candelabra.errors import CandelabraError
-from candelabra.files import refuse_dead_link, refuse_pointer
+from candelabra.files import damaged, refuse_dead_link, refuse_pointer
+from candelabra.pretrained.tensor_info import TensorInfo
 
-LONGEST_HEADER = 100_000_000  # bytes; the format's own limit
 BLOCK = 2 << 20  # bytes that the system reads at a page fault, once it is asked for huge pages
 SAMPLE_COUNT, SAMPLE_BYTES = 64, 256
 
 
-class TensorInfo(msgspec.Struct, gc=False):
-    """What a file's header says of one tensor."""
-
-    # The defaults are for `__metadata__`, which sits among the tensors.
-    dtype: str = ""
-    shape: tuple[Annotated[int, msgspec.Meta(ge=0)], ...] = ()
-    data_offsets: tuple[int, int] = (0, 0)  # start and stop, counted from the end of the header
-
-    @property
-    def nbytes(self) -> int:
-        return self.data_offsets[1] - self.data_offsets[0]
-
-
-class TensorFile:
+class TensorFile(ABC):
     """The bytes of a file, and which of them are which tensor. Only the header is read when it is opened."""
 
     def __init__(self, path: Path) -> None:
@@ -51,7 +36,7 @@ class TensorFile:
         except OSError as error:
             raise CandelabraError(f"cannot read {path}: {error.strerror}") from None
         except ValueError:
-            raise self._damaged("it is empty") from None
+            raise damaged(self.path, "it is empty") from None
         system.prefer_huge_pages(self.data)
         refuse_pointer(path, self.data[:64])
         self.header_size, self.tensors = self._read_header()
@@ -59,7 +44,7 @@ class TensorFile:
         self.twins: dict[str, str] = {}  # tensors that were not renamed, with the name that another has taken
         size = self.header_size + max((info.data_offsets[1] for info in self.tensors.values()), default=0)
         if size > len(self.data):
-            raise self._damaged(f"it has {len(self.data):,} of {size:,} bytes")
+            raise damaged(self.path, f"it has {len(self.data):,} of {size:,} bytes")
 
     def rename(self, new_name: Callable[[str], str]) -> None:
         for saved in list(self.tensors):
@@ -77,7 +62,7 @@ class TensorFile:
         info = self.tensors[name]
         start, stop = info.data_offsets
         if not 0 <= start < stop or stop - start != prod(info.shape) * itemsize:
-            raise self._damaged(f"the bytes of {name} do not fit its shape")
+            raise damaged(self.path, f"the bytes of {name} do not fit its shape")
         return self.header_size + start
 
     def sample(self) -> bytes:
@@ -102,20 +87,6 @@ class TensorFile:
     def release(self) -> None:
         system.release_pages(self.data)
 
+    @abstractmethod
     def _read_header(self) -> tuple[int, dict[str, TensorInfo]]:
-        """The header's size, and its tensors. It is a length in eight bytes, and then that much JSON."""
-        if self.data[:4] == b"GGUF":
-            raise CandelabraError(
-                f"{self.path} is a GGUF file, whatever its name; Candelabra reads safetensors"
-            )
-        size = 8 + int.from_bytes(self.data[:8], "little")
-        if size > min(len(self.data), LONGEST_HEADER):
-            raise self._damaged("its header is cut short")
-        try:
-            header = msgspec.json.decode(self.data[8:size], type=dict[str, TensorInfo | None])
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-            raise self._damaged(f"in its header, {error}") from None
-        return size, {name: info for name, info in header.items() if info and name != "__metadata__"}
-
-    def _damaged(self, cause: str) -> CandelabraError:
-        return CandelabraError(f"{self.path} is truncated or damaged ({cause}): download it again")
+        """The header's size, and its tensors."""

@@ -1,0 +1,1 @@
+"""What a GGUF file's name and header say of its model."""

@@ -1,0 +1,40 @@
+"""One GGUF file, and the files of a split one."""
+
+from pathlib import Path
+
+from candelabra.errors import CandelabraError
+from candelabra.pretrained.gguf.files import splits_of
+from candelabra.pretrained.gguf.header import read_header
+from candelabra.pretrained.sources.tensor_file import TensorFile
+from candelabra.pretrained.tensor_info import TensorInfo
+
+
+class GgufFile(TensorFile):
+    def bytes_of(self, name: str) -> memoryview:
+        """A view of the tensor's blocks, row after row."""
+        start, stop = self.tensors[name].data_offsets
+        return memoryview(self.data)[self.header_size + start : self.header_size + stop]
+
+    def _read_header(self) -> tuple[int, dict[str, TensorInfo]]:
+        self.header = read_header(self.data, self.path, len(self.data))
+        return self.header.size, dict(self.header.tensors)
+
+
+def open_splits(path: Path) -> list[GgufFile]:
+    """All the files that `path` is one of, in their order. The first has the key-values."""
+    files = [GgufFile(path.with_name(name)) for name in splits_of(path.name)]
+    for index, file in enumerate(files):
+        values = file.header.values
+        number, count = values.get("split.no", 0), values.get("split.count") or 1  # a whole file may say 0
+        if (number, count) != (index, len(files)):
+            raise CandelabraError(
+                f"{file.path} has `split.no` {number} and `split.count` {count}, unlike its name. "
+                "Splits are found by their names, such as NAME-00001-of-00003.gguf"
+            )
+    names = [name for file in files for name in file.tensors]
+    for file in files:
+        if file.header.values.get("split.tensors.count", len(names)) != len(set(names)):
+            raise CandelabraError(
+                f"{file.path} and the splits beside it are not parts of one file: download them all again"
+            )
+    return files
