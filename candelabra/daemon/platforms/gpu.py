@@ -169,7 +169,7 @@ class GpuPlatform:
         ops, gpu, model, settings = self._cuda, self._gpu, runner.model, self._settings
         # No limit is a part of the subject, so that raising one keeps the choices.
         card, shard = (gpu.name, gpu.multiprocessors), (self._rank, len(settings.devices))
-        forms = [part.form for layer in model.layers for part in layer.mixer.inputs]
+        forms = [part.form.name for layer in model.layers for part in layer.mixer.inputs]
         findings = Findings(repr((card, shard, model.config, forms, ops.dtype, source_digest())))
         trials = ModelTrials(runner, lambda: self.dry_run(runner))
         self._chooser = chooser.Chooser(trials, findings, describe_software(), self.tuning_seconds)

@@ -7,7 +7,8 @@ from torch import Tensor
 from candelabra.arithmetic import ceil_div
 from candelabra.ops.cuda.context import CudaContext
 from candelabra.ops.cuda.driver import Device
-from candelabra.ops.cuda.packing import CHUNK, TILE, Packed
+from candelabra.ops.cuda.forms import CHUNK, TILE
+from candelabra.ops.cuda.packing import Packed
 from candelabra.ops.cuda.product import Routes, output_struct
 from candelabra.ops.operands import Activation
 
@@ -37,7 +38,9 @@ class BatchShape(NamedTuple):
             return BatchShape(tokens, chunks, min(room // _stage_bytes(part, tokens, chunks), 4), resident)
 
         # Two chunks in a pass halve the work that is not multiplying, if one scale covers them.
-        is_paired = part.kind in ("int4", "int8", "fp8") and part.group % 128 == 0 and part.chunks % 2 == 0
+        form = part.form
+        has_one_scale = form.kind not in ("plain", "fp4") and form.group % 128 == 0 and not form.minimums
+        is_paired = has_one_scale and part.chunks % 2 == 0
         chunks = 2 if is_paired and deepest(2, 2).stages >= 2 else 1
         # A small tile only waits for memory, and has few sums in registers: more blocks keep more in flight.
         crowded = deepest(chunks, 4)
@@ -45,8 +48,8 @@ class BatchShape(NamedTuple):
 
 
 def _stage_bytes(part: Packed, tokens: int, chunks: int) -> int:
-    """The size of `Stage` in the kernel. A row's scale and zero point take 3 bytes."""
-    codes, scaling = TILE * CHUNK * part.bits // 8, 3 * TILE * (CHUNK // part.span)
+    """The size of `Stage` in the kernel. A row's scale and zero point take 3 bytes, and with a minimum 4."""
+    codes, scaling = TILE * part.form.chunk_bytes, (3 + part.form.minimums) * TILE * part.form.chunk_blocks
     return chunks * (2 * tokens * CHUNK + TILES * codes) + TILES * scaling
 
 
@@ -67,7 +70,7 @@ def multiply(
     ops.launch(
         "batch_matmul.cu",
         "batch_matmul",
-        ops.defines(FORM=part.form, **shape.defines),
+        ops.defines(FORM=part.form.name, **shape.defines),
         (strips, splits, groups) if routes else (groups, splits, strips),
         128,
         shared_bytes=max(stages, 4 * shape.tokens * TILES * TILE),  # the sums take the stages' place

@@ -8,8 +8,9 @@ from torch import Tensor
 from candelabra.arithmetic import ceil_div
 from candelabra.ops.cuda.compiler import Variant
 from candelabra.ops.cuda.context import CudaContext
+from candelabra.ops.cuda.forms import CHUNK, TILE
 from candelabra.ops.cuda.launcher import Kernel
-from candelabra.ops.cuda.packing import CHUNK, TILE, Packed
+from candelabra.ops.cuda.packing import Packed
 from candelabra.ops.cuda.product import Routes
 
 SLAB_BYTES = 1 << 26
@@ -57,14 +58,14 @@ def slabs(ops: CudaContext, part: Packed, dtype: torch.dtype) -> Iterator[tuple[
 
 def _plain_slabs(ops: CudaContext, part: Packed, expert: int) -> Iterator[tuple[int, Tensor]]:
     """Runs of rows in the activation type, each with its first row. The next may overwrite the last."""
-    if part.kind == "plain":
+    if part.is_plain:
         yield 0, part.codes if part.codes.dim() == 2 else part.codes[expert]
         return
     for tiles, slab in slabs(ops, part, ops.dtype):
         ops.launch(
             "unpack_weights.cu",
             "unpack_weights",
-            ops.defines(FORM=part.form),
+            ops.defines(FORM=part.form.name),
             (len(tiles), ceil_div(part.chunks, 4)),
             128,
             out=slab,

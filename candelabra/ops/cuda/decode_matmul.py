@@ -41,7 +41,7 @@ def decode_grid(ops: CudaContext, part: Packed, gated: bool, experts: int = 1, b
     wanted = wanted_blocks(ops)
     tiles = 2 if gated else 1  # a gate's tile and its up tile must be in one strip
     # Narrow strips balance best. Widen them only while a warp has too few chunks to keep its loads in flight.
-    while tiles < DECODE_WARPS and part.chunks * tiles < DECODE_WARPS * part.depth:
+    while tiles < DECODE_WARPS and part.chunks * tiles < DECODE_WARPS * part.form.depth:
         if experts * part.tiles < 2 * tiles * wanted:
             break
         tiles *= 2
@@ -70,7 +70,7 @@ def multiply(
     ops.launch(
         "decode_matmul.cu",
         "decode_matmul",
-        ops.defines(FORM=part.form, TOKENS=capacity(tokens), HAS_RIDER=bool(rider)),
+        ops.defines(FORM=part.form.name, TOKENS=capacity(tokens), HAS_RIDER=bool(rider)),
         (rider_strips + strips, splits, len(routes.groups) if routes else 1),
         32 * DECODE_WARPS,
         shared_bytes=folded_norm.shared_bytes(x) if norm else 0,

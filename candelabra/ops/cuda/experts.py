@@ -12,7 +12,7 @@ from candelabra.arithmetic import ceil_div, round_up
 from candelabra.errors import CandelabraError
 from candelabra.ops.cuda import batch_matmul, decode_matmul, matmul
 from candelabra.ops.cuda.context import CudaContext
-from candelabra.ops.cuda.packing import TILE
+from candelabra.ops.cuda.forms import TILE
 from candelabra.ops.cuda.product import DECODE_TOKENS, Routes
 from candelabra.ops.operands import Moe, Routing, Score
 

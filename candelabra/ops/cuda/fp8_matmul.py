@@ -10,8 +10,9 @@ from candelabra.arithmetic import ceil_div
 from candelabra.ops.cuda import cublas
 from candelabra.ops.cuda.compiler import Variant
 from candelabra.ops.cuda.context import CudaContext
+from candelabra.ops.cuda.forms import TILE
 from candelabra.ops.cuda.launcher import Kernel
-from candelabra.ops.cuda.packing import TILE, Packed
+from candelabra.ops.cuda.packing import Packed
 
 FP8 = torch.float8_e4m3fn
 BLOCK = 128  # columns that share a scale
@@ -21,7 +22,7 @@ SCALED_MM = Kernel(Variant("cuBLAS"), "torch._scaled_mm")
 
 def suits(ops: CudaContext, out: Tensor, part: Packed) -> bool:
     """torch has this recipe of scales for sm_90 alone, and wants every row aligned to 16 bytes."""
-    is_blockwise = part.kind == "fp8" and part.group == BLOCK and part.chunks % 2 == 0
+    is_blockwise = part.form.kind == "fp8" and part.form.group == BLOCK and part.chunks % 2 == 0
     is_aligned = part.rows % TILE == 0 and out.stride(0) % 8 == 0 and out.storage_offset() % 8 == 0
     is_large = len(out) > ops.tuning.fp8_tokens and out.dtype == ops.dtype
     return ops.gpu.arch == 90 and is_large and is_blockwise and is_aligned

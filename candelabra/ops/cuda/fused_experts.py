@@ -13,7 +13,8 @@ from candelabra.ops.cuda.context import CudaContext
 from candelabra.ops.cuda.decode_matmul import DECODE_WARPS, DecodeGrid, capacity, decode_grid
 from candelabra.ops.cuda.experts import RouterStruct, experts_per_lane, router_struct
 from candelabra.ops.cuda.folded_norm import FoldedNorm
-from candelabra.ops.cuda.packing import CHUNK, TILE, Packed
+from candelabra.ops.cuda.forms import CHUNK, TILE
+from candelabra.ops.cuda.packing import Packed
 from candelabra.ops.cuda.paths import Path
 from candelabra.ops.cuda.prefetch import upcoming_matrix
 from candelabra.ops.cuda.product import DECODE_TOKENS, Routes, output_struct, wanted_blocks
@@ -67,7 +68,7 @@ def moe(ops: CudaContext, out: Tensor, x: Tensor, moe: Moe, norm: FoldedNorm | N
     ops.launch(
         "decode_down.cu",
         "decode_down",
-        ops.defines(FORM=down.form, SHARED_FORM=_form(shared), TOKENS=capacity(tokens)),
+        ops.defines(FORM=down.form.name, SHARED_FORM=_form(shared), TOKENS=capacity(tokens)),
         (down.tiles, splits),
         32 * warps,
         shared_bytes=4 * tokens * round_up(terms, 2) * TILE,
@@ -137,10 +138,10 @@ def _route(
 
 
 def _form(shared: Packed | None) -> str:
-    return shared.form if shared else "Plain"  # the quickest to compile
+    return shared.form.name if shared else "Plain"  # the quickest to compile
 
 
 def _slices(part: Packed, splits: int, warps: int) -> int:
     """How many of a block's `warps` should share a tile: a power of two, few enough to fill their rings."""
-    most = max(1, min(warps, part.chunks // splits // part.depth))
+    most = max(1, min(warps, part.chunks // splits // part.form.depth))
     return 1 << (most.bit_length() - 1)

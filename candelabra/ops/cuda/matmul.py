@@ -10,7 +10,8 @@ from candelabra.arithmetic import ceil_div
 from candelabra.ops.cuda import batch_matmul, cublas, decode_matmul, fp8_matmul
 from candelabra.ops.cuda.context import CudaContext
 from candelabra.ops.cuda.folded_norm import FoldedNorm
-from candelabra.ops.cuda.packing import CHUNK, TILE, Packed
+from candelabra.ops.cuda.forms import CHUNK, TILE
+from candelabra.ops.cuda.packing import Packed
 from candelabra.ops.cuda.paths import Path
 from candelabra.ops.cuda.prefetch import upcoming_experts
 from candelabra.ops.cuda.product import DECODE_TOKENS, Routes
@@ -160,7 +161,7 @@ def _has_rider(ops: CudaContext, x: Tensor, matrix: list[Packed]) -> bool:
     if len(matrix) != 2 or len(x) > DECODE_TOKENS or avoids_own_kernel(ops, len(x)):
         return False
     part, rider = matrix
-    is_smaller = rider.kind == "plain" != part.kind and rider.tiles <= part.tiles
+    is_smaller = rider.is_plain and not part.is_plain and rider.tiles <= part.tiles
     return is_smaller and reads_directly(x, part) and reads_directly(x, rider)
 
 
@@ -172,6 +173,6 @@ def _takes_cublas(ops: CudaContext, out: Tensor, part: Packed, routes: Routes | 
     if routes or out.dtype != ops.dtype or ops.is_recording or Path.CUBLAS in ops.avoided:
         return False
     # Our kernels do not use Volta's tensor cores, so there the copy pays at once.
-    if part.kind == "plain" or ops.gpu.arch < 75:
+    if part.is_plain or ops.gpu.arch < 75:
         return tokens > CUBLAS_TOKENS
     return tokens > ops.tuning.unpack_tokens or fp8_matmul.suits(ops, out, part)

@@ -1,8 +1,9 @@
 """Weights in the layout that the matrix kernels read. kernels/weights.cuh describes it."""
 
+import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import groupby
 from typing import NamedTuple
 
@@ -11,20 +12,26 @@ from torch import Tensor
 
 from candelabra.arithmetic import ceil_div, round_up
 from candelabra.ops.cuda.driver import Device
+from candelabra.ops.cuda.forms import CHUNK, TILE, Form
 from candelabra.ops.fp16_range import check_range
-from candelabra.ops.weight import BITS, Kind, Weight, pack_fields, unpack_fields
+from candelabra.ops.weight import Weight, unpack_fields
 
-TILE = 16  # rows
-CHUNK = 64  # columns
 SLAB = 1 << 24  # bytes reordered at a time, which bounds the memory that packing borrows
-
-# The runs of columns that one scale may cover in kernels/forms.cuh. A matrix gets the longest that divides
-# its groups.
-SPANS = {"plain": (CHUNK,), "int4": (16, 32, 64), "int8": (16, 64), "fp8": (16, 64), "fp4": (16,)}
 
 # A row of a tile is (r, g) and a column of a chunk is (h, t, s, p, e). Lane (g, t) of a warp holds the field
 # in element e of register (p, r) of mma (h, s). All axes have 2 entries, but g has 8 and t has 4.
-FIELD_ORDER = {4: "gthsepr", 8: "hgtsper"}
+# The orders are by the bits of a field, or of its part above the fourth.
+FIELD_ORDER = {1: "gtephsr", 2: "gthepsr", 4: "gthsepr", 8: "hgtsper"}
+LEVELS_ORDER = "gthsrep"  # four neighbours are looked up at once
+
+
+class LevelsStruct(NamedTuple):
+    """`LevelTable` in kernels/weights.cuh."""
+
+    first: int
+    second: int
+    third: int
+    fourth: int
 
 
 class MatrixStruct(NamedTuple):
@@ -36,22 +43,22 @@ class MatrixStruct(NamedTuple):
     gain: Tensor | None
     tiles: int
     chunks: int
-    groups: int
+    blocks: int
     reciprocal: int
+    levels: LevelsStruct | None
 
 
 @dataclass(frozen=True)
 class Packed:
     """A matrix, or a stack of them, padded with zeros to whole tiles and chunks."""
 
-    kind: Kind
+    form: Form
     rows: int  # before padding
-    group: int
-    codes: Tensor
+    codes: Tensor  # with the high bits and the subscales
     perm: Tensor | None = None  # as in Weight, but for the padded columns
     bias: Tensor | None = None
     gain: Tensor | None = None
-    scales: Tensor | None = None  # those that are fp16
+    scales: Tensor | None = None  # those that are fp16, with their minimums
     bytes: Tensor | None = None  # fp4's scales, or zero points
 
     @property
@@ -59,8 +66,8 @@ class Packed:
         return sum(value.nbytes for value in vars(self).values() if isinstance(value, Tensor))
 
     @property
-    def bits(self) -> int:
-        return BITS.get(self.kind, 16)
+    def is_plain(self) -> bool:
+        return self.form.kind == "plain"
 
     @cached_property
     def tiles(self) -> int:
@@ -68,31 +75,15 @@ class Packed:
 
     @cached_property
     def chunks(self) -> int:
-        return self.codes.shape[-1] * self.codes.element_size() * 8 // self.bits // CHUNK
-
-    @cached_property
-    def span(self) -> int:
-        return max(span for span in SPANS[self.kind] if self.group % span == 0)
-
-    @cached_property
-    def form(self) -> str:
-        """The type in kernels/forms.cuh that unpacks it."""
-        name = self.kind.capitalize()
-        if self.kind in ("plain", "fp4"):
-            return name
-        return f"{'' if self.bytes is None else 'Asymmetric'}{name}<{self.span}>"
-
-    @property
-    def depth(self) -> int:
-        """The most chunks that a warp of a decode kernel has in flight."""
-        return 4 if (self.kind, self.span) in (("int4", 64), ("fp4", 16)) else 2
+        return self.codes.shape[-1] * self.codes.element_size() // self.form.chunk_bytes
 
     @property
     def tile_bytes(self) -> int:  # of codes
-        return TILE * self.chunks * CHUNK * self.bits // 8
+        return TILE * self.chunks * self.form.chunk_bytes
 
     @cached_property
     def struct(self) -> MatrixStruct:
+        levels = bytes(level + 128 for level in self.form.levels)
         return MatrixStruct(
             codes=self.codes,
             scales=self.scales,
@@ -100,15 +91,16 @@ class Packed:
             gain=self.gain,
             tiles=self.tiles,
             chunks=self.chunks,
-            groups=ceil_div(self.chunks * CHUNK, self.group),
-            reciprocal=ceil_div(1 << 32, self.group),
+            blocks=ceil_div(self.chunks * CHUNK, self.form.block),
+            reciprocal=ceil_div(1 << 32, self.form.block),
+            levels=LevelsStruct(*struct.unpack("<4I", levels)) if levels else None,
         )
 
 
 def pack(device: Device, dtype: torch.dtype, parts: Sequence[Weight]) -> list[Packed]:
     def traits(w: Weight) -> object:
         # Permutations count as equal only if they are one tensor: a dry run cannot compare their contents.
-        return w.kind, w.columns, w.group, w.tensors().keys(), id(w.perm)
+        return Form.of(w, w.columns), w.columns, w.tensors().keys(), id(w.perm)
 
     for part in parts:
         if part.kind == "plain":
@@ -120,37 +112,50 @@ def _pack_run(device: Device, dtype: torch.dtype, run: list[Weight]) -> Packed:
     """Join parts of one form, one under the other."""
     first, rows = run[0], sum(part.rows for part in run)
     stack, columns = first.codes.shape[:-2], round_up(first.columns, CHUNK)
-    present = first.tensors()
+    form, present = Form.of(first, columns), first.tensors()
 
-    def join(name: str, dtype: torch.dtype, *width: int) -> Tensor:
+    def blank(dtype: torch.dtype, *width: int) -> Tensor:
+        return device.empty([*stack, round_up(rows, TILE), *width], dtype).zero_()
+
+    def fill(joined: Tensor, name: str) -> Tensor:
         """One copy for each part, straight to its place."""
-        joined, row = device.empty([*stack, round_up(rows, TILE), *width], dtype).zero_(), 0
+        row = 0
         for part in run:
             tensor = part.tensors()[name]
             if not tensor.is_contiguous():  # the device transposes far faster than the host would
                 tensor = tensor.to(joined.device)
-            place = joined.narrow(len(stack), row, part.rows)[..., : tensor.shape[-1]]
-            place.copy_(tensor.view(dtype) if dtype == torch.uint8 else tensor)
+            if joined.dtype == torch.uint8:
+                tensor = (tensor if tensor.itemsize == 1 else tensor.contiguous()).view(torch.uint8)
+            joined.narrow(len(stack), row, part.rows)[..., : tensor.shape[-1]].copy_(tensor)
             row += part.rows
         return joined
 
-    tensors: dict[str, Tensor] = {
-        name: join(name, torch.float32) for name in ("bias", "gain") if name in present
-    }
+    def side_by_side(dtype: torch.dtype, widths: dict[str, int]) -> Tensor:
+        joined = blank(dtype, sum(widths.values()))
+        for name, place in zip(widths, joined.split(list(widths.values()), -1), strict=True):
+            fill(place, name)
+        return joined
+
+    tensors = {name: fill(blank(torch.float32), name) for name in ("bias", "gain") if name in present}
     if first.perm is not None:
         tensors["perm"] = device.empty([*stack, columns], torch.int32).fill_(-1)
         tensors["perm"][..., : first.columns].copy_(first.perm)
     if first.kind == "plain":
-        return Packed("plain", rows, columns, join("codes", dtype, columns), **tensors)
+        return Packed(form, rows, fill(blank(dtype, columns), "codes"), **tensors)
 
-    bits, group = first.bits, columns if first.group == first.columns else first.group
-    groups = ceil_div(columns, group)
-    codes = _reorder(join("codes", torch.int32, columns * bits // 32), lambda t: _by_lane(t, bits))
+    unit = (
+        torch.int32 if len(form.chunk_parts) == 1 else torch.uint8
+    )  # transposed words are copied as they lie
+    widths = {name: columns // CHUNK * size // unit.itemsize for name, size in form.chunk_parts.items()}
+    codes = _reorder(side_by_side(unit, widths), partial(_by_chunk, form))
+    blocks = ceil_div(columns, form.block)
+    by_block = partial(_by_block, blocks)
     if first.kind != "fp4":
-        tensors["scales"] = _reorder(join("scales", torch.float16, groups), _by_group)
+        widths = {name: blocks for name in ("scales", "minimums") if name in present}
+        tensors["scales"] = _reorder(side_by_side(torch.float16, widths), by_block)
     if (name := "scales" if first.kind == "fp4" else "zeros") in present:
-        tensors["bytes"] = _reorder(join(name, torch.uint8, groups), _by_group)
-    return Packed(first.kind, rows, group, codes, **tensors)
+        tensors["bytes"] = _reorder(fill(blank(torch.uint8, blocks), name), by_block)
+    return Packed(form, rows, codes, **tensors)
 
 
 def _reorder(matrix: Tensor, order: Callable[[Tensor], Tensor]) -> Tensor:
@@ -162,11 +167,31 @@ def _reorder(matrix: Tensor, order: Callable[[Tensor], Tensor]) -> Tensor:
     return matrix
 
 
-def _by_lane(words: Tensor, bits: int) -> Tensor:
-    fields = unpack_fields(words, bits).view(len(words), 2, 8, -1, 2, 4, 2, 2, 2)
-    ordered = torch.einsum(f"nrgchtspe->nc{FIELD_ORDER[bits]}", fields)
-    return pack_fields(ordered.reshape(len(words), -1), bits)
+def _by_chunk(form: Form, tiles: Tensor) -> Tensor:  # -> [tiles, chunks, a chunk's bytes or words]
+    data = tiles.view(torch.uint8)
+    chunks = data.shape[-1] // form.chunk_bytes
+    parts = dict(
+        zip(form.chunk_parts, data.split([chunks * n for n in form.chunk_parts.values()], -1), strict=True)
+    )
+    bits = form.bits - form.bits % 4
+    pieces = [_by_lane(parts["codes"], bits, LEVELS_ORDER if form.levels else FIELD_ORDER[bits])]
+    if high := form.bits % 4:
+        pieces.append(_by_lane(parts["high_bits"], high, FIELD_ORDER[high]))
+    if form.subscales:
+        factors = [parts["subscales"] ^ 128, *([parts["subminimums"]] if form.minimums else [])]
+        stacked = torch.stack(factors).view(len(factors), len(data), 2, 8, chunks, -1)
+        pieces.append(torch.einsum("fnrgcs->ncgfsr", stacked).flatten(2))
+    return torch.cat(pieces, -1).view(tiles.dtype)
 
 
-def _by_group(values: Tensor) -> Tensor:  # -> [tiles, groups, g, r]
-    return values.view(len(values), 2, 8, -1).permute(0, 3, 2, 1).contiguous()
+def _by_lane(data: Tensor, bits: int, order: str) -> Tensor:  # uint8 -> [tiles, chunks, bytes]
+    fields = unpack_fields(data, bits).view(len(data), 2, 8, -1, 2, 4, 2, 2, 2)
+    ordered = torch.einsum(f"nrgchtspe->nc{order}", fields)
+    first, *others = ordered.reshape(*ordered.shape[:2], -1, 8 // bits).unbind(-1)
+    for place, field in enumerate(others, 1):
+        first = first | field << place * bits
+    return first
+
+
+def _by_block(blocks: int, values: Tensor) -> Tensor:  # -> [tiles, blocks, g, scales or minimums, r]
+    return values.view(len(values), 2, 8, -1, blocks).permute(0, 4, 2, 3, 1).contiguous()

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from candelabra.ops.cuda.context import CudaContext
+from candelabra.ops.cuda.forms import TILE
 from candelabra.ops.cuda.packing import Packed
 
 
@@ -33,5 +34,5 @@ def upcoming_experts(ops: CudaContext, stack: Packed, pairs: int) -> UpcomingStr
 
 def _first_tiles(part: Packed, tiles: int) -> UpcomingStruct:
     scales = part.bytes if part.scales is None else part.scales
-    scale_bytes = 0 if scales is None else 16 * part.struct.groups * scales.element_size()
+    scale_bytes = 0 if scales is None else TILE * scales.shape[-1] * scales.element_size()
     return UpcomingStruct(part.codes, scales, tiles * part.tile_bytes, tiles * scale_bytes)

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from candelabra.arithmetic import ceil_div
 from candelabra.errors import CandelabraError
 from candelabra.ops.cuda.context import CudaContext
 from candelabra.ops.cuda.packing import Packed
@@ -18,18 +19,25 @@ WIDTHS = 2048, 8192, 16384  # a row gets the kernel for the first of these that 
 
 def embed(ops: CudaContext, out: Tensor, table: list[Packed], first: int, scale: float, batch: Batch) -> None:
     [matrix] = table
-    codes = matrix.codes
-    _launch(
-        ops,
-        "embed",
-        out.shape,
-        out=out,
-        table=codes,
-        stride=codes.stride(0),
-        first=first,
-        count=matrix.rows,
-        scale=scale,
-        batch=batch,
+    common: dict[str, Any] = {
+        "out": out,
+        "first": first,
+        "count": matrix.rows,
+        "scale": scale,
+        "batch": batch,
+    }
+    if matrix.is_plain:
+        _launch(ops, "embed", out.shape, table=matrix.codes, stride=matrix.codes.stride(0), **common)
+        return
+    ops.launch(
+        "unpack_weights.cu",
+        "embed_packed",
+        ops.defines(FORM=matrix.form.name),
+        (len(out), ceil_div(matrix.chunks, 4)),
+        128,
+        width=out.shape[1],
+        table=matrix.struct,
+        **common,
     )
 
 

@@ -5,15 +5,18 @@ import pytest
 from candelabra.ops.cuda import batch_matmul
 from candelabra.ops.cuda.compiler import Variant, compile_variant
 from candelabra.ops.cuda.driver import AbsentGpu
+from candelabra.ops.cuda.forms import Form
 from candelabra.ops.cuda.packing import Packed
 from testkit import kernel_survey, sass
 
 
 @pytest.mark.parametrize(("tokens", "most"), [(batch_matmul.SMALL_TILE, 10), (batch_matmul.FULL_TILE, 4)])
 def test_the_35bs_experts_keep_to_their_budget_of_instructions(tokens, most):
-    experts = Packed("int4", rows=1024, group=128, codes=kernel_survey.blank(256, 1024, 2048 // 8))
+    experts = Packed(
+        Form("int4", group=128, block=128), rows=1024, codes=kernel_survey.blank(256, 1024, 2048 // 8)
+    )
     shape = batch_matmul.BatchShape.of(AbsentGpu(90), experts, tokens)
-    defines = {"BF16": True, "FORM": experts.form, **shape.defines}
+    defines = {"BF16": True, "FORM": experts.form.name, **shape.defines}
     binary = compile_variant(Variant("batch_matmul.cu", tuple(defines.items())), 90)
     loop = sass.mma_loop(sass.disassemble(binary.cubin, "batch_matmul"))
     assert sass.count_mmas(loop) == 2 * tokens  # for 2 tiles of 128 columns

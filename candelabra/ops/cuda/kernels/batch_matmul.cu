@@ -13,18 +13,17 @@
 using Form = FORM;
 constexpr int WARPS = 4, THREADS = 32 * WARPS, OWN_TILES = 2, TILES = OWN_TILES * WARPS;
 constexpr int LOADS = Form::BITS / 4;  // of 16 bytes, for a lane's share of a chunk
-constexpr int SPANS = Form::SPANS ? Form::SPANS : 1;
-static_assert(PASS == 1 || SPANS == 1);
+constexpr int UNITS = CHUNK_UNITS<Form>, TAIL = UNITS - 32 * LOADS;
+static_assert(PASS == 1 || Form::SPANS == 1 && !Form::HAS_MINIMUMS);
 
-struct Scaling {
-    u32 scales[8];
-    unsigned short bytes[8];
-};
+// What a tile has for a block, in pieces of 16 bytes: its scales, and either their minimums or its bytes.
+constexpr int SCALE_PIECES = 2 * SCALE_WORDS<Form>, PIECES = SCALE_PIECES + !Form::HAS_MINIMUMS;
+using Scaling = uint4[PIECES];
 
 struct Stage {  // `BatchShape.of` knows its size
     uint4 x[PASS][TOKENS * 8];
-    uint4 codes[TILES][PASS][32 * LOADS];
-    Scaling scaling[TILES][SPANS];
+    uint4 codes[TILES][PASS][UNITS];
+    Scaling scaling[TILES][BLOCKS<Form>];
 };
 
 DEVICE int first_tile() { return OWN_TILES * warp_id(); }  // of this warp, in the block
@@ -45,7 +44,7 @@ template <class T> struct Within {
 
 // A lane's part in copying its warp's tiles, a pass after another.
 struct WeightCopier {
-    static constexpr int STEP = Form::SPANS ? 32 * LOADS : 8;  // from a chunk's codes to the next's
+    static constexpr int STEP = Form::SPANS ? UNITS : 8;  // from a chunk's codes to the next's
 
     const Matrix& matrix;
     const uint4 *codes[OWN_TILES], *scaling = nullptr;  // a lane for each 16 bytes of the warp's `Scaling`s
@@ -55,16 +54,17 @@ struct WeightCopier {
     DEVICE WeightCopier(const Stage& stage, const Matrix& matrix, const int (&tiles)[OWN_TILES], int chunk)
         : matrix(matrix),
           own_codes(stage, stage.codes[first_tile()][0] + (Form::SPANS ? lane_id() : 0)),
-          own_scaling(stage, reinterpret_cast<const uint4*>(stage.scaling[first_tile()]) + lane_id()) {
+          own_scaling(stage, stage.scaling[first_tile()][0] + lane_id()) {
         const int lane = lane_id(), mine = Form::SPANS ? lane : lane / 8 * matrix.chunks * 8 + lane % 8;
-        const int piece = lane % 3;  // two pieces of scales, one of bytes
-        scaling_step = piece < 2 ? 2 : 1;
-        column = chunk * CHUNK + lane / 3 % SPANS * CHUNK / SPANS;
+        const int piece = lane % PIECES;
+        const bool of_scales = piece < SCALE_PIECES;
+        scaling_step = of_scales ? SCALE_PIECES : 1;
+        column = chunk * CHUNK + lane / PIECES % BLOCKS<Form> * CHUNK / BLOCKS<Form>;
         UNROLL for (int i = 0; i < OWN_TILES; i++) {
             codes[i] = matrix.codes_of<Form>(tiles[i]) + (chunk * STEP + mine);
-            if (lane / (3 * SPANS) != i || !(piece < 2 ? Form::IS_SCALED : Form::HAS_BYTES)) continue;
-            const u32 at = 8 * tiles[i] * matrix.groups;
-            if (piece < 2) scaling = reinterpret_cast<const uint4*>(matrix.scales + at) + piece;
+            if (lane / (PIECES * BLOCKS<Form>) != i || !(of_scales ? Form::IS_SCALED : Form::HAS_BYTES)) continue;
+            const u32 at = 8 * tiles[i] * matrix.blocks;
+            if (of_scales) scaling = reinterpret_cast<const uint4*>(matrix.scales + at * SCALE_WORDS<Form>) + piece;
             else scaling = reinterpret_cast<const uint4*>(matrix.bytes + at);
         }
     }
@@ -76,7 +76,9 @@ struct WeightCopier {
                 const int p = load / LOADS, j = load % LOADS;
                 const int to = Form::SPANS ? 32 * j : swizzled(4 * j + lane / 8, lane % 8);
                 const uint4* from = codes[i] + (Form::SPANS ? 32 * j : 32 * j * matrix.chunks);
-                cp_async(own_codes(stage) + 32 * LOADS * (PASS * i + p) + to, from + p * STEP);
+                uint4* chunk = own_codes(stage) + UNITS * (PASS * i + p);
+                cp_async(chunk + to, from + p * STEP);
+                if (TAIL && lane < TAIL) cp_async(chunk + 32, from + p * STEP + 32);
             }
             codes[i] += PASS * STEP;
         }
@@ -124,12 +126,14 @@ DEVICE uint4 load16_shared(const uint4* from) {
 // A lane's part in reading a stage that has landed.
 struct Reader {
     Within<uint4> codes, tokens[2];
-    Within<u32> scales;
+    Within<Words<SCALE_WORDS<Form>>> scales;
+    const LevelTable& levels;
 
-    DEVICE Reader(const Stage& stage)
+    DEVICE Reader(const Stage& stage, const LevelTable& levels)
         : codes(stage, stage.codes[first_tile()][0] + (Form::SPANS ? lane_id() : 0)),
           tokens{{stage, stage.x[0] + token_unit(0)}, {stage, stage.x[0] + token_unit(1)}},
-          scales(stage, stage.scaling[first_tile()][0].scales + lane_id() / 4) {}
+          scales(stage, (const Words<SCALE_WORDS<Form>>*)stage.scaling[first_tile()] + lane_id() / 4),
+          levels(levels) {}
 
     // In half `h` of a chunk of 8 tokens. The lane gets the columns in the order that `weights` gives them.
     static DEVICE int token_unit(int h) {
@@ -140,7 +144,7 @@ struct Reader {
     // Chunk `p` of the pass, for the warp's tile `i`.
     template <class F> DEVICE Operands<F> weights(Stage& stage, int i, int p) const {
         const int lane = lane_id();
-        const uint4* own = codes(stage) + 32 * LOADS * (PASS * i + p);
+        const uint4* own = codes(stage) + UNITS * (PASS * i + p);
         if constexpr (F::SPANS == 0) {
             Operands<F> operands;
             UNROLL for (int m = 0; m < 4; m++)
@@ -149,11 +153,14 @@ struct Reader {
         } else {
             Chunk<F> chunk = {};
             UNROLL for (int j = 0; j < LOADS; j++) chunk.codes[j] = load16_shared(own + 32 * j);
-            UNROLL for (int span = 0; span < F::IS_SCALED * F::SPANS; span++)
-                chunk.scales[span] = scales(stage)[(i * SPANS + span) * sizeof(Scaling) / 4];
-            UNROLL for (int h = 0; h < F::HAS_BYTES * BYTES<F>; h++)
-                chunk.bytes[h] = stage.scaling[first_tile() + i][own_span<F>(h) % SPANS].bytes[lane / 4];
-            return unpack(chunk);
+            chunk.template load_tail<false>(own - lane);
+            UNROLL for (int b = 0; b < F::IS_SCALED * BLOCKS<F>; b++)
+                chunk.scales[b] = scales(stage)[(i * BLOCKS<F> + b) * sizeof(Scaling) / sizeof(chunk.scales[b])];
+            UNROLL for (int h = 0; h < F::HAS_BYTES * BYTES<F>; h++) {
+                const Scaling& scaling = stage.scaling[first_tile() + i][own_span<F>(h) % BLOCKS<F>];
+                chunk.bytes[h] = reinterpret_cast<const unsigned short*>(scaling + SCALE_PIECES)[lane / 4];
+            }
+            return unpack(chunk, levels);
         }
     }
 
@@ -216,7 +223,7 @@ batch_matmul(Output out, Matrix matrix, const uint4* x, int tokens, const int* g
         cp_commit();
     }
 
-    const Reader reader(*stages);
+    const Reader reader(*stages, matrix.levels);
     Accumulators c = {};
     u32 ready = 0, vacant = STAGES - 1;
     ROLLED for (int left = passes; left; left--) {

@@ -22,7 +22,7 @@ struct Inputs {
 
 // A lane's place in a tile and in its tokens.
 template <class Form> struct Cursor {
-    static constexpr int STEP = Form::SPANS ? 8 * Form::BITS : 8;  // from a chunk's codes to the next's
+    static constexpr int STEP = Form::SPANS ? CHUNK_UNITS<Form> : 8;  // from a chunk's codes to the next's
 
     struct Loaded {
         Chunk<Form> weights;
@@ -40,7 +40,7 @@ template <class Form> struct Cursor {
         const int g = lane_id() / 4, t = lane_id() % 4;
         const int mine = Form::SPANS ? lane_id() : g * matrix.chunks * 8 + t;
         codes = matrix.codes_of<Form>(tile) + (chunk * STEP + mine);
-        scales = 8 * tile * matrix.groups + g;
+        scales = matrix.first_scales(tile);
         UNROLL for (int o = 0; o < OCTETS; o++) {
             const u32 row = group.row(min(8 * o + g, group.count - 1)) / inputs.share;
             const u32 pitch = matrix.chunks * 8 + inputs.padding;
@@ -49,15 +49,14 @@ template <class Form> struct Cursor {
     }
 
     DEVICE void load(Loaded& to, int ahead) const {
-        UNROLL for (int i = 0; i < Form::BITS / 4; i++) {
-            const uint4* row = Form::SPANS ? codes : codes + i % 2 * 64 * matrix.chunks;  // g or g + 8
-            to.weights.codes[i] = load16_once(row + (ahead * STEP + (Form::SPANS ? 32 * i : i / 2 * 4)));
+        if constexpr (Form::SPANS > 0) {
+            matrix.load(to.weights, codes + ahead * STEP, scales, chunk + ahead);
+        } else {
+            UNROLL for (int i = 0; i < 4; i++) {
+                const uint4* row = codes + i % 2 * 64 * matrix.chunks;  // g or g + 8
+                to.weights.codes[i] = load16_once(row + (ahead * STEP + i / 2 * 4));
+            }
         }
-        const auto place = [&](int span) { return scales + 8 * matrix.group_of<Form>(chunk + ahead, span); };
-        UNROLL for (int span = 0; span < Form::IS_SCALED * Form::SPANS; span++)
-            to.weights.scales[span] = __ldg(matrix.scales + place(span));
-        UNROLL for (int h = 0; h < Form::HAS_BYTES * BYTES<Form>; h++)
-            to.weights.bytes[h] = __ldg(matrix.bytes + place(own_span<Form>(h)));
         UNROLL for (int i = 0; i < 2 * OCTETS; i++) to.x[i / 2][i % 2] = x[i / 2][8 * ahead + i % 2 * 4];
     }
 
@@ -72,7 +71,8 @@ template <class Form> DEVICE constexpr int ring_depth(int registers) {
     constexpr int SUMS = Form::IS_SCALED * Form::SPANS;  // each needs an accumulator of its own
     if (__CUDA_ARCH__ < 800) return SUMS < (__CUDA_ARCH__ < 750 ? 2 : 4) ? 2 : 1;  // hungrier mmas
     if (SUMS == 4) return Form::BITS + 4 * OCTETS < 16 ? 2 : 1;
-    const int each = Form::BITS + SUMS + Form::HAS_BYTES * BYTES<Form> + 8 * OCTETS;
+    const int scaling = Form::IS_SCALED * BLOCKS<Form> * SCALE_WORDS<Form> + SUBSCALE_WORDS<Form>;
+    const int each = Form::BITS + scaling + Form::HAS_BYTES * BYTES<Form> + 8 * OCTETS;
     const int fitting = (registers - 16 - 20 * OCTETS) / each;
     return fitting < 2 ? 2 : fitting < 4 ? fitting : 4;
 }
@@ -88,7 +88,7 @@ DEVICE void multiply_chunks(float (&c)[OCTETS][4], Cursor<Form> cursor, int end)
         UNROLL for (int d = 0; d < DEPTH; d++) {
             const int left = end - cursor.chunk;
             if (d >= left) return;
-            const Operands<Form> operands = unpack(ring[d].weights);
+            const Operands<Form> operands = unpack(ring[d].weights, cursor.matrix.levels);
             UNROLL for (int o = 0; o < OCTETS; o++) operands.multiply(c[o], ring[d].x[o]);
             if (DEPTH + d < left) cursor.load(ring[d], DEPTH + d);
         }
@@ -109,16 +109,16 @@ struct Slice {
 template <class Form>
 DEVICE void prefetch_slice(const Matrix& matrix, Slice slice, u32 prefetched, int lane, int lanes) {
     const uint4* codes = matrix.codes_of<Form>(slice.tile) + slice.first * Cursor<Form>::STEP;
-    const u32 bytes = min((slice.end - slice.first) * 128 * Form::BITS, prefetched);
+    const u32 bytes = min((slice.end - slice.first) * 16 * CHUNK_UNITS<Form>, prefetched);
     if constexpr (Form::SPANS == 0) {  // the rows lie apart
         ROLLED for (int row = lane; row < TILE; row += lanes)
             prefetch(codes + row * matrix.chunks * 8, bytes / TILE);
     } else {
         prefetch(codes, bytes, lane, lanes);
         if (slice.first) return;
-        const u32 at = 8 * slice.tile * matrix.groups;
-        if (Form::IS_SCALED) prefetch(matrix.scales + at, 32 * matrix.groups, lane, lanes);
-        if (Form::HAS_BYTES) prefetch(matrix.bytes + at, 16 * matrix.groups, lane, lanes);
+        const u32 at = 8 * slice.tile * matrix.blocks, words = SCALE_WORDS<Form>;
+        if (Form::IS_SCALED) prefetch(matrix.scales + at * words, 32 * words * matrix.blocks, lane, lanes);
+        if (Form::HAS_BYTES) prefetch(matrix.bytes + at, 16 * matrix.blocks, lane, lanes);
     }
 }
 

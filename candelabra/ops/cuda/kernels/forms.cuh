@@ -1,12 +1,13 @@
 // The forms that weights take in a kernel: how a form's fields become activations for the tensor cores.
 //
 // The mma only ever gets numbers that both activation types hold exactly, so a weight loses no bit:
-// an integer less its zero point, an fp8 value, or an fp4 value times its fp8 scale. An fp16 scale would not
-// fit, so it multiplies the fp32 sum of a span of columns, at one FMA for up to four mmas.
+// an integer less its zero point, a level, an fp8 value, or an fp4 value times its fp8 scale. An fp16 scale
+// would not fit, so it multiplies the fp32 sum of a span of columns, at one FMA for up to four mmas. In the
+// same way, a minimum multiplies the sum of the span's activations.
 //
 //   BITS       of a field
 //   SPANS      the runs of columns in a chunk that may lie in different groups; 0 for plain weights
-//   IS_SCALED  each row of a group has an fp16 scale
+//   IS_SCALED  each row of a block has an fp16 scale. Without subscales, a block is one group
 //   HAS_BYTES  each row of a group has a byte: a zero point, or an fp8 scale
 //   UNIT       what the sums must still be multiplied by
 //   prepare    turns the byte at the bottom of each half of a word into an activation
@@ -17,25 +18,37 @@
 
 constexpr int TILE = 16, CHUNK = 64;
 
-struct Plain {
+// What most forms lack.
+struct Basic {
+    static constexpr bool HAS_MINIMUMS = false;   // each fp16 scale has an fp16 minimum beside it
+    static constexpr bool HAS_LEVELS = false;     // a field picks one of the matrix's 16 levels
+    static constexpr bool HAS_SUBSCALES = false;  // a span multiplies its block's scale and minimum by bytes
+    static constexpr bool IN_ONE_BLOCK = false;   // all the spans of a chunk are
+};
+
+struct Plain : Basic {
     static constexpr int BITS = 16, SPANS = 0, UNIT = 1;
     static constexpr bool IS_SCALED = false, HAS_BYTES = false;
 };
 
-// SPAN divides the group size. Without zero points, the middle code stands for 0.
-template <int FIELD_BITS, int SPAN, bool HAS_ZEROS> struct Integer {
+// Which integer stands for 0: the middle one, its group's zero point, or 0 itself beside a minimum.
+enum Origin { MIDDLE, ZERO_POINT, MINIMUM };
+
+// SPAN divides the group size.
+template <int FIELD_BITS, int SPAN, Origin ORIGIN> struct Integer : Basic {
     static constexpr int BITS = FIELD_BITS, SPANS = CHUNK / SPAN, UNIT = 1;
-    static constexpr bool IS_SCALED = true, HAS_BYTES = HAS_ZEROS;
+    static constexpr bool IS_SCALED = true, HAS_BYTES = ORIGIN == ZERO_POINT, HAS_MINIMUMS = ORIGIN == MINIMUM;
 
     static DEVICE u32 values(u32 fields, int bit, u32 zero) {
-        if constexpr (HAS_ZEROS) return subtract(prepare(fields >> bit), zero);
+        if constexpr (HAS_BYTES) return subtract(prepare(fields >> bit), zero);
         if constexpr (BITS > ACT_MANTISSA) return prepare(fields >> bit);
+        constexpr u32 ZEROS = HAS_MINIMUMS ? 0 : 0x10001 << BITS - 1;
         // fp16 has room for a second field above the first. That saves a shift; 1 / 16 undoes its place.
         if (BITS == 4 && !BF16 && bit % 8) {
             const u32 raised = mask_xor(fields >> bit - 4, 0x00f000f0, BASE);  // 1024 + 16 * field
-            return multiply_add2(raised, powers_of_2(-4), 0xd480d480);  // the last is -(64 + 8), twice
+            return multiply_add2(raised, powers_of_2(-4), SIGNS | powers_of_2(6) | ZEROS << 4);  // -(64 + zero)
         }
-        return subtract(prepare(fields >> bit), BASE | 0x10001 << BITS - 1);
+        return subtract(prepare(fields >> bit), BASE | ZEROS);
     }
 
     // The field plus a constant, with no conversion: put into the mantissa of BASE, it adds to BASE.
@@ -58,13 +71,31 @@ template <int FIELD_BITS, int SPAN, bool HAS_ZEROS> struct Integer {
     static DEVICE u32 subtract(u32 a, u32 b) { return multiply_add2(b, SIGNS | powers_of_2(0), a); }
 };
 
-// Names without commas, which a define cannot hold.
-template <int SPAN> using Int4 = Integer<4, SPAN, false>;
-template <int SPAN> using Int8 = Integer<8, SPAN, false>;
-template <int SPAN> using AsymmetricInt4 = Integer<4, SPAN, true>;
-template <int SPAN> using AsymmetricInt8 = Integer<8, SPAN, true>;
+// `values` gets the levels that the fields pick, as the codes of int8.
+template <int SPAN> struct Levels : Integer<8, SPAN, MIDDLE> {
+    static constexpr int BITS = 4;
+    static constexpr bool HAS_LEVELS = true;
+};
 
-template <int SPAN> struct Fp8 {
+// Subscales, for groups of one span. A short block is one that whole chunks do not fill.
+template <class Form> struct InShortBlocks : Form {
+    static constexpr bool HAS_SUBSCALES = true;
+};
+template <class Form> struct InBlocks : InShortBlocks<Form> {
+    static constexpr bool IN_ONE_BLOCK = true;
+};
+
+// Names without commas, which a define cannot hold.
+template <int SPAN> using Int4 = Integer<4, SPAN, MIDDLE>;
+template <int SPAN> using Int5 = Integer<5, SPAN, MIDDLE>;
+template <int SPAN> using Int6 = Integer<6, SPAN, MIDDLE>;
+template <int SPAN> using Int8 = Integer<8, SPAN, MIDDLE>;
+template <int SPAN> using AsymmetricInt4 = Integer<4, SPAN, ZERO_POINT>;
+template <int SPAN> using AsymmetricInt8 = Integer<8, SPAN, ZERO_POINT>;
+template <int SPAN> using AffineInt4 = Integer<4, SPAN, MINIMUM>;
+template <int SPAN> using AffineInt5 = Integer<5, SPAN, MINIMUM>;
+
+template <int SPAN> struct Fp8 : Basic {
     static constexpr int BITS = 8, SPANS = CHUNK / SPAN, UNIT = 1;
     static constexpr bool IS_SCALED = true, HAS_BYTES = false;
 
@@ -84,7 +115,7 @@ template <int SPAN> struct Fp8 {
 
 // One multiplication both applies the scale and makes up the difference of the biases, but for UNIT: with all
 // of it, a scale of 448 would overflow. Each lane scales its own columns, so any group size costs the same.
-struct Fp4 {
+struct Fp4 : Basic {
     static constexpr int BITS = 4, SPANS = 4, UNIT = 1 << 7;
     static constexpr bool IS_SCALED = false, HAS_BYTES = true;
 

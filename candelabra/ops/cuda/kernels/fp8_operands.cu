@@ -31,7 +31,7 @@ KERNEL(128) fp8_weights(uint2* out, float* scales, Matrix matrix, int first_tile
     const int tile = first_tile + blockIdx.x, chunk = 4 * blockIdx.y + warp_id();
     const int lane = lane_id(), g = lane / 4, t = lane % 4;
     if (chunk >= matrix.chunks) return;
-    const uint4* codes = matrix.codes_of<Form>(tile) + chunk * 8 * Form::BITS + lane;
+    const uint4* codes = matrix.codes_of<Form>(tile) + chunk * CHUNK_UNITS<Form> + lane;
     const uint4 halves[] = {load16_once(codes), load16_once(codes + 32)};
     UNROLL for (int i = 0; i < 4; i++) {
         const int r = i / 2, h = i % 2, own = r ? 0x7531 : 0x6420;
@@ -41,7 +41,7 @@ KERNEL(128) fp8_weights(uint2* out, float* scales, Matrix matrix, int first_tile
                                                               __byte_perm(both.z, both.w, own)};
     }
     if (chunk % 2 || lane >= TILE) return;
-    const float2 pair = unpack_fp16(matrix.scales[8 * (tile * matrix.groups + chunk / 2) + lane % 8]);
+    const float2 pair = unpack_fp16(matrix.scales[8 * (tile * matrix.blocks + chunk / 2) + lane % 8]);
     const float scale = (lane < 8 ? pair.x : pair.y) * matrix.gain_of(tile).own;
     scales[(chunk / 2 * gridDim.x + blockIdx.x) * TILE + lane] = scale;
 }

@@ -13,12 +13,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from candelabra.ops.cuda.packing import CHUNK, Packed
+from candelabra.ops.cuda.forms import CHUNK, Form
+from candelabra.ops.cuda.packing import Packed
 from candelabra.ops.interface import Ops
 from candelabra.ops.operands import Batch, Matrix
 from candelabra.ops.reference import random_inputs
 from candelabra.ops.reference.backend import ReferenceOps
-from candelabra.ops.weight import Kind, Weight
+from candelabra.ops.weight import Weight
 
 DISTINCT_ROWS = 61  # a prime, so that a row, a tile or an expert that is taken for another shows
 
@@ -26,13 +27,11 @@ DISTINCT_ROWS = 61  # a prime, so that a row, a tile or an expert that is taken 
 class PartShape(NamedTuple):
     """All of a `Packed` but its values."""
 
-    kind: Kind
+    form: Form
     experts: int  # 0 for a single matrix
     rows: int
     columns: int
     padded: int  # the columns stored, if the inputs are permuted; else 0
-    group: int
-    zeros: bool
     bias: bool
     gain: bool
 
@@ -42,15 +41,13 @@ MatrixShape = tuple[PartShape, ...]
 
 def shape_of(matrix: list[Packed], columns: int) -> MatrixShape:
     def part_shape(part: Packed) -> PartShape:
-        padded = 0 if part.perm is None else part.chunks * CHUNK // part.group * part.group
+        padded = 0 if part.perm is None else part.chunks * CHUNK // part.form.group * part.form.group
         return PartShape(
-            kind=part.kind,
+            form=part.form,
             experts=len(part.codes) if part.codes.dim() == 3 else 0,
             rows=part.rows,
             columns=columns,
             padded=padded,
-            group=min(part.group, padded or columns),
-            zeros=part.kind != "fp4" and part.bytes is not None,
             bias=part.bias is not None,
             gain=part.gain is not None,
         )
@@ -94,9 +91,19 @@ class Repeated:
 
 def random_matrix(shape: MatrixShape, distinct_rows: int = DISTINCT_ROWS) -> list[Repeated]:
     def random_part(part: PartShape) -> Repeated:
-        kind, rows = "bf16" if part.kind == "plain" else part.kind, min(part.rows, distinct_rows)
+        form, stored = part.form, part.padded or part.columns
         base = random_inputs.weight(
-            kind, rows, part.columns, part.group, part.zeros, part.padded, part.bias, gain=part.gain
+            "bf16" if form.kind == "plain" else form.kind,
+            min(part.rows, distinct_rows),
+            part.columns,
+            group=min(form.group, stored),
+            zeros=form.zeros,
+            padded=part.padded,
+            bias=part.bias,
+            gain=part.gain,
+            block=min(form.block, stored) if form.subscales else None,
+            minimums=form.minimums,
+            levels=form.levels,
         )
         return Repeated(base, part.rows, part.experts)
 
