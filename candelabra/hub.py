@@ -1,9 +1,10 @@
-"""Turn what the user named into local folders, downloading from the Hugging Face hub if need be."""
+"""Turn what the user named into local folders and files, downloading from the Hugging Face hub if need be."""
 
 import logging
 import os
 import re
 from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -11,22 +12,22 @@ from msgspec.structs import replace
 from candelabra import hub_cache
 from candelabra.errors import CandelabraError
 from candelabra.files import refuse_dead_link
-from candelabra.hub_cache import Part
+from candelabra.gguf_choice import Quant, holds_only_gguf, list_folder
+from candelabra.hub_cache import Need, Part
 from candelabra.hub_download import Download
 from candelabra.overrides import Place
-from candelabra.pretrained.resolved import (
-    CONFIG,
-)
+from candelabra.pretrained.gguf.files import is_gguf, splits_of
+from candelabra.pretrained.gguf.header import MAGIC
+from candelabra.pretrained.resolved import CONFIG
 from candelabra.settings import Settings
-from candelabra.weight_files import (
-    explain_absence,
-    other_format,
-)
+from candelabra.weight_files import explain_absence, explain_unfinished, other_format, refuse_aria2
 
 log = logging.getLogger("candelabra")
 
 
 def is_hub_name(model: str) -> bool:
+    if is_gguf(model) and Path(model).parent.is_dir():
+        return False  # a file's name with a slip in it. A few repositories have such a name, too
     return model.count("/") <= 1 and not model.startswith(("/", ".", "~")) and not Path(model).exists()
 
 
@@ -40,9 +41,7 @@ def repository_at(folder: Path) -> Path | None:
 
 def local_folder(path: str, revision: str | None = None, parts: Collection[Part] = (Part.CONFIG,)) -> Path:
     """It must hold `parts`. If it is a repository's folder in a cache, `revision` chooses the snapshot."""
-    folder = Path(path).expanduser().absolute()
-    if re.search("[\udc80-\udcff]", str(folder)):  # Python holds bytes that are not UTF-8 as surrogates
-        raise CandelabraError(f"the path {str(folder)!a} is not UTF-8 text: rename it, or give a link to it")
+    folder = _absolute(path)
     if folder.is_file():
         raise CandelabraError(
             f"{folder} is a file{other_format([folder.name])}: "
@@ -51,10 +50,7 @@ def local_folder(path: str, revision: str | None = None, parts: Collection[Part]
     if not folder.is_dir():
         raise CandelabraError(f"the folder {folder} does not exist")
     if repository := repository_at(folder):
-        snapshot = hub_cache.snapshot_in(repository, revision, parts)
-        if not snapshot.is_at(revision):
-            log.warning("%s has no whole snapshot of main, so %s is used", repository, snapshot)
-        return snapshot.folders[0]
+        return _snapshot_folder(repository, revision, parts)
     for part in parts:
         if missing := part.missing_from(folder):
             refuse_dead_link(folder / missing)
@@ -62,6 +58,60 @@ def local_folder(path: str, revision: str | None = None, parts: Collection[Part]
             hint = f"; try {inside[0].parent}" if inside else explain_absence(folder)
             raise CandelabraError(f"the folder {folder} holds no {missing}{hint}")
     return folder
+
+
+def local_model(
+    path: str, gguf: str | None, revision: str | None = None, parts: Collection[Part] = (Part.CONFIG,)
+) -> Path:
+    """A checkpoint's folder that holds `parts`, or a GGUF model's first file. `gguf` is as in `Settings`."""
+    given, quant = _absolute(path), Quant(gguf or "")
+    if not given.is_dir():
+        if gguf and given.is_file():
+            raise CandelabraError(f"{given} is a file, so `{gguf}` cannot choose another within it")
+        return local_gguf(path) if _is_gguf_file(given) else local_folder(path, revision, parts)
+    repository = repository_at(given)
+    folders = repository.glob("snapshots/*") if repository else [given]
+    if gguf is None and not holds_only_gguf([name for each in folders for name in list_folder(each)]):
+        return local_folder(path, revision, parts)
+    folder = _snapshot_folder(repository, revision, [quant]) if repository else given
+    if gguf and (folder / gguf).is_file():  # it may lie deeper than a listing goes
+        return local_gguf(str(folder / gguf))
+    return local_gguf(str(folder / quant.choose(list_folder(folder), folder)))
+
+
+def local_gguf(path: str) -> Path:
+    """The file, or the first of its splits. A link is not followed, as its siblings lie beside it."""
+    file = _absolute(path)
+    refuse_dead_link(file)
+    if not file.is_file():
+        raise CandelabraError(f"the file {file} does not exist{explain_unfinished(file.parent)}")
+    splits = [file.with_name(name) for name in splits_of(file.name)]
+    for split in splits:
+        refuse_aria2(split)
+    return splits[0]
+
+
+def _is_gguf_file(path: Path) -> bool:
+    """By its name, or else by how it begins, as Ollama's files have no ending."""
+    with suppress(OSError):
+        if not is_gguf(path.name) and path.is_file():
+            with path.open("rb") as file:
+                return file.read(len(MAGIC)) == MAGIC
+    return is_gguf(path.name)
+
+
+def _absolute(path: str) -> Path:
+    found = Path(path).expanduser().absolute()
+    if re.search("[\udc80-\udcff]", str(found)):  # Python holds bytes that are not UTF-8 as surrogates
+        raise CandelabraError(f"the path {str(found)!a} is not UTF-8 text: rename it, or give a link to it")
+    return found
+
+
+def _snapshot_folder(repository: Path, revision: str | None, needs: Collection[Need]) -> Path:
+    snapshot = hub_cache.snapshot_in(repository, revision, needs)
+    if not snapshot.is_at(revision):
+        log.warning("%s has no whole snapshot of main, so %s is used", repository, snapshot)
+    return snapshot.folders[0]
 
 
 def fetch(settings: Settings, weights: bool = True) -> Settings:
@@ -78,8 +128,8 @@ def fetch(settings: Settings, weights: bool = True) -> Settings:
     tokenizer = folder_of(settings.overrides.tokenizer, Part.TOKENIZER)
     overrides = replace(settings.overrides, config=config, tokenizer=tokenizer)
     if Path(settings.model).is_absolute():
-        folder = local_folder(settings.model, parts=[] if config else [Part.CONFIG])
-        return replace(settings, model=str(folder), overrides=overrides)
+        path = local_model(settings.model, None, parts=[] if config else [Part.CONFIG])
+        return replace(settings, model=str(path), overrides=overrides)
 
     is_needed = {Part.CONFIG: not config, Part.TOKENIZER: not tokenizer, Part.WEIGHTS: weights}
     parts = [part for part in Part if is_needed[part]]

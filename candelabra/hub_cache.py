@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from enum import Enum
 from pathlib import Path
+from typing import Protocol
 
 from candelabra.errors import CandelabraError
 from candelabra.files import read_text
@@ -18,6 +19,12 @@ from candelabra.weight_files import missing_weights
 
 DEFAULT_BRANCH = "main"
 COMMIT, SHORT_COMMIT = re.compile("[0-9a-f]{40}"), re.compile("[0-9a-f]{5,40}")
+
+
+class Need(Protocol):
+    """Something that a snapshot must hold: a `Part`, or a GGUF model."""
+
+    def missing_from(self, folder: Path) -> str | None: ...
 
 
 class Part(Enum):
@@ -46,11 +53,11 @@ class Snapshot:
     def commit(self) -> str:
         return self.folders[0].name
 
-    def folder_of(self, part: Part) -> Path:
+    def folder_of(self, part: Need) -> Path:
         """The first that holds it whole, or else the first."""
         return next((each for each in self.folders if not part.missing_from(each)), self.folders[0])
 
-    def missing(self, parts: Iterable[Part]) -> list[str]:
+    def missing(self, parts: Iterable[Need]) -> list[str]:
         return [name for part in parts if (name := part.missing_from(self.folder_of(part)))]
 
     def is_at(self, revision: str | None) -> bool:
@@ -87,7 +94,7 @@ def read_snapshots(repositories: Iterable[Path]) -> list[Snapshot]:
     return list(found.values())
 
 
-def choose(snapshots: list[Snapshot], revision: str | None, parts: Collection[Part]) -> Snapshot | None:
+def choose(snapshots: list[Snapshot], revision: str | None, parts: Collection[Need]) -> Snapshot | None:
     """The one at this revision, if it has these parts. Where none was asked for, the only one that has them.
 
     A download by commit or by tag leaves no `refs/main`, and one of a few files moves it to a partial one.
@@ -98,7 +105,7 @@ def choose(snapshots: list[Snapshot], revision: str | None, parts: Collection[Pa
     return candidates[0] if len(candidates) == 1 else None
 
 
-def describe(snapshots: list[Snapshot], parts: Collection[Part]) -> str:
+def describe(snapshots: list[Snapshot], parts: Collection[Need]) -> str:
     """What a cache holds, for the message that none of it was chosen."""
     missing = [each.missing(parts) for each in snapshots]
     held = [
@@ -119,7 +126,7 @@ def _lost_its_links(folder: Path) -> bool:
     return not all(map(Path.exists, files)) or (not files and any(folder.parent.parent.glob("blobs/*")))
 
 
-def snapshot_in(repository: Path, revision: str | None, parts: Collection[Part]) -> Snapshot:
+def snapshot_in(repository: Path, revision: str | None, parts: Collection[Need]) -> Snapshot:
     """For a repository's folder that was given as a path. One with weights is preferred in any case."""
     snapshots = read_snapshots([repository])
     with_weights = [each for each in snapshots if not each.missing([Part.WEIGHTS])]

@@ -13,7 +13,8 @@ ToolFormat = Literal["qwen_xml", "hermes", "granite", "llama", "mistral"]
 
 
 class Settings(Struct, frozen=True, kw_only=True):
-    model: str  # a local folder
+    model: str  # a local folder, or a GGUF file
+    gguf: str | None = None  # while `model` is a name on the hub: its quant, file or subfolder; "" for any
     # These pin the model for the server's life, whatever its folder or its repository holds later.
     digest: str | None = None  # of the folder's small files
     revision: str | None = None  # on the hub; ranks that download the model themselves get the commit

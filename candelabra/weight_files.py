@@ -1,5 +1,6 @@
 """Which files hold a checkpoint's weights, or why none do. A folder that could mean two models is refused."""
 
+import os
 import re
 from collections.abc import Collection
 from pathlib import Path
@@ -59,10 +60,14 @@ def weight_files(folder: Path) -> list[Path]:
             "model. Remove them, or put their own index in place and remove the others"
         )
     for path in paths:
-        # aria2 gives a file its name and its whole length before it has the contents.
-        if path.with_name(f"{path.name}.aria2").exists():
-            raise CandelabraError(f"{path} is still being downloaded by aria2: finish the download")
+        refuse_aria2(path)
     return paths
+
+
+def refuse_aria2(path: Path) -> None:
+    """aria2 gives a file its name and its whole length before it has the contents."""
+    if os.path.exists(f"{path}.aria2"):
+        raise CandelabraError(f"{path} is still being downloaded by aria2: finish the download")
 
 
 def missing_weights(folder: Path) -> str | None:
@@ -84,18 +89,21 @@ def missing_weights(folder: Path) -> str | None:
 
 def explain_absence(folder: Path) -> str:
     """What the folder holds in place of a checkpoint, as the end of a message."""
+    return explain_unfinished(folder) or other_format([path.name for path in folder.iterdir()])
+
+
+def explain_unfinished(folder: Path) -> str:
     for pattern in UNFINISHED:
         for path in folder.glob(pattern):
             return f"; {path.name} shows that its download is unfinished"
-    return other_format([path.name for path in folder.iterdir()])
+    return ""
 
 
 def other_format(names: list[str]) -> str:
     """What these files are if they are a model that we do not read, as the end of a message."""
     if ADAPTER_CONFIG in names:
         return "; it is an adapter, which must be merged into its base model first"
-    for ending, kind in (".gguf", "GGUF"), (".bin", "pickle"), (".pth", "pickle"):
-        for name in sorted(names):
-            if name.lower().endswith(ending):
-                return f"; {name} is a {kind} file, and Candelabra reads only safetensors"
+    for name in sorted(names):
+        if name.lower().endswith((".bin", ".pth")):
+            return f"; {name} is a pickle file, and Candelabra reads only safetensors and GGUF"
     return ""

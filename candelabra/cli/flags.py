@@ -24,11 +24,17 @@ JSON: dict[str, Any] = {"type": values.json_object, "metavar": "JSON", "default"
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--config", metavar="FILE", help="flags in YAML; those on the command line win")
     model = parser.add_argument_group("model")
-    source = model.add_mutually_exclusive_group(required=True).add_argument
+    source = model.add_mutually_exclusive_group().add_argument
     source("named", nargs="?", metavar="MODEL", help="the same as --m")
-    source("--w", "--weight-path", dest="folder", help="a folder with config.json and safetensors")
-    source("--m", "--model", dest="model", help="a model on the Hugging Face hub, or a folder")
+    source("--w", "--weight-path", dest="folder", help="a checkpoint's folder, or a GGUF file")
+    about = "a model on the Hugging Face hub, with :QUANT for one in GGUF; or a folder or file"
+    source("--m", "--model", "-hf", "-hfr", "--hf-repo", dest="model", help=about)
     add = model.add_argument
+    about = "a GGUF file, subfolder or quant within --m or --w; alone, a GGUF file"
+    add("--f", "-hff", "--hf-file", dest="file", metavar="FILE", help=about)
+    about = "a GGUF model's vision tower, here or in its repository (default: the one beside it)"
+    add("--mmproj", "-mm", metavar="FILE", help=about)
+    add("--no-mmproj", dest="text_only", action="store_true", help="neither fetch nor load a vision tower")
     about = "quantize unquantized matrices, or only the LM head, on loading"
     add("--isq", **translated(ISQ), metavar="{int8,int4,head-int8}", help=about)
     add("--yarn-scaling-factor", type=values.factor, metavar="X", help="stretch the context by YaRN")
@@ -143,6 +149,7 @@ def make_settings(args: argparse.Namespace) -> Settings:
     name, *aliases = args.served_model_name or [source.name]
     return Settings(
         model=source.model,
+        gguf=source.gguf,
         revision=source.revision,
         download_dir=source.download_dir,
         overrides=source.overrides,

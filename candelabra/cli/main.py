@@ -37,6 +37,8 @@ def main() -> NoReturn:
             print(parser.format_help(), translation.describe(word.removeprefix("--help=")), sep="\n")
             sys.exit(0)
     args = parser.read(words)
+    if command != "bench" and not (args.named or args.folder or args.model or args.file):
+        parser.error("name a model: a folder, a GGUF file, or a repository on the hub")
     _start_log(command, args)
     try:
         if command == "bench":

@@ -5,6 +5,8 @@ import logging
 import os
 import re
 from argparse import ArgumentTypeError
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,6 +15,7 @@ from msgspec.structs import replace
 
 from candelabra import hub, hub_cache, hub_download
 from candelabra.cli import values
+from candelabra.cli.model_name import local_name, read_model_name
 from candelabra.errors import CandelabraError
 from candelabra.files import decode_json, read_text
 from candelabra.hub_cache import Part
@@ -32,7 +35,8 @@ LEAST_SHARE_OF_VOCABULARY = 0.9  # that its own tokenizer fills; the rest is pad
 class Source(NamedTuple):
     """The fields of `Settings` that these flags decide."""
 
-    model: str  # a folder, or still a name on the hub
+    model: str  # a folder or a GGUF file, or still a name on the hub
+    gguf: str | None
     name: str
     revision: str | None
     download_dir: str | None
@@ -41,6 +45,8 @@ class Source(NamedTuple):
     def read_config(self) -> dict[str, Any]:
         """config.json, with its overrides. Of a model on the hub, only the small files are fetched."""
         found = hub.fetch(Settings(**self._asdict()), weights=False)
+        if Path(found.model).is_file():
+            raise CandelabraError(f"{self.name} is in GGUF: give --quantization gguf, or leave the flag out")
         return decode_json(
             read_small_files(Path(found.model), found.overrides)[CONFIG], Path(found.model, CONFIG)
         )
@@ -63,29 +69,40 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def read_flags(args: argparse.Namespace) -> Source:
     download_dir = str(Path(args.download_dir).expanduser().absolute()) if args.download_dir else None
-    given = args.folder or args.model or args.named or ""
-    path = str(Path(given).expanduser().absolute()) if args.folder else given  # --w is never a hub name
+    given, path, gguf = read_model_name(args)
     parts = [] if args.hf_config_path else [Part.CONFIG]
-    model = _place(path, args.revision, parts, download_dir, "--revision")
+    model = _place(
+        path, args.revision, download_dir, "--revision", partial(hub.local_model, gguf=gguf, parts=parts)
+    )
 
     config = tokenizer = None
     if name := args.hf_config_path:
-        revision = _inherited_revision(name, given, args.revision)
-        config = _place(_without_file(name, CONFIG), revision, [Part.CONFIG], download_dir, "--revision")
+        revision = _inherited_revision(name, given, path, args.revision)
+        find = partial(hub.local_folder, parts=[Part.CONFIG])
+        config = _place(_without_file(name, CONFIG), revision, download_dir, "--revision", find)
     if (name := args.tokenizer or given) != given or args.tokenizer_revision:
-        revision = args.tokenizer_revision or _inherited_revision(name, given, args.revision)
-        name = _without_file(name, TOKENIZER)
-        tokenizer = _place(name, revision, [Part.TOKENIZER], download_dir, "--tokenizer-revision")
+        revision = args.tokenizer_revision or _inherited_revision(name, given, path, args.revision)
+        name = path if name == given else _without_file(name, TOKENIZER)
+        find = partial(hub.local_folder, parts=[Part.TOKENIZER])
+        tokenizer = _place(name, revision, download_dir, "--tokenizer-revision", find)
 
     if not all(Path(each.name).is_absolute() for each in (model, config, tokenizer) if each):
         hub_download.use_token(_read_token(args))
-    overrides = Overrides(config=config, tokenizer=tokenizer, config_entries=_checked(args.hf_overrides))
-    return Source(model.name, _served_name(given), model.revision, download_dir, overrides)
+    mmproj = _mmproj(args.mmproj, model) if args.mmproj else None
+    entries = _checked(args.hf_overrides)
+    overrides = Overrides(config=config, tokenizer=tokenizer, config_entries=entries, mmproj=mmproj)
+    name = (
+        given if hub.is_hub_name(path) else local_name(Path(path).expanduser().absolute(), Path(model.name))
+    )
+    gguf = None if Path(model.name).is_absolute() else gguf
+    return Source(model.name, gguf, name, model.revision, download_dir, overrides)
 
 
 def locate(settings: Settings, weights: bool) -> Settings:
-    """With folders in place of names on the hub, and with the digest that pins their small files."""
+    """With local paths in place of names on the hub, and with the digest that pins their small files."""
     found = hub.fetch(settings, weights)
+    if found.overrides.mmproj and Path(found.model).is_dir():
+        raise CandelabraError(f"--mmproj is for GGUF, and {settings.name} is a checkpoint in safetensors")
     source, entries = open_source(Path(found.model), found.overrides), found.overrides.config_entries
     digest = source.digest()
     if entries and (unread := unread_entries(entries, source.resolve(digest))):
@@ -111,37 +128,37 @@ def _compare_vocabularies(name: str, resolved: Resolved) -> None:
         log.warning("%s, so it may be another model's", sizes)
 
 
-def _place(name: str, revision: str | None, parts: list[Part], download_dir: str | None, flag: str) -> Place:
-    """A folder must hold `parts`. `flag` is the one that gave the revision."""
+def _place(
+    name: str, revision: str | None, download_dir: str | None, flag: str, find: Callable[..., Path]
+) -> Place:
+    """`flag` is the one that gave the revision. `find` takes a local path and the revision, and checks it."""
     folder = Path(name).expanduser()
     if hub.is_hub_name(name):
         if not (cached := _in_modelscope(name, download_dir)):
             return Place(name, revision)
         folder = cached
     if revision and not hub.repository_at(folder):
-        log.warning("%s has no effect on the folder %s: its files are used as they are", flag, folder)
-    return Place(str(hub.local_folder(str(folder), revision, parts)))
+        kind = "file" if folder.is_file() else "folder"
+        log.warning("%s has no effect on the %s %s, which is used as it is", flag, kind, folder)
+    return Place(str(find(str(folder), revision=revision)))
 
 
-def _inherited_revision(name: str, model: str, revision: str | None) -> str | None:
+def _mmproj(given: str, model: Place) -> str:
+    """A file's absolute path, or still a name in the model's repository."""
+    is_local = os.path.lexists(given) or given.startswith((".", "~")) or Path(given).is_absolute()
+    return str(hub.local_gguf(given)) if is_local or Path(model.name).is_absolute() else given
+
+
+def _inherited_revision(name: str, given: str, path: str, revision: str | None) -> str | None:
     """vLLM looks for the model's branch or tag in the other repositories too. A commit belongs to one."""
     is_shared = hub.is_hub_name(name) and not hub_cache.COMMIT.fullmatch(revision or "")
-    return revision if is_shared or name == model else None
+    return revision if is_shared or name in (given, path) else None
 
 
 def _without_file(name: str, file: str) -> str:
     """A config or a tokenizer may be given as its main file, in place of its folder."""
     path = Path(name).expanduser().absolute()
     return str(path.parent) if path.name == file and path.is_file() else name
-
-
-def _served_name(given: str) -> str:
-    if hub.is_hub_name(given):
-        return given
-    folder = Path(given).expanduser().absolute()
-    if repository := hub.repository_at(folder):
-        return repository.name.removeprefix("models--").replace("--", "/")
-    return folder.name
 
 
 def _in_modelscope(name: str, download_dir: str | None) -> Path | None:

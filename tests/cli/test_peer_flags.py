@@ -164,7 +164,6 @@ def test_taken_with_one_notice(changes, caplog, flags, wanted, notice):
         ("--load-format dummy", "'dummy' cannot be honoured"),
         ("--logprobs-mode raw_logits", "only raw_logprobs"),
         ("--nnodes 2", "--ray-address"),
-        ("--f model.gguf", "GGUF .* safetensors"),
         ("--mcp-config servers.json", "let the client send"),
         ("--enforce-parser deepseek", "only qwen_coder"),
         ("--isq marlin", "only int8, int4 or head-int8"),

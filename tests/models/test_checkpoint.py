@@ -147,7 +147,6 @@ def test_a_damaged_file_is_named(sharded, file, change, cause):
     ("files", "cause"),
     [
         ([], r"holds no \.safetensors file$"),
-        (["model-Q4_K_M.gguf"], "model-Q4_K_M.gguf is a GGUF file"),
         (["pytorch_model.bin"], "pytorch_model.bin is a pickle file"),
         (["model.safetensors.crdownload"], "download is unfinished"),
         ([FIRST, f"{FIRST}.aria2"], "still being downloaded"),

@@ -50,7 +50,6 @@ REPOS = {
     "a/broken": SMALL | {"tokenizer.json": b"{}", "model.safetensors": b"3"},
     "a/adapted": NEEDED | {"adapter_config.json": b"{}"},
     "a/twofold": NEEDED | {"model.safetensors": b"3"},
-    "a/gguf": {"model-Q4_0.gguf": b"GGUF"},
     "a/pickled": SMALL | {"pytorch_model.bin": b"4"},
 }
 
@@ -138,7 +137,6 @@ def test_a_terminal_gets_a_bar(hub):
 
 def test_a_repository_that_cannot_serve_says_why(hub):
     causes = {
-        "a/gguf": "model-Q4_0.gguf is a GGUF file",
         "a/pickled": "pytorch_model.bin is a pickle file",
         "a/broken": "transformers cannot read tokenizer.json",
         "a/adapted": "holds an adapter",
@@ -168,8 +166,6 @@ def test_a_folder_may_be_spelled_in_any_way(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("file", "named", "cause"),
     [
-        ("m.gguf", "m.gguf", "m.gguf is a GGUF file"),
-        ("m.gguf", "", "m.gguf is a GGUF file"),
         ("model.safetensors", "model.safetensors", "give the folder"),
         ("config.json.part", "", "download is unfinished"),
         ("Qwen/config.json", "", "try .*Qwen$"),

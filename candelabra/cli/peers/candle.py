@@ -55,9 +55,6 @@ FLAGS: dict[str, Flag] = {
     "--kvcache-mem-cpu": value(instead(PREFIXES_STAY), ("0",)),
     **each("--mamba-fraction --prefix-cache-max-tokens --holding-time", value(IDLE)),
     **each("--multithread --log --record-conversation", switch(IDLE)),
-    "--f": value(
-        refuse("GGUF files are not read: name a checkpoint in safetensors, with --isq int4 if need be")
-    ),
     "--num-nodes": value(ONE_COMMAND, ("1",)),
     **each(
         "--mcp-command --mcp-args --mcp-config",

@@ -25,7 +25,7 @@ DEFAULTS: dict[str, Any] = {
     **dict.fromkeys(["draft_method", "draft_model", "draft_count", "base_generation_config"]),
     **dict.fromkeys(["allowed_methods", "allowed_headers"]),
     **dict.fromkeys(["closed_docs", "closed_info", "closed_scale_out", "unlogged_paths"], ()),
-    **dict.fromkeys(["text_only", "always_usage", "allow_credentials", "fp8_cache"], False),
+    **dict.fromkeys(["text_only", "always_usage", "allow_credentials", "fp8_cache", "wants_gguf"], False),
     **dict.fromkeys(["log_requests", "log_stats"], True),
     "speculation": {},
     "max_logprobs": MAX_LOGPROBS,

@@ -34,14 +34,16 @@ SCALE_OUT = "/v1/chat/completions/render", "/v1/completions/render", "/inference
 MODEL = {
     "--quantization/-q": one_of(
         {name: sets(quantized=name) for name in FORMATS.split()}
+        | {"gguf": sets(quantized=None, wants_gguf=True)}
         | dict.fromkeys((*UNSET, "auto"), sets(quantized=None)),
-        "as that is no format that loads. Use a checkpoint in GPTQ, AWQ, AutoRound, FP8, NVFP4 or MXFP4, "
+        "as that is no format that loads. Use GGUF, GPTQ, AWQ, AutoRound, FP8, NVFP4 or MXFP4, "
         "or --isq int8 or --isq int4 to quantize while loading",
     ),
     "--load-format": one_of(
         each("auto hf safetensors fastsafetensors instanttensor runai_streamer", IDLE)
+        | {"gguf": sets(wants_gguf=True)}
         | {"mistral": instead("the checkpoint's files for transformers are read")},
-        "as weights are read only from a checkpoint's safetensors: leave the flag out",
+        "as weights are read only from safetensors and GGUF: leave the flag out",
     ),
     "--limit-mm-per-prompt": Flag(vllm_values.media_limits),
     "--language-model-only": boolean("text_only"),
