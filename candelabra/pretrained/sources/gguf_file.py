@@ -1,8 +1,10 @@
 """One GGUF file, and the files of a split one."""
 
+from functools import cached_property
 from pathlib import Path
 
 from candelabra.errors import CandelabraError
+from candelabra.pretrained.gguf.excerpt import Excerpt, read_excerpt
 from candelabra.pretrained.gguf.files import splits_of
 from candelabra.pretrained.gguf.header import read_header
 from candelabra.pretrained.sources.tensor_file import TensorFile
@@ -10,13 +12,26 @@ from candelabra.pretrained.tensor_info import TensorInfo
 
 
 class GgufFile(TensorFile):
+    @cached_property
+    def excerpt(self) -> Excerpt | None:
+        """Where this only stands in for a file that has not been downloaded."""
+        return read_excerpt(self.data)
+
+    @property
+    def size(self) -> int:
+        return self.excerpt.size if self.excerpt else super().size
+
     def bytes_of(self, name: str) -> memoryview:
         """A view of the tensor's blocks, row after row."""
+        if self.excerpt and name in self.excerpt.tensors:
+            return memoryview(self.excerpt.tensors[name])
+        if self.excerpt:
+            raise CandelabraError(f"{self.path} is only the header of a file on the hub: name its repository")
         start, stop = self.tensors[name].data_offsets
         return memoryview(self.data)[self.header_size + start : self.header_size + stop]
 
     def _read_header(self) -> tuple[int, dict[str, TensorInfo]]:
-        self.header = read_header(self.data, self.path, len(self.data))
+        self.header = read_header(self.data, self.path, self.size)
         return self.header.size, dict(self.header.tensors)
 
 

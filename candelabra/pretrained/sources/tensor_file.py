@@ -43,8 +43,12 @@ class TensorFile(ABC):
         self.saved_names: dict[str, str] = {}  # of the tensors that were renamed, by their new names
         self.twins: dict[str, str] = {}  # tensors that were not renamed, with the name that another has taken
         size = self.header_size + max((info.data_offsets[1] for info in self.tensors.values()), default=0)
-        if size > len(self.data):
-            raise damaged(self.path, f"it has {len(self.data):,} of {size:,} bytes")
+        if size > self.size:
+            raise damaged(self.path, f"it has {self.size:,} of {size:,} bytes")
+
+    @property
+    def size(self) -> int:
+        return len(self.data)
 
     def rename(self, new_name: Callable[[str], str]) -> None:
         for saved in list(self.tensors):
