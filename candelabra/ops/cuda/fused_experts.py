@@ -10,7 +10,7 @@ from torch import Tensor
 from candelabra.arithmetic import round_up
 from candelabra.ops.cuda import folded_norm, matmul
 from candelabra.ops.cuda.context import CudaContext
-from candelabra.ops.cuda.decode_matmul import DECODE_WARPS, DecodeGrid, capacity, decode_grid
+from candelabra.ops.cuda.decode_matmul import DECODE_WARPS, DecodeGrid, capacity, decode_grid, form_name
 from candelabra.ops.cuda.experts import RouterStruct, experts_per_lane, router_struct
 from candelabra.ops.cuda.folded_norm import FoldedNorm
 from candelabra.ops.cuda.forms import CHUNK, TILE
@@ -33,7 +33,7 @@ def suits(ops: CudaContext, x: Tensor, moe: Moe) -> bool:
 
 def can_fold_norm(ops: CudaContext, x: Tensor, moe: Moe) -> bool:
     is_small = folded_norm.fits(x, ops.tuning.router_folded_tokens)
-    return is_small and (not moe.shared or _rides_with_router(x, moe.shared))
+    return is_small and (not moe.shared or _rides_with_router(ops, x, moe.shared))
 
 
 def moe(ops: CudaContext, out: Tensor, x: Tensor, moe: Moe, norm: FoldedNorm | None = None) -> None:
@@ -87,8 +87,8 @@ def moe(ops: CudaContext, out: Tensor, x: Tensor, moe: Moe, norm: FoldedNorm | N
     )
 
 
-def _rides_with_router(x: Tensor, shared: Mlp) -> bool:
-    return matmul.can_fuse_gate(shared) and matmul.reads_directly(x, shared.gate_up[0])
+def _rides_with_router(ops: CudaContext, x: Tensor, shared: Mlp) -> bool:
+    return matmul.can_fuse_gate(ops, x, shared) and matmul.reads_directly(x, shared.gate_up[0])
 
 
 def _route(
@@ -96,12 +96,13 @@ def _route(
 ) -> Tensor | None:
     """Fill the routing and `routes`. Returns the shared expert's hidden activations, if there is one."""
     [matrix] = moe.router
-    hidden, hidden_output, gate_up, gate_up_grid = None, None, None, DecodeGrid(strips=0, splits=1, tiles=1)
+    hidden, hidden_output, gate_up, up = None, None, None, None
+    gate_up_grid = DecodeGrid(strips=0, splits=1, tiles=1)
     if moe.shared:
         hidden = matmul.hidden_buffer(ops, len(x), moe.shared)
-        if _rides_with_router(x, moe.shared):
-            [gate_up] = moe.shared.gate_up
-            gate_up_grid = decode_grid(ops, gate_up, gated=True, beside=matrix.tiles)
+        if _rides_with_router(ops, x, moe.shared):
+            gate_up, up = moe.shared.gate_up[0], matmul.separate_up(moe.shared)
+            gate_up_grid = decode_grid(ops, gate_up, gated=True, beside=matrix.tiles, up=up)
             hidden_output = output_struct(ops, hidden, gate_up, moe.shared.activation)
         else:
             matmul.gate_up(ops, hidden, x, moe.shared)
@@ -114,7 +115,10 @@ def _route(
         "decode_route.cu",
         "decode_route",
         ops.defines(
-            SHARED_FORM=_form(gate_up), TOKENS=capacity(len(x)), EXPERTS_PER_LANE=experts_per_lane(moe)
+            SHARED_FORM=_form(gate_up),
+            SHARED_UP_FORM=form_name(up),
+            TOKENS=capacity(len(x)),
+            EXPERTS_PER_LANE=experts_per_lane(moe),
         ),
         grid.blocks + gate_up_grid.blocks,
         32 * DECODE_WARPS,
@@ -130,6 +134,7 @@ def _route(
         router_grid=grid,
         hidden=hidden_output,
         gate_up=gate_up and gate_up.struct,
+        up=up and up.struct,
         gate_up_grid=gate_up_grid,
         prefetched=ops.tuning.warp_bytes,
         upcoming=upcoming_matrix(ops, len(x)),

@@ -4,11 +4,14 @@ A few tokens go to the decode kernel and more to the batch kernel. A long prefil
 to cuBLAS. Grids depend only on shapes, so every launch can be recorded.
 """
 
+from itertools import accumulate
+
 from torch import Tensor
 
 from candelabra.arithmetic import ceil_div
 from candelabra.ops.cuda import batch_matmul, cublas, decode_matmul, fp8_matmul
 from candelabra.ops.cuda.context import CudaContext
+from candelabra.ops.cuda.decode_matmul import Task
 from candelabra.ops.cuda.folded_norm import FoldedNorm
 from candelabra.ops.cuda.forms import CHUNK, TILE
 from candelabra.ops.cuda.packing import Packed
@@ -29,14 +32,19 @@ def linear(
     norm: FoldedNorm | None = None,
 ) -> None:
     """With a `norm`, x is its output, and the first launch makes it."""
-    if not routes and _has_rider(ops, x, matrix):
-        part, rider = matrix
-        decode_matmul.multiply(ops, out[:, : part.rows + rider.rows], x, part, norm=norm, rider=rider)
-        return
-    first = 0
-    for part in matrix:
-        _multiply(ops, out[:, first : first + part.rows], arrange(ops, x, part, routes), part, routes, norm)
-        first, norm = first + part.rows, None
+    starts = accumulate((part.rows for part in matrix), initial=0)
+    waiting = [Task(out[:, at : at + part.rows], part) for at, part in zip(starts, matrix, strict=False)]
+    while waiting:
+        # Small parts come last, so of an odd number the first goes alone.
+        pair = [part for _, part in waiting[:2]]
+        if len(waiting) % 2 == 0 and not routes and _share_a_launch(ops, x, pair):
+            rider, (columns, part) = sorted(waiting[1::-1], key=lambda each: each.part.tiles)
+            decode_matmul.multiply(ops, columns, x, part, norm=norm, rider=rider)
+            del waiting[:2]
+        else:
+            columns, part = waiting.pop(0)
+            _multiply(ops, columns, arrange(ops, x, part, routes), part, routes, norm)
+        norm = None
 
 
 def mlp(
@@ -65,14 +73,14 @@ def gate_up(
     norm: FoldedNorm | None = None,
 ) -> None:
     """hidden = activation(gate x) * up x."""
-    part = mlp.gate_up[0]
-    if can_fuse_gate(mlp) and not _takes_cublas(ops, hidden, part, routes):
+    part, tokens = mlp.gate_up[0], _count_tokens(hidden, routes)
+    if can_fuse_gate(ops, x, mlp) and not _takes_cublas(ops, hidden, part, routes):
         x = arrange(ops, x, part, routes)
-        if _count_tokens(hidden, routes) > DECODE_TOKENS:
+        if tokens > DECODE_TOKENS:
             batch_matmul.multiply(ops, hidden, x, part, routes, mlp.activation)
         else:
-            upcoming = routes and upcoming_experts(ops, mlp.down[0], len(hidden))
-            decode_matmul.multiply(ops, hidden, x, part, routes, mlp.activation, norm, upcoming=upcoming)
+            upcoming, up = routes and upcoming_experts(ops, mlp.down[0], len(hidden)), separate_up(mlp)
+            decode_matmul.multiply(ops, hidden, x, part, routes, mlp.activation, norm, up, upcoming=upcoming)
         return
     both = ops.buffer("matmul.gate_up", len(hidden), 2 * mlp.width)
     linear(ops, both, x, mlp.gate_up, routes, norm)
@@ -90,8 +98,16 @@ def gate_up(
     )
 
 
-def can_fuse_gate(mlp: Mlp) -> bool:
-    return len(mlp.gate_up) == 1 and mlp.width % TILE == 0
+def can_fuse_gate(ops: CudaContext, x: Tensor, mlp: Mlp) -> bool:
+    if mlp.width % TILE:
+        return False
+    are_halves = all(part.rows == mlp.width and part.bias is None for part in mlp.gate_up)
+    return len(mlp.gate_up) == 1 or (are_halves and _share_a_launch(ops, x, mlp.gate_up))
+
+
+def separate_up(mlp: Mlp) -> Packed | None:
+    """The up projection of an MLP whose gate is fused, if the two differ in form."""
+    return mlp.gate_up[1] if len(mlp.gate_up) == 2 else None
 
 
 def reads_directly(x: Tensor, part: Packed) -> bool:
@@ -156,13 +172,10 @@ def _count_tokens(out: Tensor, routes: Routes | None) -> int:
     return len(routes.chosen if routes else out)
 
 
-def _has_rider(ops: CudaContext, x: Tensor, matrix: list[Packed]) -> bool:
-    """Whether the matrix is a packed part and a smaller plain one, which one decode launch can take."""
-    if len(matrix) != 2 or len(x) > DECODE_TOKENS or avoids_own_kernel(ops, len(x)):
-        return False
-    part, rider = matrix
-    is_smaller = rider.is_plain and not part.is_plain and rider.tiles <= part.tiles
-    return is_smaller and reads_directly(x, part) and reads_directly(x, rider)
+def _share_a_launch(ops: CudaContext, x: Tensor, pair: list[Packed]) -> bool:
+    """Only the decode kernel takes two forms at once."""
+    is_decode = len(x) <= DECODE_TOKENS and not avoids_own_kernel(ops, len(x))
+    return is_decode and all(reads_directly(x, part) for part in pair)
 
 
 def _takes_cublas(ops: CudaContext, out: Tensor, part: Packed, routes: Routes | None) -> bool:

@@ -22,16 +22,28 @@ SLAB = 1 << 24  # bytes reordered at a time, which bounds the memory that packin
 # in element e of register (p, r) of mma (h, s). All axes have 2 entries, but g has 8 and t has 4.
 # The orders are by the bits of a field, or of its part above the fourth.
 FIELD_ORDER = {1: "gtephsr", 2: "gthepsr", 4: "gthsepr", 8: "hgtsper"}
-LEVELS_ORDER = "gthsrep"  # four neighbours are looked up at once
+LEVELS_ORDER = "gthspre"  # a byte holds the two fields of a register
 
 
-class LevelsStruct(NamedTuple):
-    """`LevelTable` in kernels/weights.cuh."""
+class ByteTable(NamedTuple):
+    """The struct of this name in kernels/levels.cuh."""
 
     first: int
     second: int
     third: int
     fourth: int
+
+
+class LevelTable(NamedTuple):
+    """The struct of this name in kernels/levels.cuh."""
+
+    low: ByteTable
+    high: ByteTable
+
+    @staticmethod
+    def of(levels: tuple[int, ...], dtype: torch.dtype) -> "LevelTable":
+        data = bytes(torch.tensor(levels, dtype=dtype, device="cpu").view(torch.uint8).tolist())
+        return LevelTable(*(ByteTable(*struct.unpack("<4I", data[byte::2])) for byte in (0, 1)))
 
 
 class MatrixStruct(NamedTuple):
@@ -45,7 +57,7 @@ class MatrixStruct(NamedTuple):
     chunks: int
     blocks: int
     reciprocal: int
-    levels: LevelsStruct | None
+    levels: LevelTable | None
 
 
 @dataclass(frozen=True)
@@ -60,6 +72,7 @@ class Packed:
     gain: Tensor | None = None
     scales: Tensor | None = None  # those that are fp16, with their minimums
     bytes: Tensor | None = None  # fp4's scales, or zero points
+    levels: LevelTable | None = None
 
     @property
     def nbytes(self) -> int:
@@ -83,7 +96,6 @@ class Packed:
 
     @cached_property
     def struct(self) -> MatrixStruct:
-        levels = bytes(level + 128 for level in self.form.levels)
         return MatrixStruct(
             codes=self.codes,
             scales=self.scales,
@@ -93,7 +105,7 @@ class Packed:
             chunks=self.chunks,
             blocks=ceil_div(self.chunks * CHUNK, self.form.block),
             reciprocal=ceil_div(1 << 32, self.form.block),
-            levels=LevelsStruct(*struct.unpack("<4I", levels)) if levels else None,
+            levels=self.levels,
         )
 
 
@@ -141,7 +153,7 @@ def _pack_run(device: Device, dtype: torch.dtype, run: list[Weight]) -> Packed:
         tensors["perm"] = device.empty([*stack, columns], torch.int32).fill_(-1)
         tensors["perm"][..., : first.columns].copy_(first.perm)
     if first.kind == "plain":
-        return Packed(form, rows, fill(blank(dtype, columns), "codes"), **tensors)
+        return Packed(form, rows, fill(blank(dtype, columns), "codes"), levels=None, **tensors)
 
     unit = (
         torch.int32 if len(form.chunk_parts) == 1 else torch.uint8
@@ -155,7 +167,8 @@ def _pack_run(device: Device, dtype: torch.dtype, run: list[Weight]) -> Packed:
         tensors["scales"] = _reorder(side_by_side(torch.float16, widths), by_block)
     if (name := "scales" if first.kind == "fp4" else "zeros") in present:
         tensors["bytes"] = _reorder(fill(blank(torch.uint8, blocks), name), by_block)
-    return Packed(form, rows, codes, **tensors)
+    levels = LevelTable.of(form.levels, dtype) if form.levels else None
+    return Packed(form, rows, codes, levels=levels, **tensors)
 
 
 def _reorder(matrix: Tensor, order: Callable[[Tensor], Tensor]) -> Tensor:

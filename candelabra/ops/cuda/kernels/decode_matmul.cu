@@ -1,16 +1,21 @@
-// Defines: FORM, TOKENS, HAS_RIDER. The grid is (strips, splits of K, groups).
+// Defines: FORM, UP_FORM, RIDER_FORM, TOKENS. The grid is (strips, splits of K, groups).
 //
-// A rider is a small plain matrix with the same inputs, such as DeltaNet's gates beside quantized queries. It
-// gets the first strips, and so needs no launch of its own.
+// A rider is a smaller matrix of another form with the same inputs, such as DeltaNet's gates beside quantized
+// queries. It gets the first strips, and so needs no launch of its own.
 #include "folded_norm.cuh"
 
+constexpr bool HAS_RIDER = EXISTS<RIDER_FORM>;
+
 // With three blocks on each multiprocessor, a matrix of 5,120 rows is one wave and has no slow tail.
-constexpr bool IS_LEAN = TOKENS == 8 && FORM::IS_SCALED * FORM::SPANS < 4 && __CUDA_ARCH__ >= 800;
+template <class Form>
+constexpr bool IS_LIGHT = Form::IS_SCALED * Form::SPANS < 4 && !(Form::HAS_MINIMUMS && HIGH_WORDS<Form>);
+constexpr bool IS_LEAN =
+    TOKENS == 8 && IS_LIGHT<FORM> && IS_LIGHT<UP_FORM> && IS_LIGHT<RIDER_FORM> && __CUDA_ARCH__ >= 800;
 constexpr int REGISTERS = IS_LEAN ? 80 : 128;
 
 KERNEL(DECODE_THREADS, IS_LEAN ? 3 : 2)
 decode_matmul(Output out, Matrix matrix, act* x, int tokens, const int* groups, u32 share, int tiles,
-              FoldedNorm norm, Output rider_out, Matrix rider, int rider_strips,
+              FoldedNorm norm, Matrix up, Output rider_out, Matrix rider, int rider_strips,
               u32 prefetched,  // bytes for each warp
               Upcoming upcoming) {  // a stack, of which each group asks for its own expert
     __shared__ __align__(16) float sums[TOKENS * DECODE_WARPS * TILE];
@@ -18,7 +23,7 @@ decode_matmul(Output out, Matrix matrix, act* x, int tokens, const int* groups, 
     const bool rides = HAS_RIDER && blockIdx.x < rider_strips;
     Place place = place_in_grid();
     if (HAS_RIDER && !rides) place.strip -= rider_strips;
-    const Strip<FORM> strip{out, matrix, tiles, place};
+    const Strip<FORM, UP_FORM> strip{out, matrix, tiles, place, &up};
     if (!groups && !rides) strip.prefetch(prefetched);
     norm.prefetch_weight(width);
     wait_for_inputs();
@@ -30,8 +35,6 @@ decode_matmul(Output out, Matrix matrix, act* x, int tokens, const int* groups, 
         upcoming.prefetch_share(blockIdx.y * gridDim.x + blockIdx.x, gridDim.y * gridDim.x, group.expert);
     }
     const Inputs inputs = norm.inputs(x, share, tokens, width, blockIdx.x + blockIdx.y == 0);
-#if HAS_RIDER
-    if (rides) return Strip<Plain>{rider_out, rider, tiles, place}.multiply<REGISTERS>(sums, inputs, group);
-#endif
-    strip.multiply<REGISTERS>(sums, inputs, group);
+    if (rides) Strip<RIDER_FORM>{rider_out, rider, tiles, place}.multiply<REGISTERS>(sums, inputs, group);
+    else strip.multiply<REGISTERS>(sums, inputs, group);
 }

@@ -70,10 +70,12 @@ template <class Form> struct Cursor {
 template <class Form> DEVICE constexpr int ring_depth(int registers) {
     constexpr int SUMS = Form::IS_SCALED * Form::SPANS;  // each needs an accumulator of its own
     if (__CUDA_ARCH__ < 800) return SUMS < (__CUDA_ARCH__ < 750 ? 2 : 4) ? 2 : 1;  // hungrier mmas
-    if (SUMS == 4) return Form::BITS + 4 * OCTETS < 16 ? 2 : 1;
+    // What unpacking needs beside the scales.
+    constexpr int MORE = Form::HAS_MINIMUMS * (4 + 2 * SUMS + 4 * OCTETS) + Form::HAS_LEVELS * 8;
+    if (SUMS == 4) return Form::BITS + 4 * OCTETS + Form::HAS_MINIMUMS * 4 < 16 ? 2 : 1;
     const int scaling = Form::IS_SCALED * BLOCKS<Form> * SCALE_WORDS<Form> + SUBSCALE_WORDS<Form>;
     const int each = Form::BITS + scaling + Form::HAS_BYTES * BYTES<Form> + 8 * OCTETS;
-    const int fitting = (registers - 16 - 20 * OCTETS) / each;
+    const int fitting = (registers - 16 - 20 * OCTETS - MORE) / each;
     return fitting < 2 ? 2 : fitting < 4 ? fitting : 4;
 }
 
@@ -133,27 +135,33 @@ DEVICE void multiply_slice(float (&c)[OCTETS][4], const Matrix& matrix, Slice sl
 }
 
 // One block's work: a strip of 1, 2, 4 or 8 `tiles`. The warps that share a tile split its columns.
-template <class Form> struct Strip {
+// An up projection of another form than its gate is a matrix of its own, which half of the warps take.
+template <class Form, class UpForm = Absent> struct Strip {
     const Output& out;
     const Matrix& matrix;
     int tiles;
     Place place;
+    const Matrix* up = nullptr;
 
     DEVICE int slices() const { return DECODE_WARPS >> log2_of(tiles); }
+    DEVICE bool takes_up() const { return EXISTS<UpForm> && warp_id() & tiles / 2; }
 
     DEVICE Slice own_slice(int expert) const {
-        const int tile = out.tile(place.strip, tiles, warp_id() & (tiles - 1));
+        const int tile = out.tile(place.strip, tiles, warp_id() & (tiles - 1)) - takes_up() * matrix.tiles;
         const int index = place.split * slices() + (warp_id() >> log2_of(tiles));
         return {matrix, expert, tile, index, place.splits * slices()};
     }
 
     DEVICE void prefetch(u32 prefetched, int expert = 0) const {
-        if (prefetched) prefetch_slice<Form>(matrix, own_slice(expert), prefetched, lane_id(), 32);
+        if (!prefetched) return;
+        if (takes_up()) prefetch_slice<UpForm>(*up, own_slice(expert), prefetched, lane_id(), 32);
+        else prefetch_slice<Form>(matrix, own_slice(expert), prefetched, lane_id(), 32);
     }
 
     template <int REGISTERS> DEVICE void multiply(float* shared, Inputs x, const Group<TOKENS>& group) const {
         float c[OCTETS][4] = {};
-        multiply_slice<REGISTERS, Form>(c, matrix, own_slice(group.expert), x, group);
+        if (takes_up()) multiply_slice<REGISTERS, UpForm>(c, *up, own_slice(group.expert), x, group);
+        else multiply_slice<REGISTERS, Form>(c, matrix, own_slice(group.expert), x, group);
         const Sums sums{shared, DECODE_WARPS * TILE, slices(), tiles * TILE};
         UNROLL for (int o = 0; o < OCTETS; o++) sums.put(8 * o, warp_id() * TILE, c[o]);
         out.write<DECODE_THREADS>(sums, group, place);

@@ -1,5 +1,5 @@
 // The first of the three launches of a small batch's mixture of experts: all that needs no routed weights.
-// Defines: SHARED_FORM, TOKENS, EXPERTS_PER_LANE.
+// Defines: SHARED_FORM, SHARED_UP_FORM, TOKENS, EXPERTS_PER_LANE.
 //
 // The first blocks multiply by the router, and the last of them to finish chooses the experts and groups the
 // tokens. Meanwhile the others keep the memory busy with the shared expert's gate and up.
@@ -36,12 +36,14 @@ KERNEL(DECODE_THREADS, 2)
 decode_route(Router router, int* groups, FoldedNorm norm, act* x, int tokens,
              u32* arrivals,  // a counter for all of the router's blocks
              Output logits, Matrix router_matrix, DecodeGrid router_grid,
-             Output hidden, Matrix gate_up, DecodeGrid gate_up_grid, u32 prefetched, Upcoming upcoming) {
+             Output hidden, Matrix gate_up, Matrix up, DecodeGrid gate_up_grid, u32 prefetched,
+             Upcoming upcoming) {
     __shared__ __align__(16) float sums[TOKENS * DECODE_WARPS * TILE];
     __shared__ int experts[TOKENS * 32];
     const int width = router_matrix.chunks * CHUNK, shared_block = (int)blockIdx.x - router_grid.blocks();
     const Strip<Plain> routing{logits, router_matrix, router_grid.tiles, router_grid.place_of(blockIdx.x)};
-    const Strip<SHARED_FORM> shared{hidden, gate_up, gate_up_grid.tiles, gate_up_grid.place_of(shared_block)};
+    const Strip<SHARED_FORM, SHARED_UP_FORM> shared{hidden, gate_up, gate_up_grid.tiles,
+                                                    gate_up_grid.place_of(shared_block), &up};
     if (shared_block < 0) routing.prefetch(prefetched);
     else shared.prefetch(prefetched);
     norm.prefetch_weight(width);

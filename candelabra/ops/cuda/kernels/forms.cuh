@@ -13,6 +13,7 @@
 //   prepare    turns the byte at the bottom of each half of a word into an activation
 //   values     the fields at `bit` of each half of a word, given their row's prepared byte in both halves
 #pragma once
+#include "levels.cuh"
 #include "overlap.cuh"
 #include "small_floats.cuh"
 
@@ -30,6 +31,11 @@ struct Plain : Basic {
     static constexpr int BITS = 16, SPANS = 0, UNIT = 1;
     static constexpr bool IS_SCALED = false, HAS_BYTES = false;
 };
+
+// In the place of a matrix that a launch does not have.
+struct Absent : Plain {};
+template <class Form> constexpr bool EXISTS = true;
+template <> constexpr bool EXISTS<Absent> = false;
 
 // Which integer stands for 0: the middle one, its group's zero point, or 0 itself beside a minimum.
 enum Origin { MIDDLE, ZERO_POINT, MINIMUM };
@@ -71,9 +77,8 @@ template <int FIELD_BITS, int SPAN, Origin ORIGIN> struct Integer : Basic {
     static DEVICE u32 subtract(u32 a, u32 b) { return multiply_add2(b, SIGNS | powers_of_2(0), a); }
 };
 
-// `values` gets the levels that the fields pick, as the codes of int8.
-template <int SPAN> struct Levels : Integer<8, SPAN, MIDDLE> {
-    static constexpr int BITS = 4;
+// Its values come from the matrix's `LevelTable`.
+template <int SPAN> struct Levels : Integer<4, SPAN, MIDDLE> {
     static constexpr bool HAS_LEVELS = true;
 };
 

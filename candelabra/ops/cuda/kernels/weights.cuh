@@ -47,24 +47,6 @@ template <class Form> DEVICE int own_span(int h) {
     return Form::SPANS == 4 ? 2 * h + lane_id() % 4 / 2 : h;
 }
 
-// A matrix's 16 levels as bytes, each with 128 added: `packing.LevelsStruct`.
-struct LevelTable {
-    u32 first, second, third, fourth;
-
-    // The bytes that the four fields in half `which` of a word pick. A permutation chooses among 8 bytes only.
-    DEVICE u32 pick(u32 fields, int which) const {
-        const u32 low = (fields & 0x77777777) >> 16 * which;
-        const u32 upper = (fields >> 1 & 0x44444444 | 0x32103210) >> 16 * which;
-        return permute(permute(first, second, low), permute(third, fourth, low), upper);
-    }
-
-    // `__byte_perm`, without the instruction that masks its selectors.
-    static DEVICE u32 permute(u32 a, u32 b, u32 selectors) {
-        asm("prmt.b32 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(selectors));
-        return a;
-    }
-};
-
 // A lane's share of a chunk, as it lies in memory.
 template <class Form> struct Chunk {
     uint4 codes[Form::BITS / 4];
@@ -83,7 +65,7 @@ template <class Form> struct Chunk {
     DEVICE u32 values(int m, int i, u32 prepared, const LevelTable& levels) const {
         const int r = i % 2;
         if constexpr (Form::HAS_LEVELS) {
-            return Form::values(levels.pick(word(codes[0], m), r), i / 2 * 8, prepared);
+            return levels.values(word(codes[0], m), i);
         } else if constexpr (HIGH_WORDS<Form> > 0) {
             // Four fields become bytes at once. `values` ignores what lies above them.
             const int bit = (2 * m + r) * HIGH_WORDS<Form>;
