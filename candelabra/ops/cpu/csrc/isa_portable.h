@@ -3,13 +3,16 @@
 
 using Shorts = uint16_t __attribute__((vector_size(16)));
 
-constexpr int FLOAT_ROWS = 6, INTEGER_ROWS = 4;  // inputs whose sums fit the registers
-constexpr int INT8_ZERO = 0;  // what `dot_block` takes an int8 code of 0 for
+constexpr int FLOAT_ROWS = 6, INTEGER_ROWS = 2;  // inputs whose sums fit the registers
+constexpr int UNPACKED_ROWS = 0;  // the same for codes that were unpacked ahead, or 0 where that does not pay
+constexpr bool SHORT_SUMS = true;  // a lane of `multiply_add` is two sums of 16 bits, which wrap around
+constexpr bool SIGNED_CODES = false;  // `multiply_add` takes a code of 128 or more for a negative number
 
 INLINE Vec fma(Vec a, Vec b, Vec c) { return a * b + c; }
-INLINE Ints widen(const void* from) { return __builtin_convertvector(read<Shorts>(from), Ints); }
-INLINE Vec load(const BFloat* from) { return (Vec)(widen(from) << 16); }
-INLINE Vec load(const uint8_t* from) { return to_float(__builtin_convertvector(read<Bytes>(from), Ints)); }
+INLINE Ints widen(const uint16_t* from) { return __builtin_convertvector(read<Shorts>(from), Ints); }
+INLINE Vec load(const BFloat* from) { return (Vec)(widen(&from->bits) << 16); }
+INLINE Ints widen(const uint8_t* from) { return __builtin_convertvector(read<Bytes>(from), Ints); }
+INLINE Ints widen(const int8_t* from) { return widen((const uint8_t*)from) << 24 >> 24; }
 
 INLINE Vec from_half(Ints bits) {
   Ints size = bits & 0x7fff;
@@ -18,7 +21,7 @@ INLINE Vec from_half(Ints bits) {
   return (Vec)(value | (special & 0x7f800000) | (bits & 0x8000) << 16);
 }
 
-INLINE Vec load(const Half* from) { return from_half(widen(from)); }
+INLINE Vec load(const Half* from) { return from_half(widen(&from->bits)); }
 
 INLINE Vec load(const E4M3* from) {
   Ints bits = __builtin_convertvector(read<Bytes>(from), Ints);
@@ -45,32 +48,34 @@ INLINE float largest(Vec x) {
 
 INLINE bool any(Ints mask) { return mask[0] | mask[1] | mask[2] | mask[3] | mask[4] | mask[5] | mask[6] | mask[7]; }
 
-// Stores eight whole numbers as bytes. For int4 weights the even ones come first: those meet a word's low nibbles.
-template <int Bits>
+// Stores eight whole numbers as bytes. The even ones may come first, to meet a word's low nibbles.
+template <bool EvenFirst>
 INLINE void store_inputs(int8_t* to, Vec x) {
   Ints whole = __builtin_convertvector(x, Ints);
-  for (int i = 0; i < LANES; i++) to[Bits == 4 ? i / 2 + i % 2 * 4 : i] = whole[i];
+  for (int i = 0; i < LANES; i++) to[EvenFirst ? i / 2 + i % 2 * 4 : i] = whole[i];
 }
 
-// dots[m] = a tile's codes times x[m][first .. first + Block). int4 codes are unsigned, int8 codes signed.
-template <Kind K, int Block, int M>
-INLINE void dot_block(Ints (&dots)[M][SIDES], const int32_t* words, const int8_t* const* x, long first) {
-  constexpr int Bits = bits_of(K);
-  int16_t codes[TILE][Block];
-  for (int n = 0; n < TILE; n++) {
-    for (int k = 0; k < Block; k += 4) {
-      auto bytes = (const int8_t*)(words + k * Bits / 32 * TILE + n);
-      for (int i = 0; i < 4; i++) codes[n][k + i] = Bits == 4 ? bytes[i] >> k % 8 & 15 : bytes[i];
-      for (int i = 0; K == FP4 && i < 4; i++) codes[n][k + i] = FP4_CODES[codes[n][k + i]];
-    }
-  }
-  for (int m = 0; m < M; m++) {
-    int16_t inputs[Block];
-    for (int k = 0; k < Block; k++) inputs[k] = x[m][first + k];
-    for (int n = 0; n < TILE; n++) {
-      int32_t dot = 0;
-      _Pragma("GCC unroll 1") for (int k = 0; k < Block; k++) dot += codes[n][k] * inputs[k];
-      dots[m][n / LANES][n % LANES] = dot;
-    }
-  }
+// Each byte, which is below 16, becomes that entry of the table.
+INLINE Words look_up(const uint8_t* table, Words indices) {
+  uint8_t bytes[sizeof indices];
+  std::memcpy(bytes, &indices, sizeof bytes);
+  for (uint8_t& byte : bytes) byte = table[byte];
+  return read<Words>(bytes);
+}
+
+INLINE Ints broadcast(const void* from) { return read<int32_t>(from) + Ints{}; }
+
+// A lane is one output: its four unsigned codes times the same four inputs. Nothing is summed across lanes.
+INLINE Ints multiply_add(Ints sums, Words codes, const int8_t* x) {
+  using Pairs = uint16_t __attribute__((vector_size(4 * LANES)));
+  using SignedPairs = int16_t __attribute__((vector_size(4 * LANES)));
+  Pairs inputs = (Pairs)broadcast(x), w = (Pairs)codes;
+  Pairs even = (Pairs)((SignedPairs)(inputs << 8) >> 8), odd = (Pairs)((SignedPairs)inputs >> 8);
+  return (Ints)((Pairs)sums + (w & 255) * even + (w >> 8) * odd);
+}
+
+// totals + sums * factors, for sums from `multiply_add`. With Short, a lane's whole sum fits 16 bits.
+template <bool Short>
+INLINE Ints add_weighted(Ints totals, Ints sums, Ints factors) {
+  return totals + (((Ints)((Words)sums << 16) >> 16) + (sums >> 16)) * factors;
 }

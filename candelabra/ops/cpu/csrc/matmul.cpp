@@ -35,10 +35,11 @@ ARGUMENTS(Experts, {
 
 namespace {
 
+struct Run { long expert, first, count; };
+
 // Which token goes to which expert: pairs sorted by expert, and cut into runs that one kernel call can take.
 struct Assignment {
   struct Pair { int32_t expert, token; float weight; };
-  struct Run { long expert, first, count; };
   std::vector<Pair> pairs;
   std::vector<Run> runs;
   long tokens;
@@ -87,11 +88,14 @@ class Inputs {
   Scratch<Input> lists;
 };
 
-// Calls body(run, tile) for every run and tile. A task is some 16 KB of one expert's tiles.
+// Calls body(run, tile, next run, next tile) for every run and tile. A task is some 16 KB of tiles.
 template <class Body>
 void for_each_tile(const Assignment& assigned, long tiles, long tile_bytes, const Body& body) {
-  parallel_for(assigned.runs.size() * tiles, ceil_div(16384, tile_bytes),
-               [&](long i) { body(assigned.runs[i / tiles], i % tiles); });
+  const long count = assigned.runs.size() * tiles;
+  parallel_for(count, ceil_div(16384, tile_bytes), [&](long i) {
+    const long next = std::min(i + 1, count - 1);
+    body(assigned.runs[i / tiles], i % tiles, assigned.runs[next / tiles], next % tiles);
+  });
 }
 
 void linear(const Linear& a) {
@@ -111,12 +115,17 @@ void linear(const Linear& a) {
     tiles += part.tiles();
     outputs += part.rows;
   }
-  for_each_tile(assigned, tiles, a.matrix.parts->tile_bytes(), [&](const Assignment::Run& run, long tile) {
+  auto span_of = [&](long tile) {
     const Span* span = &spans.back();
     while (tile < span->first_tile) span--;
+    return span;
+  };
+  for_each_tile(assigned, tiles, a.matrix.parts->tile_bytes, [&](const Run& run, long tile, const Run&, long next) {
+    const Span *span = span_of(tile), *next_span = span_of(next);
     tile -= span->first_tile;
     TileResult y;
-    multiply_tile(*span->part, 0, tile, span->inputs + run.first, run.count, y);
+    multiply_tile({*span->part, 0, tile}, {*next_span->part, 0, next - next_span->first_tile},
+                  span->inputs + run.first, run.count, y);
     for (long m = 0; m < run.count; m++) {
       float* out = a.out + (run.first + m) * a.out_width + span->first_output;
       for (long h = 0, n = tile * TILE; h < SIDES; h++, n += LANES) store(out + n, y[m][h], span->part->rows - n);
@@ -134,10 +143,10 @@ void add_experts(float* outputs, const float* inputs, long hidden, const Mlp& ml
 
   const Input* x = gate_inputs.prepare(gate, assigned, inputs, hidden, Inputs::BY_TOKEN);
   const Input* x_up = same_input(gate, up) ? x : up_inputs.prepare(up, assigned, inputs, hidden, Inputs::BY_TOKEN);
-  for_each_tile(assigned, gate.tiles(), 2 * gate.tile_bytes(), [&](const Assignment::Run& run, long tile) {
+  for_each_tile(assigned, gate.tiles(), 2 * gate.tile_bytes, [&](const Run& run, long tile, const Run& next_run, long next) {
     TileResult g, u;
-    multiply_tile(gate, run.expert, tile, x + run.first, run.count, g);
-    multiply_tile(up, run.expert, tile, x_up + run.first, run.count, u);
+    multiply_tile({gate, run.expert, tile}, {up, run.expert, tile}, x + run.first, run.count, g);
+    multiply_tile({up, run.expert, tile}, {gate, next_run.expert, next}, x_up + run.first, run.count, u);
     for (long m = 0; m < run.count; m++) {
       float* out = inner + (run.first + m) * width + tile * TILE;
       for (int h = 0; h < SIDES; h++) {
@@ -151,9 +160,14 @@ void add_experts(float* outputs, const float* inputs, long hidden, const Mlp& ml
   const long span = ceil_div(down.tiles(), 4 * thread_count());
   parallel_for(ceil_div(down.tiles(), span), [&](long task) {
     TileResult d;
-    for (const Assignment::Run& run : assigned.runs) {
-      for (long tile = task * span; tile < std::min(down.tiles(), (task + 1) * span); tile++) {
-        multiply_tile(down, run.expert, tile, y + run.first, run.count, d);
+    const long first = task * span, end = std::min(down.tiles(), first + span);
+    for (const Run& run : assigned.runs) {
+      // After its last run, a thread goes on to the next task.
+      const Tile after_run = &run < &assigned.runs.back() ? Tile(down, (&run + 1)->expert, first)
+                                                          : Tile(down, assigned.runs[0].expert, end % down.tiles());
+      for (long tile = first; tile < end; tile++) {
+        const Tile next = tile + 1 < end ? Tile(down, run.expert, tile + 1) : after_run;
+        multiply_tile({down, run.expert, tile}, next, y + run.first, run.count, d);
         for (long m = 0; m < run.count; m++) {
           const Assignment::Pair& pair = assigned.pairs[run.first + m];
           float* out = outputs + pair.token * hidden;

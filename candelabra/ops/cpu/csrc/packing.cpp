@@ -5,9 +5,11 @@
 #include "simd.h"
 
 ARGUMENTS(Pack, {
-  void* out;  // [stack][tiles][columns][TILE]
+  char* out;  // [stack][tiles][tile_bytes], with this tensor at `offset` in each tile, as [columns][TILE]
+  long tile_bytes, offset;
   const void* x;
-  long bytes, flip;  // of an element, and the bits to flip in each
+  long bytes;      // of an element
+  long high_bits;  // if the elements are words of high bits, how many each weight has there
   long stack, rows, columns;
   long stack_stride, row_stride, column_stride;
 });
@@ -16,24 +18,36 @@ namespace {
 
 constexpr long BAND = 8;  // tiles in one task
 
+// Exchanges the bits under `mask` with those `distance` above them.
+INLINE uint32_t exchange(uint32_t word, int distance, uint32_t mask) {
+  uint32_t differences = (word ^ word >> distance) & mask;
+  return word ^ differences ^ differences << distance;
+}
+
+// High bits come in the order of their columns, where two neighbours share a byte of low bits. Those of the pairs
+// that lie in byte b of their words go to byte b, in order.
+void sort_high_bits(uint32_t* words, long count, long bits) {
+  for (long i = 0; bits == 1 && i < count; i++) words[i] = exchange(exchange(words[i], 12, 0xf0f0), 6, 0xcc00cc);
+  for (long i = 0; bits == 2 && i < count; i++) words[i] = exchange(exchange(words[i], 8, 0xff00), 4, 0xf000f0);
+}
+
 // One cache line of each row, if the rows are contiguous.
 template <class T>
 void pack_block(const Pack& a, T* out, const T* x, long rows, long columns) {
   constexpr long LINE = 64 / sizeof(T);
-  const T flip = a.flip;
   if (rows >= TILE && columns >= LINE && a.column_stride == 1) {
     T block[TILE][LINE];
     for (long r = 0; r < TILE; r++) std::memcpy(block[r], x + r * a.row_stride, 64);
     for (long k = 0; k < LINE; k++) {
-      UNROLL for (long r = 0; r < TILE; r++) out[k * TILE + r] = block[r][k] ^ flip;
+      UNROLL for (long r = 0; r < TILE; r++) out[k * TILE + r] = block[r][k];
     }
     return;
   }
   for (long k = 0; k < std::min(LINE, columns); k++, x += a.column_stride, out += TILE) {
     if (rows >= TILE && a.row_stride == 1) {
-      for (long r = 0; r < TILE; r++) out[r] = x[r] ^ flip;
+      for (long r = 0; r < TILE; r++) out[r] = x[r];
     } else {
-      for (long r = 0; r < TILE; r++) out[r] = r < rows ? x[r * a.row_stride] ^ flip : 0;
+      for (long r = 0; r < TILE; r++) out[r] = r < rows ? x[r * a.row_stride] : 0;
     }
   }
 }
@@ -47,8 +61,9 @@ void pack_as(const Pack& a) {
       for (long k = 0; k < a.columns; k += 64 / sizeof(T)) {
         for (long tile = first; tile < std::min(end, first + band); tile++) {
           auto x = (const T*)a.x + matrix * a.stack_stride + tile * TILE * a.row_stride + k * a.column_stride;
-          pack_block(a, (T*)a.out + ((matrix * tiles + tile) * a.columns + k) * TILE, x, a.rows - tile * TILE,
-                     a.columns - k);
+          T* out = (T*)(a.out + (matrix * tiles + tile) * a.tile_bytes + a.offset) + k * TILE;
+          pack_block(a, out, x, a.rows - tile * TILE, a.columns - k);
+          if (a.high_bits) sort_high_bits((uint32_t*)out, std::min(16L, a.columns - k) * TILE, a.high_bits);
         }
       }
     }

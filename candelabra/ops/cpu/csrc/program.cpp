@@ -29,6 +29,7 @@ VISIBLE void run_program(const int64_t* words, long count, long threads) {
 
 // Ask the portable build. A processor with these features has the others that each build uses.
 VISIBLE int has_avx2() { return HAS("avx2") && HAS("fma"); }
+VISIBLE int has_avxvnni() { return has_avx2() && HAS("avxvnni"); }
 VISIBLE int has_avx512() { return HAS("avx512vnni") && HAS("avx512bw"); }
 
 VISIBLE int has_neon() {

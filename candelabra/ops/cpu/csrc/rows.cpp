@@ -1,5 +1,5 @@
 // The ops that treat each token alone.
-#include "tile.h"
+#include "codes.h"
 
 ARGUMENTS(Embed, {
   float* out;
@@ -34,21 +34,44 @@ ARGUMENTS(AddAccepted, {
 
 namespace {
 
-// The table is in tiles, since it may be the LM head too.
-template <class W>
-void read_row(float* out, const Part& table, long row, float scale) {
-  auto w = (const W*)table.codes + row / TILE * table.columns * TILE + row % TILE / LANES * LANES;
-  for (long k = 0; k < table.columns; k++) out[k] = load(w + k * TILE)[row % LANES] * scale;
+// The table is in tiles, since it may be the LM head too. So a row is one lane of one side of a tile.
+void read_row(float* out, const Part& table, long row, float factor) {
+  const Tile tile(table, 0, row / TILE);
+  const int side = row % TILE / LANES, lane = row % LANES;
+  auto read_floats = [&](auto type, long offset, long index) {
+    return load(entry<decltype(type)>(tile.data + offset, index, side))[lane];
+  };
+  for (long k = 0; !table.integer() && k < table.columns; k++) {
+    out[k] = table.kind == BF16   ? read_floats(BFloat{}, 0, k)
+             : table.kind == FP16 ? read_floats(Half{}, 0, k)
+             : table.kind == FP32 ? read_floats(0.0f, 0, k)
+                                  : read_floats(E4M3{}, 0, k) * E4M3_UNIT * read_floats(Half{}, table.scales, k / table.group);
+  }
+  with_kind(table.kind, [&](auto kind) {
+    const PackedCodes<kind> codes(tile);
+    for_each_group<kind>(tile, [&](long group, int h, Vec scale, Vec offset) {
+      for (long k = group * table.group; h == side && k < (group + 1) * table.group; k += 16) {
+        for (int q = 0; q < 4; q++) {
+          const uint32_t quad = codes.template quad<16>(k, q, side)[lane];
+          for (int i = 0; i < 4; i++) {
+            const long column = kind == INT8 ? 4 * q + i : q / 2 * 8 + 2 * i + q % 2;
+            out[k + column] = (int(quad >> 8 * i & 255) - centre_of(kind)) * scale[lane] + offset[lane];
+          }
+        }
+      }
+    });
+  });
+  if (table.gain) factor *= read_floats(0.0f, table.gain, 0);
+  for (long k = 0; k < table.columns; k++) out[k] *= factor;
 }
 
 void embed(const Embed& a) {
   const Part& table = *a.table.parts;
-  auto read = table.kind == BF16 ? read_row<BFloat> : table.kind == FP16 ? read_row<Half> : read_row<float>;
   parallel_for(a.batch.token_count, [&](long t) {
     long token = a.batch.tokens[t];
     long row = (token < 0 ? a.batch.last_tokens[~token * a.batch.row_count + a.batch.rows[t]] : token) - a.first;
     float* out = a.out + t * table.columns;
-    if (row >= 0 && row < table.rows) return read(out, table, row, a.scale);
+    if (row >= 0 && row < table.rows) return read_row(out, table, row, a.scale);
     std::fill_n(out, table.columns, 0.0f);
   });
 }

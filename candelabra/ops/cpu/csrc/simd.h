@@ -19,14 +19,8 @@ constexpr int SIDES = TILE / LANES;
 
 using Vec = float __attribute__((vector_size(4 * LANES)));
 using Ints = int32_t __attribute__((vector_size(4 * LANES)));
+using Words = uint32_t __attribute__((vector_size(4 * LANES)));
 using Bytes = uint8_t __attribute__((vector_size(LANES)));
-
-enum Kind : long { BF16, FP16, FP32, FP8, INT4, INT8, FP4 };  // of weights
-constexpr int bits_of(Kind kind) { return kind == FP32 ? 32 : kind < FP8 ? 16 : kind == INT4 || kind == FP4 ? 4 : 8; }
-
-// Twice an fp4 value is a whole number. Raised by FP4_ZERO, it can be multiplied as an int4 code is.
-constexpr int FP4_ZERO = 12;
-alignas(16) constexpr int8_t FP4_CODES[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
 
 struct Half { uint16_t bits; };
 struct BFloat { uint16_t bits; };
@@ -55,6 +49,7 @@ INLINE Vec to_float(Ints x) { return __builtin_convertvector(x, Vec); }
 #include "isa_portable.h"
 #endif
 
+INLINE Vec load(const uint8_t* from) { return to_float(widen(from)); }
 INLINE Vec abs(Vec x) { return (Vec)((Ints)x & 0x7fffffff); }
 INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }  // b, if either is NaN
 INLINE Vec min(Vec a, Vec b) { return a < b ? a : b; }

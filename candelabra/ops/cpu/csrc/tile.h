@@ -1,7 +1,7 @@
 // A packed matrix, and the product of one of its tiles with a few inputs.
 //
-// A tile is TILE outputs side by side, stored column after column: [tiles][columns][TILE] for floats and
-// [tiles][words][TILE] for integer codes. It is read once, front to back, and each vector lane is an output.
+// A tile is TILE outputs side by side, and each vector lane is an output. It holds its codes, as [columns][TILE]
+// floats or [words][TILE] integers, and then its other tensors in the same way, all in one piece of memory.
 // An output's sum runs over the columns in order, so it does not depend on the batch or the threads.
 #pragma once
 
@@ -9,25 +9,34 @@
 #include "pool.h"
 #include "simd.h"
 
+enum Kind : long { BF16, FP16, FP32, FP8, INT4, INT5, INT6, INT8, FP4, LEVELS };  // LEVELS: int4 with levels
+
 // A Weight of ops/weight.py.
 ARGUMENTS(Part, {
   long kind;  // a Kind
-  long rows, columns, group;
-  const char* codes;      // int8 codes are signed: the field less 128
-  const void* scales;     // [tiles][groups][TILE]: Half, or for fp4 E4M3
-  const uint8_t* zeros;   // the same, or null
+  long rows, columns, group, block;
+  const char* data;  // [experts][tiles][tile_bytes]
+  long tile_bytes;
+  // Where each tensor begins in a tile, or 0 if there is none. Scales are Half, or for fp4 E4M3.
+  long high_bits, scales, minimums, bias, gain, zeros, subscales, subminimums;
+  const uint8_t* levels;  // the code for each 4-bit field of FP4 and LEVELS
   const int32_t* perm;    // [experts][columns], or null
-  const float* bias;      // [tiles][TILE], or null
-  const float* gain;      // the same
 
   bool integer() const { return kind >= INT4; }
+  bool has_offsets() const { return zeros || minimums; }
   long tiles() const { return ceil_div(rows, TILE); }
-  long tile_bytes() const { return columns * TILE * bits_of(Kind(kind)) / 8; }
-  long block() const { return group % 32 || kind == FP4 ? 16 : 32; }  // inputs that share one int8 scale
+  const char* tile(long expert, long index) const { return data + (expert * tiles() + index) * tile_bytes; }
+  // The columns whose products are summed in one go. 32 products of 6-bit codes would not fit short sums.
+  long step() const { return group % 32 || kind == INT6 ? 16 : 32; }
 });
 
-// An input in the form that a part wants: permuted, and for integer weights rounded to int8. Then its bytes
-// are followed by each block's scale, and by each group's sum, which the zero point multiplies.
+// Entry `index` of one of a tile's tensors, for the outputs of side h.
+template <class T>
+INLINE const T* entry(const char* tensor, long index, int h) {
+  return (const T*)tensor + index * TILE + h * LANES;
+}
+
+// An input in the form that a part wants: permuted, and for integer weights rounded as inputs.h describes.
 using Input = const void*;
 
 long input_bytes(const Part& part);
@@ -37,4 +46,13 @@ Input prepare_input(const Part& part, long expert, const float* x, char* room);
 constexpr long MAX_INPUTS = 48;  // for one call of multiply_tile
 using TileResult = Vec[MAX_INPUTS][SIDES];
 
-void multiply_tile(const Part& part, long expert, long tile, const Input* inputs, long count, TileResult& out);
+struct Tile {
+  const Part* part;
+  const char* data;
+
+  Tile(const Part& of, long expert, long index) : part(&of), data(of.tile(expert, index)) {}
+};
+
+// `next` is the tile that this thread will most likely take next. It is fetched from memory meanwhile.
+void multiply_tile(Tile tile, Tile next, const Input* inputs, long count, TileResult& out);
+void multiply_integer_tile(Tile tile, Tile next, const Input* inputs, long count, TileResult& out);
