@@ -1,11 +1,12 @@
-"""The CPU's integer kernels round their inputs, and nothing else: on inputs that need no rounding they are exact."""
+"""The CPU's integer kernels round their inputs and nothing else: on whole inputs they are exact."""
 
 import pytest
 import torch
 
 from candelabra.ops.cpu.library import usable_isas
-from candelabra.ops.reference.random_inputs import poison, randn, weight
+from candelabra.ops.reference.random_inputs import batch, poison, randn, weight
 from tests.ops.backends import cpu
+from tests.ops.cases import REFERENCE
 from tests.ops.test_matmul import FORMS
 
 INTEGER_FORMS = {
@@ -34,14 +35,19 @@ def product(ops, x, stored):
 def assert_exact(ops, x, stored):
     matrix = stored.dequantize().double()
     wanted = x.double() @ matrix.T + (0 if stored.bias is None else stored.bias)
-    assert ((product(ops, x, stored) - wanted).abs() <= 2e-6 * (x.abs().double() @ matrix.abs().T).max()).all()
+    assert (
+        (product(ops, x, stored) - wanted).abs() <= 2e-6 * (x.abs().double() @ matrix.abs().T).max()
+    ).all()
 
 
 @pytest.mark.parametrize("form", INTEGER_FORMS)
 def test_whole_inputs_give_the_exact_product(ops, form):
     x = torch.randint(-127, 128, (23, 384)).float()
     x[:, ::16] = 127
-    assert_exact(ops, x, weight(rows=37, columns=384, **INTEGER_FORMS[form]))
+    stored = weight(rows=37, columns=384, **INTEGER_FORMS[form])
+    if stored.subscales is not None:
+        stored.subscales.random_(-128, 128)
+    assert_exact(ops, x, stored)
 
 
 @pytest.mark.parametrize("form", INTEGER_FORMS)
@@ -69,3 +75,17 @@ def test_a_nan_reaches_every_output_of_its_token(ops, form):
     out = product(ops, x, weight(rows=16, columns=192, **INTEGER_FORMS[form]))
     assert out[0].isnan().all()
     assert out[1].isfinite().all()
+
+
+@pytest.mark.parametrize(
+    "form", [name for name, form in FORMS.items() if not form.keys() & {"padded", "bias"}]
+)
+def test_an_embedding_of_any_form_is_read_exactly(ops, form):
+    table, tokens = weight(rows=37, columns=192, **FORMS[form]), [100, 136, 99, 137, 117, 124]
+
+    def rows(ops):
+        out = poison(ops, len(tokens), 192)
+        ops.embed(out, ops.pack([table]), 100, 12.0, batch(ops, [(1, 0, 6)], tokens=tokens))
+        return out
+
+    torch.testing.assert_close(rows(ops), rows(REFERENCE), rtol=1e-6, atol=1e-6)

@@ -61,12 +61,14 @@ def _part(ops: Ops, call: CallKernel, weight: Weight) -> dict[str, object]:
 
 
 def _in_steps(weight: Weight) -> Weight:
-    """The kernels read a subscale for each step of columns (`Part::step`), so a larger group repeats its own."""
+    """The kernels read a subscale for each `Part::step` of columns, so a larger group repeats its own."""
     step = 16 if weight.group % 32 or weight.kind == "int6" else 32
     if weight.subscales is None or weight.group == step:
         return weight
     small = {name: x for name, x in weight.tensors().items() if name in BY_GROUP}
-    return weight.replace(**{name: x.repeat_interleave(weight.group // step, -1) for name, x in small.items()})
+    return weight.replace(
+        **{name: x.repeat_interleave(weight.group // step, -1) for name, x in small.items()}
+    )
 
 
 def _by_rows(weight: Weight) -> dict[str, Tensor]:  # each [stack, N, X], in a tile's order
@@ -74,7 +76,9 @@ def _by_rows(weight: Weight) -> dict[str, Tensor]:  # each [stack, N, X], in a t
     tensors["codes"] = _bytes(weight.codes) if weight.kind == "fp8" else _narrowest(weight.codes)
     if (high_bits := weight.high_bits) is not None:
         spare = -high_bits.shape[-1] % 4
-        tensors["high_bits"] = (F.pad(high_bits, (0, spare)) if spare else high_bits).contiguous().view(torch.int32)
+        tensors["high_bits"] = (
+            (F.pad(high_bits, (0, spare)) if spare else high_bits).contiguous().view(torch.int32)
+        )
     for name in tensors.keys() & {"bias", "gain"}:
         tensors[name] = tensors[name][..., None]
     ordered = {name: tensors[name] for name in ("codes", *TENSORS) if name in tensors}

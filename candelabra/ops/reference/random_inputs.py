@@ -70,9 +70,12 @@ def weight(
     if gain:  # as in real files, the scales are then large: values times scales may not fit in fp16
         extras["gain"] = (torch.rand(*stack, rows) + 0.5) * scales.abs().max() / 400
         scales *= 400 / scales.abs().max()
-    if minimums:
-        extras["minimums"] = (scales * torch.randn(blocks) * spread).half()
-        extras["subminimums"] = torch.randint(256, groups, dtype=torch.uint8) if block else None
+    if minimums:  # as in real files, they put a group's weights on both sides of zero
+        extras["minimums"] = (scales * (1 << bits - 1) * (torch.rand(blocks) + 0.5)).half()
+    if minimums and block:
+        extras["subscales"] = torch.randint(128, groups, dtype=torch.int8)
+        extras["subminimums"] = (extras["subscales"] * (torch.rand(groups) + 1.5)).clamp(max=255).byte()
+        extras["minimums"] /= 2
     scales = scales.abs().to(torch.float8_e4m3fn) if kind == "fp4" else scales.half()
     return Weight(cast(Kind, kind), fields, scales, levels=levels).with_fields(fields).replace(**extras)
 
