@@ -33,7 +33,8 @@ def check_kernels(launch: Launch, platform: GpuPlatform) -> None:
     """No rank waits for another, so this works where NCCL does not."""
     folder = Path(launch.settings.model)
     config = read_config(folder, launch.settings.yarn_factor, launch.settings.overrides)
-    planned = Planner(platform, config, read_shapes(folder, config)).plan(launch.settings, launch.rank)
+    shapes = read_shapes(folder, config, launch.settings.overrides)
+    planned = Planner(platform, config, shapes).plan(launch.settings, launch.rank)
     platform.prepare(planned.footprint.runner)
     platform.check_kernels(planned.footprint.runner, anew=True)
     found = platform.verdict
@@ -95,7 +96,7 @@ def _load_generated(launch: Launch, platform: GpuPlatform) -> tuple[Runner, Read
     launch = replace(launch, settings=replace(launch.settings, max_images=0))
     folder = Path(launch.settings.model)
     config = read_config(folder, launch.settings.yarn_factor, launch.settings.overrides)
-    shapes = read_shapes(folder, config)
+    shapes = read_shapes(folder, config, launch.settings.overrides)
     status = Status(lambda beat: print(f"rank {launch.rank}: {beat.phase}"))
     weights = Generated(config, platform.ops.device, saved=shapes.saved)
     runner, ready = startup.load(launch, status, Planner(platform, config, shapes), weights)

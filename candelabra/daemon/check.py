@@ -49,9 +49,8 @@ class Checker:
             config = read_config(Path(settings.model), settings.yarn_factor, settings.overrides)
             platform = self._open()
             self._findings["notices"] = platform.notices  # connecting may add to them
-            shapes = read_shapes(Path(settings.model), config)
-            if shapes.saved is None:
-                platform.notices.append(NO_WEIGHTS)
+            shapes = read_shapes(Path(settings.model), config, settings.overrides)
+            platform.notices += shapes.saved.notices() if shapes.saved else [NO_WEIGHTS]
             planner = Planner(platform, config, shapes)
             # Real cards have a checker each. Otherwise this one plans for all ranks.
             is_alone = self._assumed or settings.cpu

@@ -24,7 +24,7 @@ from candelabra.errors import CandelabraError
 from candelabra.models.config import make_config
 from candelabra.models.decoder import Decoder
 from candelabra.models.weights.loader import Loader
-from candelabra.models.weights.saved import SavedWeights
+from candelabra.models.weights.opening import open_weights
 from candelabra.models.weights.shapes import Shapes
 from candelabra.models.weights.source import WeightSource
 from candelabra.ops.interface import Ops
@@ -47,7 +47,8 @@ def start(launch: Launch, status: Status) -> tuple[Runner, Ready]:
     config = make_config(resolved, source.config_folder, launch.settings.yarn_factor)
     grammars = GrammarCompiler(resolved.tokenizer, config.vocab) if resolved.tokenizer else None
     platform = open_platform(launch)
-    weights = SavedWeights(source, config)
+    weights = open_weights(source, config)
+    platform.notices += weights.notices()
     status.progress = lambda: (weights.used_bytes, weights.total_bytes)
     runner, ready = load(
         launch, status, Planner(platform, config, Shapes(config, weights)), weights, grammars

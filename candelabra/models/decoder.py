@@ -5,7 +5,6 @@ from torch import Tensor
 
 from candelabra.arithmetic import span
 from candelabra.comm.collectives import Collectives
-from candelabra.errors import CandelabraError
 from candelabra.models.cache import Cache
 from candelabra.models.draft_head import DraftHead
 from candelabra.models.layers.layer import Layer
@@ -89,15 +88,13 @@ def _load_vocabulary(
 
     module = f"{name}.embed_tokens"
     weight = read(module, tokens)
-    if weight.kind != "plain":
-        raise CandelabraError("a quantized embedding is not supported")
     embedding = head = load.pack(weight, exact=True)
     if not load.config.tied or load.source.has("lm_head.qweight"):
         load.source.release()
         module = "lm_head"
         weight = read(module, tokens)
         head = load.pack_head(weight)
-    elif load.isq:  # a tied head is quantized, and the embedding is not
+    elif load.isq and weight.kind == "plain":  # a tied head is quantized, and the embedding is not
         head = load.pack_head(weight)
     if not drafts:
         return embedding, head, None

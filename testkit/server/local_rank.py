@@ -11,7 +11,7 @@ from candelabra.models.config import read_config
 from candelabra.models.decoder import Decoder
 from candelabra.models.specs.layer import DeltaNetSpec
 from candelabra.models.weights.loader import Loader
-from candelabra.models.weights.saved import SavedWeights
+from candelabra.models.weights.opening import open_weights
 from candelabra.pretrained.cache import read_resolved
 from candelabra.pretrained.sources import open_source
 from candelabra.runtime.scheduling.scheduler import Scheduler
@@ -20,7 +20,7 @@ from candelabra.runtime.scheduling.scheduler import Scheduler
 def load_model(folder, ops, drafts=0, isq=None, has_vision=False, group=None):
     group = group or Alone()
     config = read_config(folder)
-    files = SavedWeights(open_source(folder), config)
+    files = open_weights(open_source(folder), config)
     model = Decoder(Loader(config, files, ops, group.rank, group.size, isq), group, drafts, has_vision)
     files.finish()
     return model

@@ -10,7 +10,7 @@ from candelabra.comm.collectives import Alone
 from candelabra.models.config import read_config
 from candelabra.models.decoder import Decoder
 from candelabra.models.weights.loader import Loader
-from candelabra.models.weights.saved import SavedWeights
+from candelabra.models.weights.opening import open_weights
 from candelabra.ops.reference.backend import ReferenceOps
 from candelabra.pretrained.sources import open_source
 
@@ -48,7 +48,7 @@ def llama_tensors():
 def loader(folder, rank=0, ranks=1, ops=None, **options):
     config = read_config(folder)
     return Loader(
-        config, SavedWeights(open_source(folder), config), ops or ReferenceOps(), rank, ranks, **options
+        config, open_weights(open_source(folder), config), ops or ReferenceOps(), rank, ranks, **options
     )
 
 

@@ -55,6 +55,8 @@ class DeltaNetMixer:
 
 def _read_inputs(load: Loader, name: str, spec: DeltaNetSpec, keys: range) -> list[Stored]:
     """The rows for these key heads, in the order that the op takes: q, k, v, z, b and a."""
+    if not load.source.has(f"{name}.{next(iter(spec.input_matrices()))}"):
+        spec = spec.unfused()
     matrices = {
         matrix: load.source.matrix(f"{name}.{matrix}", rows, load.config.hidden)
         for matrix, rows in spec.input_matrices().items()

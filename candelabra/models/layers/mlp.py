@@ -10,6 +10,7 @@ from candelabra.ops.operands import Mlp
 
 # Shards are cut at multiples of this, since one that splits a quantization group must repeat its scale.
 SHARD_UNIT = 64
+TWO_LEVEL_SHARD_UNIT = 128  # where groups share larger blocks, whose scales every piece repeats
 
 
 class StoredMlp(NamedTuple):
@@ -47,5 +48,6 @@ def own_units(load: Loader, mlp: StoredMlp) -> tuple[int, Index]:
     With act-order, they are taken in the order of down's groups. That moves down's permutation into the rows
     of gate and up, where it costs nothing at run time.
     """
-    share = load.share(mlp.down.weight.columns, "MLP units", SHARD_UNIT)
+    unit = SHARD_UNIT if mlp.down.weight.subscales is None else TWO_LEVEL_SHARD_UNIT
+    share = load.share(mlp.down.weight.columns, "MLP units", unit)
     return len(share), mlp.down.sorted_columns(span(share))

@@ -91,8 +91,13 @@ class DeltaNetSpec:
             RowsOf("in_proj_a", span(values)),
         ]
 
+    def unfused(self) -> "DeltaNetSpec":
+        """With the usual input matrices, which a GGUF file gives for every family."""
+        return DeltaNetSpec(self.key_heads, self.value_heads, self.dim, self.name)
+
     def matrices(self) -> list[str]:
-        return [f"{self.name}.{matrix}" for matrix in (*self.input_matrices(), "out_proj")]
+        inputs = self.input_matrices() | self.unfused().input_matrices()
+        return [f"{self.name}.{matrix}" for matrix in (*inputs, "out_proj")]
 
 
 @dataclass(frozen=True)

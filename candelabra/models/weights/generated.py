@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from candelabra.models.config import ModelConfig
-from candelabra.models.weights.formats.base import Scheme
-from candelabra.models.weights.saved import SavedWeights
-from candelabra.models.weights.shapes import Shapes, empty_weight
+from candelabra.models.weights.files import WeightFiles
+from candelabra.models.weights.formats.base import Scheme, empty_weight
+from candelabra.models.weights.shapes import Shapes
 from candelabra.ops.weight import Weight
 
 # The root mean square of the values that random codes stand for, before they are scaled.
@@ -27,7 +27,7 @@ class Generated(Shapes):
         config: ModelConfig,
         device: torch.device | str = "meta",
         scheme: Callable[[str], Scheme] | None = None,
-        saved: SavedWeights | None = None,
+        saved: WeightFiles | None = None,
     ) -> None:
         """`scheme` gives each module's format, in place of what the headers or the config say."""
         super().__init__(config, saved)

@@ -1,23 +1,20 @@
-"""The weights of a saved model."""
+"""The weights of a model that is saved as safetensors."""
 
-import hashlib
-import socket
-from collections.abc import Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
 from torch import Tensor
 
-from candelabra.comm.messages import Fingerprint
 from candelabra.errors import CandelabraError
 from candelabra.models.config import ModelConfig
 from candelabra.models.weights import formats
+from candelabra.models.weights.files import WeightFiles
 from candelabra.models.weights.formats.base import Scheme
 from candelabra.models.weights.formats.matrix_tensors import MatrixTensors
 from candelabra.models.weights.formats.module_names import with_usual_names
 from candelabra.models.weights.stored import Stored
-from candelabra.models.weights.tensors import FLOATS, are_equal, mapped_tensor, read_ahead
+from candelabra.models.weights.tensors import FLOATS, are_equal, mapped_tensor
 from candelabra.pretrained.sources.base import ModelSource
 from candelabra.pretrained.sources.tensor_file import TensorFile
 from candelabra.pretrained.tensor_names import decoder_prefix
@@ -34,21 +31,17 @@ OPTIONAL = (
 )
 
 
-class SavedWeights:
-    """The `WeightSource` of a real model. It reads each matrix in the format that its tensors match.
+class SavedWeights(WeightFiles):
+    """The `WeightSource` of a folder. It reads each matrix in the format that its tensors match.
 
-    It also notes which tensors were asked for: one that is left over shows a config that is not the model's.
+    A tensor that is left over shows a config that is not the model's.
     """
 
     def __init__(self, source: ModelSource, config: ModelConfig) -> None:
         formats.check_config(config.quantization)
         _refuse_unmerged_adapter(source)
-        self._source = source
+        super().__init__(source)
         self._quantization = with_usual_names(config.quantization, decoder_prefix(source.tensors))
-        self._reader = ThreadPoolExecutor(1)
-        self._unused = set(source.tensors)
-        self.total_bytes = sum(len(file.data) for file in source.tensor_files)
-        self.used_bytes = 0  # for the progress bar
         self._check_duplicates()
 
         prefixes, endings = config.family.unused, (*OPTIONAL, *formats.optional_endings())
@@ -74,6 +67,8 @@ class SavedWeights:
         *stack, rows, columns = shape
         tensors = self.matrix_tensors(module, stack)
         stored = formats.read(tensors, rows, columns, self._quantization)
+        if f"{module}.weight" in EMBEDDINGS and stored.weight.kind != "plain":
+            raise CandelabraError("a quantized embedding is not supported, except in a GGUF file")
         values = tensors.read("bias", rows).float() if bias or tensors.has("bias") else None
         if values is not None and not bias and values.any():  # AutoGPTQ gave every matrix a bias of zeros
             raise _left_over(f"{tensors.name}.bias")
@@ -95,36 +90,12 @@ class SavedWeights:
                         return formats.scheme(self.matrix_tensors(name, shape[:-2]), declared)
         return declared  # if the tensors are missing or damaged, loading them will say how
 
-    def read_ahead(self, module: str, rank: int, ranks: int) -> None:
-        for file in self._source.tensor_files:
-            self._reader.submit(read_ahead, file, f"{module}.", rank, ranks)
-
-    def release(self) -> None:
-        self._source.release()
-
     def finish(self) -> None:
-        self._reader.shutdown(cancel_futures=True)
-        self.release()
-        self.used_bytes = self.total_bytes
+        super().finish()
         if self._unused:
             name, others = min(self._unused), len(self._unused) - 1
             first = self._source.file_of(name).saved_name(name)
             raise _left_over(f"{first} and {others} more" if others else first)
-
-    def fingerprint(self) -> Fingerprint:
-        """Ask once the weights are read: it fails if a file was written to meanwhile."""
-        sample, times = hashlib.sha256(), hashlib.sha256()
-        for file in self._source.tensor_files:
-            file.require_unchanged()
-            sample.update(file.sample())
-            times.update(f"{file.modified} ".encode())
-        self.release()
-        return Fingerprint(sample.hexdigest(), socket.gethostname(), times.hexdigest())
-
-    def _use(self, names: Iterable[str]) -> None:
-        new = self._unused.intersection(names)
-        self._unused -= new
-        self.used_bytes += sum(self._source.info(name).nbytes for name in new)
 
     def _find_codes(self, module: str) -> str | None:
         """The name of the module's main tensor. A stack of experts may have no suffix."""

@@ -8,19 +8,20 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from candelabra.arithmetic import ceil_div
 from candelabra.models.config import ModelConfig
 from candelabra.models.weights import formats
-from candelabra.models.weights.formats.base import PLAIN, Scheme
+from candelabra.models.weights.files import WeightFiles
+from candelabra.models.weights.formats.base import PLAIN, Scheme, empty_weight
 from candelabra.models.weights.formats.module_names import with_usual_names
-from candelabra.models.weights.saved import SavedWeights
+from candelabra.models.weights.opening import open_weights
 from candelabra.models.weights.stored import Stored
-from candelabra.ops.weight import BITS, Weight
+from candelabra.ops.weight import Weight
+from candelabra.overrides import NO_OVERRIDES, Overrides
 from candelabra.pretrained.sources import open_source
 from candelabra.pretrained.tensor_names import MULTIMODAL_DECODER, TEXT_DECODER
 
-# The embedding is never quantized, and layers unpack routers and the vision tower as they load them.
-ALWAYS_PLAIN = (".embed_tokens", ".gate", ".shared_expert_gate", ".router.layer")
+# Layers unpack routers and the vision tower as they load them.
+ALWAYS_PLAIN = (".gate", ".shared_expert_gate", ".router.layer")
 
 
 class Shapes:
@@ -29,7 +30,7 @@ class Shapes:
     Formats are those of the `saved` weights' headers, or without them, those that the config declares.
     """
 
-    def __init__(self, config: ModelConfig, saved: SavedWeights | None = None) -> None:
+    def __init__(self, config: ModelConfig, saved: WeightFiles | None = None) -> None:
         formats.check_config(config.quantization)
         self._config, self.saved = config, saved
         # An export of the text model alone drops the level `language_model`, as its config may show.
@@ -44,7 +45,7 @@ class Shapes:
 
     def has(self, module: str) -> bool:
         if ".layers." in module:  # experts come stacked, which is quickest, and an fp8 cache is not scaled
-            return not module.endswith("_scale")
+            return not module.endswith("_scale") and (self.saved is None or self.saved.fuses)
         if self.saved:
             return self.saved.has(module)
         if module == "model.language_model.embed_tokens":
@@ -64,7 +65,7 @@ class Shapes:
         weight = self._weight(module, scheme._replace(group=group), shape)
         if bias:
             weight = weight.replace(bias=self.tensor(f"{module}.bias", *rows))
-        return Stored(weight, 0 if scheme.kind == "plain" else group)
+        return Stored(weight, 0 if scheme.kind == "plain" else scheme.block or group)
 
     def read_ahead(self, module: str, rank: int, ranks: int) -> None:
         pass
@@ -80,35 +81,14 @@ class Shapes:
         name = re.sub(r"experts\.(gate|down)(_up)?_proj$", r"experts.0.\1_proj", module)
         scheme = self.scheme(name)
         is_unpacked = name.endswith(ALWAYS_PLAIN) or "visual." in name
-        return PLAIN if is_unpacked and scheme.kind != "plain" else scheme
+        is_misdeclared = name.endswith(".embed_tokens") and not self.saved  # no config says that it is plain
+        return PLAIN if (is_unpacked or is_misdeclared) and scheme.kind != "plain" else scheme
 
     def _weight(self, module: str, scheme: Scheme, shape: tuple[int, ...]) -> Weight:
         return empty_weight(scheme, shape, torch.device("meta"))
 
 
-def empty_weight(scheme: Scheme, shape: tuple[int, ...], device: torch.device) -> Weight:
-    *rows, columns = shape
-    kind, empty = scheme.kind, partial(torch.empty, *rows, device=device)
-    if kind == "plain":
-        return Weight(kind, empty(columns, dtype=scheme.dtype))
-    groups, blocks = ceil_div(columns, scheme.group), ceil_div(columns, scheme.block or scheme.group)
-    code_bits = 8 if BITS[kind] == 8 else 4
-    high_bytes = columns * (BITS[kind] - code_bits) // 8
-    return Weight(
-        kind,
-        codes=empty(columns * code_bits // 32, dtype=torch.int32),
-        high_bits=empty(high_bytes, dtype=torch.uint8) if high_bytes else None,
-        scales=empty(blocks, dtype=torch.float8_e4m3fn if kind == "fp4" else torch.float16),
-        subscales=empty(groups, dtype=torch.int8) if scheme.block else None,
-        minimums=empty(blocks, dtype=torch.float16) if scheme.minimums else None,
-        subminimums=empty(groups, dtype=torch.uint8) if scheme.minimums and scheme.block else None,
-        zeros=empty(groups, dtype=torch.uint8) if scheme.zeros else None,
-        gain=empty(dtype=torch.float32) if scheme.gain or kind in ("fp4", "fp8") else None,
-        levels=scheme.levels,
-    )
-
-
-def read_shapes(path: Path, config: ModelConfig) -> Shapes:
+def read_shapes(path: Path, config: ModelConfig, overrides: Overrides = NO_OVERRIDES) -> Shapes:
     """For a model whose weights may not have been downloaded."""
-    source = open_source(path)
-    return Shapes(config, SavedWeights(source, config) if source.has_weights() else None)
+    source = open_source(path, overrides)
+    return Shapes(config, open_weights(source, config) if source.has_weights() else None)

@@ -8,7 +8,7 @@ from candelabra.models.weights.stored import Stored
 
 
 class WeightSource(Protocol):
-    """A model's weights by name: `SavedWeights`, or in their place `Shapes` or `Generated`."""
+    """A model's weights by name: `WeightFiles`, or in their place `Shapes` or `Generated`."""
 
     def has(self, module: str) -> bool:
         """Whether there is a matrix or a tensor of this name."""

@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from candelabra.ops.weight import GROUP_UNIT, Weight, pack_fields, unpack_fields
+from candelabra.errors import CandelabraError
+from candelabra.ops.weight import BY_BLOCK, BY_GROUP, GROUP_UNIT, Weight, pack_fields, unpack_fields
 
 Index = slice | Tensor
 ALL = slice(None)
@@ -23,7 +24,7 @@ class Stored:
     """
 
     weight: Weight
-    group: int = 0  # column k is in group k // group; the last may be short
+    group: int = 0  # column k has entry k // group of the scales; the last group may be short
     groups: Tensor | None = None  # [K]: with act-order, each column's group
     # If set, `weight.codes` is good only for taking views, and this reads the values under one.
     fetch: Callable[[Tensor], Tensor] | None = None
@@ -50,14 +51,18 @@ class Stored:
             if isinstance(index, slice):
                 return self._fetch(weight.codes[..., index])
             return weight.replace(codes=self.fetched().weight.codes[..., index])
-        if self.groups is None and isinstance(index, slice):
-            start, stop, _ = index.indices(weight.columns)
-            group = _even_group(start, stop, self.group)
-            if group % GROUP_UNIT == 0 and start % GROUP_UNIT == 0:  # whole words can be copied as they are
-                own = self._fetch(weight.codes[..., start * weight.bits // 32 : stop * weight.bits // 32])
-                if group == self.group:
-                    return _with_groups(own, slice(start // group, stop // group))
-                return _with_groups(own, torch.arange(start, stop, group) // self.group)
+        if self.groups is None and (own := self._whole_words(index)):
+            return own
+        if (
+            weight.high_bits is not None
+            or weight.minimums is not None
+            or weight.subscales is not None
+            or weight.levels
+        ):
+            raise CandelabraError(
+                f"{weight.name} is quantized in a way that can be cut only at multiples of {GROUP_UNIT} "
+                "columns: use fewer ranks, or a file of another type"
+            )
         groups = torch.arange(weight.columns) // self.group if self.groups is None else self.groups
         fields = unpack_fields(self.fetched().weight.codes, weight.bits)
         return _regroup(weight, fields[..., index], groups[index])
@@ -66,8 +71,49 @@ class Stored:
         """`span` of the columns once they are sorted by group. A shard cut that way needs no permutation."""
         return span if self.groups is None else self.groups.argsort(stable=True)[span]
 
+    def _whole_words(self, index: Index) -> Weight | None:
+        """These columns, if their fields can be copied a word at a time. A cut group repeats its scales."""
+        weight, columns = self.weight, self.weight.columns
+        sizes = self.group, self.group if weight.subscales is None else weight.group
+        if isinstance(index, slice):
+            start, stop, _ = index.indices(columns)
+            index, (block, group) = slice(start, stop), (_even_group(start, stop, size) for size in sizes)
+        else:
+            start, (block, group) = 0, (run_length(index, size) for size in sizes)
+        if group % GROUP_UNIT or start % GROUP_UNIT:
+            return None
+        changed = {}
+        for name, tensor in weight.tensors().items():
+            if name in BY_BLOCK:
+                changed[name] = tensor[..., _entries(index, block, sizes[0])]
+            elif name in BY_GROUP:
+                changed[name] = tensor[..., _entries(index, group, sizes[1])]
+            elif name == "high_bits":
+                per_byte = 8 // (weight.bits - 4)
+                changed[name] = tensor[..., _entries(index, per_byte, per_byte)]
+        per_word = 32 // weight.code_bits
+        words = _entries(index, per_word, per_word)
+        if isinstance(words, slice):
+            return self._fetch(weight.codes[..., words]).replace(**changed)
+        return weight.replace(codes=self.fetched().weight.codes[..., words], **changed)
+
     def _fetch(self, codes: Tensor) -> Weight:
         return self.weight.replace(codes=self.fetch(codes) if self.fetch else codes)
+
+
+def run_length(columns: Tensor, group: int) -> int:
+    """The largest divisor of `group` such that `columns` is made of whole, aligned runs of that length."""
+    firsts = [0, *(columns.diff().ne(1).nonzero().flatten() + 1).tolist()]
+    return gcd(group, len(columns), *firsts, *columns[firsts].tolist())
+
+
+def _entries(columns: Index, new: int, old: int) -> Index:
+    """In a tensor with an entry for every `old` columns, the entry for every `new` of these."""
+    if not isinstance(columns, slice):
+        return columns[::new] // old
+    if new == old:
+        return slice(columns.start // old, columns.stop // old)
+    return torch.arange(columns.start, columns.stop, new) // old
 
 
 def _even_group(start: int, stop: int, group: int) -> int:

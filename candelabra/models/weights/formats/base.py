@@ -5,15 +5,17 @@ and some layouts are shared by several tools.
 """
 
 from abc import ABC, abstractmethod
+from functools import partial
 from typing import NamedTuple
 
 import torch
 
+from candelabra.arithmetic import ceil_div
 from candelabra.errors import CandelabraError
 from candelabra.models.weights.formats.entries import Rules, check_entries
 from candelabra.models.weights.formats.matrix_tensors import MatrixTensors
 from candelabra.models.weights.stored import Stored
-from candelabra.ops.weight import Kind
+from candelabra.ops.weight import BITS, Kind, Weight
 from candelabra.pretrained.resolved import Json
 
 INTEGER_KINDS: dict[int, Kind] = {4: "int4", 8: "int8"}  # by their bits
@@ -74,6 +76,29 @@ class QuantMethod(ABC):
     @abstractmethod
     def declared(self, config: Json, module: str) -> Scheme:
         """What the config says of this module. It is a good guess; only the tensors are certain."""
+
+
+def empty_weight(scheme: Scheme, shape: tuple[int, ...], device: torch.device) -> Weight:
+    *rows, columns = shape
+    kind, empty = scheme.kind, partial(torch.empty, *rows, device=device)
+    if kind == "plain":
+        return Weight(kind, empty(columns, dtype=scheme.dtype))
+    group = scheme.group if scheme.group > 0 else columns
+    groups, blocks = ceil_div(columns, group), ceil_div(columns, scheme.block or group)
+    code_bits = 8 if BITS[kind] == 8 else 4
+    high_bytes = columns * (BITS[kind] - code_bits) // 8
+    return Weight(
+        kind,
+        codes=empty(columns * code_bits // 32, dtype=torch.int32),
+        high_bits=empty(high_bytes, dtype=torch.uint8) if high_bytes else None,
+        scales=empty(blocks, dtype=torch.float8_e4m3fn if kind == "fp4" else torch.float16),
+        subscales=empty(groups, dtype=torch.int8) if scheme.block else None,
+        minimums=empty(blocks, dtype=torch.float16) if scheme.minimums else None,
+        subminimums=empty(groups, dtype=torch.uint8) if scheme.minimums and scheme.block else None,
+        zeros=empty(groups, dtype=torch.uint8) if scheme.zeros else None,
+        gain=empty(dtype=torch.float32) if scheme.gain or kind in ("fp4", "fp8") else None,
+        levels=scheme.levels,
+    )
 
 
 def integer_scheme(bits: int, group: int, symmetric: bool) -> Scheme:

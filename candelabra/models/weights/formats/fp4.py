@@ -39,7 +39,7 @@ class Fp4(TensorLayout):
         words = tensors.open_words(codes, rows, columns, bits=4)
         scales = tensors.read("weight_scale", rows, None, dtypes=[E4M3, torch.uint8])
         if scales.dtype == torch.uint8:
-            scales, gain = _from_exponents(scales)
+            scales, gain = from_exponents(scales)
         else:
             if scales.view(torch.uint8).max() >= NAN:
                 raise CandelabraError(f"{tensors.name}.weight_scale holds a scale that is negative or NaN")
@@ -57,7 +57,7 @@ def _global_scale(tensors: MatrixTensors, codes: str) -> Tensor:  # [1] fp32
     return scale if is_modelopt else 1 / scale
 
 
-def _from_exponents(exponents: Tensor) -> tuple[Tensor, Tensor]:  # [N, G] uint8 -> [N, G] E4M3, [N] fp32
+def from_exponents(exponents: Tensor) -> tuple[Tensor, Tensor]:  # [N, G] uint8 -> [N, G] E4M3, [N] fp32
     """Exact, but that a group 2 ** 18 times smaller than its row's largest becomes zero."""
     largest = exponents.amax(-1, keepdim=True)
     scales = (TOP_EXPONENT - (largest - exponents).half()).exp2().to(E4M3)

@@ -1,0 +1,167 @@
+"""The weights of a GGUF model."""
+
+import re
+from dataclasses import replace
+from math import gcd, prod
+
+import torch
+from torch import Tensor
+
+from candelabra.errors import CandelabraError
+from candelabra.models.config import ModelConfig
+from candelabra.models.weights.files import WeightFiles
+from candelabra.models.weights.formats.base import PLAIN, Scheme, empty_weight
+from candelabra.models.weights.gguf.decoding import BLOCK_TYPES
+from candelabra.models.weights.gguf.encoded import Encoded
+from candelabra.models.weights.gguf.layout import PATCHES, Layout, Place
+from candelabra.models.weights.stored import run_length
+from candelabra.models.weights.tensors import DTYPES, FLOATS
+from candelabra.ops.weight import GROUP_UNIT
+from candelabra.pretrained.sources.gguf_file import GgufFile
+from candelabra.pretrained.sources.gguf_model import GgufModel
+from candelabra.units import show_size
+
+META = torch.device("meta")
+# Tensors that change no reply: the scales of quantized activations, and what an MTP block may repeat of the
+# model. The config has been made with `rope_freqs`.
+OPTIONAL = re.compile(r".*\.input_scale|.*\.nextn\.(embed_tokens|shared_head_head)\..*|rope_freqs\.weight")
+
+
+class GgufWeights(WeightFiles):
+    """The `WeightSource` of a GGUF model. Its headers are checked against the config at once."""
+
+    fuses = False
+
+    def __init__(self, source: GgufModel, config: ModelConfig) -> None:
+        super().__init__(source)
+        self._places = Layout(config, source.header.values["general.architecture"], source.tensors).places
+        for place in self._places.values():
+            self._check(place)
+        needed = {place.tensor for place in self._places.values()}
+        needed |= {_scale_name(name) for name, place in self._tensors() if len(place.shape) > 1}
+        # The MTP head uses its first layer alone.
+        later = tuple(f"blk.{len(config.layers) + index}." for index in range(1, 1 + _mtp_layers(source)))
+        for name in sorted(source.tensors.keys() - needed):
+            if not OPTIONAL.fullmatch(name) and not name.startswith(later):
+                path = source.file_of(name).path
+                raise CandelabraError(f"{path} holds the tensor {name}, which its config has no place for")
+
+    def has(self, module: str) -> bool:
+        return _usual(module) in self._places or f"{_usual(module)}.weight" in self._places
+
+    def tensor(self, name: str, *shape: int) -> Tensor:
+        if name == PATCHES:
+            return torch.stack(
+                [self._values(self._places[f"{name}.{frame}"]) for frame in range(shape[2])], 2
+            )
+        place = self._places[name]
+        values = self._values(place).reshape(shape) - place.offset
+        if not name.endswith(".A_log"):
+            return values
+        if not (values <= 0).all():
+            raise CandelabraError(f"{place.tensor} holds a decay that is not negative: the file is damaged")
+        return values.neg().log()
+
+    def matrix(self, module: str, *shape: int, bias: bool = False) -> Encoded:
+        values = self._values(self._places[f"{module}.bias"]) if bias else None
+        return self._encoded(self._places[f"{_usual(module)}.weight"], module, values)
+
+    def scheme(self, module: str) -> Scheme:
+        place = self._places.get(f"{_usual(module)}.weight")
+        return self._scheme(place) if place else PLAIN
+
+    def notices(self) -> list[str]:
+        """People choose a file by its size, so they are told where memory will not match it."""
+        types, on_disk, in_memory = set(), 0, 0
+        for name, place in self._tensors():
+            info = self._source.info(name)
+            if 8 * info.nbytes < 4 * prod(info.shape):
+                types.add(info.dtype)
+                on_disk += info.nbytes
+                in_memory += empty_weight(self._scheme(place), place.shape, META).nbytes
+        if not types:
+            return []
+        return [
+            f"weights of under 4 bits ({', '.join(sorted(types))}) are widened to 4 bits: "
+            f"they take {show_size(in_memory)} in memory, and {show_size(on_disk)} on disk"
+        ]
+
+    def read_ahead(self, module: str, rank: int, ranks: int) -> None:
+        super().read_ahead(module.replace("model.layers", "blk"), rank, ranks)
+
+    def _tensors(self) -> list[tuple[str, Place]]:
+        """Each of the file's tensors once, with one of the places in it."""
+        return list({place.tensor: place for place in self._places.values()}.items())
+
+    def _check(self, place: Place) -> None:
+        """llama.cpp drops the axes of length 1."""
+        info, path = self._source.info(place.tensor), self._source.file_of(place.tensor).path
+        if [n for n in info.shape if n > 1] != [n for n in place.shape if n > 1]:
+            raise CandelabraError(
+                f"{path}: {place.tensor} has the shape {list(info.shape)}; "
+                f"the config implies {list(place.shape)}"
+            )
+        block_type = BLOCK_TYPES.get(info.dtype)
+        if info.shape[-1] % block_type.width if block_type else DTYPES.get(info.dtype) not in FLOATS:
+            raise CandelabraError(f"{path}: {place.tensor} holds {info.dtype}, which is not supported there")
+        if scale := self._scale_place(place):
+            self._check(scale)
+
+    def _scale_place(self, place: Place) -> Place | None:
+        """A matrix of any type may come with a factor for all of it, and a stack with one for each expert."""
+        name = _scale_name(place.tensor)
+        is_scaled = len(place.shape) > 1 and name in self._source.tensors
+        return Place(name, (prod(place.shape[:-2]),)) if is_scaled else None
+
+    def _scheme(self, place: Place) -> Scheme:
+        dtype, is_scaled = self._source.info(place.tensor).dtype, self._scale_place(place) is not None
+        if dtype not in BLOCK_TYPES:
+            return Scheme(dtype=torch.float32 if is_scaled else DTYPES[dtype])
+        scheme = BLOCK_TYPES[dtype].scheme
+        if place.columns is not None:  # heads that change places take their blocks apart
+            run = max(
+                GROUP_UNIT, run_length(place.columns, scheme.block or scheme.group or len(place.columns))
+            )
+            scheme = scheme._replace(group=gcd(scheme.group, run), block=scheme.block and run)
+        return scheme._replace(gain=scheme.gain or is_scaled)
+
+    def _encoded(self, place: Place, module: str = "", bias: Tensor | None = None) -> Encoded:
+        file, scale = self._source.file_of(place.tensor), self._scale_place(place)
+        assert isinstance(file, GgufFile)
+        self._use([place.tensor])
+        *stack, rows, columns = place.shape
+        file_rows = torch.arange(prod(stack) * rows).view(*stack, rows)
+        file_rows = file_rows if place.rows is None else file_rows[..., place.rows]
+        shape = empty_weight(self._scheme(place), (*file_rows.shape, columns), META)
+        return Encoded(
+            replace(shape, bias=bias, name=module),
+            shape.block,
+            file=file,
+            tensor=place.tensor,
+            file_rows=file_rows,
+            file_columns=torch.arange(columns) if place.columns is None else place.columns,
+            factors=self._values(scale).view(*stack, 1) if scale else None,
+        )
+
+    def _values(self, place: Place) -> Tensor:
+        """A small tensor, in fp32."""
+        *rows, columns = self._source.info(place.tensor).shape
+        weight = self._encoded(Place(place.tensor, (prod(rows), columns))).columns()
+        values = weight.dequantize().view(place.shape)
+        return values.clone() if place.rows is None else values[place.rows]
+
+
+def _usual(module: str) -> str:
+    """Experts are stacked, so any one stands for all."""
+    return re.sub(r"\.experts\.\d+\.", ".experts.*.", module)
+
+
+def _scale_name(tensor: str) -> str:
+    return tensor.removesuffix(".weight") + ".scale"
+
+
+def _mtp_layers(source: GgufModel) -> int:
+    values = source.header.values
+    return min(
+        int(values.get(f"{values['general.architecture']}.nextn_predict_layers", 0)), len(source.tensors)
+    )
