@@ -21,6 +21,11 @@ def cache_folder() -> Path:
     return Path(base) / "candelabra"
 
 
+def file_in(model: Path, name: str) -> Path:
+    """Where a model has what this file says, for a message. A GGUF file has all of it in itself."""
+    return model if model.is_file() else model / name
+
+
 def read_bytes(path: Path) -> bytes:
     try:
         return path.read_bytes()

@@ -21,7 +21,6 @@ from candelabra import hub_cache
 from candelabra.errors import CandelabraError, summarize
 from candelabra.hub_cache import Part, Snapshot
 from candelabra.overrides import NO_OVERRIDES, Overrides, Place
-from candelabra.pretrained.cache import read_resolved
 from candelabra.pretrained.resolved import (
     ADDED_TOKENS,
     CONFIG,
@@ -31,6 +30,7 @@ from candelabra.pretrained.resolved import (
     TOKENIZER_FILES,
     VOCABULARY_FILES,
 )
+from candelabra.pretrained.sources import open_source
 from candelabra.units import show_size
 from candelabra.weight_files import (
     ADAPTER_CONFIG,
@@ -241,7 +241,7 @@ def _download_weights(name: str, folder: Path, overrides: Overrides) -> None:
     if not missing:
         return
     # Fail now, and not after gigabytes, if transformers refuses the checkpoint.
-    read_resolved(folder, overrides=overrides)
+    open_source(folder, overrides).resolve()
     meters: dict[str, list[Any]] = {file: [] for file in missing}  # each file's progress bars; Xet makes two
 
     def fetch_shard(file: str) -> None:

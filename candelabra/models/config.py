@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from candelabra.errors import CandelabraError
+from candelabra.files import file_in
 from candelabra.models.families import FAMILIES, find_family
 from candelabra.models.families.family import Family, Multipliers
 from candelabra.models.specs.entries import Entries
@@ -43,7 +44,7 @@ def read_config(
 
 
 def make_config(resolved: Resolved, folder: Path, yarn_factor: float | None) -> ModelConfig:
-    path = folder / "config.json"
+    path = file_in(folder, "config.json")
     family = find_family(resolved.model_type)
     if family is None:
         raise CandelabraError(
@@ -58,7 +59,7 @@ def make_config(resolved: Resolved, folder: Path, yarn_factor: float | None) -> 
 
     vision = None
     if family.has_vision and resolved.vision_config is not None:
-        processor = Entries(resolved.image_processor or {}, folder / "preprocessor_config.json")
+        processor = Entries(resolved.image_processor or {}, file_in(folder, "preprocessor_config.json"))
         vision = read_vision(Entries(resolved.vision_config, path), processor)
         for rope in ropes:
             check_mrope_section(entries, rope)

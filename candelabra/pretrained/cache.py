@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import zipfile
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from importlib.metadata import version
 from pathlib import Path
@@ -14,24 +15,24 @@ import msgspec
 from candelabra import system
 from candelabra.errors import CandelabraError
 from candelabra.files import cache_folder
-from candelabra.overrides import NO_OVERRIDES, Overrides
 from candelabra.pretrained.resolved import Resolved, SmallFiles, digest_of
-from candelabra.pretrained.small_files import Folders, read_small_files
+from candelabra.pretrained.small_files import Folders
 
 RESOLVER = [sys.executable, "-P", "-m", "candelabra.pretrained"]
 TIME_LIMIT = 300  # seconds
 
 
-def read_resolved(folder: Path, digest: str | None = None, overrides: Overrides = NO_OVERRIDES) -> Resolved:
+def read_resolved(folders: Folders, read_files: Callable[[], SmallFiles], digest: str | None) -> Resolved:
     """With a digest, the result is that of the files which had it, whatever the folder holds by now."""
     if digest and (kept := _read(_entry(digest))):
         return kept
-    files = read_small_files(folder, overrides)
+    files = read_files()
     if digest not in (None, found := digest_of(files)):
         raise CandelabraError(
-            f"the config, tokenizer or templates in {folder} differ from those that the server started with"
+            f"the config, tokenizer or templates in {folders.model} differ from those that the server "
+            "started with"
         )
-    return resolve_once(Folders(str(folder), overrides), files, _entry(found))
+    return resolve_once(folders, files, _entry(found))
 
 
 def resolve_once(folders: Folders, files: SmallFiles, entry: Path) -> Resolved:
@@ -56,7 +57,7 @@ def resolve_once(folders: Folders, files: SmallFiles, entry: Path) -> Resolved:
 def _entry(digest: str) -> Path:
     """The cache's file. Its name covers the libraries and this code, which decide what the files mean."""
     key = hashlib.sha256(f"{digest} {version('transformers')} {version('tokenizers')}".encode())
-    for source in sorted(Path(__file__).parent.glob("*.py")):
+    for source in sorted(Path(__file__).parent.rglob("*.py")):
         key.update(source.read_bytes())
     return cache_folder() / "checkpoints" / f"{key.hexdigest()[:32]}.zip"
 

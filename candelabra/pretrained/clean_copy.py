@@ -22,7 +22,7 @@ class CleanCopy:
         self.json: dict[str, Json] = {}  # each JSON file, as it is written
         self.names: set[str] = set()
         for name, data in files.items():
-            path = original.path_of(name)
+            path = original.origin_of(name)
             refuse_pointer(path, data)
             if name.endswith(".json"):
                 self.json[name] = decode_json(data, path)
@@ -52,7 +52,7 @@ class CleanCopy:
 
     def require(self, condition: bool, name: str, what: str) -> None:
         if not condition:
-            raise CandelabraError(f"{self.original.path_of(name)}{self._edits(name)}: {what}")
+            raise CandelabraError(f"{self.original.origin_of(name)}{self._edits(name)}: {what}")
 
     def _edits(self, *names: str) -> str:
         return " with --hf-overrides" if CONFIG in names and self.original.overrides.config_entries else ""

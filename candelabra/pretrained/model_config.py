@@ -7,9 +7,8 @@ import transformers
 
 from candelabra.pretrained.clean_copy import CleanCopy
 from candelabra.pretrained.config_entries import ROPE_ENTRIES
-from candelabra.pretrained.resolved import CONFIG, QUANTIZATION_FILES, Json
+from candelabra.pretrained.resolved import CONFIG, MOST_LAYERS, QUANTIZATION_FILES, Json
 
-MOST_LAYERS = 4096
 # transformers acts on these entries in every architecture. Each is given with the one value that we serve.
 GENERAL_ENTRIES = {
     "is_causal": True,

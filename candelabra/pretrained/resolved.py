@@ -29,6 +29,9 @@ TOKENIZER_FILES = (
 TOKENIZERS_CONFIG = "config_beside_tokenizer.json"
 # Where there is no tokenizer.json, transformers builds the tokenizer from these.
 VOCABULARY_FILES = ("vocab.json", "merges.txt", "tokenizer.model", "tekken.json")
+# Or ours builds it from the header of a GGUF file.
+GGUF_HEADER = "header.gguf"
+MOST_LAYERS = 4096
 
 
 class Template(Struct, frozen=True):

@@ -1,6 +1,7 @@
 """Ask transformers what a checkpoint's small files mean. No model class is used, and no checkpoint's code."""
 
 import re
+import sys
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -9,11 +10,16 @@ import msgspec
 import transformers
 
 from candelabra.pretrained.clean_copy import CleanCopy
+from candelabra.pretrained.gguf.header import read_header
+from candelabra.pretrained.gguf.keys import Keys
+from candelabra.pretrained.gguf.tokenizer import build_tokenizer
 from candelabra.pretrained.model_config import entries_read, load_config, quantization_config
 from candelabra.pretrained.resolved import (
     CONFIG,
     GENERATION,
+    GGUF_HEADER,
     PROCESSOR_FILES,
+    TOKENIZER,
     Json,
     Resolved,
     SmallFiles,
@@ -28,12 +34,12 @@ PROCESSOR_ALIAS = re.compile(r"Qwen(2_5_|3)VLImageProcessor(Fast)?")
 def resolve(folders: Folders, files: SmallFiles) -> Resolved:
     """`folders` only name the files in errors."""
     with tempfile.TemporaryDirectory(prefix="candelabra-") as temporary:
-        copy = CleanCopy(folders, files, Path(temporary))
+        copy = CleanCopy(folders, _with_tokenizer(files, Path(folders.model)), Path(temporary))
         config = load_config(copy)
         written = copy.json[CONFIG]
         has_vision = bool(written.get("vision_config")) and not written.get("language_model_only")
         has_vision &= "vision_config" in entries_read(config)
-        tokenizer, generation = load_tokenizer(copy, config), _generation(copy)
+        tokenizer, generation = load_tokenizer(copy, config, GGUF_HEADER in files), _generation(copy)
         with copy.blaming(*sorted(copy.names)):
             text_config = entries_read(config.get_text_config())
             resolved = Resolved(
@@ -52,6 +58,15 @@ def resolve(folders: Folders, files: SmallFiles) -> Resolved:
             )
             # What could not be stored or read back, such as a number of 100 digits, fails here by name.
             return msgspec.msgpack.decode(msgspec.msgpack.encode(resolved), type=Resolved)
+
+
+def _with_tokenizer(files: SmallFiles, model: Path) -> SmallFiles:
+    """A GGUF model's header gives way to the tokenizer.json that it stands for."""
+    files = dict(files)
+    if data := files.pop(GGUF_HEADER, None):
+        header = read_header(data, model, sys.maxsize)
+        files[TOKENIZER] = build_tokenizer(Keys(header.values, model)).to_str().encode()
+    return files
 
 
 def _is_tied(config: Any) -> bool:

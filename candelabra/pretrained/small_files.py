@@ -6,7 +6,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from candelabra.files import decode_json, read_bytes
+from candelabra.files import decode_json, file_in, read_bytes
 from candelabra.overrides import NO_OVERRIDES, Overrides
 from candelabra.pretrained.config_entries import merge_entries
 from candelabra.pretrained.resolved import (
@@ -27,6 +27,7 @@ class Folders(Struct, frozen=True):
 
     model: str
     overrides: Overrides = NO_OVERRIDES
+    translated: tuple[str, ...] = ()  # the files that a GGUF model stands for
 
     @property
     def tokenizer(self) -> Path:
@@ -43,12 +44,25 @@ class Folders(Struct, frozen=True):
         # As in vLLM, the config's folder has the generation defaults too. For the rest it only fills gaps.
         other = Path(self.overrides.config.name, name)
         first, second = (other, own) if name in (CONFIG, GENERATION) else (own, other)
-        return first if name == CONFIG or os.path.lexists(first) else second
+        return first if name == CONFIG or self.exists(first) else second
+
+    def exists(self, path: Path) -> bool:
+        return os.path.lexists(path) or (path.parent == Path(self.model) and path.name in self.translated)
+
+    def origin_of(self, name: str) -> Path:
+        """The file that a message should name."""
+        path = self.path_of(name)
+        return file_in(path.parent, path.name)
 
 
-def read_small_files(folder: Path, overrides: Overrides = NO_OVERRIDES) -> SmallFiles:
-    """The config has its overrides merged in, so that they count wherever the files' content does."""
-    folders = Folders(str(folder), overrides)
+def read_small_files(
+    folder: Path, overrides: Overrides = NO_OVERRIDES, own: SmallFiles | None = None
+) -> SmallFiles:
+    """The config has its overrides merged in, so that they count wherever the files' content does.
+
+    `own` are the files that a GGUF model stands for. `folder` is then its file.
+    """
+    folders = Folders(str(folder), overrides, tuple(own or ()))
     names = [*MODEL_FILES, *TOKENIZER_FILES]
     names += [] if folders.path_of(TOKENIZER).exists() else VOCABULARY_FILES
     names += [TOKENIZERS_CONFIG] if overrides.tokenizer else []
@@ -60,7 +74,9 @@ def read_small_files(folder: Path, overrides: Overrides = NO_OVERRIDES) -> Small
     paths = {name: folders.path_of(name) for name in sorted(names)}
     # A link that leads nowhere must fail to be read, and not pass for a file that the checkpoint lacks.
     files = {
-        name: read_bytes(path) for name, path in paths.items() if name == CONFIG or os.path.lexists(path)
+        name: own[name] if own and path == folder / name else read_bytes(path)
+        for name, path in paths.items()
+        if name == CONFIG or folders.exists(path)
     }
     if overrides.config_entries:
         config = merge_entries(decode_json(files[CONFIG], paths[CONFIG]), overrides.config_entries)

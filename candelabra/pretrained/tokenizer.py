@@ -17,7 +17,11 @@ TOKENIZER_CONFIG = "tokenizer_config.json"
 FILES_READ = TOKENIZER, *VOCABULARY_FILES, TOKENIZER_CONFIG, "special_tokens_map.json", ADDED_TOKENS
 
 
-def load_tokenizer(copy: CleanCopy, config: Any) -> Any:
+def load_tokenizer(copy: CleanCopy, config: Any, is_exact: bool = False) -> Any:
+    """`is_exact` says that we wrote tokenizer.json, so that transformers has nothing to repair in it."""
+    if is_exact:
+        with copy.blaming(TOKENIZER):
+            return transformers.TokenizersBackend.from_pretrained(copy.folder)
     if not copy.names & {TOKENIZER, *VOCABULARY_FILES}:  # transformers would make one with no words
         return None
     pair = {"vocab.json", "merges.txt"}

@@ -12,7 +12,6 @@ from candelabra.models.decoder import Decoder
 from candelabra.models.specs.layer import DeltaNetSpec
 from candelabra.models.weights.loader import Loader
 from candelabra.models.weights.opening import open_weights
-from candelabra.pretrained.cache import read_resolved
 from candelabra.pretrained.sources import open_source
 from candelabra.runtime.scheduling.scheduler import Scheduler
 
@@ -51,7 +50,7 @@ class Local:
         self.runner = Runner(
             model,
             capacity,
-            folder and GrammarCompiler(read_resolved(folder).tokenizer, capacity.vocab),
+            folder and GrammarCompiler(open_source(folder).resolve().tokenizer, capacity.vocab),
             lookups,
             exact_drafts,
         )

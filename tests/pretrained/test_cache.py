@@ -7,10 +7,15 @@ import pytest
 
 from candelabra.errors import CandelabraError
 from candelabra.pretrained import cache
-from candelabra.pretrained.cache import read_resolved, resolve_once
+from candelabra.pretrained.cache import resolve_once
 from candelabra.pretrained.resolved import digest_of
 from candelabra.pretrained.small_files import read_small_files
+from candelabra.pretrained.sources import open_source
 from testkit.small_models.reading import write_config
+
+
+def read_resolved(folder, digest=None):
+    return open_source(folder).resolve(digest)
 
 
 @pytest.fixture

@@ -17,6 +17,7 @@ from candelabra.api.prompt.vision import ProcessorConfig, Vision
 from candelabra.api.reply.format import ReplyFormat, choose_format
 from candelabra.api.reply.generation_config import ReplyDefaults, read_defaults
 from candelabra.errors import CandelabraError
+from candelabra.files import file_in
 from candelabra.overrides import NO_OVERRIDES, Overrides
 from candelabra.pretrained.resolved import Resolved
 from candelabra.pretrained.sources import open_source
@@ -95,7 +96,9 @@ def choose_template(folder: Path, resolved: Resolved, settings: Settings) -> Cha
     default, for_tools = resolved.templates.get("default"), resolved.templates.get("tool_use")
     if default is None:
         return None
-    origin = " or ".join(dict.fromkeys(str(folder / each.file) for each in (default, for_tools) if each))
+    origin = " or ".join(
+        dict.fromkeys(str(file_in(folder, each.file)) for each in (default, for_tools) if each)
+    )
     return ChatTemplate(
         default.source, origin, resolved.special_tokens, for_tools.source if for_tools else None
     )

@@ -28,6 +28,10 @@ UNSUPPORTED: dict[str, Any] = {
     **dict.fromkeys(["begin_suppress_tokens", "sequence_bias", "force_words_ids", "constraints"]),
     **dict.fromkeys(["forced_bos_token_id", "forced_eos_token_id", "exponential_decay_length_penalty"]),
     **dict.fromkeys(["top_h", "dola_layers", "watermarking_config", "max_time"]),
+    # A GGUF file's.
+    **dict.fromkeys(["general.sampling.mirostat", "general.sampling.xtc_probability"], 0),
+    "general.sampling.penalty_last_n": -1,
+    "general.sampling.sequence": None,
 }
 
 
@@ -71,8 +75,9 @@ def read_defaults(stated: Json, stop_tokens: list[int], given: Json) -> ReplyDef
     stated = {name: value for name, value in stated.items() if given.get(name, True) is not None}
     for name, nothing in UNSUPPORTED.items():
         if stated.get(name) not in (None, [], nothing):
+            origin = "the GGUF file" if name.startswith("general.") else "generation_config.json"
             raise CandelabraError(
-                f"generation_config.json sets `{name}` to {stated[name]!r}, which is not supported. "
+                f"{origin} sets `{name}` to {stated[name]!r}, which is not supported. "
                 f"To serve the model without it, add {FLAG} '{{\"{name}\": null}}'"
             )
     if "max_length" in stated and "max_new_tokens" not in stated:

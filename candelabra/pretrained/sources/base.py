@@ -6,7 +6,9 @@ from pathlib import Path
 
 from candelabra.errors import CandelabraError
 from candelabra.overrides import Overrides
-from candelabra.pretrained.resolved import Resolved
+from candelabra.pretrained.cache import read_resolved
+from candelabra.pretrained.resolved import Resolved, SmallFiles, digest_of
+from candelabra.pretrained.small_files import Folders
 from candelabra.pretrained.sources.tensor_file import TensorFile
 from candelabra.pretrained.tensor_info import TensorInfo
 
@@ -25,13 +27,16 @@ class ModelSource(ABC):
     def config_folder(self) -> Path:
         return Path(self.overrides.config.name) if self.overrides.config else self.path
 
-    @abstractmethod
     def resolve(self, digest: str | None = None) -> Resolved:
         """Config, tokenizer, templates and defaults. With a digest, as they were when that was taken."""
+        return read_resolved(Folders(str(self.path), self.overrides), self.small_files, digest)
+
+    def digest(self) -> str:
+        return digest_of(self.small_files())
 
     @abstractmethod
-    def digest(self) -> str:
-        """A hash of all that `resolve` reads."""
+    def small_files(self) -> SmallFiles:
+        """All that `resolve` reads."""
 
     @abstractmethod
     def has_weights(self) -> bool:

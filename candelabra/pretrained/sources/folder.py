@@ -2,8 +2,7 @@
 
 from functools import partial
 
-from candelabra.pretrained.cache import read_resolved
-from candelabra.pretrained.resolved import Resolved, digest_of
+from candelabra.pretrained.resolved import SmallFiles
 from candelabra.pretrained.small_files import read_small_files
 from candelabra.pretrained.sources.base import ModelSource
 from candelabra.pretrained.sources.safetensors_file import SafetensorsFile
@@ -13,11 +12,8 @@ from candelabra.weight_files import weight_files
 
 
 class ModelFolder(ModelSource):
-    def resolve(self, digest: str | None = None) -> Resolved:
-        return read_resolved(self.path, digest, self.overrides)
-
-    def digest(self) -> str:
-        return digest_of(read_small_files(self.path, self.overrides))
+    def small_files(self) -> SmallFiles:
+        return read_small_files(self.path, self.overrides)
 
     def has_weights(self) -> bool:
         return any(self.path.glob("*.safetensors"))

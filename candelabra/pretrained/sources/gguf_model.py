@@ -1,15 +1,28 @@
 """A model as llama.cpp saves it: one GGUF file or its splits, perhaps with an mmproj and an MTP file."""
 
-from functools import cached_property
+import json
+import logging
+from functools import cache, cached_property
 from pathlib import Path
 
-from candelabra.errors import CandelabraError
-from candelabra.pretrained.gguf.files import Role, sidecars_of
+from candelabra.files import decode_json
+from candelabra.pretrained.gguf.config import architecture_of, unknown_keys
+from candelabra.pretrained.gguf.files import Role
 from candelabra.pretrained.gguf.header import Header
-from candelabra.pretrained.resolved import Resolved
+from candelabra.pretrained.gguf.keys import Keys
+from candelabra.pretrained.gguf.kinds import check_is_model, has_mtp_block
+from candelabra.pretrained.gguf.rope import DIVISORS
+from candelabra.pretrained.gguf.translation import translate
+from candelabra.pretrained.gguf.vision import check_mmproj
+from candelabra.pretrained.resolved import CONFIG, GGUF_HEADER, QUANTIZATION_FILES, SmallFiles
+from candelabra.pretrained.small_files import read_small_files
 from candelabra.pretrained.sources.base import ModelSource
 from candelabra.pretrained.sources.gguf_file import GgufFile, open_splits
+from candelabra.pretrained.sources.gguf_sidecars import Search, find_sidecar
 from candelabra.pretrained.sources.tensor_file import TensorFile
+from candelabra.pretrained.tensor_info import TensorInfo
+
+warn_once = cache(logging.getLogger("candelabra").warning)
 
 
 class GgufModel(ModelSource):
@@ -17,31 +30,38 @@ class GgufModel(ModelSource):
 
     @cached_property
     def splits(self) -> list[GgufFile]:
-        return open_splits(self.path)
+        files = open_splits(self.path)
+        check_is_model(files[0].keys, _tensors_of(files))
+        return files
 
     @property
     def header(self) -> Header:
         return self.splits[0].header
 
-    @cached_property
+    @property
     def mmproj(self) -> list[GgufFile]:
-        if self.overrides.mmproj:
-            return open_splits(Path(self.overrides.mmproj))
-        return self._beside(Role.MMPROJ)
+        return self._mmproj.files
 
-    @cached_property
+    @property
     def mtp(self) -> list[GgufFile]:
-        files = self._beside(Role.MTP)
-        own = {name for file in self.splits for name in file.tensors}
-        for file in files:
-            file.tensors = {name: info for name, info in file.tensors.items() if name not in own}
-        return files
+        return self._mtp.files
 
-    def resolve(self, digest: str | None = None) -> Resolved:
-        raise CandelabraError(f"the config in {self.path} cannot be read yet")
-
-    def digest(self) -> str:
-        raise CandelabraError(f"the config in {self.path} cannot be read yet")
+    def small_files(self) -> SmallFiles:
+        first, keys = self.splits[0], self._keys
+        divisors = [
+            value for file in self.splits if DIVISORS in file.tensors for value in file.floats(DIVISORS)
+        ]
+        own = translate(
+            keys, _tensors_of(self.splits), divisors, self.mmproj[0].keys if self.mmproj else None
+        )
+        if unknown := unknown_keys(keys):
+            warn_once("%s has keys that are not known, and have no effect: %s", self.path, ", ".join(unknown))
+        for note in (*self._mmproj.notes, *self._mtp.notes):
+            warn_once("%s", note)
+        files = read_small_files(self.path, self.overrides, own)
+        if not self.overrides.tokenizer:
+            files[GGUF_HEADER] = first.data[: first.header_size]
+        return self._fitted(files) if self.overrides.config else files
 
     def has_weights(self) -> bool:
         return any(file.tensors for file in self.splits)
@@ -49,6 +69,39 @@ class GgufModel(ModelSource):
     def open_tensor_files(self) -> list[TensorFile]:
         return [*self.splits, *self.mmproj, *self.mtp]
 
-    def _beside(self, role: Role) -> list[GgufFile]:
-        names = sidecars_of(self.path.name, (path.name for path in self.path.parent.iterdir()), role)
-        return open_splits(self.path.with_name(names[0])) if names else []
+    @property
+    def _keys(self) -> Keys:
+        return self.splits[0].keys
+
+    @cached_property
+    def _mmproj(self) -> Search:
+        if not self.overrides.mmproj:
+            has_vision = architecture_of(self._keys)[0].has_vision
+            return find_sidecar(self._keys, Role.MMPROJ) if has_vision else Search([], [])
+        files = open_splits(Path(self.overrides.mmproj))
+        check_mmproj(files[0].keys, self._keys)
+        return Search(files, [])
+
+    @cached_property
+    def _mtp(self) -> Search:
+        own = _tensors_of(self.splits)
+        search = Search([], []) if has_mtp_block(own) else find_sidecar(self._keys, Role.MTP)
+        for file in search.files:
+            file.tensors = {name: info for name, info in file.tensors.items() if name not in own}
+        return search
+
+    def _fitted(self, files: SmallFiles) -> SmallFiles:
+        """The config of --hf-config-path describes other files, with their own quantization and tower."""
+        config = decode_json(files[CONFIG], self.config_folder / CONFIG)
+        for level in config, config.get("text_config"):
+            if isinstance(level, dict):
+                level.pop("quantization_config", None)
+                level.pop("compression_config", None)
+        if not self.mmproj:
+            config["language_model_only"] = True
+        kept = {name: data for name, data in files.items() if name not in QUANTIZATION_FILES}
+        return kept | {CONFIG: json.dumps(config).encode()}
+
+
+def _tensors_of(files: list[GgufFile]) -> dict[str, TensorInfo]:
+    return {name: info for file in files for name, info in file.tensors.items()}

@@ -1,0 +1,179 @@
+"""The tokenizer.json that a GGUF model's vocabulary came from. It takes a second, so the resolver builds it.
+
+A byte-level vocabulary comes without the steps before it. The converter hashes the tokens of a test text, and
+writes the name of the first model that had this hash. `SPLITTINGS` has what those models' own files do, which
+is not always what llama.cpp does: it never composes characters, for one.
+"""
+
+from typing import NamedTuple
+
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+
+from candelabra.pretrained.gguf.keys import Keys, shown
+from candelabra.pretrained.gguf.vocabulary import PADDING, TokenType, Vocabulary
+
+ADVICE = "give --tokenizer the model that it was converted from"
+SPACE = "\u2581"  # SentencePiece's
+GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+CONTRACTIONS, BLANKS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"\s*[\r\n]+|\s+(?!\S)|\s+"
+LEAD, SIGNS = r"[^\r\n\p{L}\p{N}]?", r" ?[^\s\p{L}\p{N}]+"  # LEAD may stand before a word's letters
+UPPER, LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+GPT4 = "|".join([CONTRACTIONS, LEAD + r"\p{L}+", r"\p{N}{1,3}", SIGNS + r"[\r\n]*", BLANKS])
+QWEN2 = GPT4.replace("{1,3}", "")
+QWEN35 = "|".join(
+    [CONTRACTIONS, LEAD + r"[\p{L}\p{M}]+", r"\p{N}", r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*", BLANKS]
+)
+TEKKEN = "|".join(
+    [f"{LEAD}{UPPER}*{LOWER}+", f"{LEAD}{UPPER}+{LOWER}*", r"\p{N}", SIGNS + r"[\r\n/]*", BLANKS]
+)
+DIGIT = r"\p{N}"
+# The converter calls everything special that is spelled `<|...|>`. Qwen's own files do not call these so.
+QWEN_PLAIN = tuple(
+    f"<|{name}|>" for name in ("fim_prefix", "fim_middle", "fim_suffix", "fim_pad", "repo_name", "file_sep")
+)
+
+
+class Splitting(NamedTuple):
+    patterns: tuple[str, ...]  # each cuts the words of the one before
+    nfc: bool = False
+    ignore_merges: bool = False  # a word that is a token stays whole, even if no merges lead to it
+    add_bos: bool = False  # unless the file says
+    not_special: tuple[str, ...] = ()
+
+
+# By `tokenizer.ggml.pre`.
+SPLITTINGS = {
+    "qwen35": Splitting((QWEN35,), nfc=True, not_special=QWEN_PLAIN),
+    "qwen2": Splitting((QWEN2,), nfc=True, not_special=QWEN_PLAIN),
+    "deepseek-r1-qwen": Splitting((QWEN2,), nfc=True, not_special=QWEN_PLAIN),
+    **dict.fromkeys(
+        ["llama-bpe", "llama3", "llama-v3"], Splitting((GPT4,), ignore_merges=True, add_bos=True)
+    ),
+    "smaug-bpe": Splitting((GPT4,), ignore_merges=True),  # Llama 3's with no BOS, as SmolLM3 has it
+    "dbrx": Splitting((GPT4,)),
+    **dict.fromkeys(["tekken", "pixtral"], Splitting((TEKKEN,), ignore_merges=True, add_bos=True)),
+    **dict.fromkeys(["smollm", "starcoder", "refact"], Splitting((DIGIT, GPT2))),
+    "gpt-2": Splitting((GPT2,)),
+}
+# Granite 3 has Refact's hash, but does not cut digits off first. That shows where blanks come before a digit.
+BY_ARCHITECTURE = {(name, "refact"): SPLITTINGS["gpt-2"] for name in ("granite", "granitemoe")}
+
+
+def build_tokenizer(header: Keys) -> Tokenizer:
+    vocabulary = Vocabulary(header)
+    keys = vocabulary.keys
+    for name in (
+        "normalizer.lowercase",
+        "normalizer.strip_accents",
+        "remove_extra_whitespaces",
+        "dna_auto_tags",
+    ):
+        keys.only(name, False)
+    keys.only("precompiled_charsmap", [])
+    kind = keys.get("model", str)
+    keys.require(kind in ("gpt2", "llama"), "model", f"is {shown(kind)}, which is not supported: {ADVICE}")
+    keys.require(bool(vocabulary.tokens), "tokens", f"is missing: {ADVICE}")
+    if kind == "llama":
+        splitting, tokenizer = Splitting((), add_bos=True), _sentencepiece(vocabulary)
+    else:
+        splitting = _splitting(header)
+        tokenizer = _byte_level(vocabulary, splitting)
+    special = {
+        token: vocabulary.types[index] != TokenType.USER_DEFINED and token not in splitting.not_special
+        for token, index in vocabulary.added.items()
+    }
+    tokenizer.add_tokens([AddedToken(token, special=special[token], normalized=False) for token in special])
+    tokenizer.post_processor = _post_processor(vocabulary, splitting.add_bos)
+    return tokenizer
+
+
+def _splitting(header: Keys) -> Splitting:
+    name = header.find("tokenizer.ggml.pre", str)
+    if name is None or name not in SPLITTINGS:
+        fault = "is missing" if name is None else f"is {shown(name)}, a pattern that is not known"
+        raise header.error("tokenizer.ggml.pre", f"{fault}: {ADVICE}")
+    return BY_ARCHITECTURE.get((header.get("general.architecture", str), name), SPLITTINGS[name])
+
+
+def _byte_level(vocabulary: Vocabulary, splitting: Splitting) -> Tokenizer:
+    keys, ids = vocabulary.keys, _ids(vocabulary)
+    keys.only("add_space_prefix", False)
+    merges = [
+        (left, right)
+        for left, _, right in (merge.partition(" ") for merge in keys.get("merges", list[str], []))
+    ]
+    for left, right in merges:
+        if not (left in ids and right in ids and left + right in ids):
+            raise keys.error(
+                "merges", f"joins {shown(left)} and {shown(right)}, but not all of it is a token"
+            )
+    tokenizer = Tokenizer(models.BPE(ids, merges, ignore_merges=splitting.ignore_merges))
+    if keys.get("normalizer.nfc", bool, splitting.nfc):
+        tokenizer.normalizer = normalizers.NFC()
+    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
+    tokenizer.decoder = decoders.ByteLevel()
+    return tokenizer
+
+
+def _sentencepiece(vocabulary: Vocabulary) -> Tokenizer:
+    keys, unknown = vocabulary.keys, vocabulary.named_tokens().get("unk_token")
+    merges = _merges_by_score(vocabulary)
+    tokenizer = Tokenizer(
+        models.BPE(_ids(vocabulary), merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
+    )
+    keys.only("metaspace.prepend_scheme", "always", "first", "never")
+    scheme = (
+        keys.find("metaspace.prepend_scheme", str) if keys.get("add_space_prefix", bool, True) else "never"
+    )
+    steps = [normalizers.NFC()] if keys.find("normalizer.nfc", bool) else []
+    if scheme:
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(SPACE, scheme, split=False)
+    else:  # SentencePiece's own way, and llama.cpp's: a space before each run of text, even one that has one
+        steps += [normalizers.Prepend(SPACE), normalizers.Replace(" ", SPACE)]
+    if steps:
+        tokenizer.normalizer = normalizers.Sequence(steps)
+    strip = [] if scheme == "never" else [decoders.Strip(" ", left=1)]
+    tokenizer.decoder = decoders.Sequence(
+        [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse(), *strip]
+    )
+    return tokenizer
+
+
+def _merges_by_score(vocabulary: Vocabulary) -> list[tuple[str, str]]:
+    """SentencePiece joins the two neighbours that make the best token, wherever the cut between them lies."""
+    scores = vocabulary.keys.get("scores", list[float])
+    vocabulary.keys.require(
+        len(scores) == len(vocabulary.tokens), "scores", "does not have one for each token"
+    )
+    rows = zip(vocabulary.tokens, vocabulary.types, scores, strict=True)
+    pieces = {token: score for token, kind, score in rows if kind == TokenType.NORMAL}
+    best_first = sorted(pieces, key=lambda piece: -pieces[piece])
+    cuts = ((piece[:at], piece[at:]) for piece in best_first for at in range(1, len(piece)))
+    return [(left, right) for left, right in cuts if left in pieces and right in pieces]
+
+
+def _ids(vocabulary: Vocabulary) -> dict[str, int]:
+    """With the added tokens, but without the padding that fills the list to the embedding's rows."""
+    tokens, count = vocabulary.tokens, len(vocabulary.tokens)
+    while count and (vocabulary.types[count - 1] == TokenType.UNUSED or PADDING.fullmatch(tokens[count - 1])):
+        count -= 1
+    ids: dict[str, int] = {}
+    for index, token in enumerate(tokens[:count]):
+        ids[f"[PAD{index}]" if token in ids or not token else token] = index  # the ids must have no holes
+    return ids
+
+
+def _post_processor(vocabulary: Vocabulary, add_bos: bool) -> processors.PostProcessor:
+    def added(role: str, by_default: bool) -> list[tuple[str, int]]:
+        token = vocabulary.id_of(role)
+        is_added = vocabulary.keys.get(f"add_{role}_token", bool, by_default)
+        return [(role, token)] if is_added and token is not None else []
+
+    before, after = added("bos", add_bos), added("eos", False)
+    ends = [
+        {"id": role, "ids": [token], "tokens": [vocabulary.tokens[token]]} for role, token in before + after
+    ]
+    template = [*dict(before), "$A", *dict(after)]
+    return processors.TemplateProcessing(single=template, special_tokens=ends)

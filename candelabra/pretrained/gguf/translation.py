@@ -1,0 +1,69 @@
+"""A GGUF model's header as the small files of a checkpoint, which are then resolved as any folder's are."""
+
+import json
+from collections.abc import Sequence
+
+from candelabra.errors import CandelabraError
+from candelabra.pretrained.gguf.config import Tensors, architecture_of, decoder_config
+from candelabra.pretrained.gguf.keys import Keys
+from candelabra.pretrained.gguf.vision import image_processor, vision_config
+from candelabra.pretrained.gguf.vocabulary import Vocabulary
+from candelabra.pretrained.resolved import CONFIG, GENERATION, Json, SmallFiles
+
+IMAGE_TOKEN = "<|image_pad|>"
+SAMPLING_ENTRIES: dict[str, tuple[str, type]] = {
+    "temperature": ("temp", float),
+    "top_k": ("top_k", int),
+    "top_p": ("top_p", float),
+    "min_p": ("min_p", float),
+    "repetition_penalty": ("penalty_repeat", float),
+    # We lack these. They keep their keys' names, by which they are refused unless a flag takes them out.
+    "general.sampling.mirostat": ("mirostat", int),
+    "general.sampling.xtc_probability": ("xtc_probability", float),
+    "general.sampling.penalty_last_n": ("penalty_last_n", int),
+    "general.sampling.sequence": ("sequence", str),
+}
+
+
+def translate(
+    header: Keys, tensors: Tensors, rope_divisors: Sequence[float], mmproj: Keys | None
+) -> SmallFiles:
+    """All but tokenizer.json, which takes too long to build at every start."""
+    architecture, _ = architecture_of(header)
+    vocabulary = Vocabulary(header)
+    config = decoder_config(header, tensors, len(vocabulary.tokens), rope_divisors)
+    if architecture.has_vision:
+        outer = {"model_type": architecture.model_type, "tie_word_embeddings": config["tie_word_embeddings"]}
+        config = outer | {"text_config": config}
+        if IMAGE_TOKEN in vocabulary.added:
+            config["image_token_id"] = vocabulary.added[IMAGE_TOKEN]
+    objects = {
+        CONFIG: config,
+        GENERATION: _generation(header, vocabulary),
+        "tokenizer_config.json": {**vocabulary.named_tokens(), "chat_template": _templates(header)},
+    }
+    if mmproj:
+        if "image_token_id" not in config:
+            raise CandelabraError(f"{header.path} has no token {IMAGE_TOKEN}, so it cannot use {mmproj.path}")
+        config["vision_config"] = vision_config(mmproj)
+        objects["preprocessor_config.json"] = image_processor(mmproj)
+    return {name: json.dumps(entries).encode() for name, entries in objects.items()}
+
+
+def _generation(header: Keys, vocabulary: Vocabulary) -> Json:
+    entries = header.under("general.sampling").entries(SAMPLING_ENTRIES)
+    if entries.get("repetition_penalty", 1) == 1:  # then it does not matter how far back it would look
+        entries.pop("general.sampling.penalty_last_n", None)
+    entries |= vocabulary.keys.entries({"suppress_tokens": ("suppress_tokens", list[int])})
+    return entries | {
+        "do_sample": entries.get("temperature", 1) > 0,
+        "eos_token_id": vocabulary.stop_tokens(),
+    }
+
+
+def _templates(header: Keys) -> list[dict[str, str]] | None:
+    keys = header.under("tokenizer")
+    named = keys.under("chat_template")
+    names = [key.removeprefix(named.prefix) for key in header.values if key.startswith(named.prefix)]
+    sources = {"default": keys.find("chat_template", str)} | {name: named.find(name, str) for name in names}
+    return [{"name": name, "template": source} for name, source in sources.items() if source] or None
