@@ -13,7 +13,6 @@ from candelabra.pretrained.resolved import MOST_LAYERS, Json
 from candelabra.pretrained.tensor_info import TensorInfo
 
 Tensors = Mapping[str, TensorInfo]
-DENSE_MLP = re.compile(r"blk\.(\d{1,4})\.ffn_down\.weight")
 # Keys that change what some architectures compute, each with the values at which it changes nothing. They are
 # refused unless the model's own architecture reads them.
 INACTIVE: dict[str, tuple[object, ...]] = {
@@ -35,7 +34,6 @@ class Model(NamedTuple):
     """What an architecture's own entries are read from."""
 
     keys: Keys  # those under its name
-    tensors: Tensors
     layers: int
 
 
@@ -80,13 +78,8 @@ def _qwen_moe(model: Model) -> Json:
     }
 
 
-def _some_layers_dense(model: Model) -> Json:
-    return {
-        "mlp_only_layers": sorted(
-            int(dense[1]) for dense in map(DENSE_MLP.fullmatch, model.tensors) if dense
-        ),
-        "norm_topk_prob": model.keys.get("expert_weights_norm", bool, True),
-    }
+def _routing(model: Model) -> Json:
+    return {"norm_topk_prob": model.keys.get("expert_weights_norm", bool, True)}
 
 
 def _delta_net(model: Model) -> Json:
@@ -114,9 +107,9 @@ class Architecture(NamedTuple):
 ARCHITECTURES = {
     "qwen35": Architecture("qwen3_5", [_delta_net], has_vision=True),
     "qwen35moe": Architecture("qwen3_5_moe", [_delta_net, _qwen_moe], has_vision=True),
-    "qwen3next": Architecture("qwen3_next", [_delta_net, _qwen_moe, _some_layers_dense]),
+    "qwen3next": Architecture("qwen3_next", [_delta_net, _qwen_moe, _routing]),
     "qwen3": Architecture("qwen3"),
-    "qwen3moe": Architecture("qwen3_moe", [_qwen_moe, _some_layers_dense]),
+    "qwen3moe": Architecture("qwen3_moe", [_qwen_moe, _routing]),
     "qwen2": Architecture("qwen2"),
     "llama": Architecture("llama", [_llama]),
     "granite": Architecture("granite", [_granite]),
@@ -147,7 +140,7 @@ def layer_count(keys: Keys) -> int:
 def decoder_config(keys: Keys, tensors: Tensors, token_count: int, rope_divisors: Sequence[float]) -> Json:
     """`keys` are all of the header's. `rope_divisors` are those of `rope_freqs.weight`, if it has one."""
     architecture, keys = architecture_of(keys)
-    model = Model(keys, tensors, layer_count(keys))
+    model = Model(keys, layer_count(keys))
     heads, head_dim = keys.size("attention.head_count"), _head_dim(keys)
     keys.only("attention.value_length", head_dim)
     vocab = keys.find("vocab_size", int) or token_count

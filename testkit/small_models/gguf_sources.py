@@ -1,0 +1,27 @@
+"""Small models that lose nothing when they are saved as GGUF."""
+
+from testkit.small_models import small
+
+# GGUF has no key for a window in these families, nor for routing weights that are not renormalized.
+# The converter takes no dense layer among layers of experts.
+CHANGES = {
+    "mistral": {"sliding_window": None},
+    "qwen2": {"use_sliding_window": False},
+    "qwen3_moe": {"norm_topk_prob": True, "mlp_only_layers": []},
+    "qwen3_next": {"mlp_only_layers": []},
+    # The converter's reordering of value heads is its own inverse for some counts, but not for these.
+    "qwen3_5_moe": {
+        "text_config": small.CONFIGS["qwen3_5_moe"]["text_config"]
+        | {"linear_num_key_heads": 2, "linear_num_value_heads": 6, "num_attention_heads": 4}
+        | {"num_experts": 6, "moe_intermediate_size": 256, "shared_expert_intermediate_size": 256}
+    },
+}
+WITH_MTP = "qwen3_5", "qwen3_5_moe", "qwen3_next"
+
+
+def source_model(folder, kind):
+    """With an MTP head, if its family has one."""
+    model = small.plain(folder, kind, **CHANGES.get(kind, {}))
+    if kind in WITH_MTP:
+        small.edit_tensors(folder, lambda tensors: tensors.update(small.mtp_head(tensors)))
+    return model
