@@ -39,6 +39,11 @@ class GgufModel(ModelSource):
         return self.splits[0].header
 
     @property
+    def has_vision(self) -> bool:
+        """Whether its architecture takes an mmproj."""
+        return architecture_of(self._keys)[0].has_vision
+
+    @property
     def mmproj(self) -> list[GgufFile]:
         return self._mmproj.files
 
@@ -76,8 +81,8 @@ class GgufModel(ModelSource):
     @cached_property
     def _mmproj(self) -> Search:
         if not self.overrides.mmproj:
-            has_vision = architecture_of(self._keys)[0].has_vision
-            return find_sidecar(self._keys, Role.MMPROJ) if has_vision else Search([], [])
+            is_sought = self.has_vision and self.overrides.mmproj is None
+            return find_sidecar(self._keys, Role.MMPROJ) if is_sought else Search([], [])
         files = open_splits(Path(self.overrides.mmproj))
         check_mmproj(files[0].keys, self._keys)
         return Search(files, [])

@@ -40,7 +40,8 @@ def find_sidecar(model: Keys, role: Role) -> Search:
 
 def _candidates(model: Path, role: Role) -> list[Path]:
     """Uploads keep the splits of each quant in a folder, and what all quants share above those."""
-    root = model.parent.parent if quant_of(model.parent.name) else model.parent
+    is_in_subfolder = quant_of(model.parent.name) or model.parent.parent.parent.name == "snapshots"
+    root = model.parent.parent if is_in_subfolder else model.parent
     names: list[str] = []
     for folder in {root, model.parent}:
         with suppress(OSError):
