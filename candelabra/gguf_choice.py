@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from candelabra.errors import CandelabraError
-from candelabra.pretrained.gguf.files import SPLIT, models_among, quant_of, splits_of
+from candelabra.pretrained.gguf.files import SPLIT, is_gguf, models_among, quant_of, splits_of
 from candelabra.units import show_size
 
 Listing = Mapping[str, int]  # each file's size, by its path within the folder or the repository
@@ -58,12 +58,14 @@ class Quant:
 
     def missing_from(self, folder: Path) -> str | None:
         """What a snapshot in a cache lacks of this model."""
-        found = self._matches(self.listing(folder))
+        files = self.listing(folder)
+        found = self._matches(files)
         if len(found) == 1 and (folder / found[0]).exists():
             return next((name for name in splits_of(found[0]) if not (folder / name).exists()), None)
-        present = list_folder(folder)
-        others = _with_sizes(models_among(present), present)
-        return (self.name or "a quant named by --f") + (f", but with {others}" if others else "")
+        others = _with_sizes(models_among(list_folder(folder)), files)
+        if not others:
+            return self.name or "a GGUF model"
+        return f"{self.name or 'a quant being named'}; give --f one of these: {others}"
 
     def _matches(self, files: Listing) -> list[str]:
         return _distinct(next(filter(None, self._readings(files)), []), files)
@@ -76,9 +78,9 @@ class Quant:
             return
         # A file that is named in full is taken whatever it seems to be. Its header then says what it is.
         path = PurePosixPath(self.name.replace("\\", "/")).as_posix()
-        yield [splits_of(path)[0]] if path in files else []
-        wanted = _spelled(path)
-        yield [splits_of(name)[0] for name in files if f"/{_spelled(name)}".endswith(f"/{wanted}")]
+        wanted, names = _spelled(path), list(filter(is_gguf, files))
+        yield [splits_of(path)[0]] if path in names else []
+        yield [splits_of(name)[0] for name in names if f"/{_spelled(name)}".endswith(f"/{wanted}")]
         yield [name for name in models if _spelled(name).startswith(f"{wanted}/")]
         # Unsloth's UD- quants stand in for plain ones that the repository lacks.
         for quant in wanted, f"UD-{wanted}":

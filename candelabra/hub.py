@@ -14,7 +14,9 @@ from candelabra.errors import CandelabraError
 from candelabra.files import refuse_dead_link
 from candelabra.gguf_choice import Quant, holds_only_gguf, list_folder
 from candelabra.hub_cache import Need, Part
-from candelabra.hub_download import Download
+from candelabra.hub_checkpoint import Checkpoint
+from candelabra.hub_download import Content, Download
+from candelabra.hub_gguf import Gguf
 from candelabra.overrides import Place
 from candelabra.pretrained.gguf.files import is_gguf, splits_of
 from candelabra.pretrained.gguf.header import MAGIC
@@ -115,33 +117,55 @@ def _snapshot_folder(repository: Path, revision: str | None, needs: Collection[N
 
 
 def fetch(settings: Settings, weights: bool = True) -> Settings:
-    """With a folder in place of each name on the hub: the model's, and those of its overrides."""
+    """With a local path in place of each name on the hub: the model's, and those of its overrides."""
 
     def folder_of(place: Place | None, part: Part) -> Place | None:
         if not place:
             return None
         if Path(place.name).is_absolute():
             return Place(str(local_folder(place.name, parts=[part])))
-        return Place(str(Download(place, [part], settings.download_dir).snapshot().folder_of(part)))
+        checkpoint = Checkpoint([part])
+        _, snapshot = Download(place, settings.download_dir, lambda files: checkpoint).run()
+        return Place(str(snapshot.folder_of(part)))
 
     config = folder_of(settings.overrides.config, Part.CONFIG)
     tokenizer = folder_of(settings.overrides.tokenizer, Part.TOKENIZER)
-    overrides = replace(settings.overrides, config=config, tokenizer=tokenizer)
-    if Path(settings.model).is_absolute():
-        path = local_model(settings.model, None, parts=[] if config else [Part.CONFIG])
-        return replace(settings, model=str(path), overrides=overrides)
+    settings = replace(settings, overrides=replace(settings.overrides, config=config, tokenizer=tokenizer))
+    if not Path(settings.model).is_absolute():
+        return _fetch_model(settings, weights)
+    return replace(
+        settings, model=str(local_model(settings.model, None, parts=[] if config else [Part.CONFIG]))
+    )
 
-    is_needed = {Part.CONFIG: not config, Part.TOKENIZER: not tokenizer, Part.WEIGHTS: weights}
-    parts = [part for part in Part if is_needed[part]]
-    snapshot = Download(
-        Place(settings.model, settings.revision), parts, settings.download_dir, overrides
-    ).snapshot()
+
+def _fetch_model(settings: Settings, weights: bool) -> Settings:
+    overrides = settings.overrides
+    is_needed = {
+        Part.CONFIG: not overrides.config,
+        Part.TOKENIZER: not overrides.tokenizer,
+        Part.WEIGHTS: weights,
+    }
+    checkpoint, gguf = (
+        Checkpoint([part for part in Part if is_needed[part]], overrides),
+        Gguf(settings, weights),
+    )
+
+    def content_of(files: Collection[str]) -> Content:
+        if settings.gguf is not None or holds_only_gguf(files):
+            return gguf
+        return checkpoint
+
+    place = Place(settings.model, settings.revision)
+    content, snapshot = Download(place, settings.download_dir, content_of, takes_excerpts=not weights).run()
+    if content is gguf:
+        return gguf.located(snapshot)
     folder = snapshot.folder_of(Part.WEIGHTS)
 
     def in_another_cache(part: Part) -> Place | None:
         return None if snapshot.folder_of(part) == folder else Place(str(snapshot.folder_of(part)))
 
-    config, tokenizer = config or in_another_cache(Part.CONFIG), tokenizer or in_another_cache(Part.TOKENIZER)
+    config = overrides.config or in_another_cache(Part.CONFIG)
+    tokenizer = overrides.tokenizer or in_another_cache(Part.TOKENIZER)
     return replace(
         settings, model=str(folder), overrides=replace(overrides, config=config, tokenizer=tokenizer)
     )
@@ -150,19 +174,25 @@ def fetch(settings: Settings, weights: bool = True) -> Settings:
 def pin(asked: Settings, found: Settings) -> Settings:
     """Settings with which another machine fetches the same files, at any later time.
 
-    A name on the hub gets the commit that was found for it. Folders must have the digest that was found.
+    A name on the hub gets the commit and the GGUF file that were found, and local files their digest.
     """
 
     def pinned(place: Place | None, folder: Place | None) -> Place | None:
         is_on_hub = place and not Path(place.name).is_absolute()
-        return Place(place.name, Path(folder.name).name) if place and folder and is_on_hub else place
+        if not (place and folder and is_on_hub):
+            return place
+        return Place(place.name, hub_cache.snapshot_above(Path(folder.name)).name)
 
     model = pinned(Place(asked.model), Place(found.model))
     config = pinned(asked.overrides.config, found.overrides.config)
     tokenizer = pinned(asked.overrides.tokenizer, found.overrides.tokenizer)
     has_folder = any(place and not place.revision for place in (model, config, tokenizer))
+    has_folder |= Path(asked.overrides.mmproj or "").is_absolute()
+    file = Path(found.model)
+    is_gguf_on_hub = model and model.revision and file.is_file()
     return replace(
         asked,
+        gguf=file.relative_to(hub_cache.snapshot_above(file)).as_posix() if is_gguf_on_hub else None,
         revision=model.revision if model else None,
         overrides=replace(asked.overrides, config=config, tokenizer=tokenizer),
         digest=found.digest if has_folder else None,

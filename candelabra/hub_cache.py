@@ -79,6 +79,16 @@ def repositories(name: str, download_dir: str | None) -> list[Path]:
     return [Path(cache).expanduser().resolve() / folder for cache in caches if cache]
 
 
+def excerpts_of(repository: Path) -> Path:
+    """Where the headers of its GGUF files are kept, laid out like the repository and deleted with it."""
+    return repository / "candelabra"
+
+
+def snapshot_above(path: Path) -> Path:
+    """The folder of the snapshot that this is, or lies in."""
+    return next(each for each in (path, *path.parents) if each.parent.name == "snapshots")
+
+
 def read_snapshots(repositories: Iterable[Path]) -> list[Snapshot]:
     found: dict[str, Snapshot] = {}
     refs: dict[str, str] = {}
@@ -123,7 +133,8 @@ def describe(snapshots: list[Snapshot], parts: Collection[Need]) -> str:
 def _lost_its_links(folder: Path) -> bool:
     """A snapshot's files are links into `blobs`."""
     files = list(folder.iterdir())
-    return not all(map(Path.exists, files)) or (not files and any(folder.parent.parent.glob("blobs/*")))
+    has_only_blobs = not any(folder.parent.glob("*/*")) and any(folder.parent.parent.glob("blobs/*"))
+    return has_only_blobs or not all(map(Path.exists, files))
 
 
 def snapshot_in(repository: Path, revision: str | None, parts: Collection[Need]) -> Snapshot:

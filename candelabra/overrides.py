@@ -16,7 +16,8 @@ class Overrides(Struct, frozen=True, kw_only=True):
     config: Place | None = None
     tokenizer: Place | None = None  # with its chat templates
     config_entries: dict[str, Any] = {}  # merged into config.json
-    mmproj: str | None = None  # the absolute path of a GGUF model's vision tower; None looks beside it
+    # A GGUF model's vision tower: a file's absolute path, or until `hub.fetch` its name in the repository.
+    mmproj: str | None = None  # None looks beside the model, and "" takes none
 
 
 NO_OVERRIDES = Overrides()

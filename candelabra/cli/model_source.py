@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import tokenizers
 from msgspec.structs import replace
 
-from candelabra import hub, hub_cache, hub_download
+from candelabra import hub, hub_cache, hub_client
 from candelabra.cli import values
 from candelabra.cli.model_name import local_name, read_model_name
 from candelabra.errors import CandelabraError
@@ -87,8 +87,9 @@ def read_flags(args: argparse.Namespace) -> Source:
         tokenizer = _place(name, revision, download_dir, "--tokenizer-revision", find)
 
     if not all(Path(each.name).is_absolute() for each in (model, config, tokenizer) if each):
-        hub_download.use_token(_read_token(args))
-    mmproj = _mmproj(args.mmproj, model) if args.mmproj else None
+        hub_client.use_token(_read_token(args))
+    has_vision = not args.text_only and args.max_images != 0
+    mmproj = (_mmproj(args.mmproj, model) if args.mmproj else None) if has_vision else ""
     entries = _checked(args.hf_overrides)
     overrides = Overrides(config=config, tokenizer=tokenizer, config_entries=entries, mmproj=mmproj)
     name = (

@@ -3,10 +3,18 @@
 import hashlib
 import json
 import re
+import shlex
 import threading
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
+
+import huggingface_hub
+from huggingface_hub import constants
+
+from candelabra import hub_client
+from candelabra.cli.flags import add_flags, make_settings
+from candelabra.cli.parser import Parser
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -46,6 +54,13 @@ class Handler(BaseHTTPRequestHandler):
         if name not in files:
             return self.reply(404, b"{}", {"X-Error-Code": "EntryNotFound"})
         data, headers = files[name], {"X-Repo-Commit": commit, "ETag": f'"{digest(files[name])}"'}
+        if span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or ""):
+            part = data[int(span[1]) : int(span[2]) + 1]
+            hub.ranges.append((name, len(part)))
+            if hub.ignores_ranges:
+                return self.reply(200, data, headers)
+            headers["Content-Range"] = f"bytes {span[1]}-{int(span[1]) + len(part) - 1}/{len(data)}"
+            return self.reply(206, part, headers)
         if self.command == "GET":
             hub.fetched.append(name)
         self.reply(200, data, headers, hub.stall_after.get(name))
@@ -77,7 +92,7 @@ def commit_of(files):
 
 @contextmanager
 def mock_hub(repos):
-    """`repos` maps names to their files' contents. `fetched` lists each file sent.
+    """`repos` maps names to their files' contents. `fetched` lists each file sent, and `ranges` parts.
 
     Each request that matches `busy_once` gets a 429 the first time. `refs` has each repository's
     other branches and tags, and `tokens` the token of each private one. A `silent` hub never answers.
@@ -86,9 +101,39 @@ def mock_hub(repos):
         hub.repos, hub.fetched, hub.stall_after = dict(repos), [], {}
         hub.commits, hub.busy_once, hub.refused = {}, "(?!)", set()
         hub.refs, hub.tokens, hub.requests, hub.silent = {}, {}, [], False
+        hub.ranges, hub.ignores_ranges = [], False
         hub.url = f"http://127.0.0.1:{hub.server_port}"
         threading.Thread(target=hub.serve_forever, args=[0.02], daemon=True).start()
         try:
             yield hub
         finally:
             hub.shutdown()
+
+
+@contextmanager
+def hub_for_this_process(repos, tmp_path, monkeypatch):
+    """The library has read its variables already, so this sets what it made of them."""
+    with mock_hub(repos) as hub:
+        hub.cache = tmp_path / "home" / "hub"
+        settings = {
+            "ENDPOINT": hub.url,
+            "HUGGINGFACE_CO_URL_TEMPLATE": hub.url + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_HOME": str(hub.cache.parent),
+            "HF_HUB_CACHE": str(hub.cache),
+            "HF_TOKEN_PATH": str(hub.cache.parent / "token"),
+            "HF_HUB_OFFLINE": False,
+        }
+        for name, value in settings.items():
+            monkeypatch.setattr(constants, name, value)
+        for name, value in {"NO_PROXY": "127.0.0.1", "HF_TOKEN": "", "TRANSFORMERS_CACHE": ""}.items():
+            monkeypatch.setenv(name, value)
+        monkeypatch.setattr(hub_client, "_token", None)
+        huggingface_hub.close_session()
+        yield hub
+        huggingface_hub.close_session()
+
+
+def settings_of(line):
+    parser = Parser(allow_abbrev=False)
+    add_flags(parser)
+    return make_settings(parser.parse_args(shlex.split(str(line))))

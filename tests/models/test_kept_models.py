@@ -2,14 +2,12 @@
 
 import json
 import os
-import shlex
 import shutil
 import socket
 import subprocess
 import sys
 from pathlib import Path
 
-import huggingface_hub
 import msgspec
 import pytest
 from huggingface_hub import constants, hf_hub_download, snapshot_download
@@ -19,12 +17,10 @@ from tokenizers import Tokenizer, models
 from candelabra import hub as candelabra_hub
 from candelabra import hub_download
 from candelabra.cli import model_source
-from candelabra.cli.flags import add_flags, make_settings
-from candelabra.cli.parser import Parser
 from candelabra.errors import CandelabraError
 from candelabra.pretrained.sources import open_source
 from testkit.small_models.reading import CONFIG
-from tests.models.mock_hub import commit_of, mock_hub
+from tests.models.mock_hub import commit_of, hub_for_this_process, settings_of
 
 NAME, OTHER, FOLDER = "a/model-1.5", "a/other", "models--a--model-1.5"
 SHARDS = [f"model-0000{number}-of-00002.safetensors" for number in (1, 2)]
@@ -50,36 +46,14 @@ MAIN, TAGGED, PROPOSED = upload("main"), upload("v1"), upload("proposed")
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    """The library has read its variables already, so this sets what it made of them."""
-    with mock_hub({NAME: MAIN, OTHER: upload("other")}) as hub:
-        hub.refs[NAME], hub.cache = {"v1": TAGGED, "refs/pr/2": PROPOSED}, tmp_path / "home" / "hub"
-        settings = {
-            "ENDPOINT": hub.url,
-            "HUGGINGFACE_CO_URL_TEMPLATE": hub.url + "/{repo_id}/resolve/{revision}/{filename}",
-            "HF_HOME": str(hub.cache.parent),
-            "HF_HUB_CACHE": str(hub.cache),
-            "HF_TOKEN_PATH": str(hub.cache.parent / "token"),
-            "HF_HUB_OFFLINE": False,
-        }
-        for name, value in settings.items():
-            monkeypatch.setattr(constants, name, value)
-        for name, value in {"NO_PROXY": "127.0.0.1", "HF_TOKEN": "", "TRANSFORMERS_CACHE": ""}.items():
-            monkeypatch.setenv(name, value)
-        monkeypatch.setattr(hub_download, "_token", None)
-        huggingface_hub.close_session()
+    with hub_for_this_process({NAME: MAIN, OTHER: upload("other")}, tmp_path, monkeypatch) as hub:
+        hub.refs[NAME] = {"v1": TAGGED, "refs/pr/2": PROPOSED}
         yield hub
-        huggingface_hub.close_session()
 
 
 @pytest.fixture
 def go_offline(hub, monkeypatch):
     return lambda: monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-
-
-def settings_of(line):
-    parser = Parser(allow_abbrev=False)
-    add_flags(parser)
-    return make_settings(parser.parse_args(shlex.split(str(line))))
 
 
 def marks(found):
