@@ -7,8 +7,8 @@ from msgspec import Struct
 from candelabra.limits import MAX_DRAFTS, MAX_LOGPROBS
 from candelabra.overrides import NO_OVERRIDES, Overrides
 
-IsqKind = Literal["int8", "int4"]
-Isq = Literal["int8", "int4", "head-int8"]
+GgmlIsq = Literal["q2k", "q3k", "q4_0", "q4_1", "q4k", "q5_0", "q5_1", "q5k", "q6k", "q8_0"]
+Isq = Literal["int8", "int4", "head-int8", GgmlIsq]
 ToolFormat = Literal["qwen_xml", "hermes", "granite", "llama", "mistral"]
 
 

@@ -1,12 +1,17 @@
 """What --isq costs: how far it moves a model's next-token distribution, on English prose and code.
 
+python -m benchmarks.accuracy.isq_divergence MODEL --isq int4 --gguf model-Q4_K_M.gguf
+
 It runs Candelabra's own decoder on the tuned CPU kernels, with and without quantization, so the rounding of
-activations to 8 bits counts too.
+activations to 8 bits counts too. GGUF files of the same model go through the same decoder and kernels.
 """
 
 import argparse
 import time
+from mmap import ACCESS_READ, mmap
+from pathlib import Path
 from pydoc_data.topics import topics
+from typing import get_args
 
 import torch
 from tokenizers import Tokenizer
@@ -19,7 +24,8 @@ from candelabra.models.cache import Cache
 from candelabra.ops.cpu.backend import CpuOps
 from candelabra.ops.cpu.library import usable_isas
 from candelabra.ops.operands import Batch
-from testkit.server.process import GRANITE, SMOL
+from candelabra.pretrained.gguf.header import read_header
+from candelabra.settings import Isq
 from testkit.small_models.reading import load_model, loader
 
 TOPICS = "assignment", "class", "exceptions", "execmodel", "formatstrings", "import", "objects", "truth"
@@ -42,30 +48,44 @@ def logprobs(model, tokens):  # -> [T, vocab]
     return model.logits(hidden)[0, :, : model.config.vocab].log_softmax(-1)
 
 
+def measure(path, isq, passages, threads):
+    """The logprobs of each passage, the bytes of the matrices, and the CPU seconds to load them."""
+    load = loader(path, ops=CpuOps(threads, usable_isas()[0]), isq=isq)
+    started = time.process_time()
+    model = load_model(load)
+    seconds = time.process_time() - started
+    return torch.cat([logprobs(model, tokens) for tokens in passages]), load.weight_bytes, seconds
+
+
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", default=[SMOL, GRANITE], help="hub names or folders")
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("model", help="a hub name or a folder, of 16-bit weights")
+    parser.add_argument("--isq", nargs="*", choices=get_args(Isq), default=["head-int8", "int8", "int4"])
+    parser.add_argument("--gguf", nargs="*", type=Path, default=[], help="files to compare with")
     parser.add_argument("--threads", type=int, default=usable_cores())
     args = parser.parse_args()
     torch.set_num_threads(1)
-    print("| model | --isq | mean KL, nats | same top token | CPU seconds to load |\n" + "| --- " * 5 + "|")
-    for name in args.models:
-        folder = hub.download(name) if hub.is_hub_name(name) else hub.local_folder(name)
-        tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-        passages = [tokenizer.encode(topics[topic]).ids[:LENGTH] for topic in TOPICS]
-        for isq in None, "head-int8", "int8", "int4":
-            started = time.process_time()
-            model = load_model(loader(folder, ops=CpuOps(args.threads, usable_isas()[0]), isq=isq))
-            seconds = time.process_time() - started
-            found = torch.cat([logprobs(model, tokens) for tokens in passages])
-            if isq is None:
-                exact = found
-            divergence = (exact.exp() * (exact - found)).sum(-1).mean()
-            agreement = (exact.argmax(-1) == found.argmax(-1)).float().mean()
-            print(
-                f"| {name} | {isq or 'none'} | {divergence:.4f} | {agreement:.1%} | {seconds:.1f} |",
-                flush=True,
-            )
+    folder = hub.download(args.model) if hub.is_hub_name(args.model) else hub.local_folder(args.model)
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    passages = [tokenizer.encode(topics[topic]).ids[:LENGTH] for topic in TOPICS]
+    exact, plain_bytes, _ = measure(folder, None, passages, args.threads)
+    runs = [(f"--isq {isq}", folder, isq) for isq in args.isq] + [(f.name, f, None) for f in args.gguf]
+    print("| weights | bits a weight | mean KL, nats | same top token | CPU seconds to load |")
+    print("| --- " * 5 + "|")
+    for name, path, isq in runs:
+        found, nbytes, seconds = measure(path, isq, passages, args.threads)
+        if not isq:  # a file is held to its own size, which is a little less than ours of it
+            nbytes = path.stat().st_size - header_bytes(path)
+        divergence = (exact.exp() * (exact - found)).sum(-1).mean()
+        agreement = (exact.argmax(-1) == found.argmax(-1)).float().mean()
+        bits = 16 * nbytes / plain_bytes
+        print(f"| {name} | {bits:.2f} | {divergence:.4f} | {agreement:.1%} | {seconds:.1f} |", flush=True)
+
+
+def header_bytes(path):
+    with path.open("rb") as file:
+        data = mmap(file.fileno(), 0, access=ACCESS_READ)
+    return read_header(data, path, len(data)).size
 
 
 if __name__ == "__main__":

@@ -35,8 +35,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     about = "a GGUF model's vision tower, here or in its repository (default: the one beside it)"
     add("--mmproj", "-mm", metavar="FILE", help=about)
     add("--no-mmproj", dest="text_only", action="store_true", help="neither fetch nor load a vision tower")
-    about = "quantize unquantized matrices, or only the LM head, on loading"
-    add("--isq", **translated(ISQ), metavar="{int8,int4,head-int8}", help=about)
+    about = "quantize plain matrices on loading: int8, int4, head-int8, or ggml's q4k, q6k, q8_0 and so on"
+    add("--isq", **translated(ISQ), metavar="TYPE", help=about)
     add("--yarn-scaling-factor", type=values.factor, metavar="X", help="stretch the context by YaRN")
     add("--chat-template", type=values.template, metavar="FILE", help="in place of the checkpoint's")
     add("--default-chat-template-kwargs", **JSON, help='such as {"enable_thinking": false}')

@@ -23,6 +23,7 @@ from candelabra.daemon.votes import on_any_rank, sum_over_ranks
 from candelabra.errors import CandelabraError
 from candelabra.models.config import make_config
 from candelabra.models.decoder import Decoder
+from candelabra.models.weights.isq.recipe import recipe_for
 from candelabra.models.weights.loader import Loader
 from candelabra.models.weights.opening import open_weights
 from candelabra.models.weights.shapes import Shapes
@@ -89,7 +90,8 @@ def load(
         barrier(ops, group)  # no rank reads a weight unless all have come this far
 
     status.phase = "loading"
-    loader = Loader(planner.config, source, ops, group.rank, group.size, settings.isq)
+    recipe = recipe_for(settings.isq, planner.config)
+    loader = Loader(planner.config, source, ops, group.rank, group.size, recipe)
     model = Decoder(loader, group, planner.drafts(settings), planned.limits.image_tokens > 0)
     source.finish()
 

@@ -11,6 +11,7 @@ from candelabra.models.layers.layer import Layer
 from candelabra.models.layers.residual import ResidualStream
 from candelabra.models.mtp import Links, Mtp
 from candelabra.models.vision import Overlay, Tower
+from candelabra.models.weights.isq.recipe import INT8
 from candelabra.models.weights.loader import Loader
 from candelabra.models.weights.sharding import vocabulary
 from candelabra.ops.operands import Batch, Matrix
@@ -80,7 +81,7 @@ def _load_vocabulary(
 ) -> tuple[Matrix, Matrix, DraftHead | None]:
     """The embedding, the LM head, and the head to draft from.
 
-    Drafts get an int4 copy of an LM head that is not quantized. Any other is cheap enough to share.
+    Drafts get an int4 copy of a plain LM head, unless isq takes that below 8 bits. Any other is shared.
     """
 
     def read(module: str, rows: range) -> Weight:
@@ -88,17 +89,18 @@ def _load_vocabulary(
 
     module = f"{name}.embed_tokens"
     weight = read(module, tokens)
-    embedding = head = load.pack(weight, exact=True)
-    if not load.config.tied or load.source.has("lm_head.qweight"):
-        load.source.release()
+    schemes, is_tied = load.isq.schemes, load.config.tied and not load.source.has("lm_head.qweight")
+    # A recipe that rounds the head alone needs a second copy of a tied one.
+    is_shared = is_tied and (weight.kind != "plain" or "embedding" in schemes or "head" not in schemes)
+    embedding = head = load.pack(weight, roles="head" if is_shared else "embedding")
+    if not is_tied:
         module = "lm_head"
         weight = read(module, tokens)
-        head = load.pack_head(weight)
-    elif load.isq and weight.kind == "plain":  # a tied head is quantized, and the embedding is not
-        head = load.pack_head(weight)
+    if not is_shared:
+        head = load.pack(weight, roles="head")
     if not drafts:
         return embedding, head, None
-    if weight.kind != "plain" or load.isq == "int4":
+    if weight.kind != "plain" or schemes.get("head", INT8).kind != "int8":
         return embedding, head, DraftHead.whole(load, tokens, head)
 
     def head_rows(rows: range) -> Weight:

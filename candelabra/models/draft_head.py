@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from candelabra.arithmetic import round_up
+from candelabra.models.weights.isq.recipe import GGML_TYPES, Recipe
 from candelabra.models.weights.loader import Loader
 from candelabra.models.weights.sharding import vocabulary
 from candelabra.ops.interface import Ops
@@ -28,6 +29,7 @@ SPECIAL_ROWS = 512  # at the end of the vocabulary
 # percent of a round's time, so misses must cost less than that.
 RECENT_TOKENS, ALLOWED_MISSES = 128, 2
 
+CHEAP = Recipe({"head": GGML_TYPES["q4_0"]})
 MAX_ROWS = 32  # sequences that are drafted for at a time
 LEFT_OUT = -1000.0  # the logit of a token that is not read: far below any real one, whatever its bias
 FILL_WIDTH = 1024  # so many logits are set to that at a time
@@ -61,7 +63,7 @@ class DraftHead:
     @staticmethod
     def int4_copy(load: Loader, read: Callable[[range], Weight]) -> "DraftHead":
         """`read` gives the LM head's rows for some tokens. The ranks share out each tier by itself."""
-        vocab, cheap = load.config.vocab, replace(load, isq="int4", weight_bytes=0)
+        vocab, cheap = load.config.vocab, replace(load, isq=CHEAP, weight_bytes=0)
         first_special = (vocab - SPECIAL_ROWS) // 16 * 16
         ends = [end for end in TIER_ENDS if end + SPECIAL_ROWS <= first_special]
         always_read = [(0, range(first_special, vocab))] if ends else []
@@ -71,7 +73,7 @@ class DraftHead:
         for tier, tokens in tiers + always_read:
             share, _ = vocabulary(len(tokens), load.rank, load.ranks)
             own = tokens[share.start : share.stop]
-            parts.append(HeadPart(tier, own.start, cheap.pack(read(own))))
+            parts.append(HeadPart(tier, own.start, cheap.pack(read(own), roles="head")))
         load.weight_bytes += cheap.weight_bytes
         return DraftHead(load.ops, vocab, load.ranks, ends, parts)
 

@@ -66,7 +66,7 @@ class KeyValueWriter:
             return whole.rows(span(own_heads, attention.dim)).columns()
 
         self._norm = load.norm(f"{name}.{spec.mixer_norm}", hidden)
-        self._projection = load.pack(read("k_proj"), read("v_proj"))
+        self._projection = load.pack(read("k_proj"), read("v_proj"), roles="key_value")
         self._heads = replace(layer.mixer.heads, heads=0)  # without queries, the op only stores
 
     def __call__(self, x: ResidualStream, cache: list[Tensor], batch: Batch) -> None:
@@ -95,8 +95,8 @@ class Mtp:
         self._hidden_norm = load.norm("mtp.pre_fc_norm_hidden", hidden)
         # fc reads the two norms' outputs side by side. Its halves are applied apart, which saves a copy.
         fc = load.source.matrix("mtp.fc", hidden, 2 * hidden)
-        self._from_token = load.pack(fc.columns(slice(hidden)))
-        self._from_hidden = load.pack(fc.columns(slice(hidden, None)))
+        self._from_token = load.pack(fc.columns(slice(hidden)), roles="mixer_output")
+        self._from_hidden = load.pack(fc.columns(slice(hidden, None)), roles="mixer_output")
         spec = config.mtp_layer
         assert spec and isinstance(spec.mixer, AttentionSpec)
         self._layer = Layer(load, LAYER, replace(spec, mixer=replace(spec.mixer, first_position=1)))

@@ -10,6 +10,7 @@ from candelabra.models.cache import windows_of
 from candelabra.models.config import read_config
 from candelabra.models.decoder import Decoder
 from candelabra.models.specs.layer import DeltaNetSpec
+from candelabra.models.weights.isq.recipe import recipe_for
 from candelabra.models.weights.loader import Loader
 from candelabra.models.weights.opening import open_weights
 from candelabra.pretrained.sources import open_source
@@ -20,7 +21,8 @@ def load_model(folder, ops, drafts=0, isq=None, has_vision=False, group=None):
     group = group or Alone()
     config = read_config(folder)
     files = open_weights(open_source(folder), config)
-    model = Decoder(Loader(config, files, ops, group.rank, group.size, isq), group, drafts, has_vision)
+    load = Loader(config, files, ops, group.rank, group.size, recipe_for(isq, config))
+    model = Decoder(load, group, drafts, has_vision)
     files.finish()
     return model
 

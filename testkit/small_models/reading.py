@@ -9,6 +9,7 @@ from candelabra.arithmetic import ceil_div
 from candelabra.comm.collectives import Alone
 from candelabra.models.config import read_config
 from candelabra.models.decoder import Decoder
+from candelabra.models.weights.isq.recipe import recipe_for
 from candelabra.models.weights.loader import Loader
 from candelabra.models.weights.opening import open_weights
 from candelabra.ops.reference.backend import ReferenceOps
@@ -45,10 +46,15 @@ def llama_tensors():
     return {f"model.{name}.weight": torch.randn(shape).bfloat16() for name, shape in shapes.items()}
 
 
-def loader(folder, rank=0, ranks=1, ops=None, **options):
+def loader(folder, rank=0, ranks=1, ops=None, isq=None):
     config = read_config(folder)
     return Loader(
-        config, open_weights(open_source(folder), config), ops or ReferenceOps(), rank, ranks, **options
+        config,
+        open_weights(open_source(folder), config),
+        ops or ReferenceOps(),
+        rank,
+        ranks,
+        recipe_for(isq, config),
     )
 
 

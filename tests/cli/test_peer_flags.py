@@ -50,6 +50,12 @@ def with_values(table):
     }
 
 
+@pytest.mark.parametrize(("name", "isq"), [("q4_0", "q4_0"), ("q4k", "q4k"), ("Q6_K", "q6k")])
+def test_isq_takes_ggmls_names(changes, caplog, name, isq):
+    assert changes(f"--isq {name}") == {"isq": isq}
+    assert not caplog.messages
+
+
 def test_a_line_from_a_compose_file(changes, caplog):
     assert changes(COMPOSE_LINE) == {
         "name": "qwen3.6-27b-autoround",
@@ -138,8 +144,7 @@ def test_honoured_without_a_word(changes, caplog, flags, wanted):
         ("""-sc '{"method": "mtp", "max_model_len": 8k}'""", {"mtp_drafts": 1}, "config.max_model_len"),
         ("--kv-cache-dtype turboquant_3bit_nc", {"fp8_cache": True}, "fewer tokens fit"),
         ("--kv-cache-dtype fp8_e5m2", {"fp8_cache": True}, "E4M3"),
-        ("--isq q4k", {"isq": "int4"}, "--isq: int4 stands in"),
-        ("--isq Q6K", {"isq": "int8"}, "--isq: int8 stands in"),
+        ("--isq Q3_K", {"isq": "q3k"}, "--isq: 4 bits are the fewest"),
         ("-tp 2 -pp 3", {"devices": tuple(range(6))}, "-pp: one copy of the model spans"),
         ("-dp 2", {"devices": (0, 1)}, "by tensor parallelism"),
         ("-pp 1 --d 0,1", {"devices": (0, 1)}, "no effect here: -pp"),
@@ -166,7 +171,7 @@ def test_taken_with_one_notice(changes, caplog, flags, wanted, notice):
         ("--nnodes 2", "--ray-address"),
         ("--mcp-config servers.json", "let the client send"),
         ("--enforce-parser deepseek", "only qwen_coder"),
-        ("--isq marlin", "only int8, int4 or head-int8"),
+        ("--isq marlin", "only int8, int4, head-int8, q2k"),
         ("--structured-outputs-config.enable_in_reasoning true", "`enable_in_reasoning` cannot"),
         ("--reasoning-config.reasoning_end_str 'Now: </think>'", "`reasoning_end_str` cannot"),
         ("--media-io-kwargs.image.rgba_background_color '[0, 0, 0]'", "`image` cannot"),

@@ -22,6 +22,7 @@ from candelabra.daemon.startup import agree
 from candelabra.daemon.step.runner import Runner
 from candelabra.models.config import read_config
 from candelabra.models.decoder import Decoder
+from candelabra.models.weights.isq.recipe import recipe_for
 from candelabra.models.weights.loader import Loader
 from candelabra.models.weights.saved import SavedWeights
 from candelabra.models.weights.shapes import Shapes
@@ -99,7 +100,7 @@ def assert_predicted(folder, kind, ranks=1, isq=None, drafts=0):
     weights = SavedWeights(open_source(folder), config)
     planner = Planner(platform, config, Shapes(config, weights))
     predicted = planner.plan(replace(settings, mtp_drafts=drafts), rank).footprint
-    load = Loader(config, weights, platform.ops, rank, ranks, isq)
+    load = Loader(config, weights, platform.ops, rank, ranks, recipe_for(isq, config))
     model, taken = really_taken(platform, load, drafts, has_vision=planner.image_tokens(settings) > 0)
     print(f"{kind.__name__}: predicted {predicted.weights / taken:.4f} of what it took")
     assert predicted.weights == pytest.approx(taken, rel=0.03)
@@ -160,7 +161,7 @@ def test_a_context_that_was_asked_for_is_not_shortened(real_configs):
 
 @pytest.mark.slow
 def test_changes_are_combined_when_none_is_enough(real_configs):
-    message = refusal_and_remedies(real_configs / AUTO_ROUND, BARE, int(16.75 * GIB))
+    message = refusal_and_remedies(real_configs / AUTO_ROUND, BARE, int(15.25 * GIB))
     assert "--gpu-memory-utilization 0.98 and --isq int4, for" in message
 
 

@@ -1,6 +1,9 @@
 """The values of our flags that name a type, with the peers' names for the same or a near one."""
 
+from typing import get_args
+
 from candelabra.cli.peers.flag import each, instead, one_of, sets
+from candelabra.settings import Isq
 
 DTYPE = one_of(
     {
@@ -31,9 +34,10 @@ KV_CACHE_DTYPE = one_of(
 )
 ISQ = one_of(
     {
-        **{name: sets(isq=name) for name in ("int8", "int4", "head-int8")},
-        **each("q8_0 q6k q5k q5_0 q5_1", instead("int8 stands in for ggml's type", isq="int8")),
-        **each("q4k q4_0 q4_1 q3k q2k", instead("int4 stands in for ggml's type", isq="int4")),
+        **{name: sets(isq=name) for name in get_args(Isq)},
+        **{f"q{bits}_k": sets(isq=f"q{bits}k") for bits in (4, 5, 6)},
+        **each("q2k q2_k", instead("4 bits are the fewest here, so weights take 4.1 bits", isq="q2k")),
+        **each("q3k q3_k", instead("4 bits are the fewest here, so weights take 4.3 bits", isq="q3k")),
     },
-    "only int8, int4 or head-int8",
+    f"only {', '.join(get_args(Isq))}",
 )

@@ -17,6 +17,7 @@ from candelabra.daemon.step.runner import Runner
 from candelabra.models.config import ModelConfig
 from candelabra.models.decoder import Decoder
 from candelabra.models.layers.layer import Layer
+from candelabra.models.weights.isq.recipe import recipe_for
 from candelabra.models.weights.loader import Loader
 from candelabra.models.weights.shapes import Shapes
 from candelabra.settings import Settings
@@ -48,6 +49,7 @@ class Outline:
             names = (f"{self._prefix}.layers.{index}.{matrix}" for matrix in layer.matrices())
             kinds[layer, *map(source.scheme, names)].append(index)
         self._kinds = sorted(kinds.values(), key=max)  # the last layer stays last
+        self._whole = config
         self.config = replace(config, layers=[config.layers[kind[0]] for kind in self._kinds])
         self._drafts, self._has_vision, self._source = drafts, has_vision, copy(source)
         self._source.scheme = cache(lambda module: source.scheme(self._real_name(module)))
@@ -59,7 +61,7 @@ class Outline:
             if settings.fp8_cache:
                 ops.kv_dtype = torch.float8_e4m3fn
             backend_bytes = ledger.nbytes
-            load = Loader(self.config, self._source, ops, rank, ranks, settings.isq)
+            load = Loader(self.config, self._source, ops, rank, ranks, recipe_for(settings.isq, self._whole))
             model = Decoder(load, Alone(rank, ranks), self._drafts, self._has_vision)
             built = ledger.nbytes
             weights, entries = built - backend_bytes, list(model.cache_entries)

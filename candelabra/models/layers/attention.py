@@ -10,10 +10,13 @@ from candelabra.limits import PAGE
 from candelabra.models.cache import CacheEntry, CacheGroup
 from candelabra.models.layers.rope import frequencies
 from candelabra.models.specs.layer import AttentionSpec
+from candelabra.models.weights.isq.roles import Role
 from candelabra.models.weights.loader import Loader
 from candelabra.models.weights.sharding import attention_heads
 from candelabra.models.weights.stored import Stored
 from candelabra.ops.operands import Attention, Batch
+
+INPUT_ROLES: list[Role] = ["query", "key_value", "key_value", "query"]
 
 
 class AttentionMixer:
@@ -25,11 +28,11 @@ class AttentionMixer:
         parts = _read_inputs(load, name, spec, heads, kv_heads)
         self.projected_width = sum(part.weight.rows for part in parts)
         self.mixed_width = len(heads) * dim
-        self.inputs = load.pack(*(part.columns() for part in parts))
+        self.inputs = load.pack(*(part.columns() for part in parts), roles=INPUT_ROLES[: len(parts)])
         output = load.source.matrix(
             f"{name}.o_proj", load.config.hidden, spec.heads * dim, bias=spec.output_bias
         )
-        self.output = load.pack(load.inputs(output, span(heads, dim)))
+        self.output = load.pack_inputs(output, span(heads, dim), "mixer_output")
         self.heads = Attention(
             heads=len(heads),
             kv_heads=len(kv_heads),

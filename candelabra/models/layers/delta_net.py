@@ -7,9 +7,12 @@ from candelabra.arithmetic import span
 from candelabra.limits import MAX_DRAFTS
 from candelabra.models.cache import STATE, CacheEntry
 from candelabra.models.specs.layer import CONV_TAPS, DeltaNetSpec
+from candelabra.models.weights.isq.roles import Role
 from candelabra.models.weights.loader import Loader
 from candelabra.models.weights.stored import Stored
 from candelabra.ops.operands import Batch, DeltaNet
+
+GATE_MATRICES = "in_proj_b", "in_proj_a", "in_proj_ba"
 
 
 class DeltaNetMixer:
@@ -21,12 +24,12 @@ class DeltaNetMixer:
         keys = load.share(spec.key_heads, "DeltaNet key heads")
         values = spec.value_heads_of(keys)
 
-        parts = _read_inputs(load, name, spec, keys)
+        parts, roles = _read_inputs(load, name, spec, keys)
         self.projected_width = sum(part.weight.rows for part in parts)
         self.mixed_width = len(values) * dim
-        self.inputs = load.pack(*(part.columns() for part in parts))
+        self.inputs = load.pack(*(part.columns() for part in parts), roles=roles)
         output = source.matrix(f"{name}.out_proj", hidden, spec.value_heads * dim)
-        self.output = load.pack(load.inputs(output, span(values, dim)))
+        self.output = load.pack_inputs(output, span(values, dim), "mixer_output")
 
         conv = source.tensor(f"{name}.conv1d.weight", spec.channels, 1, CONV_TAPS)
         conv = torch.cat([conv[section, 0] for section in spec.channels_of(keys)])
@@ -53,7 +56,7 @@ class DeltaNetMixer:
         self._ops.delta_net(mixed, projected, self.heads, window, state, batch, pending)
 
 
-def _read_inputs(load: Loader, name: str, spec: DeltaNetSpec, keys: range) -> list[Stored]:
+def _read_inputs(load: Loader, name: str, spec: DeltaNetSpec, keys: range) -> tuple[list[Stored], list[Role]]:
     """The rows for these key heads, in the order that the op takes: q, k, v, z, b and a."""
     if not load.source.has(f"{name}.{next(iter(spec.input_matrices()))}"):
         spec = spec.unfused()
@@ -62,7 +65,9 @@ def _read_inputs(load: Loader, name: str, spec: DeltaNetSpec, keys: range) -> li
         for matrix, rows in spec.input_matrices().items()
     }
     parts = []
+    roles: list[Role] = []
     for matrix, rows, order in spec.input_rows(keys):
         run = matrices[matrix].rows(rows)
         parts.append(run if order is None else run.rows(torch.tensor(order)))
-    return parts
+        roles.append("delta_gates" if matrix in GATE_MATRICES else "delta_input")
+    return parts, roles

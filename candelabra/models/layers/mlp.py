@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from candelabra.arithmetic import span
 from candelabra.models.specs.layer import MlpSpec
+from candelabra.models.weights.isq.roles import Role
 from candelabra.models.weights.loader import Loader
 from candelabra.models.weights.stored import Index, Stored
 from candelabra.ops.operands import Mlp
@@ -21,8 +22,8 @@ class StoredMlp(NamedTuple):
     down: Stored
 
 
-def load_mlp(load: Loader, layer: str, spec: MlpSpec) -> Mlp:
-    return pack_mlp(load, read_mlp(load, layer, spec))
+def load_mlp(load: Loader, layer: str, spec: MlpSpec, role: Role | None = None) -> Mlp:
+    return pack_mlp(load, read_mlp(load, layer, spec), role)
 
 
 def read_mlp(load: Loader, layer: str, spec: MlpSpec, *stack: int) -> StoredMlp:
@@ -35,11 +36,11 @@ def read_mlp(load: Loader, layer: str, spec: MlpSpec, *stack: int) -> StoredMlp:
     )
 
 
-def pack_mlp(load: Loader, mlp: StoredMlp) -> Mlp:
-    """Gate and up are packed, and their copies freed, before down is read."""
+def pack_mlp(load: Loader, mlp: StoredMlp, role: Role | None = None) -> Mlp:
+    """Gate and up are packed, and their copies freed, before down is read. `role` is that of all three."""
     width, units = own_units(load, mlp)
-    gate_up = load.pack(mlp.gate.rows(units).columns(), mlp.up.rows(units).columns())
-    return Mlp(gate_up, load.pack(load.inputs(mlp.down, units)), width)
+    gate_up = load.pack(*(part.rows(units).columns() for part in (mlp.gate, mlp.up)), roles=role or "gate_up")
+    return Mlp(gate_up, load.pack_inputs(mlp.down, units, role or "down"), width)
 
 
 def own_units(load: Loader, mlp: StoredMlp) -> tuple[int, Index]:

@@ -17,8 +17,8 @@ def load_moe(load: Loader, layer: str, spec: MoeSpec) -> Moe:
     shared = None
     if spec.shared_expert:
         routers.append(load.source.matrix(f"{name}.shared_expert_gate", 1, hidden))
-        shared = load_mlp(load, layer, spec.shared_expert)
-    router = load.pack(*(_unquantized(stored) for stored in routers), exact=True)
+        shared = load_mlp(load, layer, spec.shared_expert, "shared_expert")
+    router = load.pack(*(_unquantized(stored) for stored in routers))
     experts = _load_experts(load, layer, spec)
     return Moe(router, experts, spec.experts, spec.top_k, spec.renormalize, shared)
 
@@ -56,7 +56,7 @@ def _pack_one_by_one(load: Loader, name: str, experts: Iterable[StoredMlp]) -> M
         ups.append(expert.up.rows(units).columns())
         downs.append(load.inputs(expert.down, units))
     gate, up, down = _stack(name, gates), _stack(name, ups), _stack(name, downs)
-    return Mlp(load.pack(gate, up), load.pack(down), gate.rows)
+    return Mlp(load.pack(gate, up, roles="gate_up"), load.pack(down, roles="down"), gate.rows)
 
 
 def _stack(name: str, experts: list[Weight]) -> Weight:

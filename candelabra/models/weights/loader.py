@@ -6,15 +6,17 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from candelabra.arithmetic import round_up
 from candelabra.models.config import ModelConfig
-from candelabra.models.weights.isq import quantize
+from candelabra.models.weights.isq.recipe import NO_ISQ, Recipe
+from candelabra.models.weights.isq.roles import Role
+from candelabra.models.weights.isq.rounding import fitted, quantize
 from candelabra.models.weights.sharding import split
 from candelabra.models.weights.source import WeightSource
 from candelabra.models.weights.stored import Index, Stored
 from candelabra.ops.interface import Ops
 from candelabra.ops.operands import Matrix
-from candelabra.ops.weight import Weight
-from candelabra.settings import Isq
+from candelabra.ops.weight import GROUP_UNIT, Weight
 
 
 @dataclass
@@ -26,25 +28,38 @@ class Loader:
     ops: Ops
     rank: int = 0
     ranks: int = 1
-    isq: Isq | None = None  # in-situ quantization, of the matrices that were saved plain
+    isq: Recipe = NO_ISQ  # in-situ quantization, of the matrices that were saved plain
     weight_bytes: int = 0  # of the matrices packed so far
 
     def share(self, total: int, what: str, unit: int = 1) -> range:
         """This rank's part of `total` things. `what` names them, in the error if there are too few."""
         return split(total, self.rank, self.ranks, what, unit)
 
-    def pack(self, *parts: Weight, exact: bool = False) -> Matrix:
-        """One matrix in the backend's own layout, from the rows of all parts. `exact` exempts it from isq."""
-        kind = None if exact or self.isq == "head-int8" else self.isq
-        weights = [quantize(part, kind, self.ops.device) if kind else part for part in parts]
+    def pack(self, *parts: Weight, roles: Role | list[Role] | None = None) -> Matrix:
+        """One matrix in the backend's own layout, from the rows of all parts.
+
+        `roles` gives one for all parts or one for each. Without it, isq leaves them alone.
+        """
+        each = roles if isinstance(roles, list) else [roles] * len(parts)
+        weights = [self._quantize(part, role) for part, role in zip(parts, each, strict=True)]
         self.weight_bytes += sum(weight.nbytes for weight in weights)
         matrix = self.ops.pack(weights)
         self.source.release()
         return matrix
 
-    def pack_head(self, weight: Weight) -> Matrix:
-        """The LM head, which `isq` may name alone."""
-        return self.pack(quantize(weight, "int8", self.ops.device) if self.isq == "head-int8" else weight)
+    def pack_inputs(self, stored: Stored, columns: Index, role: Role) -> Matrix:
+        """`inputs`, packed. Isq rounds whole blocks and then cuts them, so any ranks get the same weights."""
+        scheme, width = self.isq.schemes.get(role), stored.weight.columns
+        if scheme and stored.weight.kind == "plain" and isinstance(columns, slice):
+            start, stop, _ = columns.indices(width)
+            if start % GROUP_UNIT == stop % GROUP_UNIT == 0:
+                scheme = fitted(scheme, width)
+                block = scheme.block or scheme.group
+                first = start - start % block
+                whole = stored.columns(slice(first, round_up(stop, block)))
+                rounded = quantize(whole, scheme, self.ops.device, self.isq.protects_outliers)
+                stored, columns = Stored(rounded, block), slice(start - first, stop - first)
+        return self.pack(self.inputs(stored, columns))
 
     def inputs(self, stored: Stored, columns: Index) -> Weight:
         """A shard whose outputs the ranks will add up, so only one of them keeps the bias."""
@@ -64,3 +79,7 @@ class Loader:
     def norm(self, module: str, width: int, scale: float = 1.0) -> Tensor:
         weight = self.source.tensor(f"{module}.weight", width)
         return self.ops.upload((weight + self.config.family.norm_offset) * scale)
+
+    def _quantize(self, weight: Weight, role: Role | None) -> Weight:
+        scheme = self.isq.schemes.get(role) if role else None
+        return quantize(weight, scheme, self.ops.device) if scheme else weight
