@@ -12,9 +12,8 @@ def usable_isas() -> list[str]:
     portable = load("portable")
     if portable is None:
         return []
-    return [isa for isa in ("avx512", "avx2", "neon") if getattr(portable, f"has_{isa}")() and load(isa)] + [
-        "portable"
-    ]
+    tuned = "avx512", "avxvnni", "avx2", "neon"
+    return [*(isa for isa in tuned if getattr(portable, f"has_{isa}")() and load(isa)), "portable"]
 
 
 @cache

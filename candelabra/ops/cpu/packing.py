@@ -17,7 +17,8 @@ TILE, LINE = 16, 64  # rows, and bytes
 KINDS = [torch.bfloat16, torch.float16, torch.float32, "fp8", "int4", "int5", "int6", "int8", "fp4", "levels"]
 # What follows the codes in a tile: the wider elements first, so that each stays aligned.
 TENSORS = "high_bits", "bias", "gain", "scales", "minimums", "zeros", "subscales", "subminimums"
-FP4_CODES = [int(12 + sign * 2 * size) for sign in (1, -1) for size in E2M1]  # as csrc/codes.h has them
+FP4_CODES = [int(12 + sign * 2 * size) for sign in (1, -1) for size in E2M1]  # as csrc/steps.h has them
+SIGN_BITS = 0x80808080  # flipping them takes 128 from each int8 field
 
 CallKernel = Callable[..., None]  # `CpuOps.call`
 
@@ -42,9 +43,10 @@ def _part(ops: Ops, call: CallKernel, weight: Weight) -> dict[str, object]:
     offsets, tile_bytes = dict(zip(tensors, [0, *ends], strict=False)), round_up(ends[-1], LINE)
     data = ops.empty([stack, ceil_div(rows, TILE), tile_bytes], torch.uint8)
     for name, x in tensors.items():
-        _copy_into_tiles(call, data, offsets[name], x, weight.bits - 4 if name == "high_bits" else 0)
+        flip = SIGN_BITS if (name, weight.kind) == ("codes", "int8") else 0
+        _copy_into_tiles(call, data, offsets[name], x, flip, weight.bits - 4 if name == "high_bits" else 0)
 
-    levels = FP4_CODES if weight.kind == "fp4" else [level + 128 for level in weight.levels]
+    levels = FP4_CODES if weight.kind == "fp4" else weight.levels
     kind = tensors["codes"].dtype if weight.kind == "plain" else "levels" if weight.levels else weight.kind
     return {
         "kind": KINDS.index(kind),
@@ -55,7 +57,7 @@ def _part(ops: Ops, call: CallKernel, weight: Weight) -> dict[str, object]:
         "data": data,
         "tile_bytes": tile_bytes,
         **{name: offsets.get(name, 0) for name in TENSORS},
-        "levels": ops.upload(torch.tensor(levels, dtype=torch.uint8)) if levels else None,
+        "levels": ops.upload(torch.tensor(levels, dtype=torch.int8)) if levels else None,
         "perm": None if weight.perm is None else ops.upload(weight.perm),
     }
 
@@ -97,7 +99,9 @@ def _narrowest(codes: Tensor) -> Tensor:
     return codes if halves[..., ::2].count_nonzero() else halves[..., 1::2].view(torch.bfloat16)
 
 
-def _copy_into_tiles(call: CallKernel, data: Tensor, offset: int, x: Tensor, high_bits: int) -> None:
+def _copy_into_tiles(
+    call: CallKernel, data: Tensor, offset: int, x: Tensor, flip: int, high_bits: int
+) -> None:
     """x [stack, N, X], with any strides, becomes [X, TILE] at `offset` in each tile of `data`."""
     stack, rows, columns = x.shape
     call(
@@ -107,6 +111,7 @@ def _copy_into_tiles(call: CallKernel, data: Tensor, offset: int, x: Tensor, hig
         offset=offset,
         x=x[:1, :1, :1],  # its first element: the kernel walks the strides from there
         bytes=x.itemsize,
+        flip=flip,
         high_bits=high_bits,
         stack=stack,
         rows=rows,

@@ -1,52 +1,33 @@
-#include "inputs.h"
-
-#include "codes.h"
+// An input in the form that a part wants.
+#include "steps.h"
 
 namespace {
 
 // `columns` has the sums of a step's numbers, by their column's place in a vector.
-template <bool EvenFirst>
 INLINE int32_t start_of_step(Vec columns, int centre) {
-  if (SIGNED_CODES && centre == 128) return 0;
-  if (!SHORT_SUMS) return -centre * int(sum(columns));
+  if (!SHORT_SUMS) return -(centre ? centre : WIDE_CENTRE) * int(sum(columns));
   // One short sum takes the first two bytes of each quad, and one the other two.
-  Ints x = __builtin_convertvector(columns, Ints);
-  int a = x[0] + x[1], b = x[2] + x[3], c = x[4] + x[5], d = x[6] + x[7];
-  int factor = centre == 128 ? -8 : -centre;  // a whole byte is multiplied nibble by nibble
-  return uint16_t(factor * (a + (EvenFirst ? b : c))) | uint32_t(factor * (d + (EvenFirst ? c : b))) << 16;
+  Ints x = __builtin_convertvector(columns, Ints) * -centre;
+  return uint16_t(x[0] + x[1] + x[2] + x[3]) | uint32_t(x[4] + x[5] + x[6] + x[7]) << 16;
 }
 
 template <bool EvenFirst, int Step>
 void round_input(const Part& part, const float* x, char* room) {
-  const InputLayout layout(part);
-  const long columns = part.columns, group = part.group, centre = centre_of(part.kind);
-  const bool has_offsets = part.has_offsets();
-  auto starts = (int32_t*)(room + layout.starts);
-  auto scales = (float*)(room + layout.scales), sums = (float*)(room + layout.sums);
-  Vec group_sum = {};
-  for (long k = 0, group_end = group; k < columns;) {
-    const long end = k + layout.span;
-    Vec size = {}, nans = {};
-    for (long i = k; i < end; i += Step) {
-      Vec step_size = {};
-      UNROLL for (int j = 0; j < Step; j += LANES) step_size = max(step_size, abs(load(x + i + j)));
-      size = max(size, step_size);
-    }
+  const int centre = centre_of(part.kind);
+  auto step = (InputStep<Step>*)room;
+  for (const float* end = x + part.columns; x < end; x += Step, step++) {
+    Vec size = {}, sums = {};
+    UNROLL for (int i = 0; i < Step; i += LANES) size = max(size, abs(load(x + i)));
     const float scale = largest(size) / 127, inverse = scale > 1e-30f ? 1 / scale : 0;
-    for (; k < end; k += Step) {
-      Vec step_sum = {};
-      UNROLL for (int j = 0; j < Step; j += LANES) {
-        Vec whole = round(load(x + k + j) * inverse);
-        store_inputs<EvenFirst>((int8_t*)room + k + j, whole);
-        step_sum += whole;
-      }
-      *starts++ = start_of_step<EvenFirst>(step_sum, centre);
-      nans += step_sum;
-      if (!has_offsets) continue;
-      group_sum = fma(step_sum, splat(scale), group_sum);
-      if (k + Step == group_end) *sums++ = sum(group_sum), group_sum = Vec{}, group_end += group;
+    UNROLL for (int i = 0; i < Step; i += LANES) {
+      Vec whole = round(load(x + i) * inverse);
+      store_inputs<EvenFirst>(step->numbers + i, whole);
+      sums += whole;
     }
-    *scales++ = any(nans != nans) ? __builtin_nanf("") : scale;  // so a NaN input reaches every output
+    step->sum = sum(sums) * scale;
+    const bool is_nan = step->sum != step->sum;  // it must reach every output
+    step->start = is_nan ? 0 : start_of_step(sums, centre);
+    step->scale = is_nan ? step->sum : scale;
   }
 }
 
@@ -54,12 +35,12 @@ void round_input(const Part& part, const float* x, char* room) {
 
 long input_bytes(const Part& part) {
   if (!part.integer()) return part.perm ? 4 * part.columns : 0;
-  return ceil_div(InputLayout(part).end, 64) * 64;
+  const long step_bytes = part.step() == 32 ? sizeof(InputStep<32>) : sizeof(InputStep<16>);
+  return ceil_div(part.columns / part.step() * step_bytes, 64) * 64;
 }
 
 bool same_input(const Part& a, const Part& b) {
-  return a.kind == b.kind && a.columns == b.columns && a.group == b.group && a.block == b.block &&
-         !a.subscales == !b.subscales && a.has_offsets() == b.has_offsets() && a.perm == b.perm;
+  return a.kind == b.kind && a.columns == b.columns && a.step() == b.step() && a.perm == b.perm;
 }
 
 Input prepare_input(const Part& part, long expert, const float* x, char* room) {

@@ -5,7 +5,6 @@
 #include <immintrin.h>
 
 constexpr int FLOAT_ROWS = 6, INTEGER_ROWS = 4, UNPACKED_ROWS = 4;
-constexpr bool SIGNED_CODES = false;
 
 INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE Vec load(const Half* from) { return _mm256_cvtph_ps(read<__m128i>(from)); }
@@ -49,32 +48,36 @@ INLINE Ints broadcast(const void* from) { return (Ints)_mm256_broadcast_ss((cons
 #ifdef __AVXVNNI__
 
 constexpr bool SHORT_SUMS = false;
+constexpr int WIDE_CENTRE = 128;
 
+template <bool Wide>
 INLINE Ints multiply_add(Ints sums, Words codes, const int8_t* x) {
-  return (Ints)_mm256_dpbusd_avx_epi32((__m256i)sums, (__m256i)codes, (__m256i)broadcast(x));
+  return (Ints)_mm256_dpbusd_avx_epi32((__m256i)sums, (__m256i)(Wide ? codes ^ 0x80808080 : codes), (__m256i)broadcast(x));
 }
 
-template <bool Short>
-INLINE Ints add_weighted(Ints totals, Ints sums, Ints factors) {
-  if (Short) return (Ints)_mm256_dpwssd_avx_epi32((__m256i)totals, (__m256i)sums, (__m256i)(factors & 0xffff));
-  return totals + sums * factors;
-}
+template <bool Wide>
+INLINE Ints lane_sums(Ints sums) { return sums; }
 
 #else
 
 constexpr bool SHORT_SUMS = true;
+constexpr int WIDE_CENTRE = 0;
 
+INLINE Ints add_pairs(__m256i shorts) { return (Ints)_mm256_madd_epi16(shorts, _mm256_set1_epi16(1)); }
+
+template <bool Wide>
 INLINE Ints multiply_add(Ints sums, Words codes, const int8_t* x) {
-  __m256i result = _mm256_add_epi16((__m256i)sums, _mm256_maddubs_epi16((__m256i)codes, (__m256i)broadcast(x)));
-  asm("" : "+x"(result));  // stops the compiler from regrouping the additions, which would spill its registers
-  return (Ints)result;
+  const __m256i w = (__m256i)codes, inputs = (__m256i)broadcast(x);
+  if (Wide) {  // the instruction wants one side unsigned, so the weight's sign moves to the input
+    sums += add_pairs(_mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(inputs, w)));
+  } else {
+    sums = (Ints)_mm256_add_epi16((__m256i)sums, _mm256_maddubs_epi16(w, inputs));
+  }
+  asm("" : "+x"(sums));  // stops the compiler from regrouping the additions, which would spill its registers
+  return sums;
 }
 
-template <bool Short>
-INLINE Ints add_weighted(Ints totals, Ints sums, Ints factors) {
-  const __m256i twice = _mm256_setr_epi32(0x01000100, 0x05040504, 0x09080908, 0x0d0c0d0c,  //
-                                          0x01000100, 0x05040504, 0x09080908, 0x0d0c0d0c);
-  return totals + (Ints)_mm256_madd_epi16((__m256i)sums, _mm256_shuffle_epi8((__m256i)factors, twice));
-}
+template <bool Wide>
+INLINE Ints lane_sums(Ints sums) { return Wide ? sums : add_pairs((__m256i)sums); }
 
 #endif

@@ -5,8 +5,8 @@
 #pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
 #include <immintrin.h>
 
-constexpr int FLOAT_ROWS = 8, INTEGER_ROWS = 8, UNPACKED_ROWS = 0;
-constexpr bool SHORT_SUMS = false, SIGNED_CODES = false;
+constexpr int FLOAT_ROWS = 8, INTEGER_ROWS = 8, UNPACKED_ROWS = 0, WIDE_CENTRE = 128;
+constexpr bool SHORT_SUMS = false;
 
 INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE Vec load(const Half* from) { return _mm512_cvtph_ps(read<__m256i>(from)); }
@@ -41,13 +41,12 @@ INLINE Words look_up(const uint8_t* table, Words indices) {
 INLINE Ints broadcast(const void* from) { return read<int32_t>(from) + Ints{}; }
 
 // The instruction can broadcast its inputs from memory. Given the intrinsic, GCC spends another on that.
+template <bool Wide>
 INLINE Ints multiply_add(Ints sums, Words codes, const int8_t* x) {
+  if (Wide) codes ^= 0x80808080;
   asm("vpdpbusd %2%{1to16%}, %1, %0" : "+v"(sums) : "v"(codes), "m"(*(const int8_t(*)[4])x));
   return sums;
 }
 
-template <bool Short>
-INLINE Ints add_weighted(Ints totals, Ints sums, Ints factors) {
-  if (Short) return (Ints)_mm512_dpwssd_epi32((__m512i)totals, (__m512i)sums, (__m512i)(factors & 0xffff));
-  return totals + sums * factors;
-}
+template <bool Wide>
+INLINE Ints lane_sums(Ints sums) { return sums; }

@@ -4,8 +4,8 @@
 
 #include <arm_neon.h>
 
-constexpr int FLOAT_ROWS = 6, INTEGER_ROWS = 4, UNPACKED_ROWS = 0;
-constexpr bool SHORT_SUMS = false, SIGNED_CODES = true;
+constexpr int FLOAT_ROWS = 6, INTEGER_ROWS = 4, UNPACKED_ROWS = 0, WIDE_CENTRE = 0;
+constexpr bool SHORT_SUMS = false;
 
 INLINE float32x4_t low(Vec x) { return float32x4_t{x[0], x[1], x[2], x[3]}; }
 INLINE float32x4_t high(Vec x) { return float32x4_t{x[4], x[5], x[6], x[7]}; }
@@ -57,13 +57,12 @@ INLINE Words look_up(const uint8_t* table, Words indices) {
 
 INLINE Ints broadcast(const void* from) { return read<int32_t>(from) + Ints{}; }
 
+template <bool Wide>
 INLINE Ints multiply_add(Ints sums, Words codes, const int8_t* x) {
   int8x16_t inputs = (int8x16_t)vdupq_n_s32(read<int32_t>(x));
   auto half = [&](float32x4_t to, float32x4_t four) { return vdotq_s32((int32x4_t)to, (int8x16_t)four, inputs); };
   return join<Ints>(half(low((Vec)sums), low((Vec)codes)), half(high((Vec)sums), high((Vec)codes)));
 }
 
-template <bool Short>
-INLINE Ints add_weighted(Ints totals, Ints sums, Ints factors) {
-  return totals + sums * factors;
-}
+template <bool Wide>
+INLINE Ints lane_sums(Ints sums) { return sums; }

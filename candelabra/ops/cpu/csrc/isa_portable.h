@@ -5,8 +5,8 @@ using Shorts = uint16_t __attribute__((vector_size(16)));
 
 constexpr int FLOAT_ROWS = 6, INTEGER_ROWS = 2;  // inputs whose sums fit the registers
 constexpr int UNPACKED_ROWS = 0;  // the same for codes that were unpacked ahead, or 0 where that does not pay
-constexpr bool SHORT_SUMS = true;  // a lane of `multiply_add` is two sums of 16 bits, which wrap around
-constexpr bool SIGNED_CODES = false;  // `multiply_add` takes a code of 128 or more for a negative number
+constexpr bool SHORT_SUMS = true;  // with narrow codes, a lane sums in two halves of 16 bits, which wrap around
+constexpr int WIDE_CENTRE = 0;  // what `multiply_add` takes a wide code of 0 for
 
 INLINE Vec fma(Vec a, Vec b, Vec c) { return a * b + c; }
 INLINE Ints widen(const uint16_t* from) { return __builtin_convertvector(read<Shorts>(from), Ints); }
@@ -65,17 +65,21 @@ INLINE Words look_up(const uint8_t* table, Words indices) {
 
 INLINE Ints broadcast(const void* from) { return read<int32_t>(from) + Ints{}; }
 
-// A lane is one output: its four unsigned codes times the same four inputs. Nothing is summed across lanes.
+using Pairs = uint16_t __attribute__((vector_size(4 * LANES)));
+using SignedPairs = int16_t __attribute__((vector_size(4 * LANES)));
+
+INLINE Pairs even_bytes(Pairs x) { return (Pairs)((SignedPairs)(x << 8) >> 8); }
+INLINE Pairs odd_bytes(Pairs x) { return (Pairs)((SignedPairs)x >> 8); }
+INLINE Ints add_pairs(Pairs x) { return ((Ints)((Words)x << 16) >> 16) + ((Ints)x >> 16); }
+
+// A lane is one output: its four codes times the same four inputs. Nothing is summed across lanes.
+template <bool Wide>
 INLINE Ints multiply_add(Ints sums, Words codes, const int8_t* x) {
-  using Pairs = uint16_t __attribute__((vector_size(4 * LANES)));
-  using SignedPairs = int16_t __attribute__((vector_size(4 * LANES)));
-  Pairs inputs = (Pairs)broadcast(x), w = (Pairs)codes;
-  Pairs even = (Pairs)((SignedPairs)(inputs << 8) >> 8), odd = (Pairs)((SignedPairs)inputs >> 8);
-  return (Ints)((Pairs)sums + (w & 255) * even + (w >> 8) * odd);
+  const Pairs w = (Pairs)codes, inputs = (Pairs)broadcast(x);
+  const Pairs products = even_bytes(w) * even_bytes(inputs) + odd_bytes(w) * odd_bytes(inputs);
+  return Wide ? sums + add_pairs(products) : (Ints)((Pairs)sums + products);
 }
 
-// totals + sums * factors, for sums from `multiply_add`. With Short, a lane's whole sum fits 16 bits.
-template <bool Short>
-INLINE Ints add_weighted(Ints totals, Ints sums, Ints factors) {
-  return totals + (((Ints)((Words)sums << 16) >> 16) + (sums >> 16)) * factors;
-}
+// The sums of `multiply_add`, as one number in each lane.
+template <bool Wide>
+INLINE Ints lane_sums(Ints sums) { return Wide ? sums : add_pairs((Pairs)sums); }

@@ -8,8 +8,8 @@ ARGUMENTS(Pack, {
   char* out;  // [stack][tiles][tile_bytes], with this tensor at `offset` in each tile, as [columns][TILE]
   long tile_bytes, offset;
   const void* x;
-  long bytes;      // of an element
-  long high_bits;  // if the elements are words of high bits, how many each weight has there
+  long bytes, flip;  // of an element, and the bits to flip in each
+  long high_bits;    // if the elements are words of high bits, how many each weight has there
   long stack, rows, columns;
   long stack_stride, row_stride, column_stride;
 });
@@ -35,19 +35,20 @@ void sort_high_bits(uint32_t* words, long count, long bits) {
 template <class T>
 void pack_block(const Pack& a, T* out, const T* x, long rows, long columns) {
   constexpr long LINE = 64 / sizeof(T);
+  const T flip = a.flip;
   if (rows >= TILE && columns >= LINE && a.column_stride == 1) {
     T block[TILE][LINE];
     for (long r = 0; r < TILE; r++) std::memcpy(block[r], x + r * a.row_stride, 64);
     for (long k = 0; k < LINE; k++) {
-      UNROLL for (long r = 0; r < TILE; r++) out[k * TILE + r] = block[r][k];
+      UNROLL for (long r = 0; r < TILE; r++) out[k * TILE + r] = block[r][k] ^ flip;
     }
     return;
   }
   for (long k = 0; k < std::min(LINE, columns); k++, x += a.column_stride, out += TILE) {
     if (rows >= TILE && a.row_stride == 1) {
-      for (long r = 0; r < TILE; r++) out[r] = x[r];
+      for (long r = 0; r < TILE; r++) out[r] = x[r] ^ flip;
     } else {
-      for (long r = 0; r < TILE; r++) out[r] = r < rows ? x[r * a.row_stride] : 0;
+      for (long r = 0; r < TILE; r++) out[r] = r < rows ? x[r * a.row_stride] ^ flip : 0;
     }
   }
 }

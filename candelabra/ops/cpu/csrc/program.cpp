@@ -4,6 +4,9 @@
 #ifdef __linux__
 #include <sys/auxv.h>
 #endif
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
 
 VISIBLE const long page_tokens = PAGE;
 VISIBLE const long max_drafts = MAX_DRAFTS;
@@ -29,8 +32,17 @@ VISIBLE void run_program(const int64_t* words, long count, long threads) {
 
 // Ask the portable build. A processor with these features has the others that each build uses.
 VISIBLE int has_avx2() { return HAS("avx2") && HAS("fma"); }
-VISIBLE int has_avxvnni() { return has_avx2() && HAS("avxvnni"); }
 VISIBLE int has_avx512() { return HAS("avx512vnni") && HAS("avx512bw"); }
+
+// By its bit, since older compilers have no name for this feature.
+VISIBLE int has_avxvnni() {
+#ifdef __x86_64__
+  unsigned eax, ebx, ecx, edx;
+  return has_avx2() && __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && eax & 1 << 4;
+#else
+  return 0;
+#endif
+}
 
 VISIBLE int has_neon() {
 #if defined(__aarch64__) && defined(__linux__)

@@ -1,5 +1,5 @@
 // The ops that treat each token alone.
-#include "codes.h"
+#include "steps.h"
 
 ARGUMENTS(Embed, {
   float* out;
@@ -47,19 +47,17 @@ void read_row(float* out, const Part& table, long row, float factor) {
              : table.kind == FP32 ? read_floats(0.0f, 0, k)
                                   : read_floats(E4M3{}, 0, k) * E4M3_UNIT * read_floats(Half{}, table.scales, k / table.group);
   }
-  with_kind(table.kind, [&](auto kind) {
-    const PackedCodes<kind> codes(tile);
-    for_each_group<kind>(tile, [&](long group, int h, Vec scale, Vec offset) {
-      for (long k = group * table.group; h == side && k < (group + 1) * table.group; k += 16) {
-        for (int q = 0; q < 4; q++) {
-          const uint32_t quad = codes.template quad<16>(k, q, side)[lane];
-          for (int i = 0; i < 4; i++) {
-            const long column = kind == INT8 ? 4 * q + i : q / 2 * 8 + 2 * i + q % 2;
-            out[k + column] = (int(quad >> 8 * i & 255) - centre_of(kind)) * scale[lane] + offset[lane];
-          }
+  with_steps(tile, [&](auto steps) {
+    for (long k = 0; k < table.columns; k += steps.COLUMNS, steps.advance()) {
+      const Vec scale = steps.scale(side), offset = steps.offset(side, scale);
+      for (int q = 0; q < steps.COLUMNS / 4; q++) {
+        const uint32_t quad = steps.quad(q, side)[lane];
+        for (int i = 0; i < 4; i++) {
+          const long column = table.kind == INT8 ? 4 * q + i : q / 2 * 8 + 2 * i + q % 2;
+          out[k + column] = (int8_t(quad >> 8 * i) - centre_of(table.kind)) * scale[lane] + offset[lane];
         }
       }
-    });
+    }
   });
   if (table.gain) factor *= read_floats(0.0f, table.gain, 0);
   for (long k = 0; k < table.columns; k++) out[k] *= factor;

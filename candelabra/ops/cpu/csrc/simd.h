@@ -27,6 +27,9 @@ struct BFloat { uint16_t bits; };
 struct E4M3 { uint8_t bits; };  // loaded by moving its bits into a Half, which divides it by E4M3_UNIT
 constexpr float E4M3_UNIT = 256;
 
+template <auto Value>
+using Constant = std::integral_constant<decltype(Value), Value>;
+
 template <class T>
 INLINE T read(const void* from) {
   T value;
@@ -50,6 +53,7 @@ INLINE Vec to_float(Ints x) { return __builtin_convertvector(x, Vec); }
 #endif
 
 INLINE Vec load(const uint8_t* from) { return to_float(widen(from)); }
+INLINE Vec load(const int8_t* from) { return to_float(widen(from)); }
 INLINE Vec abs(Vec x) { return (Vec)((Ints)x & 0x7fffffff); }
 INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }  // b, if either is NaN
 INLINE Vec min(Vec a, Vec b) { return a < b ? a : b; }
@@ -125,7 +129,7 @@ INLINE void accumulate(Vec (&sums)[M][SIDES], const W* w, const W* ahead, const 
 // Cuts `count` rows into runs of at most Most, and calls body(first, length) with the length as a constant.
 template <int Most, class Body>
 INLINE void in_runs(long count, const Body& body, long first = 0) {
-  for (; first + Most <= count; first += Most) body(first, std::integral_constant<int, Most>{});
+  for (; first + Most <= count; first += Most) body(first, Constant<Most>{});
   if constexpr (Most > 1) {
     if (first < count) in_runs<Most - 1>(count, body, first);
   }

@@ -23,7 +23,6 @@ ARGUMENTS(Part, {
   const int32_t* perm;    // [experts][columns], or null
 
   bool integer() const { return kind >= INT4; }
-  bool has_offsets() const { return zeros || minimums; }
   long tiles() const { return ceil_div(rows, TILE); }
   const char* tile(long expert, long index) const { return data + (expert * tiles() + index) * tile_bytes; }
   // The columns whose products are summed in one go. 32 products of 6-bit codes would not fit short sums.
@@ -36,7 +35,7 @@ INLINE const T* entry(const char* tensor, long index, int h) {
   return (const T*)tensor + index * TILE + h * LANES;
 }
 
-// An input in the form that a part wants: permuted, and for integer weights rounded as inputs.h describes.
+// An input in the form that a part wants: permuted, and for integer weights rounded as steps.h describes.
 using Input = const void*;
 
 long input_bytes(const Part& part);
