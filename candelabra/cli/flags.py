@@ -50,7 +50,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--cpu", action="store_true", help="run the ranks on the CPU (the default without a GPU)")
     add("--ray-address", metavar="HOST:PORT", help="place the ranks on this Ray cluster, or `auto`")
     add("--threads", **COUNT, help="for each CPU rank (default: cores / ranks)")
-    kernels = ["auto", "avx512", "avx2", "neon", "portable", "reference"]
+    kernels = ["auto", "avx512", "avxvnni", "avx2", "neon", "portable", "reference"]
     add("--cpu-kernels", choices=kernels, default="auto", help="default: the fastest that can run")
     add("--disable-cuda-graph", action="store_true", help="launch a GPU's decode kernels one by one")
     add(
