@@ -1,7 +1,7 @@
 """Serve a real model as llama.cpp quantized it, and compare with transformers holding that file's values.
 
-Make PLAIN with `convert_hf_to_gguf.py --outtype bf16`, and QUANTIZED from it with `llama-quantize`. The oracle
-takes 4 bytes for each parameter.
+Make PLAIN with `convert_hf_to_gguf.py --outtype bf16`, and QUANTIZED from it with `llama-quantize`. The
+oracle takes 4 bytes for each parameter.
 """
 
 import argparse

@@ -89,7 +89,7 @@ def _load_vocabulary(
 
     module = f"{name}.embed_tokens"
     weight = read(module, tokens)
-    schemes, is_tied = load.isq.schemes, load.config.tied and not load.source.has("lm_head.qweight")
+    schemes, is_tied = load.isq.schemes, load.config.tied and not load.source.has("lm_head")
     # A recipe that rounds the head alone needs a second copy of a tied one.
     is_shared = is_tied and (weight.kind != "plain" or "embedding" in schemes or "head" not in schemes)
     embedding = head = load.pack(weight, roles="head" if is_shared else "embedding")

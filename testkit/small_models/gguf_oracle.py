@@ -4,11 +4,20 @@ It knows no name and none of the converter's changes, so it cannot share a mista
 that was quantized holds the source's own bf16 rows, and these are recognised by their values.
 """
 
+import shutil
+
 import numpy as np
 import torch
 
+from candelabra.comm.collectives import Alone
+from candelabra.models.decoder import Decoder
+from candelabra.models.draft_head import DraftHead
+from candelabra.models.vision import tower_name
+from candelabra.ops.interface import Ops
+from candelabra.ops.weight import Weight
 from candelabra.pretrained.sources.gguf_file import open_splits
 from testkit.gguf_blocks import dequantize
+from testkit.small_models import reading, small
 
 RANDOM_KEYS = np.random.default_rng(0).integers(0, 1 << 64, 1 << 16, np.uint64)  # for each bf16 value
 ROWS_AT_ONCE = 1024
@@ -62,3 +71,46 @@ def _column_order(wanted, found):
     order = _keys(found.T).argsort()[_keys(wanted.T).argsort().argsort()]
     assert np.array_equal(wanted, found[:, order])
     return order
+
+
+def dequantized_copy(source, folder, *pairs):
+    """A `Small` whose folder is a copy of `source` in fp32. A pair is a plain file and a quantized one."""
+    shutil.copytree(source, folder)
+
+    def dequantize_all(tensors):
+        tensors |= {name: tensor.float() for name, tensor in tensors.items()}
+        for plain_path, quantized_path in pairs:
+            put_dequantized(tensors.values(), plain_path, quantized_path)
+
+    small.edit_tensors(folder, dequantize_all)
+    return small.Small(folder, folder)
+
+
+def assert_same_shards(path, folder, ranks):
+    """Every rank holds the same numbers from a GGUF file as from a folder, MTP head and tower included."""
+    for rank in range(ranks):
+        found, wanted = (dict(_contents(_load(each, rank, ranks), "model")) for each in (path, folder))
+        assert found.keys() == wanted.keys()
+        for name in wanted:  # only decays and norms are computed with
+            torch.testing.assert_close(found[name], wanted[name], rtol=1e-6, atol=0, msg=f"{name} differs")
+
+
+def _load(path, rank, ranks):
+    load = reading.loader(path, rank, ranks)
+    drafts, has_vision = int(load.source.has("mtp.fc")), bool(tower_name(load.source))
+    return Decoder(load, Alone(rank, ranks), drafts, has_vision)
+
+
+def _contents(thing, name):
+    """Every tensor in a model. A quantized LM head is drafted from as it is, so that head is left out."""
+    if isinstance(thing, torch.Tensor):
+        yield name, thing.float()
+    elif isinstance(thing, list) and thing and isinstance(thing[0], Weight):
+        yield name, torch.cat([part.dequantize() for part in thing], -2)
+        yield from _contents([part.bias for part in thing], f"{name}.bias")
+    elif isinstance(thing, list | tuple):
+        for index, item in enumerate(thing):
+            yield from _contents(item, f"{name}.{index}")
+    elif type(thing).__module__.startswith("candelabra") and not isinstance(thing, Ops | DraftHead):
+        for key, value in getattr(thing, "__dict__", {}).items():
+            yield from _contents(value, f"{name}.{key}")

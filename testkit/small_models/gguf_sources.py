@@ -23,5 +23,11 @@ def source_model(folder, kind):
     """With an MTP head, if its family has one."""
     model = small.plain(folder, kind, **CHANGES.get(kind, {}))
     if kind in WITH_MTP:
-        small.edit_tensors(folder, lambda tensors: tensors.update(small.mtp_head(tensors)))
+        small.edit_tensors(folder, lambda tensors: tensors.update(_own_mtp_head(tensors)))
     return model
+
+
+def _own_mtp_head(tensors):
+    """Unlike a plain copy of the last layer, it cannot be mistaken for that."""
+    head = small.mtp_head(tensors)
+    return {name: -tensor if name.startswith("mtp.layers") else tensor for name, tensor in head.items()}

@@ -24,7 +24,7 @@ from candelabra.models.config import read_config
 from candelabra.models.decoder import Decoder
 from candelabra.models.weights.isq.recipe import recipe_for
 from candelabra.models.weights.loader import Loader
-from candelabra.models.weights.saved import SavedWeights
+from candelabra.models.weights.opening import open_weights
 from candelabra.models.weights.shapes import Shapes
 from candelabra.ops.cuda.driver import AbsentGpu
 from candelabra.ops.cuda.trace import trace
@@ -97,7 +97,7 @@ def assert_predicted(folder, kind, ranks=1, isq=None, drafts=0):
     rank = ranks - 1
     settings = Settings(model=str(folder), devices=tuple(range(ranks)), isq=isq, threads=1)
     config, platform = read_config(folder), kind(settings, rank)
-    weights = SavedWeights(open_source(folder), config)
+    weights = open_weights(open_source(folder), config)
     planner = Planner(platform, config, Shapes(config, weights))
     predicted = planner.plan(replace(settings, mtp_drafts=drafts), rank).footprint
     load = Loader(config, weights, platform.ops, rank, ranks, recipe_for(isq, config))

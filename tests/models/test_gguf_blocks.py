@@ -55,7 +55,7 @@ def test_shards_may_cut_blocks_and_reorder_heads(dtype):
 
 def test_a_cut_that_no_kernel_takes_is_refused():
     weight = replace(decoded("Q4_K", random_blocks("Q4_K", 2, 256)), name="o_proj")
-    with pytest.raises(CandelabraError, match="o_proj .* multiples of 16 columns"):
+    with pytest.raises(CandelabraError, match=r"o_proj .* multiples of 16 columns"):
         Stored(weight, weight.block).columns(slice(24, 48))
 
 

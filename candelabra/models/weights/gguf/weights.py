@@ -40,7 +40,7 @@ class GgufWeights(WeightFiles):
         needed = {place.tensor for place in self._places.values()}
         needed |= {_scale_name(name) for name, place in self._tensors() if len(place.shape) > 1}
         # The MTP head uses its first layer alone.
-        later = tuple(f"blk.{len(config.layers) + index}." for index in range(1, 1 + _mtp_layers(source)))
+        later = tuple(f"blk.{len(config.layers) + index}." for index in range(1, _mtp_layers(source)))
         for name in sorted(source.tensors.keys() - needed):
             if not OPTIONAL.fullmatch(name) and not name.startswith(later):
                 path = source.file_of(name).path
