@@ -5,6 +5,7 @@ that was quantized holds the source's own bf16 rows, and these are recognised by
 """
 
 import shutil
+from math import prod
 
 import numpy as np
 import torch
@@ -51,10 +52,9 @@ def put_dequantized(tensors, plain_path, quantized_path):
 def _matrices(path):
     """Each tensor's type and its rows of bytes."""
     return {
-        name: (info.dtype, np.frombuffer(file.bytes_of(name), np.uint8).reshape(np.prod(info.shape[:-1]), -1))
+        name: (info.dtype, np.frombuffer(file.bytes_of(name), np.uint8).reshape(prod(info.shape[:-1]), -1))
         for file in open_splits(path)
         for name, info in file.tensors.items()
-        if len(info.shape) > 1
     }
 
 

@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import gguf
+import numpy as np
 import pytest
 
 CHECKOUT = Path(os.environ.get("LLAMA_CPP", ""))
@@ -48,6 +50,22 @@ def convert_all(jobs):
 
 def quantize(source, path, quant, *flags):
     _run(CHECKOUT / "build/bin/llama-quantize", *flags, source, path, quant, 1)
+    return path
+
+
+def even_importance(path, shapes):
+    """The statistics without which the quantizer refuses the smallest types. Here all inputs count alike."""
+    writer = gguf.GGUFWriter(path, "imatrix")
+    writer.add_array("imatrix.datasets", ["none"])
+    writer.add_uint32("imatrix.chunk_count", 1)
+    writer.add_uint32("imatrix.chunk_size", 1)
+    for name, (*stack, _, columns) in shapes.items():
+        writer.add_tensor(f"{name}.in_sum2", np.ones((*stack, columns), np.float32))
+        writer.add_tensor(f"{name}.counts", np.ones((*stack, 1), np.float32))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
     return path
 
 

@@ -23,8 +23,7 @@ from tests.e2e.test_gpu_server import BOUNDS, SMALL_STEPS
 HYBRID = "qwen3_5_moe"
 SEEING = "qwen3_5", HYBRID
 PROMPT = accuracy.random_prompt(110)
-IMAGES = [noise(128, 96)]
-UNQUANTIZED_BOUND = 0.005
+IMAGES = [noise(288, 256)]  # an mmproj does not say how small an image may be, so it has the usual limit
 # The tuned kernels round activations to 8 bits, and the emulator runs in float16.
 BACKENDS = {
     "1 rank": (serve, ranks_flag(1), accuracy.BOUND),
@@ -98,11 +97,10 @@ def mixed(root):
     """Every type in one model, as an upload with "dynamic" quants has them: split, with a Q8_0 tower."""
     plain, folder = root / HYBRID / "small-BF16.gguf", root / "mixed"
     [file] = open_splits(plain)
-    # The MTP block has no statistics, without which the quantizer refuses the smallest types.
-    matrices = [name for name, info in file.tensors.items() if info.dtype == "BF16" and re.match(r"blk\.[0-3]", name)]
-    choices = [f"--tensor-type {re.escape(name)}={dtype}" for name, dtype in zip(matrices, itertools.cycle(QUANTIZED))]
-    statistics = llama_cpp.importance_matrix(plain, root / "imatrix.gguf", 4 * accuracy.TEXT)
-    flags = "--imatrix", statistics, *" ".join(choices).split()
+    shapes = {name: info.shape for name, info in file.tensors.items() if info.dtype == "BF16"}
+    flags = ["--imatrix", llama_cpp.even_importance(root / "imatrix.gguf", shapes)]
+    for name, dtype in zip((name for name in shapes if name.startswith("blk.")), itertools.cycle(QUANTIZED)):
+        flags += "--tensor-type", f"{re.escape(name)}={dtype}"
     whole = llama_cpp.quantize(plain, root / "mixed.gguf", "Q4_K_M", *flags)
     assert {info.dtype for info in open_splits(whole)[0].tensors.values()} >= set(QUANTIZED)
     path = llama_cpp.split(whole, folder / "small-UD-Q4_K_XL", tensors=40)[0]
@@ -120,7 +118,7 @@ class TestLlamaCppsFiles:
 
     def test_bf16_is_served_as_the_untouched_source(self, root):
         source = small.Small(root / HYBRID / "small", root / HYBRID / "small")
-        check_served(root / HYBRID / "small-BF16.gguf", source, "BF16", bound=UNQUANTIZED_BOUND)
+        check_served(root / HYBRID / "small-BF16.gguf", source, "BF16", bound=test_images.CPU_BOUND)
 
     def test_mtp_in_a_file_of_its_own(self, root):
         (root / "apart/mmproj.gguf").symlink_to(root / HYBRID / "mmproj-BF16.gguf")
