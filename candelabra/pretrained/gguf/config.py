@@ -36,6 +36,15 @@ class Model(NamedTuple):
     keys: Keys  # those under its name
     layers: int
 
+    def flags(self, name: str, interval: int) -> list[bool]:
+        """One for each layer. Without the key, it is false for the last of every `interval` layers."""
+        usual = [(layer + 1) % interval != 0 for layer in range(self.layers)]
+        flags = self.keys.get(name, list[bool], usual)
+        self.keys.require(
+            len(flags) >= self.layers, name, f"has {len(flags)} entries for {self.layers} layers"
+        )
+        return flags[: self.layers]
+
 
 def _llama(model: Model) -> Json:
     """The converter writes no window, not even Mistral's. Other writers may."""
@@ -44,9 +53,7 @@ def _llama(model: Model) -> Json:
 
 
 def _smollm3(model: Model) -> Json:
-    usual = [(layer + 1) % 4 != 0 for layer in range(model.layers)]
-    has_rope = model.keys.get("attention.rope_pattern", list[bool], usual)
-    return {"no_rope_layers": list(map(int, has_rope))}
+    return {"no_rope_layers": list(map(int, model.flags("attention.rope_pattern", 4)))}
 
 
 def _granite(model: Model) -> Json:
@@ -84,9 +91,8 @@ def _routing(model: Model) -> Json:
 
 def _delta_net(model: Model) -> Json:
     keys = model.keys
-    interval, value_heads = keys.size("full_attention_interval", 4), keys.size("ssm.time_step_rank")
-    usual = [(layer + 1) % interval != 0 for layer in range(model.layers)]
-    is_recurrent = keys.get("attention.recurrent_layers", list[bool], usual)[: model.layers]
+    is_recurrent = model.flags("attention.recurrent_layers", keys.size("full_attention_interval", 4))
+    value_heads = keys.size("ssm.time_step_rank")
     return {
         "layer_types": ["linear_attention" if each else "full_attention" for each in is_recurrent],
         "linear_conv_kernel_dim": keys.size("ssm.conv_kernel"),

@@ -149,7 +149,9 @@ def _merges_by_score(vocabulary: Vocabulary) -> list[tuple[str, str]]:
     )
     rows = zip(vocabulary.tokens, vocabulary.types, scores, strict=True)
     pieces = {token: score for token, kind, score in rows if kind == TokenType.NORMAL}
-    best_first = sorted(pieces, key=lambda piece: -pieces[piece])
+    # From a tokenizer.json the converter writes one score for all. The ids are in the same order as the real
+    # scores, except that runs of spaces come last.
+    best_first = sorted(pieces, key=lambda piece: (-pieces[piece], not piece.strip(SPACE)))
     cuts = ((piece[:at], piece[at:]) for piece in best_first for at in range(1, len(piece)))
     return [(left, right) for left, right in cuts if left in pieces and right in pieces]
 

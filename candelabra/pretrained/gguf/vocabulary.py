@@ -6,6 +6,7 @@ from enum import IntEnum
 from candelabra.pretrained.gguf.keys import Keys
 
 PADDING = re.compile(r"\[PAD\d+\]")  # older converters gave these the type of added tokens
+TAG = re.compile(r"<.+>")
 # By transformers' names for them.
 NAMED_TOKENS = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 # A file has one id for the end of a reply, where generation_config.json had a list. llama.cpp too knows the
@@ -49,8 +50,10 @@ class Vocabulary:
         return token
 
     def named_tokens(self) -> dict[str, str]:
+        """They become special. But an id may be a stray default of config.json, and stand for a word."""
         ids = {name: self.id_of(role) for name, role in NAMED_TOKENS.items()}
-        return {name: self.tokens[token] for name, token in ids.items() if token is not None}
+        tokens = {name: self.tokens[token] for name, token in ids.items() if token is not None}
+        return {name: token for name, token in tokens.items() if token in self.added or TAG.fullmatch(token)}
 
     def stop_tokens(self) -> list[int]:
         tokens = {*map(self.id_of, ("eos", "eot", "eom")), *map(self.added.get, ENDS)}
