@@ -168,7 +168,8 @@ def decoder_config(keys: Keys, tensors: Tensors, token_count: int, rope_divisors
         # Their defaults are tokens of some other vocabulary.
         **dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"]),
     }
-    if _qwen_moe not in architecture.parts or keys.find("feed_forward_length", int):
+    dense_width = keys.find("feed_forward_length", int)
+    if dense_width or _qwen_moe not in architecture.parts:  # Qwen's experts have a key of their own
         config["intermediate_size"] = keys.size("feed_forward_length")
     for part in architecture.parts:
         config |= part(model)

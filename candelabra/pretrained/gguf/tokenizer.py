@@ -127,7 +127,7 @@ def _sentencepiece(vocabulary: Vocabulary) -> Tokenizer:
     scheme = (
         keys.find("metaspace.prepend_scheme", str) if keys.get("add_space_prefix", bool, True) else "never"
     )
-    steps = [normalizers.NFC()] if keys.find("normalizer.nfc", bool) else []
+    steps: list[normalizers.Normalizer] = [normalizers.NFC()] if keys.find("normalizer.nfc", bool) else []
     if scheme:
         tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(SPACE, scheme, split=False)
     else:  # SentencePiece's own way, and llama.cpp's: a space before each run of text, even one that has one

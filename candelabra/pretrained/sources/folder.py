@@ -19,7 +19,7 @@ class ModelFolder(ModelSource):
         return any(self.path.glob("*.safetensors"))
 
     def open_tensor_files(self) -> list[TensorFile]:
-        files = [SafetensorsFile(path) for path in weight_files(self.path)]
+        files: list[TensorFile] = [SafetensorsFile(path) for path in weight_files(self.path)]
         decoder = decoder_prefix(name for file in files for name in file.tensors)
         for file in files:
             file.rename(partial(usual_name, decoder=decoder))
