@@ -23,7 +23,9 @@ from candelabra.models.cache import STATE, Cache, group_bytes
 from candelabra.models.config import ModelConfig
 from candelabra.models.decoder import Decoder
 from candelabra.models.specs.layer import LayerSpec, MoeSpec
+from candelabra.models.weights.formats.base import Scheme
 from candelabra.models.weights.generated import Generated
+from candelabra.models.weights.gguf.decoding import BLOCK_TYPES
 from candelabra.models.weights.loader import Loader
 from candelabra.models.weights.stored import Stored
 from candelabra.ops.cuda.backend import CudaOps
@@ -39,13 +41,21 @@ MAX_BYTES = 1.01  # times the floor, on one rank: several repeat each other's ro
 MAX_SECTORS = MAX_WAVEFRONTS = 1.05  # times the fewest possible, in any kernel
 ONE_BLOCK = "embed", "add_norm", "gather", "find_candidates"  # a token's work is one row, or one choice
 SMALL_ON_RANKS = "sample_survey", "draw_candidates"  # one reads a rank's logits, and the other a few KB
+Schemes = Callable[[str], Scheme]  # by module
+
+
+def q4_k_m(module: str) -> Scheme:
+    """The types of a large mixture of experts in a GGUF file of this name."""
+    if ".experts." in module:
+        return BLOCK_TYPES["Q5_K" if module.endswith("down_proj") else "Q4_K"].scheme
+    return BLOCK_TYPES["Q6_K" if module == "lm_head" else "Q8_0"].scheme
 
 
 class Tally(Generated):
     """Notes the stored bytes that one token needs of each module."""
 
-    def __init__(self, config: ModelConfig) -> None:
-        super().__init__(config, "meta")
+    def __init__(self, config: ModelConfig, scheme: Schemes | None) -> None:
+        super().__init__(config, "meta", scheme)
         self.config, self.nbytes = config, 0
 
     def tensor(self, name: str, *shape: int) -> Tensor:
@@ -164,9 +174,9 @@ def prepare_step(model: Decoder, context: int) -> Callable[[], None]:
     return step
 
 
-def floor(config: ModelConfig, context: int, arch: int) -> dict[str, int]:
+def floor(config: ModelConfig, context: int, arch: int, scheme: Schemes | None = None) -> dict[str, int]:
     """What any engine must read, from the whole model's shapes."""
-    source = Tally(config)
+    source = Tally(config, scheme)
     entries = Decoder(Loader(config, source, CudaOps(AbsentGpu(arch))), Alone()).cache_entries
     sizes = group_bytes(entries)
     state = sizes.pop(STATE, 0)
@@ -179,14 +189,20 @@ def floor(config: ModelConfig, context: int, arch: int) -> dict[str, int]:
 
 
 def measure(
-    config: ModelConfig, context: int, arch: int = 90, multiprocessors: int = 132, ranks: int = 1
+    config: ModelConfig,
+    context: int,
+    arch: int = 90,
+    multiprocessors: int = 132,
+    ranks: int = 1,
+    scheme: Schemes | None = None,
 ) -> Report:
+    """A `scheme` takes the place of the config's formats."""
     short = replace(config, layers=list(dict.fromkeys(config.layers)))
     gpu = Emulator(arch, multiprocessors, check_shared=False)
     ops = CudaOps(gpu)
     ops.tuning = FOLDING
     notes = ops.launch = GridNotes(gpu)
-    model = Decoder(Loader(short, Generated(short, "cpu"), ops, 0, ranks), FirstRank(0, ranks))
+    model = Decoder(Loader(short, Generated(short, "cpu", scheme), ops, 0, ranks), FirstRank(0, ranks))
     step = prepare_step(model, context)
     with gpu.count() as counted, trace(ops) as calls:
         step()
@@ -203,5 +219,5 @@ def measure(
     layers = {kind: launches[a:b] for kind, (a, b) in zip(short.layers, pairwise(starts), strict=True)}
     before, after = launches[: starts[0]], launches[starts[-1] :]
     whole = [launch.counts for launch in chain(before, *(layers[kind] for kind in config.layers), after)]
-    least = {name: size // ranks for name, size in floor(config, context, arch).items()}
+    least = {name: size // ranks for name, size in floor(config, context, arch, scheme).items()}
     return Report(layers, before + after, whole, least, ranks, multiprocessors)

@@ -2,16 +2,18 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import product
-from typing import Any, cast
+from itertools import pairwise, product
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from candelabra.limits import PAGE
+from candelabra.models.weights.formats.base import Scheme, empty_weight
+from candelabra.models.weights.gguf.decoding import BLOCK_TYPES
 from candelabra.ops.cuda import attention, delta, fp8_matmul, rows
 from candelabra.ops.cuda.backend import CudaOps
 from candelabra.ops.cuda.compiler import KERNELS, Usage, compile_variants
@@ -21,17 +23,54 @@ from candelabra.ops.cuda.product import DECODE_TOKENS
 from candelabra.ops.cuda.self_check.sampling import sample_as_all_ranks
 from candelabra.ops.cuda.tuning import Tuning
 from candelabra.ops.interface import AddNorm
-from candelabra.ops.operands import Attention, Batch, DeltaNet, Mlp, Moe, Picks, SamplingTables
+from candelabra.ops.operands import Attention, Batch, DeltaNet, Matrix, Mlp, Moe, Picks, SamplingTables
 from candelabra.ops.weight import BITS, Kind, Weight
 from testkit.emulator import EmulatorError, ptx
 from testkit.emulator.lowering import Lowering
 from testkit.emulator.overlap import waits_for_inputs
 
-GROUPS = 16, 32, 48, 64, 128
-USUAL_GROUPS = (128,)
-Groups = tuple[int, ...]
 VOCABULARIES = 248_320, 300_000
-WIDTH = 384  # of every matrix: all the groups divide it
+WIDTH = 768  # of every matrix: all the groups and blocks divide it
+GGML = {name: block_type.scheme for name, block_type in BLOCK_TYPES.items()}
+
+
+class Mix(NamedTuple):
+    """The forms in one layer of a GGUF file."""
+
+    gate: Scheme
+    up: Scheme
+    down: Scheme
+    shared_gate: Scheme
+    shared_up: Scheme
+
+
+class Scope(NamedTuple):
+    uniform: Sequence[tuple[Kind, int]]  # with a group size: each goes through every kernel, in every role
+    mixes: Sequence[Mix]
+
+
+def _cut(scheme: Scheme) -> Scheme:
+    """As a shard may, to blocks that do not fill a chunk."""
+    return scheme._replace(block=32) if scheme.block else scheme
+
+
+def _scopes() -> dict[str, Scope]:
+    kinds: tuple[Kind, ...] = "int4", "int8", "fp4", "fp8"
+    uniform = list(product(kinds, (16, 32, 48, 64, 128)))
+    q4_k_m = Mix(*(GGML[name] for name in ("Q4_K", "Q4_K", "Q6_K", "Q8_0", "Q8_0")))
+    # With the first, this has each feature of a form, and each way in which two share a launch.
+    odd = Mix(GGML["IQ4_XS"], GGML["Q5_K"], _cut(GGML["Q2_K"]), GGML["Q5_K"], GGML["IQ4_XS"])
+    schemes = list(dict.fromkeys([*GGML.values(), *map(_cut, GGML.values())]))
+    alone = [Mix(*[scheme] * 5) for scheme in schemes]
+    paired = [Mix(one, other, other, other, one) for one, other in pairwise(schemes)]
+    return {
+        "usual": Scope([(kind, 128) for kind in kinds], [q4_k_m]),
+        "most": Scope([each for each in uniform if each != ("int8", 32)], [q4_k_m, odd]),  # that is Q8_0
+        "all": Scope(uniform, [q4_k_m, odd, *alone, *paired]),
+    }
+
+
+SCOPES = _scopes()
 
 
 class Survey(Launcher):
@@ -55,21 +94,31 @@ def blank(*shape: int, dtype: torch.dtype = torch.int32) -> Tensor:
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
-def weights(groups: Groups, *stack: int) -> Iterator[Weight]:
+def weights(scope: Scope, *stack: int) -> Iterator[Weight]:
     """One of each kind and group size, with and without act order and zero points."""
     plain = Weight("plain", blank(*stack, WIDTH, WIDTH, dtype=torch.bfloat16))
     yield from (plain, plain.replace(perm=blank(*stack, WIDTH)))
-    for (kind, bits), group in product(BITS.items(), groups):
+    for kind, group in scope.uniform:
         scales = blank(
             *stack, WIDTH, WIDTH // group, dtype=torch.float8_e4m3fn if kind == "fp4" else torch.half
         )
-        weight = Weight(cast(Kind, kind), blank(*stack, WIDTH, WIDTH * bits // 32), scales)
+        weight = Weight(kind, blank(*stack, WIDTH, WIDTH * BITS[kind] // 32), scales)
         yield weight.replace(perm=blank(*stack, WIDTH)) if group == 48 else weight
         if kind.startswith("int"):
             yield weight.replace(zeros=blank(*scales.shape, dtype=torch.uint8))
 
 
-def step(ops: CudaOps, tokens: int, is_decode: bool, groups: Groups) -> None:
+def mixed_layer(ops: CudaOps, x: Tensor, router: Matrix, mix: Mix) -> None:
+    def pack(*schemes: Scheme, stack: tuple[int, ...] = ()) -> Matrix:
+        return ops.pack([empty_weight(scheme, (*stack, WIDTH, WIDTH), x.device) for scheme in schemes])
+
+    experts = Mlp(pack(mix.gate, mix.up, stack=(128,)), pack(mix.down, stack=(128,)), WIDTH)
+    shared = Mlp(pack(mix.shared_gate, mix.shared_up), pack(mix.shared_up), WIDTH)
+    ops.moe(x, x, Moe(router, experts, 128, 32, True, shared))
+    ops.linear(blank(len(x), 2 * WIDTH, dtype=ops.dtype), x, pack(mix.gate, mix.down))
+
+
+def step(ops: CudaOps, tokens: int, is_decode: bool, scope: Scope) -> None:
     """Every op, on every form of operand that picks another kernel."""
     floats, x = partial(blank, dtype=torch.float32), blank(tokens, WIDTH, dtype=ops.dtype)
     each, sequences = blank(tokens), tokens if is_decode else 1
@@ -79,15 +128,18 @@ def step(ops: CudaOps, tokens: int, is_decode: bool, groups: Groups) -> None:
         batch = replace(batch, depths=each, folds=each)
 
     router = ops.pack([Weight("plain", blank(65, WIDTH, dtype=torch.bfloat16))])
-    plain = next(weights(groups))
+    plain = next(weights(scope))
     plain_mlp = Mlp(ops.pack([plain, plain]), ops.pack([plain]), WIDTH)
-    for one, stack in zip(weights(groups), weights(groups, 128), strict=True):
+    for one, stack in zip(weights(scope), weights(scope, 128), strict=True):
         dense, experts = (Mlp(ops.pack([w, w]), ops.pack([w]), WIDTH) for w in (one, stack))
         ops.mlp(x, x, dense)
         ops.linear(blank(tokens, 2 * WIDTH, dtype=ops.dtype), x, ops.pack([one, plain]))
         for shared in dense, plain_mlp:
             ops.moe(x, x, Moe(router, experts, 128, 32, True, shared))
     ops.moe(x, x, Moe(router, experts, 512, 8, True))
+    for mix in scope.mixes:
+        mixed_layer(ops, x, router, mix)
+        ops.embed(x, ops.pack([empty_weight(mix.down, (WIDTH, WIDTH), x.device)]), 0, 1, batch)
     widest = blank(tokens, 5120, dtype=ops.dtype)  # its folded norm takes the most shared memory
     norm = AddNorm(floats(*widest.shape), widest, 1, widest, 1)
     ops.add_norm_linear(x, widest, norm, ops.pack([Weight("plain", blank(WIDTH, 5120, dtype=ops.dtype))]))
@@ -113,7 +165,7 @@ def step(ops: CudaOps, tokens: int, is_decode: bool, groups: Groups) -> None:
         ops.add_accepted(blank(2, tokens), each, tables)
 
 
-def survey(target: str, groups: Groups = GROUPS) -> tuple[CudaOps, dict[Kernel, int], set[Kernel]]:
+def survey(target: str, scope: Scope = SCOPES["most"]) -> tuple[CudaOps, dict[Kernel, int], set[Kernel]]:
     """The backend, each kernel's dynamic shared memory, and the kernels of small decode steps."""
     arch, _, fp16 = target.partition("-")
     gpu = AbsentGpu(int(arch))
@@ -121,12 +173,12 @@ def survey(target: str, groups: Groups = GROUPS) -> tuple[CudaOps, dict[Kernel, 
     launch = ops.launch = Survey(gpu)
     ops.tuning = Tuning(folded_tokens=4)
     for tokens in 4, DECODE_TOKENS:
-        step(ops, tokens, is_decode=True, groups=groups)
+        step(ops, tokens, is_decode=True, scope=scope)
     decode = set(launch.shared)
     for tokens in DECODE_TOKENS + 1, ops.tuning.unpack_tokens + 1:
-        step(ops, tokens, is_decode=False, groups=groups)
+        step(ops, tokens, is_decode=False, scope=scope)
     fp8 = next(
-        weight for weight in weights(groups) if weight.kind == "fp8" and weight.group == fp8_matmul.BLOCK
+        weight for weight in weights(scope) if weight.kind == "fp8" and weight.group == fp8_matmul.BLOCK
     )
     x = blank(4, WIDTH, dtype=ops.dtype)
     fp8_matmul.multiply(ops, x, x, *ops.pack([fp8]))
@@ -144,9 +196,9 @@ def overlap_faults(kernel: Kernel, text: str) -> list[str]:
     return [] if waits else [f"{kernel} never waits for the kernel before"]
 
 
-def check(target: str, groups: Groups = GROUPS) -> tuple[dict[Kernel, Usage], list[str]]:
+def check(target: str, scope: Scope = SCOPES["most"]) -> tuple[dict[Kernel, Usage], list[str]]:
     """What each kernel uses, dynamic shared memory included, and what is wrong."""
-    ops, dynamic, decode = survey(target, groups)
+    ops, dynamic, decode = survey(target, scope)
     binaries = compile_variants((kernel.variant for kernel in dynamic), ops.gpu.arch)
     usages, faults = {}, []
     for kernel, shared in dynamic.items():

@@ -15,7 +15,7 @@ from candelabra.arithmetic import ceil_div
 from candelabra.errors import CandelabraError
 from candelabra.ops.cuda.compiler import Usage
 from candelabra.ops.cuda.launcher import Kernel
-from testkit.kernel_survey import GROUPS, USUAL_GROUPS, check
+from testkit.kernel_survey import SCOPES, check
 
 # A card computes in its default type, but one of the newer ones also stands for fp16 on all of them.
 TARGETS = ["70", "75", "80", "86", "86-fp16", "89", "90", "100", "120"]
@@ -37,16 +37,19 @@ def tabulate(results: dict[str, dict[Kernel, Usage]]) -> Table:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("targets", nargs="*", default=TARGETS, help=f"default: {' '.join(TARGETS)}")
-    parser.add_argument(
-        "--usual", action="store_true", help="only weights in groups of 128, in half the time"
-    )
+    for scope, meaning in [
+        ("usual", "only weights in groups of 128 and those of Q4_K_M, in half the time"),
+        ("all", "every GGUF type too, alone and beside another, in three times the time"),
+    ]:
+        parser.add_argument(f"--{scope}", dest="scope", action="store_const", const=scope, help=meaning)
+    parser.set_defaults(scope="most")
     arguments, results, faults = parser.parse_args(), {}, []
     for target in arguments.targets:
         if not re.fullmatch(r"\d+(-fp16)?", target):
             parser.error(f"`{target}` is not a target like 86 or 86-fp16")
         started = time.process_time()
         try:
-            results[target], found = check(target, USUAL_GROUPS if arguments.usual else GROUPS)
+            results[target], found = check(target, SCOPES[arguments.scope])
         except CandelabraError as error:
             found = [str(error)]
         faults += [f"sm_{target}: {fault}" for fault in found]

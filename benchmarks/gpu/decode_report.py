@@ -16,7 +16,7 @@ from candelabra.errors import CandelabraError
 from candelabra.models.config import read_config
 from candelabra.models.specs.layer import DeltaNetSpec
 from candelabra.ops.cuda.driver import SHARED_KIB
-from testkit.decode_counts import Report, measure, ratios
+from testkit.decode_counts import Report, measure, q4_k_m, ratios
 from testkit.round_counts import Round, measure_round
 
 DRAFTS = 3
@@ -65,6 +65,13 @@ def main() -> int:
     parser.add_argument("--arch", type=int, default=90, help="90 is sm_90 (the default)")
     parser.add_argument("--ranks", type=int, default=1, help="count the first of this many (default 1)")
     parser.add_argument(
+        "--q4-k-m",
+        dest="scheme",
+        action="store_const",
+        const=q4_k_m,
+        help="with the types of such a GGUF file",
+    )
+    parser.add_argument(
         "--round-contexts",
         type=int,
         nargs="*",
@@ -79,7 +86,9 @@ def main() -> int:
         parser.error(f"--arch must be one of {', '.join(map(str, SHARED_KIB))}")
     try:
         config = read_config(arguments.folder.expanduser())
-        report = measure(config, arguments.context, arguments.arch, ranks=arguments.ranks)
+        report = measure(
+            config, arguments.context, arguments.arch, ranks=arguments.ranks, scheme=arguments.scheme
+        )
         contexts = arguments.round_contexts if config.mtp_layer else []
         rounds = [measure_round(config, each, DRAFTS, arguments.arch, arguments.ranks) for each in contexts]
     except CandelabraError as error:

@@ -1,6 +1,6 @@
 """Compile a model's kernels for an H100 from nothing, and count their machine code. It needs no GPU.
 
-    python -m benchmarks.gpu.kernel_report FOLDER_WITH_A_CONFIG
+    python -m benchmarks.gpu.kernel_report FOLDER_WITH_A_CONFIG_OR_GGUF_FILE
 
 Fails if machine code touches memory before its wait for the kernel before.
 """

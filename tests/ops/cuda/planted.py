@@ -11,6 +11,7 @@ class Fault(NamedTuple):
 
 FAULTS = {
     "embed": Fault("rows.cu", "index < count", "index < count - 1"),
+    "embed_packed": Fault("unpack_weights.cu", "index < count", "index < count - 1"),
     "add_norm": Fault("rows.cu", "if (norm.update) norm.residual", "if (norm.update && i) norm.residual"),
     "gather": Fault("rows.cu", "if (from < 0)", "if (from <= 0)"),
     "scatter": Fault("rows.cu", "if (to < 0)", "if (to <= 0)"),
@@ -48,6 +49,13 @@ FAULTS = {
     "find_candidates": Fault("candidates_find.cu", "out.adjusted[place] = logit", "out.adjusted[place] = 0"),
     "draw_candidates": Fault("candidates_draw.cu", "(int)gridDim.x}", "0}"),
     "add_accepted": Fault("sample_draw.cu", "accepted[rows[i]]", "accepted[i]"),
+}
+# These show only in the forms that have the feature.
+FORM_FAULTS = {
+    "minimums": Fault("weights.cuh", "fmaf(-total,", "fmaf(-total / 2,"),
+    "subscales": Fault("weights.cuh", "(which ? 0 : 128)", "(which ? 0 : 112)"),
+    "high bits": Fault("weights.cuh", "high.at[bit / 8]", "high.at[0]"),
+    "levels": Fault("levels.cuh", "permute(third, fourth,", "permute(third, third,"),
 }
 
 

@@ -25,6 +25,19 @@ def test_the_35bs_experts_keep_to_their_budget_of_instructions(tokens, most):
 
 
 @pytest.mark.parametrize(
+    ("form", "most"),
+    [("InBlocks<AffineInt4<32>>", 140), ("InBlocks<Int6<16>>", 155), ("InBlocks<Levels<32>>", 165)],
+)
+def test_ggufs_forms_keep_to_their_budget_for_a_chunk_in_decode(form, most):
+    defines = {"BF16": True, "FORM": form, "UP_FORM": "Absent", "RIDER_FORM": "Absent", "TOKENS": 8}
+    binary = compile_variant(Variant("decode_matmul.cu", tuple(defines.items())), 90)
+    loop = sass.mma_loop(sass.disassemble(binary.cubin, "decode_matmul"))
+    chunks = sum(each.name == "LDG" and ".128" in each.text for each in loop)  # a load of codes for each
+    assert len(loop) <= most * chunks
+    assert not binary.usage()["decode_matmul"].spilled
+
+
+@pytest.mark.parametrize(
     ("before", "early"), [("", []), ("x[1] = 0;", ["STG"]), ("if (n) return;", ["EXIT"])]
 )
 def test_machine_code_that_does_not_wait_first_is_found(tmp_path, before, early):

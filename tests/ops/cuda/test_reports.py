@@ -22,9 +22,12 @@ def test_the_survey_reaches_every_form_and_cache_type():
     def values(name, define, among=kernels):
         return {dict(kernel.variant.defines)[define] for kernel in among if kernel.name == name}
 
-    forms = values("decode_matmul", "FORM", decode)
-    assert len(forms) == 14
-    assert values("batch_matmul", "FORM") == values("decode_down", "SHARED_FORM") == forms
+    forms = values("batch_matmul", "FORM")
+    mixed = {form for form in forms if "Blocks" in form or form == "Int8<32>"}
+    assert (len(forms - mixed), len(mixed)) == (14, 6)
+    roles = "FORM", "UP_FORM", "RIDER_FORM"
+    assert all(values("decode_matmul", role, decode) & mixed for role in roles)
+    assert values("decode_matmul", "FORM", decode) & values("decode_down", "SHARED_FORM") >= forms - mixed
     assert values("batch_matmul", "TOKENS") == {16, 64}
     assert values("unpack_weights", "FORM") == forms - {"Plain"}
     assert values("attention_decode", "FP8_CACHE", decode) == {False, True}

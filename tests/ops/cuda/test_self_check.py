@@ -22,6 +22,8 @@ from candelabra.ops.cuda.self_check import verdict
 from candelabra.ops.cuda.self_check.comparison import compare_calls, plan_trials, run_trial
 from candelabra.ops.cuda.self_check.verdict import Verdict
 from candelabra.ops.cuda.trace import trace
+from candelabra.ops.operands import Mlp
+from candelabra.ops.reference.random_inputs import batch, poison, weight
 from candelabra.runtime.request import Request
 from candelabra.settings import Settings
 from testkit.emulator import Emulator
@@ -29,7 +31,8 @@ from testkit.server import accuracy
 from testkit.server.emulated_platform import EmulatedCard, EmulatedPlatform
 from testkit.server.local_rank import Local, load_model
 from testkit.small_models import small
-from tests.ops.cuda.planted import FAULTS, plant
+from tests.ops.cuda.planted import FAULTS, FORM_FAULTS, plant
+from tests.ops.cuda.test_gguf_forms import IQ4_XS, Q5_K, Q6_K
 
 pytestmark = pytest.mark.usefixtures("one_core")
 ACT_ORDER = {"quant_method": "gptq", "bits": 4, "group_size": 64, "desc_act": True, "sym": False}
@@ -68,7 +71,18 @@ def act_order(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def all_calls(small_qwen, act_order, tmp_path_factory):
+def gguf_calls():
+    ops = emulated()
+    gate, up, down = (weight(rows=256, columns=256, **form) for form in (IQ4_XS, Q5_K, Q6_K))
+    x, mlp = poison(ops, 3, 256), Mlp(ops.pack([gate, up]), ops.pack([down]), 256)
+    with trace(ops) as calls, ops.launch.dry():
+        ops.embed(x, mlp.down, 0, 1, batch(ops, [(1, 0, 3)]))
+        ops.mlp(x, x, mlp)
+    return calls
+
+
+@pytest.fixture(scope="module")
+def all_calls(small_qwen, act_order, gguf_calls, tmp_path_factory):
     """Between them, they launch every kernel."""
     dense = small.plain(tmp_path_factory.mktemp("dense"), "qwen3").folder
     model = load_model(act_order.folder, ops := emulated())
@@ -78,6 +92,7 @@ def all_calls(small_qwen, act_order, tmp_path_factory):
         *calls_of(small_qwen.folder, devices=(0, 1, 2, 3), max_num_seqs=2, max_num_batched_tokens=20),
         *(call for call in calls_of(dense, isq="int4", max_num_seqs=1) if call.op == "add_norm_mlp"),
         *(call for call in permuted if "arrange_columns" in names(call.kernels)),
+        *gguf_calls,
     ]
 
 
@@ -86,7 +101,7 @@ def wrong(tmp_path, monkeypatch):
     """Makes a kernel wrong. Verdicts start anew, while compiled kernels stay cached."""
     monkeypatch.setattr(compiler, "KERNELS", shutil.copytree(compiler.KERNELS, tmp_path / "kernels"))
     monkeypatch.setattr(verdict, "cache_folder", lambda: tmp_path)
-    return lambda kernel: plant(FAULTS[kernel], compiler.KERNELS)
+    return lambda kernel: plant((FAULTS | FORM_FAULTS)[kernel], compiler.KERNELS)
 
 
 def test_every_kernel_has_a_fault_and_a_call(all_calls):
@@ -113,6 +128,14 @@ def test_a_wrong_kernel_is_named_and_either_avoided_or_fatal(all_calls, wrong, k
     else:
         with pytest.raises(CandelabraError, match=f"{named}.*no other way"):
             compare_calls(emulated(), calls, Verdict())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("feature", FORM_FAULTS)
+def test_a_fault_in_one_feature_of_a_form_is_found(gguf_calls, wrong, feature):
+    wrong(feature)
+    [trial] = plan_trials([call for call in gguf_calls if call.op == "mlp"])
+    assert not run_trial(emulated(), trial, frozenset()).is_right
 
 
 def assert_covered_with_room(calls, ops):
