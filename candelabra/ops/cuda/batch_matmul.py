@@ -43,7 +43,7 @@ class BatchShape(NamedTuple):
         is_paired = has_one_scale and part.chunks % 2 == 0
         chunks = 2 if is_paired and deepest(2, 2).stages >= 2 else 1
         # A small tile only waits for memory, and has few sums in registers: more blocks keep more in flight.
-        crowded = deepest(chunks, 4)
+        crowded = deepest(chunks, 3 if form.minimums and form.span == 16 else 4)  # those take most registers
         return crowded if tokens == SMALL_TILE and crowded.stages >= 3 else deepest(chunks, 2)
 
 

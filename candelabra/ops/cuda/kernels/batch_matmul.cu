@@ -19,6 +19,7 @@ static_assert(PASS == 1 || Form::SPANS == 1 && !Form::HAS_MINIMUMS);
 // What a tile has for a block, in pieces of 16 bytes: its scales, and either their minimums or its bytes.
 constexpr int SCALE_PIECES = 2 * SCALE_WORDS<Form>, PIECES = SCALE_PIECES + !Form::HAS_MINIMUMS;
 using Scaling = uint4[PIECES];
+using Scales = Words<SCALE_WORDS<Form>>;  // of one lane
 
 struct Stage {  // `BatchShape.of` knows its size
     uint4 x[PASS][TOKENS * 8];
@@ -57,14 +58,15 @@ struct WeightCopier {
           own_scaling(stage, stage.scaling[first_tile()][0] + lane_id()) {
         const int lane = lane_id(), mine = Form::SPANS ? lane : lane / 8 * matrix.chunks * 8 + lane % 8;
         const int piece = lane % PIECES;
-        const bool of_scales = piece < SCALE_PIECES;
+        const bool of_scales = piece < SCALE_PIECES, exists = of_scales ? Form::IS_SCALED : Form::HAS_BYTES;
         scaling_step = of_scales ? SCALE_PIECES : 1;
         column = chunk * CHUNK + lane / PIECES % BLOCKS<Form> * CHUNK / BLOCKS<Form>;
         UNROLL for (int i = 0; i < OWN_TILES; i++) {
             codes[i] = matrix.codes_of<Form>(tiles[i]) + (chunk * STEP + mine);
-            if (lane / (PIECES * BLOCKS<Form>) != i || !(of_scales ? Form::IS_SCALED : Form::HAS_BYTES)) continue;
+            if (lane / (PIECES * BLOCKS<Form>) != i || !exists) continue;
             const u32 at = 8 * tiles[i] * matrix.blocks;
-            if (of_scales) scaling = reinterpret_cast<const uint4*>(matrix.scales + at * SCALE_WORDS<Form>) + piece;
+            const u32* scales = matrix.scales + at * SCALE_WORDS<Form>;
+            if (of_scales) scaling = reinterpret_cast<const uint4*>(scales) + piece;
             else scaling = reinterpret_cast<const uint4*>(matrix.bytes + at);
         }
     }
@@ -126,13 +128,13 @@ DEVICE uint4 load16_shared(const uint4* from) {
 // A lane's part in reading a stage that has landed.
 struct Reader {
     Within<uint4> codes, tokens[2];
-    Within<Words<SCALE_WORDS<Form>>> scales;
+    Within<Scales> scales;
     const LevelTable& levels;
 
     DEVICE Reader(const Stage& stage, const LevelTable& levels)
         : codes(stage, stage.codes[first_tile()][0] + (Form::SPANS ? lane_id() : 0)),
           tokens{{stage, stage.x[0] + token_unit(0)}, {stage, stage.x[0] + token_unit(1)}},
-          scales(stage, (const Words<SCALE_WORDS<Form>>*)stage.scaling[first_tile()] + lane_id() / 4),
+          scales(stage, reinterpret_cast<const Scales*>(stage.scaling[first_tile()]) + lane_id() / 4),
           levels(levels) {}
 
     // In half `h` of a chunk of 8 tokens. The lane gets the columns in the order that `weights` gives them.
@@ -155,7 +157,7 @@ struct Reader {
             UNROLL for (int j = 0; j < LOADS; j++) chunk.codes[j] = load16_shared(own + 32 * j);
             chunk.template load_tail<false>(own - lane);
             UNROLL for (int b = 0; b < F::IS_SCALED * BLOCKS<F>; b++)
-                chunk.scales[b] = scales(stage)[(i * BLOCKS<F> + b) * sizeof(Scaling) / sizeof(chunk.scales[b])];
+                chunk.scales[b] = scales(stage)[(i * BLOCKS<F> + b) * sizeof(Scaling) / sizeof(Scales)];
             UNROLL for (int h = 0; h < F::HAS_BYTES * BYTES<F>; h++) {
                 const Scaling& scaling = stage.scaling[first_tile() + i][own_span<F>(h) % BLOCKS<F>];
                 chunk.bytes[h] = reinterpret_cast<const unsigned short*>(scaling + SCALE_PIECES)[lane / 4];

@@ -7,8 +7,7 @@
 constexpr bool HAS_RIDER = EXISTS<RIDER_FORM>;
 
 // With three blocks on each multiprocessor, a matrix of 5,120 rows is one wave and has no slow tail.
-template <class Form>
-constexpr bool IS_LIGHT = Form::IS_SCALED * Form::SPANS < 4 && !(Form::HAS_MINIMUMS && HIGH_WORDS<Form>);
+template <class Form> constexpr bool IS_LIGHT = Form::IS_SCALED * Form::SPANS < 4 && !Form::HAS_MINIMUMS;
 constexpr bool IS_LEAN =
     TOKENS == 8 && IS_LIGHT<FORM> && IS_LIGHT<UP_FORM> && IS_LIGHT<RIDER_FORM> && __CUDA_ARCH__ >= 800;
 constexpr int REGISTERS = IS_LEAN ? 80 : 128;
@@ -36,5 +35,5 @@ decode_matmul(Output out, Matrix matrix, act* x, int tokens, const int* groups, 
     }
     const Inputs inputs = norm.inputs(x, share, tokens, width, blockIdx.x + blockIdx.y == 0);
     if (rides) Strip<RIDER_FORM>{rider_out, rider, tiles, place}.multiply<REGISTERS>(sums, inputs, group);
-    else strip.multiply<REGISTERS>(sums, inputs, group);
+    else strip.multiply<REGISTERS, !HAS_RIDER && !EXISTS<UP_FORM>>(sums, inputs, group);
 }

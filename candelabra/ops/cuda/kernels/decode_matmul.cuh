@@ -67,15 +67,16 @@ template <class Form> struct Cursor {
 };
 
 // The chunks that fit in a thread's registers without spills. It has no effect on results.
-template <class Form> DEVICE constexpr int ring_depth(int registers) {
+// A form is alone if its kernel multiplies no other.
+template <class Form> DEVICE constexpr int ring_depth(int registers, bool is_alone) {
     constexpr int SUMS = Form::IS_SCALED * Form::SPANS;  // each needs an accumulator of its own
+    if (Form::HAS_MINIMUMS && OCTETS == 2) return is_alone && SUMS < 4 && __CUDA_ARCH__ >= 800 ? 2 : 1;
     if (__CUDA_ARCH__ < 800) return SUMS < (__CUDA_ARCH__ < 750 ? 2 : 4) ? 2 : 1;  // hungrier mmas
-    // What unpacking needs beside the scales.
-    constexpr int MORE = Form::HAS_MINIMUMS * (4 + 2 * SUMS + 4 * OCTETS) + Form::HAS_LEVELS * 8;
-    if (SUMS == 4) return Form::BITS + 4 * OCTETS + Form::HAS_MINIMUMS * 4 < 16 ? 2 : 1;
+    if (SUMS == 4) return Form::BITS + 4 * OCTETS < 16 ? 2 : 1;
+    registers -= Form::HAS_MINIMUMS * 32 + Form::HAS_LEVELS * 8;  // for the sums of x, and for the table
     const int scaling = Form::IS_SCALED * BLOCKS<Form> * SCALE_WORDS<Form> + SUBSCALE_WORDS<Form>;
     const int each = Form::BITS + scaling + Form::HAS_BYTES * BYTES<Form> + 8 * OCTETS;
-    const int fitting = (registers - 16 - 20 * OCTETS - MORE) / each;
+    const int fitting = (registers - 16 - 20 * OCTETS) / each;
     return fitting < 2 ? 2 : fitting < 4 ? fitting : 4;
 }
 
@@ -125,12 +126,12 @@ DEVICE void prefetch_slice(const Matrix& matrix, Slice slice, u32 prefetched, in
 }
 
 // One warp: c [octet][16 rows, 8 tokens], which starts as zeros, becomes the slice times x.
-template <int REGISTERS, class Form>
+template <int REGISTERS, class Form, bool IS_ALONE = false>
 DEVICE void multiply_slice(float (&c)[OCTETS][4], const Matrix& matrix, Slice slice, Inputs x,
                            const Group<TOKENS>& group) {
     const Gain gain = matrix.gain_of(slice.tile);  // asked early, so that nothing waits for it
     const Cursor<Form> cursor(matrix, slice.tile, slice.first, x, group);
-    multiply_chunks<ring_depth<Form>(REGISTERS)>(c, cursor, slice.end);
+    multiply_chunks<ring_depth<Form>(REGISTERS, IS_ALONE)>(c, cursor, slice.end);
     UNROLL for (int o = 0; o < OCTETS; o++) gain.apply<Form>(c[o]);
 }
 
@@ -158,10 +159,11 @@ template <class Form, class UpForm = Absent> struct Strip {
         else prefetch_slice<Form>(matrix, own_slice(expert), prefetched, lane_id(), 32);
     }
 
-    template <int REGISTERS> DEVICE void multiply(float* shared, Inputs x, const Group<TOKENS>& group) const {
+    template <int REGISTERS, bool IS_ALONE = false>
+    DEVICE void multiply(float* shared, Inputs x, const Group<TOKENS>& group) const {
         float c[OCTETS][4] = {};
         if (takes_up()) multiply_slice<REGISTERS, UpForm>(c, *up, own_slice(group.expert), x, group);
-        else multiply_slice<REGISTERS, Form>(c, matrix, own_slice(group.expert), x, group);
+        else multiply_slice<REGISTERS, Form, IS_ALONE>(c, matrix, own_slice(group.expert), x, group);
         const Sums sums{shared, DECODE_WARPS * TILE, slices(), tiles * TILE};
         UNROLL for (int o = 0; o < OCTETS; o++) sums.put(8 * o, warp_id() * TILE, c[o]);
         out.write<DECODE_THREADS>(sums, group, place);

@@ -43,7 +43,8 @@ enum Origin { MIDDLE, ZERO_POINT, MINIMUM };
 // SPAN divides the group size.
 template <int FIELD_BITS, int SPAN, Origin ORIGIN> struct Integer : Basic {
     static constexpr int BITS = FIELD_BITS, SPANS = CHUNK / SPAN, UNIT = 1;
-    static constexpr bool IS_SCALED = true, HAS_BYTES = ORIGIN == ZERO_POINT, HAS_MINIMUMS = ORIGIN == MINIMUM;
+    static constexpr bool IS_SCALED = true;
+    static constexpr bool HAS_BYTES = ORIGIN == ZERO_POINT, HAS_MINIMUMS = ORIGIN == MINIMUM;
 
     static DEVICE u32 values(u32 fields, int bit, u32 zero) {
         if constexpr (HAS_BYTES) return subtract(prepare(fields >> bit), zero);
@@ -52,7 +53,8 @@ template <int FIELD_BITS, int SPAN, Origin ORIGIN> struct Integer : Basic {
         // fp16 has room for a second field above the first. That saves a shift; 1 / 16 undoes its place.
         if (BITS == 4 && !BF16 && bit % 8) {
             const u32 raised = mask_xor(fields >> bit - 4, 0x00f000f0, BASE);  // 1024 + 16 * field
-            return multiply_add2(raised, powers_of_2(-4), SIGNS | powers_of_2(6) | ZEROS << 4);  // -(64 + zero)
+            constexpr u32 OFFSET = SIGNS | powers_of_2(6) | ZEROS << 4;     // -(64 + zero)
+            return multiply_add2(raised, powers_of_2(-4), OFFSET);
         }
         return subtract(prepare(fields >> bit), BASE | ZEROS);
     }

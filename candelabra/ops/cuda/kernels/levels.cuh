@@ -1,5 +1,5 @@
-// Fields of 4 bits that pick among 16 levels. The table stays in registers, where a permutation of bytes looks
-// up four fields at once. It is an argument, so all tables share one kernel.
+// Fields of 4 bits that pick among 16 levels. The table stays in registers, where a permutation of bytes
+// looks up four fields at once. It is an argument, so all tables share one kernel.
 #pragma once
 #include "common.cuh"
 

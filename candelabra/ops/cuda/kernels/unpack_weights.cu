@@ -49,7 +49,8 @@ KERNEL(128) unpack_weights(act* out, Matrix matrix, int first_tile) {
 }
 
 // `embed` of rows.cu, for a packed table. The grid's first axis is tokens. A row's whole tile is read.
-KERNEL(128) embed_packed(float* out, int width, Matrix table, int first, int count, float scale, Batch batch) {
+KERNEL(128, 1)
+embed_packed(float* out, int width, Matrix table, int first, int count, float scale, Batch batch) {
     wait_for_inputs();
     if (own_chunk() >= table.chunks) return;
     const int given = batch.tokens[blockIdx.x], row = batch.rows[blockIdx.x];

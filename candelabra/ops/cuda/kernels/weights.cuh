@@ -24,7 +24,8 @@ template <class Form> constexpr int BYTES = Form::HAS_BYTES && Form::SPANS > 1 ?
 // A lane's words: of a chunk's high bits, of a block's scales and minimums, and of a chunk's subscales.
 template <class Form> constexpr int HIGH_WORDS = Form::BITS % 4;
 template <class Form> constexpr int SCALE_WORDS = 1 + Form::HAS_MINIMUMS;
-template <class Form> constexpr int SUBSCALE_WORDS = Form::HAS_SUBSCALES * Form::SPANS * SCALE_WORDS<Form> / 2;
+template <class Form>
+constexpr int SUBSCALE_WORDS = Form::HAS_SUBSCALES * Form::SPANS * SCALE_WORDS<Form> / 2;
 // The size of a tile's chunk, in units of 16 bytes.
 template <class Form> constexpr int CHUNK_UNITS = 8 * Form::BITS + 2 * SUBSCALE_WORDS<Form>;
 
@@ -35,10 +36,17 @@ template <int COUNT> struct alignas(COUNT ? 4 * COUNT : 4) Words {
     // From entry `index` of an array of these, which is constant if it is in global memory.
     template <bool IS_GLOBAL> DEVICE void load(const void* array, u32 index) {
         const Words* from = static_cast<const Words*>(array) + index;
-        if constexpr (COUNT && !IS_GLOBAL) *this = *from;
-        else if constexpr (COUNT == 1) at[0] = __ldg(from->at);
-        else if constexpr (COUNT == 2) *(uint2*)at = __ldg((const uint2*)from);
-        else if constexpr (COUNT == 4) *(uint4*)at = __ldg((const uint4*)from);
+        if constexpr (COUNT && !IS_GLOBAL) {
+            *this = *from;
+        } else if constexpr (COUNT == 1) {
+            *this = {__ldg(from->at)};
+        } else if constexpr (COUNT == 2) {
+            const uint2 v = __ldg(reinterpret_cast<const uint2*>(from));
+            *this = {v.x, v.y};
+        } else if constexpr (COUNT == 4) {
+            const uint4 v = __ldg(reinterpret_cast<const uint4*>(from));
+            *this = {v.x, v.y, v.z, v.w};
+        }
     }
 };
 
@@ -86,7 +94,8 @@ template <class Form> struct Chunk {
         // In the mantissa of 2 ** 15, a byte adds to it. Conversions are slower, and both products are exact.
         const int pair = which * Form::SPANS + span;
         const auto times_byte = [&](float factor, int r) {
-            const u32 raised = __byte_perm(subscales.at[pair / 2], 0x47000000, 0x7404 | pair % 2 * 2 + r << 4);
+            const int byte = pair % 2 * 2 + r;
+            const u32 raised = __byte_perm(subscales.at[pair / 2], 0x47000000, 0x7404 | byte << 4);
             return fmaf(__uint_as_float(raised), factor, factor * -(0x1p15f + (which ? 0 : 128)));
         };
         return {times_byte(of_block.x, 0), times_byte(of_block.y, 1)};
@@ -130,7 +139,8 @@ template <class Form> struct Operands {
     DEVICE void subtract_minimums(float (&sums)[4], const uint4 (&x)[2]) const {
         constexpr u32 ONES = powers_of_2(0);
         constexpr int RUNS = Form::SPANS == 1 ? 1 : 2, IN_RUN = Form::SPANS / RUNS;
-        const u32 first = IN_RUN == 2 && own_span<Form>(0) ? 0 : ONES, second = IN_RUN == 2 ? first ^ ONES : ONES;
+        const u32 first = IN_RUN == 2 && own_span<Form>(0) ? 0 : ONES;
+        const u32 second = IN_RUN == 2 ? first ^ ONES : ONES;
         const u32 ones[] = {first, second, first, second};
         float totals[RUNS][4] = {};
         UNROLL for (int h = 0; h < 2; h++) {
@@ -202,7 +212,8 @@ struct Matrix {
     DEVICE u32 first_scales(int tile) const { return 8 * tile * blocks + lane_id() / 4; }
 
     // A lane's share of a chunk that is not plain. `own` is where its codes start.
-    template <class Form> DEVICE void load(Chunk<Form>& to, const uint4* own, u32 first_scales, int chunk) const {
+    template <class Form>
+    DEVICE void load(Chunk<Form>& to, const uint4* own, u32 first_scales, int chunk) const {
         UNROLL for (int i = 0; i < Form::BITS / 4; i++) to.codes[i] = load16_once(own + 32 * i);
         to.template load_tail<true>(own - lane_id());
         const auto place = [&](int span) { return first_scales + 8 * block_of<Form>(chunk, span); };
