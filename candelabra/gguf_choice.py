@@ -26,7 +26,7 @@ def list_folder(folder: Path) -> Listing:
 
 def holds_only_gguf(names: Collection[str]) -> bool:
     """Safetensors come first, unless they lie deeper. GGUF uploads may have a config.json too."""
-    depths = [name.count("/") for name in models_among(names)]
+    depths = [name.count("/") for name in names if is_gguf(name)]
     others = (name.count("/") for name in names if name.endswith(".safetensors"))
     return bool(depths) and all(depth > min(depths) for depth in others)
 
@@ -49,7 +49,8 @@ class Quant:
         if len(found) == 1:
             return found[0]
         if not (models := _distinct(models_among(files), files)):
-            raise CandelabraError(f"{place} holds no GGUF model")
+            others = ", ".join(sorted(filter(is_gguf, files)))
+            raise CandelabraError(f"{place} holds no GGUF model" + (f", only {others}" if others else ""))
         named = f" `{self.name}`" if self.name else ""
         fault = f"{len(found)} GGUF models{named}" if found else f"no GGUF model{named}"
         raise CandelabraError(

@@ -85,6 +85,8 @@ def local_gguf(path: str) -> Path:
     """The file, or the first of its splits. A link is not followed, as its siblings lie beside it."""
     file = _absolute(path)
     refuse_dead_link(file)
+    if file.is_dir():
+        raise CandelabraError(f"{file} is a folder: give the GGUF file in it")
     if not file.is_file():
         raise CandelabraError(f"the file {file} does not exist{explain_unfinished(file.parent)}")
     splits = [file.with_name(name) for name in splits_of(file.name)]
@@ -126,6 +128,8 @@ def fetch(settings: Settings, weights: bool = True) -> Settings:
             return Place(str(local_folder(place.name, parts=[part])))
         checkpoint = Checkpoint([part])
         _, snapshot = Download(place, settings.download_dir, lambda files: checkpoint).run()
+        if missing := snapshot.missing([part]):
+            raise CandelabraError(f"{place.name} has no {missing[0]}")
         return Place(str(snapshot.folder_of(part)))
 
     config = folder_of(settings.overrides.config, Part.CONFIG)

@@ -28,7 +28,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     source("named", nargs="?", metavar="MODEL", help="the same as --m")
     source("--w", "--weight-path", dest="folder", help="a checkpoint's folder, or a GGUF file")
     about = "a model on the Hugging Face hub, with :QUANT for one in GGUF; or a folder or file"
-    source("--m", "--model", "-hf", "-hfr", "--hf-repo", dest="model", help=about)
+    source("--m", "--model", "-m", "-hf", "-hfr", "--hf-repo", dest="model", help=about)
     add = model.add_argument
     about = "a GGUF file, subfolder or quant within --m or --w; alone, a GGUF file"
     add("--f", "-hff", "--hf-file", dest="file", metavar="FILE", help=about)

@@ -15,7 +15,7 @@ DASHES = "-\u2013\u2014"
 FLAG = re.compile(rf"[{DASHES}]{{1,2}}[A-Za-z][\w-]*")
 KEY_FLAGS = KEY_FLAG, KEY_FILE_FLAG = "--api-key", "--api-key-file"
 SECRETS = {KEY_FLAG: "KEY", "--hf-token": "TOKEN"}  # each flag, and what it takes
-MODEL_FLAGS = "--w", "--weight-path", "--m", "--model", "-hf", "-hfr", "--hf-repo"
+MODEL_FLAGS = "--w", "--weight-path", "--m", "--model", "-m", "-hf", "-hfr", "--hf-repo"
 CONFIG_FLAG = "--config"
 MOST_NAMED = 4  # of the flags that a prefix could stand for
 

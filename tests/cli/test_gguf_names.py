@@ -105,6 +105,7 @@ def test_a_name_that_fits_none_or_several_lists_them(upload, name, message):
 def folders(tmp_path):
     """One for each upload, in the working folder of `launch`."""
     more = {"both": ["config.json", "model.safetensors", "m-Q8_0.gguf"], "aria": ["m.gguf", "m.gguf.aria2"]}
+    more["tower"] = ["config.json", "mmproj-F16.gguf"]
     more["models--a--b/snapshots/c0ffee"] = ["b-Q4_0.gguf"]
     for upload, names in (UPLOADS | more).items():
         for name in names:
@@ -122,7 +123,7 @@ NINE, BF16 = "lmstudio/Qwen3.5-9B-Q4_K_M.gguf", "unsloth/BF16/Qwen3.5-27B-BF16-0
     ("lines", "path", "name"),
     [
         (
-            [f"--w {NINE}", f"--m {NINE}", NINE, f"--f {NINE}", "lmstudio", "--f lmstudio"],
+            [f"--w {NINE}", f"-m {NINE}", NINE, f"--f {NINE}", "lmstudio", "--f lmstudio"],
             NINE,
             "Qwen3.5-9B-Q4_K_M",
         ),
@@ -178,6 +179,8 @@ def test_the_vision_tower_is_a_file_here_or_in_the_repository(launch, folders, t
         ("typo.gguf", "typo.gguf does not exist"),
         ("lmstudio/typo.gguf", "typo.gguf does not exist"),
         ("--w a/b/typo.gguf", "typo.gguf does not exist"),
+        ("tower", "holds no GGUF model, only mmproj-F16.gguf"),
+        (f"{NINE} --mmproj tower", "tower is a folder"),
         ("dead.gguf", "is a link to nowhere"),
         ("aria", "still being downloaded"),
         (f"{NINE} --f Q8_0", "is a file, so `Q8_0` cannot"),

@@ -125,6 +125,7 @@ def test_headers_serve_check_offline_but_no_server(hub):
         (f"{REPO} --f {MMPROJ}", "is an mmproj"),
         (f"{REPO}:Q6_K --mmproj typo.gguf", f"neither a file here nor in {REPO}, which has mmproj-"),
         (f"{REPO}:Q6_K --revision v9", "no branch, tag or commit"),
+        (f"{REPO}:Q6_K --tokenizer {LLAMA}", f"{LLAMA} has no tokenizer.json"),
         ("a/alien", "rwkv7"),
         ("a/unfinished:Q8_0", f"lacks the split {SPLITS[1]}"),
         ("a/unfinished:Q4_K_XL", "truncated"),
