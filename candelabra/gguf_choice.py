@@ -15,11 +15,12 @@ Listing = Mapping[str, int]  # each file's size, by its path within the folder o
 
 
 def list_folder(folder: Path) -> Listing:
-    """Its files and those of its subfolders, where large quants are kept."""
+    """Its files of weights, and those of its subfolders, where large quants are kept."""
     sizes = {}
     for path in *folder.glob("[!.]*"), *folder.glob("[!.]*/[!.]*"):
         with suppress(OSError):
-            if not path.is_dir():  # a link that leads nowhere is listed, so that opening it says so
+            # A link that leads nowhere is listed, so that opening it says so.
+            if (is_gguf(path.name) or path.suffix == ".safetensors") and not path.is_dir():
                 sizes[path.relative_to(folder).as_posix()] = path.stat().st_size if path.exists() else 0
     return sizes
 
