@@ -10,6 +10,7 @@ import pytest
 from msgspec.structs import asdict
 
 from candelabra.cli.peers import candle, translation, vllm, vllm_absent, vllm_idle
+from candelabra.overrides import Overrides
 from tests.cli.stopped import Stopped
 
 COMPOSE_LINE = """--served-model-name=qwen3.6-27b-autoround --quantization=auto-round --max-model-len=90000
@@ -69,6 +70,7 @@ def test_a_line_from_a_compose_file(changes, caplog):
         "host": "0.0.0.0",
         "port": 5001,
         "max_images": 0,
+        "overrides": Overrides(mmproj=""),
         "mtp_drafts": 6,
     }
     assert caplog.messages[0] == (
