@@ -24,7 +24,6 @@ class Reference:
     def __init__(self, name: str) -> None:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name)
         model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-        self.parameters = model.num_parameters()
         self._texts = [tokenizer.encode(topics[topic])[:LENGTH] for topic in TOPICS]
         self._chances = model(torch.tensor(self._texts)).logits.softmax(-1)
         self._ids = defaultdict(list)  # servers name tokens by their text

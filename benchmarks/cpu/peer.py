@@ -1,94 +1,103 @@
-"""Candelabra beside llama.cpp: the same threads, both over HTTP, in alternating runs, without speculation.
+"""Candelabra beside llama.cpp and its forks: the same GGUF file and threads, over HTTP, without drafts.
 
-scripts/python -m benchmarks.cpu.peer MODEL model-Q4_0.gguf --llama-server PATH --isq int8
+scripts/python -m benchmarks.cpu.peer FILE.gguf --peer llama.cpp PATH --peer ik_llama.cpp "PATH -rtr"
 """
 
 import argparse
 import os
 import re
+import shlex
+from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
 
-from benchmarks.cpu.servers import CASES, candelabra, running
-from candelabra.units import parse_size, show_size
+import httpx
+
+from benchmarks.cpu.roofline import read_bandwidth
+from benchmarks.cpu.servers import CASES, Running, candelabra, running
+from candelabra.pretrained.gguf.header import read_header
+from candelabra.units import show_size
 from testkit.server.process import peak_memory
 
 CONTEXT, CACHE = 8192, "512MiB"
+
+
+def bytes_read_by_a_token(path: Path) -> float:
+    """Every tensor of the file, but only the chosen experts, and the embedding only if it is the head too."""
+    with path.open("rb") as file:
+        header = read_header(file.read(64 << 20), path, path.stat().st_size)
+    prefix = header.values["general.architecture"]
+    used, experts = (header.values.get(f"{prefix}.expert_{key}") for key in ("used_count", "count"))
+    return sum(
+        info.nbytes * (used / experts if "_exps." in name else 1)
+        for name, info in header.tensors.items()
+        if name != "token_embd.weight" or "output.weight" not in header.tensors
+    )
+
+
+def sample_reply(server: Running) -> str:
+    """A peer that computes nonsense may well be fast."""
+    body = {"prompt": "The capital of France is", "max_tokens": 12, "temperature": 0}
+    return httpx.post(f"{server.url}/v1/completions", json=body, timeout=None).json()["choices"][0]["text"]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("model")
-    parser.add_argument("gguf")
-    parser.add_argument("--llama-server", default="llama-server", help="built for this processor")
+    parser.add_argument("gguf", type=Path)
+    parser.add_argument(
+        "--peer",
+        nargs=2,
+        action="append",
+        required=True,
+        metavar=("NAME", "COMMAND"),
+        help="a llama-server that was built for this processor, with any flags",
+    )
     parser.add_argument("--threads", type=int, default=os.cpu_count())
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--long-rounds", type=int, default=3, help="for the cases with long prompts")
-    parser.add_argument("--cases", nargs="*", choices=CASES, default=list(CASES))
-    parser.add_argument("--reference", help="the 16-bit model, to measure both sides' size and error against")
-    parser.add_argument("--plot", type=Path, help="where to save a chart; needs matplotlib")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--cases", nargs="*", choices=CASES, default=list(CASES)[:3])
+    parser.add_argument("--reference", help="the 16-bit model, to measure each side's error against")
     args, flags = parser.parse_known_args()  # the rest is for Candelabra
 
-    ours = candelabra(args.model, "--threads", args.threads, "--mtp", 0, "--lookup", 0, *flags)
-    ours += ["--max-model-len", CONTEXT, "--cache-memory", CACHE]
-    figures = {}
-
-    def theirs(streams: int) -> list[object]:
-        """The peer divides its context among its slots, and is fastest with no more of them than it needs."""
+    def peer(command: str, streams: int) -> list[object]:
+        """A peer divides its context among its slots, and is fastest with no more of them than it needs."""
         limits = "-t", args.threads, "-np", streams, "-c", CONTEXT, "-cram", 0
-        return [args.llama_server, "-m", args.gguf, *limits]
+        return [*shlex.split(command), "-m", args.gguf, *limits]
 
-    with running(ours) as server:
-        for name in args.cases:
+    own = "--threads", args.threads, "--mtp", 0, "--lookup", 0, "--max-model-len", CONTEXT
+    with running(candelabra(args.gguf, *own, "--cache-memory", CACHE, *flags)) as ours:
+        for index, name in enumerate(args.cases):
             case = CASES[name]
-            with running(theirs(case.streams)) as peer:
-                clients = server.client, peer.client
-                for client in clients:
-                    client.measure(case.streams, 16, 4)  # to warm up
-                rounds = [
-                    [case.rate(client) for client in clients]
-                    for _ in range(args.rounds if case.prompt_tokens < 1024 else args.long_rounds)
-                ]
-            rate, peer_rate = figures[name] = [median(side) for side in zip(*rounds, strict=True)]
-            ratio = rate / peer_rate
-            print(f"{name:16}{rate:8.1f} tokens/s, llama.cpp {peer_rate:8.1f}: {ratio:.2f}x", flush=True)
-        [weights] = re.findall(r"([\d.]+ \w+) of weights", server.log)
-        main_peak, rank_peak = (
-            show_size(peak_memory(p)) for p in (server.process, *server.process.children())
-        )
-        print(
-            f"weights {weights}, cache {CACHE}; peak memory {rank_peak}, and {main_peak} in the main process"
-        )
-        print(f"load average {os.getloadavg()[0]:.1f}")
+            with ExitStack() as stack:
+                servers = {"Candelabra": ours}
+                for side, command in args.peer:
+                    servers[side] = stack.enter_context(running(peer(command, case.streams)))
+                for side, server in servers.items():
+                    if not index:
+                        print(f"{side} answers {sample_reply(server)!r}")
+                    server.client.measure(case.streams, 8, 2)  # to warm up
+                rounds = [[case.rate(each.client) for each in servers.values()] for _ in range(args.rounds)]
+            rates = dict(zip(servers, map(median, zip(*rounds, strict=True)), strict=True))
+            ratios = [own / max(others) for own, *others in rounds]
+            sides = ", ".join(f"{side} {rate:.1f}" for side, rate in rates.items())
+            spread = f"{min(ratios):.2f}-{max(ratios):.2f}"
+            print(f"{name}: {sides} tokens/s; {median(ratios):.2f} times the best ({spread})", flush=True)
+            if name == "decode":
+                rate = rates["Candelabra"] * bytes_read_by_a_token(args.gguf)
+                bandwidth = read_bandwidth(args.threads)
+                print(f"  {rate / 1e9:.1f} of {bandwidth / 1e9:.1f} GB/s: {rate / bandwidth:.0%}")
+        [weights] = re.findall(r"([\d.]+ \w+) of weights", ours.log)
+        main_peak, rank_peak = (show_size(peak_memory(p)) for p in (ours.process, *ours.process.children()))
+        print(f"weights {weights}, cache {CACHE}; peak {rank_peak}, and {main_peak} in the main process")
         if args.reference:
             from benchmarks.accuracy.divergence import Reference
 
             reference = Reference(args.reference)
-            with running(theirs(1)) as peer:
-                for name, side, size in (
-                    ("Candelabra", server, parse_size(weights)),
-                    ("llama.cpp", peer, os.path.getsize(args.gguf)),
-                ):
-                    bits, divergence = 8 * size / reference.parameters, reference.divergence(side.url)
-                    print(f"{name}: {bits:.2f} bits a weight, KL divergence {divergence:.3f}")
-    if args.plot:
-        plot(figures, args.plot)
-
-
-def plot(figures: dict[str, list[float]], path: Path) -> None:
-    from matplotlib import pyplot
-
-    chart, axes = pyplot.subplots(
-        1, len(figures), figsize=(2 * len(figures), 2.4), squeeze=False, layout="tight"
-    )
-    for axis, (name, rates) in zip(axes[0], figures.items(), strict=True):
-        axis.bar_label(axis.bar(["Candelabra", "llama.cpp"], rates, color=["#c9821b", "#8a8f98"]), fmt="%.0f")
-        axis.set(title=name, yticks=[], ylim=(0, 1.15 * max(rates)))
-        axis.spines[["top", "right", "left"]].set_visible(False)
-    axes[0, 0].set_ylabel("tokens/s")
-    chart.savefig(path, dpi=100)
+            print(f"KL divergence: Candelabra {reference.divergence(ours.url):.4f}")
+            for side, command in args.peer:
+                with running(peer(command, 1)) as server:
+                    print(f"KL divergence: {side} {reference.divergence(server.url):.4f}")
 
 
 if __name__ == "__main__":

@@ -5,26 +5,20 @@ in --memory get generated weights, and are loaded and decoded by the real comman
 """
 
 import argparse
-import multiprocessing
-import os
 import re
 import subprocess
 import sys
 import tempfile
-import time
 from math import isfinite
 from pathlib import Path
 
 import torch
 
-from candelabra.daemon.platforms.host import usable_cores
-from candelabra.ops.cpu.backend import CpuOps
-from candelabra.ops.cpu.library import usable_isas
+from benchmarks.cpu.loading import evict, time_loading
 from candelabra.units import parse_size, show_size
 from testkit.server import accuracy
 from testkit.server.process import serve
 from testkit.small_models import small, targets
-from testkit.small_models.reading import load_model, loader
 
 FLAGS = "--max-model-len", "256", "--max-num-seqs", "1", "--max-num-batched-tokens", "16", "--mtp", "0"
 
@@ -43,52 +37,6 @@ def layers_within(target, memory):
     all_layers = targets.config_json(target)["text_config"]["num_hidden_layers"]
     per_layer = (size(4) - size(0)) / 4  # the kinds of layer repeat every four
     return max(1, min(all_layers, int((memory - size(0)) / per_layer)))
-
-
-def evict(folder):
-    """Take the weights out of the page cache."""
-    for path in folder.glob("*.safetensors"):
-        with path.open("rb") as file:
-            os.fsync(file.fileno())
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-
-
-def read_through(folder):
-    buffer = bytearray(1 << 20)
-    for path in folder.glob("*.safetensors"):
-        with path.open("rb", buffering=0) as file:
-            while file.readinto(buffer):
-                pass
-
-
-def read_into_memory(folder):
-    return [path.read_bytes() for path in folder.glob("*.safetensors")]
-
-
-def load(folder):
-    return load_model(loader(folder, ops=CpuOps(usable_cores(), usable_isas()[0])))
-
-
-def timed(job, folder):
-    wall, cpu = time.perf_counter(), time.process_time()
-    result = job(folder)
-    wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
-    del result  # only now, as freeing it is no part of the job
-    return wall, cpu
-
-
-def time_loading(folder, repeats):
-    """The best of several turns, each in a fresh process and with the files out of the page cache."""
-    times = {job: [] for job in (read_through, read_into_memory, load)}
-    for job in [*times] * repeats:
-        evict(folder)
-        with multiprocessing.get_context("fork").Pool(1) as pool:
-            times[job].append(pool.apply(timed, [job, folder]))
-    for job, turns in times.items() if repeats else ():
-        wall, cpu = map(min, zip(*turns, strict=True))
-        ratio = min(times[load])[0] / wall
-        share = "" if job is load else f"; loading takes {ratio:.2f} times that"
-        print(f"  {job.__name__.replace('_', ' ')}: {wall:.2f} s ({cpu:.2f} s of CPU){share}")
 
 
 def decode(folder):
