@@ -119,7 +119,7 @@ class Weight:
         return weights.flatten(-2) if self.gain is None else weights.flatten(-2) * self.gain[..., None]
 
     def _values(self) -> Tensor:  # [N, K / group, group] fp32
-        fields = self.fields().unflatten(-1, (-1, self.group))
+        fields: Tensor = self.fields().unflatten(-1, (-1, self.group))
         if self.kind == "fp8":
             return fields.view(torch.float8_e4m3fn).float()
         if levels := [*E2M1, *(-size for size in E2M1)] if self.kind == "fp4" else self.levels:

@@ -71,11 +71,11 @@ def weight(
         extras["gain"] = (torch.rand(*stack, rows) + 0.5) * scales.abs().max() / 400
         scales *= 400 / scales.abs().max()
     if minimums:  # as in real files, they put a group's weights on both sides of zero
-        extras["minimums"] = (scales * (1 << bits - 1) * (torch.rand(blocks) + 0.5)).half()
+        middle = scales * (1 << bits - 1) * (torch.rand(blocks) + 0.5)
+        extras["minimums"] = (middle / 2 if block else middle).half()
     if minimums and block:
-        extras["subscales"] = torch.randint(128, groups, dtype=torch.int8)
-        extras["subminimums"] = (extras["subscales"] * (torch.rand(groups) + 1.5)).clamp(max=255).byte()
-        extras["minimums"] /= 2
+        extras["subscales"] = subscales = torch.randint(128, groups, dtype=torch.int8)
+        extras["subminimums"] = (subscales * (torch.rand(groups) + 1.5)).clamp(max=255).byte()
     scales = scales.abs().to(torch.float8_e4m3fn) if kind == "fp4" else scales.half()
     return Weight(cast(Kind, kind), fields, scales, levels=levels).with_fields(fields).replace(**extras)
 
