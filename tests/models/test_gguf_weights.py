@@ -16,6 +16,7 @@ import torch
 from candelabra.daemon.platforms.cpu import CpuPlatform
 from candelabra.errors import CandelabraError
 from candelabra.models.config import read_config
+from candelabra.models.weights.generated import Generated
 from candelabra.models.weights.gguf import encoded
 from candelabra.models.weights.shapes import read_shapes
 from candelabra.pretrained.gguf.types import TYPES
@@ -95,6 +96,16 @@ def test_the_plan_has_the_very_forms_that_are_loaded(mixed):
         assert [t.shape for t in planned.tensors().values()] == [t.shape for t in real.tensors().values()]
 
 
+def test_random_weights_can_stand_in_for_mixed_types(mixed):
+    """As they do in `candelabra check --run`."""
+    load = reading.loader(mixed[0])
+    generated = Generated(load.config, "cpu", saved=load.source)
+    real, random = (reading.load_model(each) for each in (load, replace(load, source=generated)))
+    for one, other in zip(real.layers, random.layers, strict=True):
+        assert [part.kind for part in one.mixer.inputs] == [part.kind for part in other.mixer.inputs]
+        assert all(part.dequantize().isfinite().all() for part in other.mixer.inputs)
+
+
 def test_widened_types_are_announced_with_both_sizes(source, tmp_path):
     def notices(*types):
         path = write_gguf(source(HYBRID), tmp_path / f"{types[0]}.gguf", encode=random_types(*types))
@@ -148,6 +159,20 @@ def test_mtp_may_be_absent_or_in_a_file_of_its_own(source, tmp_path):
     assert not read_shapes(path, read_config(path)).has("mtp.fc")
     write_gguf(source("qwen3_next"), tmp_path / "mtp-small.gguf", mtp="only")
     assert_same_shards(path, source("qwen3_next"), ranks=1)
+
+
+def test_a_decay_that_is_positive_is_refused(source, tmp_path):
+    path = edited(source("qwen3_next"), tmp_path / "small.gguf", lambda t: t["blk.1.ssm_a"].neg_())
+    with pytest.raises(CandelabraError, match=r"blk\.1\.ssm_a holds a decay"):
+        reading.load_model(reading.loader(path))
+
+
+def test_an_fp8_cache_takes_the_files_scales(source, tmp_path):
+    scale = {"blk.1.attn_v.v_scale": torch.tensor([0.25])}
+    load = reading.loader(edited(source("qwen3"), tmp_path / "small.gguf", lambda t: t.update(scale)))
+    load.ops.kv_dtype = torch.float8_e4m3fn
+    heads = reading.load_model(load).layers[1].mixer.heads
+    assert (heads.k_scale, heads.v_scale) == (1, 0.25)
 
 
 def test_a_tied_embedding_is_packed_once(source, tmp_path):

@@ -53,12 +53,11 @@ class Stored:
             return weight.replace(codes=self.fetched().weight.codes[..., index])
         if self.groups is None and (own := self._whole_words(index)):
             return own
-        if (
-            weight.high_bits is not None
-            or weight.minimums is not None
-            or weight.subscales is not None
-            or weight.levels
-        ):
+        if weight.levels or weight.tensors().keys() & {
+            "high_bits",
+            "minimums",
+            "subscales",
+        }:  # never permuted
             raise CandelabraError(
                 f"{weight.name} is quantized in a way that can be cut only at multiples of {GROUP_UNIT} "
                 "columns: use fewer ranks, or a file of another type"

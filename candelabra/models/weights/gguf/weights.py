@@ -35,14 +35,14 @@ class GgufWeights(WeightFiles):
     def __init__(self, source: GgufModel, config: ModelConfig) -> None:
         super().__init__(source)
         self._places = Layout(config, source.header.values["general.architecture"], source.tensors).places
-        for place in self._places.values():
+        needed = [*self._places.values(), *filter(None, map(self._scale_place, self._places.values()))]
+        for place in needed:
             self._check(place)
-        needed = {place.tensor for place in self._places.values()}
-        needed |= {_scale_name(name) for name, place in self._tensors() if len(place.shape) > 1}
-        # The MTP head uses its first layer alone.
-        later = tuple(f"blk.{len(config.layers) + index}." for index in range(1, _mtp_layers(source)))
-        for name in sorted(source.tensors.keys() - needed):
-            if not OPTIONAL.fullmatch(name) and not name.startswith(later):
+        for name in sorted(source.tensors.keys() - {place.tensor for place in needed}):
+            # The MTP head drafts with its first layer alone.
+            block = re.match(r"blk\.(\d{1,4})\.", name)
+            is_later_mtp = block and int(block[1]) > len(config.layers) and self.has("mtp.fc")
+            if not OPTIONAL.fullmatch(name) and not is_later_mtp:
                 path = source.file_of(name).path
                 raise CandelabraError(f"{path} holds the tensor {name}, which its config has no place for")
 
@@ -51,9 +51,8 @@ class GgufWeights(WeightFiles):
 
     def tensor(self, name: str, *shape: int) -> Tensor:
         if name == PATCHES:
-            return torch.stack(
-                [self._values(self._places[f"{name}.{frame}"]) for frame in range(shape[2])], 2
-            )
+            frames = [self._values(self._places[f"{name}.{frame}"]) for frame in range(shape[2])]
+            return torch.stack(frames, 2)
         place = self._places[name]
         values = self._values(place).reshape(shape) - place.offset
         if not name.endswith(".A_log"):
@@ -73,7 +72,7 @@ class GgufWeights(WeightFiles):
     def notices(self) -> list[str]:
         """People choose a file by its size, so they are told where memory will not match it."""
         types, on_disk, in_memory = set(), 0, 0
-        for name, place in self._tensors():
+        for name, place in {place.tensor: place for place in self._places.values()}.items():
             info = self._source.info(name)
             if 8 * info.nbytes < 4 * prod(info.shape):
                 types.add(info.dtype)
@@ -89,14 +88,9 @@ class GgufWeights(WeightFiles):
     def read_ahead(self, module: str, rank: int, ranks: int) -> None:
         super().read_ahead(module.replace("model.layers", "blk"), rank, ranks)
 
-    def _tensors(self) -> list[tuple[str, Place]]:
-        """Each of the file's tensors once, with one of the places in it."""
-        return list({place.tensor: place for place in self._places.values()}.items())
-
     def _check(self, place: Place) -> None:
-        """llama.cpp drops the axes of length 1."""
         info, path = self._source.info(place.tensor), self._source.file_of(place.tensor).path
-        if [n for n in info.shape if n > 1] != [n for n in place.shape if n > 1]:
+        if _without_ones(info.shape) != _without_ones(place.shape):
             raise CandelabraError(
                 f"{path}: {place.tensor} has the shape {list(info.shape)}; "
                 f"the config implies {list(place.shape)}"
@@ -104,13 +98,11 @@ class GgufWeights(WeightFiles):
         block_type = BLOCK_TYPES.get(info.dtype)
         if info.shape[-1] % block_type.width if block_type else DTYPES.get(info.dtype) not in FLOATS:
             raise CandelabraError(f"{path}: {place.tensor} holds {info.dtype}, which is not supported there")
-        if scale := self._scale_place(place):
-            self._check(scale)
 
     def _scale_place(self, place: Place) -> Place | None:
         """A matrix of any type may come with a factor for all of it, and a stack with one for each expert."""
-        name = _scale_name(place.tensor)
-        is_scaled = len(place.shape) > 1 and name in self._source.tensors
+        name = place.tensor.removesuffix(".weight") + ".scale"
+        is_scaled = len(place.shape) in (2, 3) and name in self._source.tensors
         return Place(name, (prod(place.shape[:-2]),)) if is_scaled else None
 
     def _scheme(self, place: Place) -> Scheme:
@@ -119,9 +111,8 @@ class GgufWeights(WeightFiles):
             return Scheme(dtype=torch.float32 if is_scaled else DTYPES[dtype])
         scheme = BLOCK_TYPES[dtype].scheme
         if place.columns is not None:  # heads that change places take their blocks apart
-            run = max(
-                GROUP_UNIT, run_length(place.columns, scheme.block or scheme.group or len(place.columns))
-            )
+            whole = scheme.block or scheme.group or len(place.columns)
+            run = max(GROUP_UNIT, run_length(place.columns, whole))
             scheme = scheme._replace(group=gcd(scheme.group, run), block=scheme.block and run)
         return scheme._replace(gain=scheme.gain or is_scaled)
 
@@ -151,17 +142,11 @@ class GgufWeights(WeightFiles):
         return values.clone() if place.rows is None else values[place.rows]
 
 
+def _without_ones(shape: tuple[int, ...]) -> list[int]:
+    """llama.cpp drops outer axes of length 1."""
+    return [*(length for length in shape[:-1] if length > 1), shape[-1]]
+
+
 def _usual(module: str) -> str:
     """Experts are stacked, so any one stands for all."""
     return re.sub(r"\.experts\.\d+\.", ".experts.*.", module)
-
-
-def _scale_name(tensor: str) -> str:
-    return tensor.removesuffix(".weight") + ".scale"
-
-
-def _mtp_layers(source: GgufModel) -> int:
-    values = source.header.values
-    return min(
-        int(values.get(f"{values['general.architecture']}.nextn_predict_layers", 0)), len(source.tensors)
-    )
