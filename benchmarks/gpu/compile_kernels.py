@@ -39,7 +39,7 @@ def main() -> int:
     parser.add_argument("targets", nargs="*", default=TARGETS, help=f"default: {' '.join(TARGETS)}")
     for scope, meaning in [
         ("usual", "only weights in groups of 128 and those of Q4_K_M, in half the time"),
-        ("all", "every GGUF type too, alone and beside another, in three times the time"),
+        ("all", "every GGUF type too, alone and beside another, in over twice the time"),
     ]:
         parser.add_argument(f"--{scope}", dest="scope", action="store_const", const=scope, help=meaning)
     parser.set_defaults(scope="most")

@@ -148,7 +148,9 @@ def _pack_run(device: Device, dtype: torch.dtype, run: list[Weight]) -> Packed:
             fill(place, name)
         return joined
 
-    tensors = {name: fill(blank(torch.float32), name) for name in ("bias", "gain") if name in present}
+    tensors: dict[str, Tensor] = {
+        name: fill(blank(torch.float32), name) for name in ("bias", "gain") if name in present
+    }
     if first.perm is not None:
         tensors["perm"] = device.empty([*stack, columns], torch.int32).fill_(-1)
         tensors["perm"][..., : first.columns].copy_(first.perm)

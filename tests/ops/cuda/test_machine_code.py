@@ -26,7 +26,7 @@ def test_the_35bs_experts_keep_to_their_budget_of_instructions(tokens, most):
 
 @pytest.mark.parametrize(
     ("form", "most"),
-    [("InBlocks<AffineInt4<32>>", 140), ("InBlocks<Int6<16>>", 155), ("InBlocks<Levels<32>>", 165)],
+    [("InBlocks<AffineInt4<32>>", 130), ("InBlocks<Int6<16>>", 155), ("InBlocks<Levels<32>>", 165)],
 )
 def test_ggufs_forms_keep_to_their_budget_for_a_chunk_in_decode(form, most):
     defines = {"BF16": True, "FORM": form, "UP_FORM": "Absent", "RIDER_FORM": "Absent", "TOKENS": 8}
