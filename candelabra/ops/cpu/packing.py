@@ -40,7 +40,9 @@ def _part(ops: Ops, call: CallKernel, weight: Weight) -> dict[str, object]:
     tensors = _by_rows(weight)
     stack, rows, _ = tensors["codes"].shape
     ends = list(accumulate(TILE * x.shape[-1] * x.itemsize for x in tensors.values()))
-    offsets, tile_bytes = dict(zip(tensors, [0, *ends], strict=False)), round_up(ends[-1], LINE)
+    offsets = dict(zip(tensors, [0, *ends], strict=False))
+    # Tiles begin at cache lines, unless they are so small that padding would add much to their size.
+    tile_bytes = round_up(ends[-1], LINE) if ends[-1] > 64 * LINE else ends[-1]
     data = ops.empty([stack, ceil_div(rows, TILE), tile_bytes], torch.uint8)
     for name, x in tensors.items():
         flip = SIGN_BITS if (name, weight.kind) == ("codes", "int8") else 0
