@@ -45,8 +45,9 @@ class CleanCopy:
             read = [name for name in names if name in self.names] or [CONFIG]
             folder = self.original.path_of(read[0]).parent
             cause = " ".join(str(error).replace(str(self.folder), str(folder)).split())
+            what = "the settings" if folder.is_file() else ", ".join(read)  # GGUF has no such files
             raise CandelabraError(
-                f"transformers cannot read {', '.join(read)} in {folder}{self._edits(*read)}: "
+                f"transformers cannot read {what} in {folder}{self._edits(*read)}: "
                 f"{type(error).__name__}: {cause[:500]}"
             ) from None
 

@@ -25,7 +25,7 @@ from candelabra.pretrained.resolved import (
     SmallFiles,
 )
 from candelabra.pretrained.small_files import Folders
-from candelabra.pretrained.tokenizer import find_templates, load_tokenizer
+from candelabra.pretrained.tokenizer import find_templates, load_tokenizer, with_bos
 
 # Some Qwen3.5 uploads name their image processor after a model. transformers has no such class.
 PROCESSOR_ALIAS = re.compile(r"Qwen(2_5_|3)VLImageProcessor(Fast)?")
@@ -39,8 +39,10 @@ def resolve(folders: Folders, files: SmallFiles) -> Resolved:
         written = copy.json[CONFIG]
         has_vision = bool(written.get("vision_config")) and not written.get("language_model_only")
         has_vision &= "vision_config" in entries_read(config)
-        tokenizer, generation = load_tokenizer(copy, config, GGUF_HEADER in files), _generation(copy)
+        is_gguf = GGUF_HEADER in files
+        tokenizer, generation = load_tokenizer(copy, config, is_gguf), _generation(copy)
         with copy.blaming(*sorted(copy.names)):
+            templates = {} if tokenizer is None else find_templates(copy, tokenizer)
             text_config = entries_read(config.get_text_config())
             resolved = Resolved(
                 model_type=config.model_type,
@@ -54,7 +56,7 @@ def resolve(folders: Folders, files: SmallFiles) -> Resolved:
                 stop_tokens=_stop_tokens(copy, generation, tokenizer),
                 tokenizer=None if tokenizer is None else tokenizer.backend_tokenizer.to_str(),
                 special_tokens={} if tokenizer is None else tokenizer.special_tokens_map,
-                templates={} if tokenizer is None else find_templates(copy, tokenizer),
+                templates=with_bos(templates, tokenizer) if is_gguf else templates,
             )
             # What could not be stored or read back, such as a number of 100 digits, fails here by name.
             return msgspec.msgpack.decode(msgspec.msgpack.encode(resolved), type=Resolved)

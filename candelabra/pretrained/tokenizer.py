@@ -80,6 +80,17 @@ def find_templates(copy: CleanCopy, tokenizer: Any) -> dict[str, Template]:
     return {name: Template(source, file_of(name)) for name, source in found.items()}
 
 
+def with_bos(templates: dict[str, Template], tokenizer: Any) -> dict[str, Template]:
+    """llama.cpp adds the BOS to a chat's prompt itself, so Unsloth's export takes it out of the template."""
+    if tokenizer.bos_token is None or tokenizer.encode("")[:1] != [tokenizer.bos_token_id]:
+        return templates
+    return templates | {
+        name: Template("{{ bos_token }}" + template.source, template.file)
+        for name, template in templates.items()
+        if "bos_token" not in template.source and tokenizer.bos_token not in template.source
+    }
+
+
 def _named(held: Any, copy: CleanCopy, file: str) -> dict[str, str]:
     """The templates by name, from any of the forms that a `chat_template` entry has."""
     if isinstance(held, list):  # the processor leaves this older form as it is

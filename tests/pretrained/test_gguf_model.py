@@ -116,6 +116,7 @@ def test_the_keys_of_rope_scaling(tmp_path, write):
     assert (yarn.magnitude, yarn.fast_turns, yarn.slow_turns, yarn.truncate) == (1.1, 16, 2, False)
     assert (rope(type=None).scaling, rope(type=None).factor) == ("linear", 4)
     assert rope(type="none").scaling == "default"
+    assert rope(yarn_attn_factor=0.87824886) == rope()  # DeepSeek-R1-0528-Qwen3-8B's `attn_factor`
 
 
 def test_templates_and_defaults_in_the_resolvers_own_process(tmp_path, write, monkeypatch):
@@ -127,7 +128,7 @@ def test_templates_and_defaults_in_the_resolvers_own_process(tmp_path, write, mo
     path = write(tmp_path / "a.gguf", QWEN, keys=keys)
     write(tmp_path / "mmproj-F16.gguf", QWEN, "mmproj")
     resolved, files = open_source(path).resolve(), read_model_files(path, Settings(model=""))
-    assert resolved.templates["tool_use"].source == small.CHATML
+    assert resolved.templates["tool_use"].source.endswith(small.CHATML)
     assert "<|vision_start|>" in resolved.templates["default"].source
     assert resolved.special_tokens == {"bos_token": "<|endoftext|>", "eos_token": "<|im_end|>"}
     assert (resolved.image_token, files.defaults.stop_tokens) == (616, {256, 258})
@@ -138,6 +139,32 @@ def test_templates_and_defaults_in_the_resolvers_own_process(tmp_path, write, mo
     ]
 
 
+@pytest.mark.parametrize(
+    ("start", "is_added", "count"),
+    [("", True, 1), ("{{ bos_token }}", True, 1), ("<|endoftext|>", True, 1), ("", False, 0)],
+)
+def test_a_chat_begins_with_one_bos_if_the_file_adds_it(tmp_path, write, start, is_added, count):
+    keys = {"ggml.bos_token_id": 256, "ggml.add_bos_token": is_added, "chat_template": start + small.CHATML}
+    path = write(tmp_path / "a.gguf", keys={f"tokenizer.{key}": value for key, value in keys.items()})
+    files = read_model_files(path, Settings(model=""))
+    tokens, _ = files.tokenizer.encode_quoted(
+        files.template.render([{"role": "user", "content": "a"}], {}, True)
+    )
+    assert tokens[: count + 1] == [256] * count + [257]
+
+
+@pytest.mark.parametrize("keys", [{"temp": -1.0}, {"top_p": 2.0}, {"penalty_repeat": -1.0}], ids=str)
+def test_a_bad_default_names_the_file(tmp_path, write, keys):
+    path = write(tmp_path / "a.gguf", keys={f"general.sampling.{key}": value for key, value in keys.items()})
+    with pytest.raises(CandelabraError, match=r"a\.gguf holds a bad value"):
+        read_model_files(path, Settings(model=""))
+
+
+def test_what_transformers_refuses_names_no_file_of_a_folder(tmp_path, write):
+    with pytest.raises(CandelabraError, match=r"read the settings in .*a\.gguf with --hf-overrides"):
+        read_config(write(tmp_path / "a.gguf"), None, Overrides(config_entries={"hidden_size": "wide"}))
+
+
 def test_a_stray_id_makes_no_word_special(tmp_path, write):
     path = write(tmp_path / "a.gguf", keys={"tokenizer.ggml.bos_token_id": 11})
     assert read_model_files(path, Settings(model="")).tokenizer.special == {256, 257, 258}
@@ -145,7 +172,7 @@ def test_a_stray_id_makes_no_word_special(tmp_path, write):
 
 def test_a_sampler_that_we_lack_is_refused_until_a_flag_takes_it_out(tmp_path, write):
     path = write(tmp_path / "a.gguf", keys={"general.sampling.mirostat": 2, "general.sampling.temp": 0.0})
-    with pytest.raises(CandelabraError, match=r"the GGUF file sets `general\.sampling\.mirostat` to 2"):
+    with pytest.raises(CandelabraError, match=r"a\.gguf sets `general\.sampling\.mirostat` to 2"):
         read_model_files(path, Settings(model=""))
     settings = Settings(model="", generation_config={"general.sampling.mirostat": None})
     assert read_model_files(path, settings).defaults.sampling.temperature == 0
@@ -313,11 +340,12 @@ def test_an_mmproj_that_is_given_needs_no_name_but_must_fit(tmp_path, write):
         config("llama", "mmproj")
 
 
-def test_an_mtp_file_adds_only_its_block(tmp_path, write):
+@pytest.mark.parametrize("folder", ["", "MTP"])
+def test_an_mtp_file_adds_only_its_block(tmp_path, write, folder):
     path, whole = write(tmp_path / "a.gguf", QWEN, "none"), write(tmp_path / "b.gguf", QWEN)
     write(tmp_path / "mtp-a.gguf", QWEN, "only", {"qwen35moe.embedding_length": 512})
     assert not open_source(path).mtp
-    write(tmp_path / "mtp-a-Q8_0.gguf", QWEN, "only")
+    write(tmp_path / folder / "mtp-a-Q8_0.gguf", QWEN, "only")
     source = open_source(path)
     assert source.tensors.keys() == open_source(whole).tensors.keys()
     assert source.file_of("token_embd.weight").path == path

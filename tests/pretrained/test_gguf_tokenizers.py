@@ -144,6 +144,11 @@ def train_sentencepiece(**options):
     return model.getvalue()
 
 
+def with_its_prefix(text):
+    """SentencePiece puts a space even before a space. transformers does not, and nor do we."""
+    return f" {text}" if text.startswith((" ", "\u2581")) else text
+
+
 def save_llama(folder):
     folder.mkdir()
     (folder / "tokenizer.model").write_bytes(train_sentencepiece())
@@ -168,8 +173,12 @@ def test_sentencepiece(tmp_path, has_prefix):
     }
     ours = build_tokenizer(Keys({f"tokenizer.ggml.{key}": value for key, value in values.items()}, tmp_path))
     for text in texts(200):
-        assert ours.encode(text).ids == theirs.encode(text, add_bos=True), text
+        spelled = with_its_prefix(text) if has_prefix else text
+        assert ours.encode(spelled).ids == theirs.encode(text, add_bos=True), text
         assert ours.decode(theirs.encode(text)) == theirs.decode(theirs.encode(text)), text
+    if has_prefix:  # Mistral's templates have either, as in `[INST] Hello`
+        for text in "<s>Hello", "<s> Hello":
+            assert ours.encode(text, add_special_tokens=False).ids == theirs.encode("Hello", add_bos=True)
 
 
 @pytest.mark.slow
@@ -210,6 +219,8 @@ def test_the_cases_of_llama_cpp(name):
         list(map(int, line.split())) for line in path.with_suffix(".gguf.out").read_text().splitlines()
     ]
     assert len(inputs) > 40
+    if values["tokenizer.ggml.model"] == "llama":
+        inputs = list(map(with_its_prefix, inputs))
     for variant in variants:
         tokenizer = build_tokenizer(Keys(variant, path))
         assert [tokenizer.encode(text, add_special_tokens=False).ids for text in inputs] == outputs

@@ -19,7 +19,8 @@ from candelabra.api.reply.generation_config import ReplyDefaults, read_defaults
 from candelabra.errors import CandelabraError
 from candelabra.files import file_in
 from candelabra.overrides import NO_OVERRIDES, Overrides
-from candelabra.pretrained.resolved import Resolved
+from candelabra.pretrained.resolved import GENERATION, Resolved
+from candelabra.pretrained.small_files import Folders
 from candelabra.pretrained.sources import open_source
 from candelabra.settings import Settings, ToolFormat
 
@@ -55,19 +56,26 @@ def read_model_files(
     folder: Path, settings: Settings, digest: str | None = None, overrides: Overrides = NO_OVERRIDES
 ) -> ModelFiles:
     resolved = open_source(folder, overrides).resolve(digest)
-    tokenizer_folder = Path(overrides.tokenizer.name) if overrides.tokenizer else folder
+    folders = Folders(str(folder), overrides)
     if resolved.tokenizer is None:
         raise CandelabraError(
-            f"{tokenizer_folder} holds no tokenizer: it needs tokenizer.json, or vocab.json with merges.txt, "
-            "or tokenizer.model, or tekken.json"
+            f"{folders.tokenizer} holds no tokenizer: it needs tokenizer.json, or vocab.json with "
+            "merges.txt, or tokenizer.model, or tekken.json"
         )
     try:
         processor = msgspec.convert(resolved.image_processor or {}, ProcessorConfig)
     except msgspec.ValidationError as error:
-        raise CandelabraError(f"{folder / 'preprocessor_config.json'} holds a bad value: {error}") from None
-    template = choose_template(tokenizer_folder, resolved, settings)
+        raise CandelabraError(
+            f"{file_in(folder, 'preprocessor_config.json')} holds a bad value: {error}"
+        ) from None
+    template = choose_template(folders.tokenizer, resolved, settings)
     sample = call_sample(template, settings.chat_template_kwargs) if template else ""
     reply_format = choose_format(sample, settings.tool_format)
+    stops, given = resolved.stop_tokens, settings.generation_config
+    if settings.base_generation_config is None:
+        defaults = read_defaults(resolved.generation, stops, given, str(folders.origin_of(GENERATION)))
+    else:
+        defaults = read_defaults(settings.base_generation_config, stops, given)
     return ModelFiles(
         tokenizer=Tokenizer(resolved.tokenizer, never_special=reply_format.reasoning),
         reply_format=reply_format,
@@ -75,13 +83,7 @@ def read_model_files(
         template=template,
         adapter=TemplateAdapter(template, reply_format) if template else None,
         variables=settings.chat_template_kwargs,
-        defaults=read_defaults(
-            resolved.generation
-            if settings.base_generation_config is None
-            else settings.base_generation_config,
-            resolved.stop_tokens,
-            settings.generation_config,
-        ),
+        defaults=defaults,
         vision=Vision(processor, resolved.image_token, settings),
         tool_format=settings.tool_format,
         files=Files(),

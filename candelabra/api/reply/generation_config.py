@@ -12,6 +12,7 @@ from candelabra.api.http.transport import Json
 from candelabra.api.reply.sampling import MaxTokens, SamplingOptions
 from candelabra.comm.messages import Sampling
 from candelabra.errors import CandelabraError
+from candelabra.pretrained.resolved import GENERATION
 
 log = logging.getLogger("candelabra")
 FLAG = "--override-generation-config"
@@ -67,22 +68,23 @@ class ReplyDefaults(Struct, frozen=True, kw_only=True):
     cap: int | None  # on the tokens of any reply
 
 
-def read_defaults(stated: Json, stop_tokens: list[int], given: Json) -> ReplyDefaults:
-    """`stated` comes from the checkpoint and `given` from the flag. A null in `given` removes an entry."""
+def read_defaults(
+    stated: Json, stop_tokens: list[int], given: Json, origin: str = GENERATION
+) -> ReplyDefaults:
+    """`stated` comes from the file `origin` and `given` from the flag. A null in `given` removes an entry."""
     if given.get("eos_token_id", []) is None:
         raise CandelabraError(f"{FLAG} can add an `eos_token_id`, but cannot remove the checkpoint's")
     overrides = _convert({name: value for name, value in given.items() if value is not None}, Overrides, FLAG)
     stated = {name: value for name, value in stated.items() if given.get(name, True) is not None}
     for name, nothing in UNSUPPORTED.items():
         if stated.get(name) not in (None, [], nothing):
-            origin = "the GGUF file" if name.startswith("general.") else "generation_config.json"
             raise CandelabraError(
                 f"{origin} sets `{name}` to {stated[name]!r}, which is not supported. "
                 f"To serve the model without it, add {FLAG} '{{\"{name}\": null}}'"
             )
     if "max_length" in stated and "max_new_tokens" not in stated:
         log.info("the checkpoint's `max_length` is not used: --max-model-len sets the context")
-    own = _convert(stated, GenerationConfig, "generation_config.json")
+    own = _convert(stated, GenerationConfig, origin)
     if overrides.do_sample:
         own.do_sample = True
     both = _convert(stated | given, GenerationConfig, FLAG)

@@ -82,10 +82,14 @@ def bare(title: str) -> str:
 def sidecars_of(model: str, names: Iterable[str], role: Role) -> list[str]:
     """The mmproj or MTP files that may go with a model, the likeliest first.
 
-    They lie in its folder or above it. One that is named after the model comes before one with no title, and
-    that before one with another title.
+    They lie in its folder or above it, or there in a subfolder such as Unsloth's `MTP`. One that is named
+    after the model comes before one with no title, and that before one with another title.
     """
     folders, title, quant = list(PurePosixPath(model).parents), title_of(model), quant_of(model)
+
+    def home(name: str) -> PurePosixPath:
+        folder = PurePosixPath(name).parent
+        return folder.parent if folder.name.lower() == role and folder not in folders else folder
 
     def rank(name: str) -> tuple[int, int, int, str]:
         own_title, own_quant = title_of(name), quant_of(name)
@@ -94,10 +98,10 @@ def sidecars_of(model: str, names: Iterable[str], role: Role) -> list[str]:
         else:
             distance = -1 if own_quant == quant else abs(_bits(own_quant) - _bits(quant))
         kinship = (title, "", own_title).index(own_title)
-        return kinship, folders.index(PurePosixPath(name).parent), distance, name
+        return kinship, folders.index(home(name)), distance, name
 
     found = {splits_of(name)[0] for name in names if is_gguf(name) and role_of(name) is role}
-    return sorted((name for name in found if PurePosixPath(name).parent in folders), key=rank)
+    return sorted((name for name in found if home(name) in folders), key=rank)
 
 
 def _bits(quant: str | None) -> int:

@@ -48,6 +48,10 @@ def _scaling(keys: Keys, context: int) -> Json:
     kind = keys.get("scaling.type", str, "linear")
     factor = keys.find("scaling.factor", float) or keys.find("scale_linear", float) or 1.0  # its older name
     trained, yarn = keys.find("scaling.original_context_length", int), keys.entries(YARN_ENTRIES)
+    # The converter puts `attn_factor` under the key of `attention_factor` too. DeepSeek's Qwen3 has one,
+    # below 1. It is no magnitude, and neither transformers nor llama.cpp reads it.
+    if 0 < yarn.get("attention_factor", 1) < 1:
+        del yarn["attention_factor"]
     if kind == "yarn":
         return {
             "rope_type": kind,

@@ -53,7 +53,7 @@ SPLITTINGS = {
     "dbrx": Splitting((GPT4,)),
     **dict.fromkeys(["tekken", "pixtral"], Splitting((TEKKEN,), ignore_merges=True, add_bos=True)),
     **dict.fromkeys(["smollm", "starcoder", "refact"], Splitting((DIGIT, GPT2))),
-    "gpt-2": Splitting((GPT2,)),
+    **dict.fromkeys(["gpt-2", "granite-docling"], Splitting((GPT2,))),
 }
 # Granite 3 has Refact's hash, but does not cut digits off first. That shows where blanks come before a digit.
 BY_ARCHITECTURE = {(name, "refact"): SPLITTINGS["gpt-2"] for name in ("granite", "granitemoe")}
@@ -124,16 +124,12 @@ def _sentencepiece(vocabulary: Vocabulary) -> Tokenizer:
         models.BPE(_ids(vocabulary), merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
     )
     keys.only("metaspace.prepend_scheme", "always", "first", "never")
-    scheme = (
-        keys.find("metaspace.prepend_scheme", str) if keys.get("add_space_prefix", bool, True) else "never"
-    )
-    steps: list[normalizers.Normalizer] = [normalizers.NFC()] if keys.find("normalizer.nfc", bool) else []
-    if scheme:
-        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(SPACE, scheme, split=False)
-    else:  # SentencePiece's own way, and llama.cpp's: a space before each run of text, even one that has one
-        steps += [normalizers.Prepend(SPACE), normalizers.Replace(" ", SPACE)]
-    if steps:
-        tokenizer.normalizer = normalizers.Sequence(steps)
+    # As in transformers, text that begins with a space gets no second one. Mistral's templates rely on that.
+    scheme = keys.get("metaspace.prepend_scheme", str, "always")
+    scheme = scheme if keys.get("add_space_prefix", bool, True) else "never"
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(SPACE, scheme, split=False)
+    if keys.find("normalizer.nfc", bool):
+        tokenizer.normalizer = normalizers.NFC()
     strip = [] if scheme == "never" else [decoders.Strip(" ", left=1)]
     tokenizer.decoder = decoders.Sequence(
         [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse(), *strip]

@@ -45,7 +45,9 @@ def _candidates(model: Path, role: Role) -> list[Path]:
     names: list[str] = []
     for folder in {root, model.parent}:
         with suppress(OSError):
-            names += (path.relative_to(root).as_posix() for path in folder.iterdir())
+            for path in folder.iterdir():
+                inside = path.glob("*") if path.name.lower() == role else [path]
+                names += (each.relative_to(root).as_posix() for each in inside)
     return [root / name for name in sidecars_of(model.relative_to(root).as_posix(), names, role)]
 
 
