@@ -86,17 +86,17 @@ def dequantized_copy(source, folder, *pairs):
     return small.Small(folder, folder)
 
 
-def assert_same_shards(path, folder, ranks):
+def assert_same_shards(path, folder, ranks, isq=None):
     """Every rank holds the same numbers from a GGUF file as from a folder, MTP head and tower included."""
     for rank in range(ranks):
-        found, wanted = (dict(_contents(_load(each, rank, ranks), "model")) for each in (path, folder))
+        found, wanted = (dict(_contents(_load(each, rank, ranks, isq), "model")) for each in (path, folder))
         assert found.keys() == wanted.keys()
         for name in wanted:  # only decays and norms are computed with
             torch.testing.assert_close(found[name], wanted[name], rtol=1e-6, atol=0, msg=f"{name} differs")
 
 
-def _load(path, rank, ranks):
-    load = reading.loader(path, rank, ranks)
+def _load(path, rank, ranks, isq):
+    load = reading.loader(path, rank, ranks, isq=isq)
     drafts, has_vision = int(load.source.has("mtp.fc")), bool(tower_name(load.source))
     return Decoder(load, Alone(rank, ranks), drafts, has_vision)
 

@@ -16,9 +16,14 @@ import torch
 from candelabra.daemon.platforms.cpu import CpuPlatform
 from candelabra.errors import CandelabraError
 from candelabra.models.config import read_config
+from candelabra.models.layers.mlp import StoredMlp, own_units
+from candelabra.models.weights.formats.base import empty_weight
 from candelabra.models.weights.generated import Generated
 from candelabra.models.weights.gguf import encoded
+from candelabra.models.weights.gguf.decoding import BLOCK_TYPES
 from candelabra.models.weights.shapes import read_shapes
+from candelabra.models.weights.stored import Stored
+from candelabra.overrides import Overrides
 from candelabra.pretrained.gguf.types import TYPES
 from testkit.gguf_blocks import QUANTIZED, random_blocks
 from testkit.small_models import reading, small
@@ -159,6 +164,24 @@ def test_mtp_may_be_absent_or_in_a_file_of_its_own(source, tmp_path):
     assert not read_shapes(path, read_config(path)).has("mtp.fc")
     write_gguf(source("qwen3_next"), tmp_path / "mtp-small.gguf", mtp="only")
     assert_same_shards(path, source("qwen3_next"), ranks=1)
+
+
+def test_isq_rounds_a_16_bit_file_as_it_does_the_source(source, tmp_path):
+    assert_same_shards(write_gguf(source("llama"), tmp_path / "small.gguf"), source("llama"), 2, isq="int4")
+
+
+def test_a_tower_that_the_config_switches_off_is_not_left_over(mixed):
+    overrides = Overrides(config_entries={"language_model_only": True})
+    config = read_config(mixed[0], None, overrides)
+    assert config.vision is None
+    assert not read_shapes(mixed[0], config, overrides).has("model.visual.merger.norm")
+
+
+@pytest.mark.parametrize(("width", "shares"), [(768, [192] * 4), (4864, [1280, 1152, 1280, 1152])])
+def test_blocks_are_cut_finer_where_halves_would_unbalance_the_ranks(mixed, width, shares):
+    down = Stored(empty_weight(BLOCK_TYPES["Q4_K"].scheme, (16, width), torch.device("meta")), 256)
+    load, mlp = reading.loader(mixed[0], ranks=4), StoredMlp(down, down, down)
+    assert [own_units(replace(load, rank=rank), mlp)[0] for rank in range(4)] == shares
 
 
 def test_a_decay_that_is_positive_is_refused(source, tmp_path):

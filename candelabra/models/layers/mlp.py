@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from candelabra.arithmetic import span
+from candelabra.arithmetic import round_up, span
 from candelabra.models.specs.layer import MlpSpec
 from candelabra.models.weights.isq.roles import Role
 from candelabra.models.weights.loader import Loader
@@ -12,6 +12,7 @@ from candelabra.ops.operands import Mlp
 # Shards are cut at multiples of this, since one that splits a quantization group must repeat its scale.
 SHARD_UNIT = 64
 TWO_LEVEL_SHARD_UNIT = 128  # where groups share larger blocks, whose scales every piece repeats
+MOST_IMBALANCE = 1.1  # the largest shard over the mean, for which that unit is still worth it
 
 
 class StoredMlp(NamedTuple):
@@ -49,6 +50,8 @@ def own_units(load: Loader, mlp: StoredMlp) -> tuple[int, Index]:
     With act-order, they are taken in the order of down's groups. That moves down's permutation into the rows
     of gate and up, where it costs nothing at run time.
     """
-    unit = SHARD_UNIT if mlp.down.weight.subscales is None else TWO_LEVEL_SHARD_UNIT
-    share = load.share(mlp.down.weight.columns, "MLP units", unit)
+    down = mlp.down.weight
+    is_balanced = round_up(down.columns, TWO_LEVEL_SHARD_UNIT * load.ranks) <= MOST_IMBALANCE * down.columns
+    unit = TWO_LEVEL_SHARD_UNIT if down.subscales is not None and is_balanced else SHARD_UNIT
+    share = load.share(down.columns, "MLP units", unit)
     return len(share), mlp.down.sorted_columns(span(share))

@@ -38,7 +38,9 @@ class GgufWeights(WeightFiles):
         needed = [*self._places.values(), *filter(None, map(self._scale_place, self._places.values()))]
         for place in needed:
             self._check(place)
-        for name in sorted(source.tensors.keys() - {place.tensor for place in needed}):
+        # An override of the config may switch off the tower that lies beside the model.
+        tower = {name for file in source.mmproj for name in file.tensors if not config.vision}
+        for name in sorted(source.tensors.keys() - {place.tensor for place in needed} - tower):
             # The MTP head drafts with its first layer alone.
             block = re.match(r"blk\.(\d{1,4})\.", name)
             is_later_mtp = block and int(block[1]) > len(config.layers) and self.has("mtp.fc")
