@@ -9,7 +9,7 @@ if(NOT CMAKE_CXX_COMPILER)
   return()
 endif()
 enable_language(CXX)
-include(CheckCXXCompilerFlag)
+include(CheckCXXSourceCompiles)
 find_package(Threads REQUIRED)
 file(GLOB sources CONFIGURE_DEPENDS candelabra/ops/cpu/csrc/*.cpp)
 
@@ -26,7 +26,11 @@ endfunction()
 add_kernels(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_kernels(avx2 -mavx2 -mfma -mf16c)
-  check_cxx_compiler_flag(-mavxvnni knows_avxvnni)  # from GCC 11 on
+  # GCC knows AVX-VNNI from 11 on, but may be paired with an assembler that does not.
+  set(CMAKE_REQUIRED_FLAGS -mavxvnni)
+  check_cxx_source_compiles("#include <immintrin.h>
+    __m256i dot(__m256i x) { return _mm256_dpbusd_avx_epi32(x, x, x); }
+    int main() {}" knows_avxvnni)
   if(knows_avxvnni)
     add_kernels(avxvnni -mavx2 -mfma -mf16c -mavxvnni)
   endif()
