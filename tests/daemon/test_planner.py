@@ -192,7 +192,13 @@ def test_defaults_shrink_to_the_memory_at_hand(real_configs):
 
 
 @pytest.mark.parametrize(
-    "flags", ["", "--max-num-seqs 200 --max-num-batched-tokens 200", "--max-num-batched-tokens 11 --d 0,1"]
+    "flags",
+    [
+        "",
+        "--max-num-seqs 200 --max-num-batched-tokens 200",
+        "--max-num-batched-tokens 11 --d 0,1",
+        "--isq int4",  # mixes forms as a GGUF file does
+    ],
 )
 def test_no_step_needs_a_kernel_or_a_buffer_that_the_warm_up_did_not(real_configs, flags):
     planner, settings = planner_for(real_configs / MOE, flags, 80 * GIB)
