@@ -2,9 +2,10 @@
 
 import asyncio
 import gc
-import mmap
 import weakref
 from types import SimpleNamespace
+
+import psutil
 
 from candelabra.api import idle_memory
 
@@ -12,12 +13,13 @@ from candelabra.api import idle_memory
 class Circle:
     def __init__(self):
         self.itself = self
-        self.buffer = mmap.mmap(-1, 64 << 20)  # new pages: the heap may have that much free already
-        self.buffer.write(b"a" * len(self.buffer))
 
 
 def test_garbage_goes_when_the_last_request_has(monkeypatch):
     monkeypatch.setattr(idle_memory, "EVERY", 0)
+    # The true size also falls whenever the system takes back mapped pages.
+    memory = SimpleNamespace(rss=100 << 20)
+    monkeypatch.setattr(psutil.Process, "memory_info", lambda process: memory)
     service = SimpleNamespace(open_requests=1, engine=SimpleNamespace(load=0))
 
     async def turns():
@@ -28,6 +30,7 @@ def test_garbage_goes_when_the_last_request_has(monkeypatch):
         task = asyncio.create_task(idle_memory.return_memory_when_idle(service))
         await turns()
         garbage = weakref.ref(Circle())
+        memory.rss += 64 << 20
         await turns()
         assert garbage()
         service.open_requests = 0
