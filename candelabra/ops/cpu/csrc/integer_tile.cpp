@@ -7,14 +7,15 @@
 namespace {
 
 constexpr int FEW_ROWS = std::min(4, INTEGER_ROWS);  // there is a kernel for each number of inputs up to this
-constexpr long UNPACK_FROM = 12;                     // inputs that repay unpacking a tile ahead
+constexpr long UNPACK_FROM = 8;                      // inputs that repay unpacking a tile ahead
 
 // What PackedSteps gives, written out once for many passes.
-template <int Step, bool Wide, bool Offsets>
+template <int Step, bool Wide, bool Offsets, bool HasStart>
 class UnpackedSteps {
  public:
-  static constexpr int COLUMNS = Step, BITS = 2;  // few, as many passes share the fetching of the next tile
-  static constexpr bool WIDE = Wide, OFFSETS = Offsets;
+  static constexpr int COLUMNS = Step;
+  static constexpr int BYTES = 128;  // to fetch in a step: few, as several passes share that work
+  static constexpr bool WIDE = Wide, OFFSETS = Offsets, HAS_START = HasStart;
 
   template <class Steps>
   UnpackedSteps(Steps steps, long count) {
@@ -48,24 +49,24 @@ struct Pass {
   long steps;
   const Input* inputs;
   Vec (*out)[SIDES];
-  // The next tile is fetched at an even pace over all the passes, so that memory works while they compute.
-  const char* ahead;
+  // The next tiles are fetched at an even pace over all the passes, so that memory works while they compute.
+  const char* ahead[2];
   long ahead_stride;  // bytes for each step
 };
 
 template <int M, class Steps>
 __attribute__((noinline)) void multiply(const Pass& pass, Steps steps) {
-  constexpr int Step = Steps::COLUMNS, LINES = (Step * TILE * (Steps::BITS + 1) / 8 + 63) / 64;
+  constexpr int Step = Steps::COLUMNS;
   const InputStep<Step>* x[M];
   UNROLL for (int m = 0; m < M; m++) x[m] = (const InputStep<Step>*)pass.inputs[m];
   Vec totals[M][SIDES] = {};
-  const char* ahead = pass.ahead;
-  for (long left = pass.steps; left--; steps.advance(), ahead += pass.ahead_stride) {
-    UNROLL for (int line = 0; line < LINES; line++) __builtin_prefetch(ahead + 64 * line, 0, 2);
+  const char *ahead = pass.ahead[0], *other = pass.ahead[1];
+  for (long left = pass.steps; left--; steps.advance(), ahead += pass.ahead_stride, other += pass.ahead_stride) {
+    UNROLL for (int i = 0; i < Steps::BYTES / 2; i += 64) __builtin_prefetch(ahead + i), __builtin_prefetch(other + i);
     Ints sums[M][SIDES];
     UNROLL for (int m = 0; m < M; m++) {
       asm("" : "+r"(x[m]));  // or GCC works out each address of the step ahead, and runs out of registers
-      UNROLL for (int h = 0; h < SIDES; h++) sums[m][h] = Steps::WIDE && !WIDE_CENTRE ? Ints{} : broadcast(&x[m]->start);
+      UNROLL for (int h = 0; h < SIDES; h++) sums[m][h] = Steps::HAS_START ? broadcast(&x[m]->start) : Ints{};
     }
     UNROLL for (int q = 0; q < Step / 4; q++) {
       Words quads[SIDES];
@@ -85,26 +86,28 @@ __attribute__((noinline)) void multiply(const Pass& pass, Steps steps) {
     }
     UNROLL for (int m = 0; m < M; m++) x[m]++;
   }
-  UNROLL for (int m = 0; m < M; m++) {
+  UNROLL for (int m = 0; m < M; m++) {  // with memcpy, GCC would store the totals twice in every step
     UNROLL for (int h = 0; h < SIDES; h++) pass.out[m][h] = totals[m][h];
   }
 }
 
 }  // namespace
 
-void multiply_integer_tile(Tile tile, Tile next, const Input* inputs, long count, TileResult& out) {
+void multiply_integer_tile(Tile tile, const Upcoming& next, const Input* inputs, long count, TileResult& out) {
   with_steps(tile, [&](const auto packed) {
     using Packed = decltype(packed);
-    Pass pass{tile.part->columns / Packed::COLUMNS, inputs, out, next.data, 0};
-    const long share = ceil_div(next.part->tile_bytes, count);  // of the next tile, for each input
+    const long half = next.first.part->tile_bytes / 2, share = ceil_div(half, count);  // for each input
+    Pass pass{tile.part->columns / Packed::COLUMNS, inputs, out, {next.first.data + half, next.second.data}, 0};
     auto run = [&](auto rows, auto steps) {
       pass.ahead_stride = ceil_div(share * rows, pass.steps);
       multiply<rows>(pass, steps);
-      pass.inputs += rows, pass.out += rows, pass.ahead += share * rows, count -= rows;
+      pass.inputs += rows, pass.out += rows, count -= rows;
+      for (const char*& ahead : pass.ahead) ahead += share * rows;
     };
     if constexpr (UNPACKED_ROWS > 0 && Packed::BITS < 8) {
       if (count >= UNPACK_FROM) {
-        const UnpackedSteps<Packed::COLUMNS, Packed::WIDE, Packed::OFFSETS> unpacked(packed, pass.steps);
+        using Unpacked = UnpackedSteps<Packed::COLUMNS, Packed::WIDE, Packed::OFFSETS, Packed::HAS_START>;
+        const Unpacked unpacked(packed, pass.steps);
         while (count >= UNPACKED_ROWS) run(Constant<UNPACKED_ROWS>{}, unpacked);
       }
     }

@@ -52,7 +52,8 @@ constexpr int WIDE_CENTRE = 128;
 
 template <bool Wide>
 INLINE Ints multiply_add(Ints sums, Words codes, const int8_t* x) {
-  return (Ints)_mm256_dpbusd_avx_epi32((__m256i)sums, (__m256i)(Wide ? codes ^ 0x80808080 : codes), (__m256i)broadcast(x));
+  if (Wide) codes ^= 0x80808080;
+  return (Ints)_mm256_dpbusd_avx_epi32((__m256i)sums, (__m256i)codes, (__m256i)broadcast(x));
 }
 
 template <bool Wide>

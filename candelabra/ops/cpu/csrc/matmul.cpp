@@ -1,7 +1,7 @@
 // linear, mlp, route and experts. All multiply runs of inputs by tiles; a dense matrix is a stack of one expert.
 #include <cmath>
 
-#include "tile.h"
+#include "jobs.h"
 
 ARGUMENTS(Linear, {
   float* out;
@@ -34,26 +34,6 @@ ARGUMENTS(Experts, {
 });
 
 namespace {
-
-struct Run { long expert, first, count; };
-
-// Which token goes to which expert: pairs sorted by expert, and cut into runs that one kernel call can take.
-struct Assignment {
-  struct Pair { int32_t expert, token; float weight; };
-  std::vector<Pair> pairs;
-  std::vector<Run> runs;
-  long tokens;
-
-  void cut() {
-    runs.clear();
-    for (size_t i = 0; i < pairs.size(); i++) {
-      if (runs.empty() || runs.back().expert != pairs[i].expert || runs.back().count == MAX_INPUTS) {
-        runs.push_back({pairs[i].expert, long(i), 0});
-      }
-      runs.back().count++;
-    }
-  }
-};
 
 Assignment& everyone(long tokens) {
   static Assignment assigned;
@@ -88,47 +68,41 @@ class Inputs {
   Scratch<Input> lists;
 };
 
-// Calls body(run, tile, next run, next tile) for every run and tile. A task is some 16 KB of tiles.
-template <class Body>
-void for_each_tile(const Assignment& assigned, long tiles, long tile_bytes, const Body& body) {
-  const long count = assigned.runs.size() * tiles;
-  parallel_for(count, ceil_div(16384, tile_bytes), [&](long i) {
-    const long next = std::min(i + 1, count - 1);
-    body(assigned.runs[i / tiles], i % tiles, assigned.runs[next / tiles], next % tiles);
-  });
-}
-
 void linear(const Linear& a) {
   static std::vector<Inputs> prepared;
-  struct Span { const Part* part; const Input* inputs; long first_tile, first_output; };
+  struct Span { const Input* inputs; long first_tile, first_output; };  // of a part
   static std::vector<Span> spans;
+  if (!a.tokens) return;
   const Assignment& assigned = everyone(a.tokens);
+  const Part* parts = a.matrix.parts;
   prepared.resize(std::max<size_t>(prepared.size(), a.matrix.count));
   spans.clear();
   long tiles = 0, outputs = 0;
   for (long p = 0; p < a.matrix.count; p++) {
-    const Part& part = a.matrix.parts[p];
-    const Input* inputs = p && same_input(part, *spans.back().part)
+    const Part& part = parts[p];
+    const Input* inputs = p && same_input(part, parts[p - 1])
                               ? spans.back().inputs
                               : prepared[p].prepare(part, assigned, a.x, a.width, Inputs::BY_TOKEN);
-    spans.push_back({&part, inputs, tiles, outputs});
+    spans.push_back({inputs, tiles, outputs});
     tiles += part.tiles();
     outputs += part.rows;
   }
-  auto span_of = [&](long tile) {
-    const Span* span = &spans.back();
-    while (tile < span->first_tile) span--;
-    return span;
+  auto job_at = [&](long i) {
+    long tile = alternate(i % tiles, tiles), p = a.matrix.count - 1;
+    while (tile < spans[p].first_tile) p--;
+    tile -= spans[p].first_tile;
+    return Job{&assigned.runs[i / tiles], tile, {parts[p], 0, tile}};
   };
-  for_each_tile(assigned, tiles, a.matrix.parts->tile_bytes, [&](const Run& run, long tile, const Run&, long next) {
-    const Span *span = span_of(tile), *next_span = span_of(next);
-    tile -= span->first_tile;
+  const long count = assigned.runs.size() * tiles;
+  share_jobs(count, assigned, parts->tile_bytes, job_at, [&](const Job& job, const Upcoming& next) {
+    const Run& run = *job.run;
+    const Span& span = spans[job.tile.part - parts];
+    const long rows = job.tile.part->rows;
     TileResult y;
-    multiply_tile({*span->part, 0, tile}, {*next_span->part, 0, next - next_span->first_tile},
-                  span->inputs + run.first, run.count, y);
+    multiply_tile(job.tile, next, span.inputs + run.first, run.count, y);
     for (long m = 0; m < run.count; m++) {
-      float* out = a.out + (run.first + m) * a.out_width + span->first_output;
-      for (long h = 0, n = tile * TILE; h < SIDES; h++, n += LANES) store(out + n, y[m][h], span->part->rows - n);
+      float* out = a.out + (run.first + m) * a.out_width + span.first_output;
+      for (long h = 0, n = job.index * TILE; h < SIDES; h++, n += LANES) store(out + n, y[m][h], rows - n);
     }
   });
 }
@@ -137,46 +111,52 @@ void linear(const Linear& a) {
 void add_experts(float* outputs, const float* inputs, long hidden, const Mlp& mlp, const Assignment& assigned) {
   static Inputs gate_inputs, up_inputs, down_inputs;
   static Scratch<float> scratch;
+  if (assigned.pairs.empty()) return;
   const Part &gate = mlp.gate_up.parts[0], &up = mlp.gate_up.parts[1], &down = *mlp.down.parts;
   const long width = gate.tiles() * TILE;
   float* inner = scratch(assigned.pairs.size() * width);
 
   const Input* x = gate_inputs.prepare(gate, assigned, inputs, hidden, Inputs::BY_TOKEN);
   const Input* x_up = same_input(gate, up) ? x : up_inputs.prepare(up, assigned, inputs, hidden, Inputs::BY_TOKEN);
-  for_each_tile(assigned, gate.tiles(), 2 * gate.tile_bytes, [&](const Run& run, long tile, const Run& next_run, long next) {
-    TileResult g, u;
-    multiply_tile({gate, run.expert, tile}, {up, run.expert, tile}, x + run.first, run.count, g);
-    multiply_tile({up, run.expert, tile}, {gate, next_run.expert, next}, x_up + run.first, run.count, u);
+  auto gate_or_up = [&, tiles = gate.tiles()](long i) {
+    const Run* run = &assigned.runs[i / 2 / tiles];
+    return Job{run, i / 2 % tiles, {i % 2 ? up : gate, run->expert, i / 2 % tiles}};
+  };
+  const long jobs = 2 * assigned.runs.size() * gate.tiles();
+  share_jobs(jobs, assigned, gate.tile_bytes, gate_or_up, [&](const Job& job, const Upcoming& next) {
+    const Run& run = *job.run;
+    const bool is_gate = job.tile.part == &gate;  // then the same task takes its up next
+    TileResult y;
+    multiply_tile(job.tile, next, (is_gate ? x : x_up) + run.first, run.count, y);
     for (long m = 0; m < run.count; m++) {
-      float* out = inner + (run.first + m) * width + tile * TILE;
       for (int h = 0; h < SIDES; h++) {
-        store(out + h * LANES, (mlp.activation == SILU ? silu(g[m][h]) : gelu_tanh(g[m][h])) * u[m][h]);
+        float* out = inner + (run.first + m) * width + job.index * TILE + h * LANES;
+        store(out, !is_gate ? load(out) * y[m][h] : mlp.activation == SILU ? silu(y[m][h]) : gelu_tanh(y[m][h]));
       }
     }
   });
 
   // A task owns some columns of `out` and adds the experts in order, so nothing is left to combine.
   const Input* y = down_inputs.prepare(down, assigned, inner, width, Inputs::BY_PAIR);
-  const long span = ceil_div(down.tiles(), 4 * thread_count());
+  const long span = ceil_div(down.tiles(), 2 * thread_count());
   parallel_for(ceil_div(down.tiles(), span), [&](long task) {
-    TileResult d;
-    const long first = task * span, end = std::min(down.tiles(), first + span);
-    for (const Run& run : assigned.runs) {
-      // After its last run, a thread goes on to the next task.
-      const Tile after_run = &run < &assigned.runs.back() ? Tile(down, (&run + 1)->expert, first)
-                                                          : Tile(down, assigned.runs[0].expert, end % down.tiles());
-      for (long tile = first; tile < end; tile++) {
-        const Tile next = tile + 1 < end ? Tile(down, run.expert, tile + 1) : after_run;
-        multiply_tile({down, run.expert, tile}, next, y + run.first, run.count, d);
-        for (long m = 0; m < run.count; m++) {
-          const Assignment::Pair& pair = assigned.pairs[run.first + m];
-          float* out = outputs + pair.token * hidden;
-          for (long h = 0, n = tile * TILE; h < SIDES; h++, n += LANES) {
-            store(out + n, fma(d[m][h], splat(pair.weight), load(out + n, hidden - n)), hidden - n);
-          }
+    const long first = task * span, tiles = std::min(span, down.tiles() - first), count = assigned.runs.size() * tiles;
+    auto job_at = [&](long i) {
+      const Run* run = &assigned.runs[i / tiles];
+      const long tile = first + alternate(i % tiles, tiles);
+      return Job{run, tile, {down, run->expert, tile}};
+    };
+    do_jobs(0, count, count, job_at, [&](const Job& job, const Upcoming& next) {
+      TileResult d;
+      multiply_tile(job.tile, next, y + job.run->first, job.run->count, d);
+      for (long m = 0; m < job.run->count; m++) {
+        const Assignment::Pair& pair = assigned.pairs[job.run->first + m];
+        float* out = outputs + pair.token * hidden;
+        for (long h = 0, n = job.index * TILE; h < SIDES; h++, n += LANES) {
+          store(out + n, fma(d[m][h], splat(pair.weight), load(out + n, hidden - n)), hidden - n);
         }
       }
-    }
+    });
   });
 }
 

@@ -45,7 +45,8 @@ void read_row(float* out, const Part& table, long row, float factor) {
     out[k] = table.kind == BF16   ? read_floats(BFloat{}, 0, k)
              : table.kind == FP16 ? read_floats(Half{}, 0, k)
              : table.kind == FP32 ? read_floats(0.0f, 0, k)
-                                  : read_floats(E4M3{}, 0, k) * E4M3_UNIT * read_floats(Half{}, table.scales, k / table.group);
+                                  : read_floats(E4M3{}, 0, k) * E4M3_UNIT;
+    if (table.kind == FP8) out[k] *= read_floats(Half{}, table.scales, k / table.group);
   }
   with_steps(tile, [&](auto steps) {
     for (long k = 0; k < table.columns; k += steps.COLUMNS, steps.advance()) {
@@ -54,7 +55,7 @@ void read_row(float* out, const Part& table, long row, float factor) {
         const uint32_t quad = steps.quad(q, side)[lane];
         for (int i = 0; i < 4; i++) {
           const long column = table.kind == INT8 ? 4 * q + i : q / 2 * 8 + 2 * i + q % 2;
-          out[k + column] = (int8_t(quad >> 8 * i) - centre_of(table.kind)) * scale[lane] + offset[lane];
+          out[k + column] = (int8_t(quad >> 8 * i) - steps.CENTRE) * scale[lane] + offset[lane];
         }
       }
     }

@@ -8,14 +8,16 @@
 #include "tile.h"
 
 // Narrow codes are unsigned: an fp4 code is twice the value, a whole number, plus 12. Wide ones are signed.
-constexpr int centre_of(long kind) { return kind == INT4 ? 8 : kind == INT5 ? 16 : kind == INT6 ? 32 : kind == FP4 ? 12 : 0; }
+constexpr int centre_of(long kind) {
+  return kind == INT4 ? 8 : kind == INT5 ? 16 : kind == INT6 ? 32 : kind == FP4 ? 12 : 0;
+}
 
 // An input is one of these for each step: its values rounded to int8.
 template <int Step>
 struct InputStep {
   int8_t numbers[Step];  // in the order of the quads
   int32_t start;         // what the step's sum starts from, which takes the codes' centre off it
-  float scale, sum;      // of the rounded values
+  float scale, sum;      // the sum is of the rounded values, and an offset multiplies it
 };
 
 // Reads the steps of a tile in order.
@@ -23,7 +25,11 @@ template <Kind K, int Step, bool Offsets>
 class PackedSteps {
  public:
   static constexpr int COLUMNS = Step, BITS = K == INT5 ? 5 : K == INT6 ? 6 : K == INT8 ? 8 : 4;
+  static constexpr int BYTES = Step * TILE * (BITS + 1) / 8;  // of a step, allowing a bit a weight for scales
   static constexpr bool WIDE = !centre_of(K), OFFSETS = Offsets;
+  // Sums of 4-bit codes are small enough as they are, so where there is an offset anyway, it takes the centre's place.
+  static constexpr int CENTRE = K == INT4 && Offsets ? 0 : centre_of(K);
+  static constexpr bool HAS_START = WIDE ? WIDE_CENTRE != 0 : CENTRE != 0;
 
   explicit PackedSteps(Tile tile) : part(*tile.part), data(tile.data), left(part.block) {}
 
@@ -53,12 +59,12 @@ class PackedSteps {
   }
 
   INLINE Vec offset(int h, Vec scale) const {
-    constexpr float MIDDLE = 1 << (BITS - 1);
+    constexpr float MIDDLE = K == INT8 ? 128 : CENTRE;  // the field that stands for 0 without the offset
     if (!Offsets) return Vec{};
     if (K == INT8 || part.zeros) return scale * (MIDDLE - load(entry<uint8_t>(data + part.zeros, block, h)));
     Vec minimum = load(entry<Half>(data + part.minimums, block, h));
     if (part.subminimums) minimum *= load(entry<uint8_t>(data + part.subminimums, step, h));
-    return fma(scale, splat(MIDDLE), -minimum);
+    return CENTRE ? fma(scale, splat(MIDDLE), -minimum) : -minimum;
   }
 
  private:

@@ -5,7 +5,7 @@ namespace {
 constexpr long AHEAD = 4096;  // bytes between the weights that are read and those that are fetched
 
 template <class W>
-void multiply_floats(Tile tile, Tile, const Input* inputs, long count, TileResult& out) {
+void multiply_floats(Tile tile, const Upcoming&, const Input* inputs, long count, TileResult& out) {
   auto w = (const W*)tile.data;
   in_runs<FLOAT_ROWS>(count, [&](long first, auto n) {
     Vec sums[n][SIDES] = {};
@@ -15,7 +15,7 @@ void multiply_floats(Tile tile, Tile, const Input* inputs, long count, TileResul
 }
 
 // Sums start afresh every 16 columns, whatever the group, so that the processor can overlap several.
-void multiply_fp8(Tile tile, Tile, const Input* inputs, long count, TileResult& out) {
+void multiply_fp8(Tile tile, const Upcoming&, const Input* inputs, long count, TileResult& out) {
   const Part& part = *tile.part;
   auto w = (const E4M3*)tile.data;
   in_runs<FLOAT_ROWS>(count, [&](long first, auto n) {
@@ -38,7 +38,7 @@ void multiply_fp8(Tile tile, Tile, const Input* inputs, long count, TileResult& 
 
 }  // namespace
 
-void multiply_tile(Tile tile, Tile next, const Input* inputs, long count, TileResult& out) {
+void multiply_tile(Tile tile, const Upcoming& next, const Input* inputs, long count, TileResult& out) {
   const Part& part = *tile.part;
   auto kernel = part.integer()      ? multiply_integer_tile
                 : part.kind == FP8  ? multiply_fp8

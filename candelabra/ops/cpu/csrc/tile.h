@@ -42,7 +42,7 @@ long input_bytes(const Part& part);
 bool same_input(const Part& a, const Part& b);
 Input prepare_input(const Part& part, long expert, const float* x, char* room);
 
-constexpr long MAX_INPUTS = 48;  // for one call of multiply_tile
+constexpr long MAX_INPUTS = 96;  // for one call of multiply_tile
 using TileResult = Vec[MAX_INPUTS][SIDES];
 
 struct Tile {
@@ -52,6 +52,10 @@ struct Tile {
   Tile(const Part& of, long expert, long index) : part(&of), data(of.tile(expert, index)) {}
 };
 
-// `next` is the tile that this thread will most likely take next. It is fetched from memory meanwhile.
-void multiply_tile(Tile tile, Tile next, const Input* inputs, long count, TileResult& out);
-void multiply_integer_tile(Tile tile, Tile next, const Input* inputs, long count, TileResult& out);
+// The two tiles that a thread will most likely take next. They are fetched from memory while it multiplies one: the
+// second half of the first, and the first half of the other. A core reads two streams faster than one, so callers
+// take their tiles from two places in turn.
+struct Upcoming { Tile first, second; };
+
+void multiply_tile(Tile tile, const Upcoming& next, const Input* inputs, long count, TileResult& out);
+void multiply_integer_tile(Tile tile, const Upcoming& next, const Input* inputs, long count, TileResult& out);
