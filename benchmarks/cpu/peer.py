@@ -14,12 +14,13 @@ from statistics import median
 import httpx
 
 from benchmarks.cpu.roofline import read_bandwidth
-from benchmarks.cpu.servers import CASES, Running, candelabra, running
+from benchmarks.cpu.servers import CASES, Running, Workload, candelabra, running
+from candelabra.errors import CandelabraError
 from candelabra.pretrained.gguf.header import read_header
 from candelabra.units import show_size
 from testkit.server.process import peak_memory
 
-CONTEXT, CACHE = 8192, "512MiB"
+CONTEXT, CACHE = 8192, "640MiB"
 
 
 def bytes_read_by_a_token(path: Path) -> float:
@@ -39,6 +40,14 @@ def sample_reply(server: Running) -> str:
     """A peer that computes nonsense may well be fast."""
     body = {"prompt": "The capital of France is", "max_tokens": 12, "temperature": 0}
     return httpx.post(f"{server.url}/v1/completions", json=body, timeout=None).json()["choices"][0]["text"]
+
+
+def rate_or_zero(case: Workload, side: str, server: Running) -> float:
+    try:
+        return case.rate(server.client)
+    except CandelabraError as error:
+        print(f"{side} failed: {error}")
+        return 0.0
 
 
 def main() -> None:
@@ -76,8 +85,8 @@ def main() -> None:
                 for side, server in servers.items():
                     if not index:
                         print(f"{side} answers {sample_reply(server)!r}")
-                    server.client.measure(case.streams, 8, 2)  # to warm up
-                rounds = [[case.rate(each.client) for each in servers.values()] for _ in range(args.rounds)]
+                    rate_or_zero(Workload(case.streams, 4, 2, "throughput"), side, server)  # to warm up
+                rounds = [[rate_or_zero(case, *each) for each in servers.items()] for _ in range(args.rounds)]
             rates = dict(zip(servers, map(median, zip(*rounds, strict=True)), strict=True))
             ratios = [own / max(others) for own, *others in rounds]
             sides = ", ".join(f"{side} {rate:.1f}" for side, rate in rates.items())
