@@ -8,6 +8,7 @@ import os
 import re
 import shlex
 from contextlib import ExitStack
+from math import inf
 from pathlib import Path
 from statistics import median
 
@@ -88,7 +89,7 @@ def main() -> None:
                     rate_or_zero(Workload(case.streams, 4, 2, "throughput"), side, server)  # to warm up
                 rounds = [[rate_or_zero(case, *each) for each in servers.items()] for _ in range(args.rounds)]
             rates = dict(zip(servers, map(median, zip(*rounds, strict=True)), strict=True))
-            ratios = [own / max(others) for own, *others in rounds]
+            ratios = [own / max(others) if any(others) else inf for own, *others in rounds]
             sides = ", ".join(f"{side} {rate:.1f}" for side, rate in rates.items())
             spread = f"{min(ratios):.2f}-{max(ratios):.2f}"
             print(f"{name}: {sides} tokens/s; {median(ratios):.2f} times the best ({spread})", flush=True)

@@ -15,17 +15,17 @@ void multiply_floats(Tile tile, const Upcoming&, const Input* inputs, long count
 }
 
 // Sums start afresh every 16 columns, whatever the group, so that the processor can overlap several.
-void multiply_fp8(Tile tile, const Upcoming&, const Input* inputs, long count, TileResult& out) {
+void multiply_fp8(Tile tile, const Upcoming& next, const Input* inputs, long count, TileResult& out) {
   const Part& part = *tile.part;
-  auto w = (const E4M3*)tile.data;
+  auto w = (const E4M3*)tile.data, ahead = (const E4M3*)next.first.data;
   in_runs<FLOAT_ROWS>(count, [&](long first, auto n) {
     auto scales = (const Half*)(tile.data + part.scales);
     Vec totals[n][SIDES] = {};
     for (long k = 0; k < part.columns; scales += TILE) {
-      __builtin_prefetch(scales + 8 * TILE);
+      __builtin_prefetch(ahead + ((const E4M3*)scales - w));
       for (long end = k + part.group; k < end; k += 16) {
         Vec sums[n][SIDES] = {};
-        accumulate<n>(sums, w + k * TILE, w + k * TILE + AHEAD, (const float* const*)inputs + first, k, 16);
+        accumulate<n>(sums, w + k * TILE, ahead + k * TILE, (const float* const*)inputs + first, k, 16);
         UNROLL for (int h = 0; h < SIDES; h++) {
           Vec scale = load(scales + h * LANES) * E4M3_UNIT;
           UNROLL for (int m = 0; m < n.value; m++) totals[m][h] = fma(sums[m][h], scale, totals[m][h]);
