@@ -5,10 +5,10 @@
 extern "C" long multiply_codes(long rounds) {
   constexpr int SUMS = 12;  // enough to hide the instructions' latency
   static int8_t inputs[4];
-  Ints sums[SUMS] = {};
+  Sums sums[SUMS] = {};
   Words codes = {};
   for (long round = 0; round < rounds; round++) {
-    UNROLL for (Ints& sum : sums) {
+    UNROLL for (Sums& sum : sums) {
 #ifdef __AVX2__
       asm volatile("" : "+x"(codes));  // so that no product is worked out once for all
 #else
@@ -17,6 +17,6 @@ extern "C" long multiply_codes(long rounds) {
       sum = multiply_add<false>(sum, codes, inputs);
     }
   }
-  UNROLL for (Ints sum : sums) asm volatile("" : : "m"(sum), "r"(inputs) : "memory");
+  UNROLL for (Sums sum : sums) asm volatile("" : : "m"(sum), "r"(inputs) : "memory");
   return rounds * SUMS * LANES * 4;
 }

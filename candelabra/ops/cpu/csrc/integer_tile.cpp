@@ -63,10 +63,10 @@ __attribute__((noinline)) void multiply(const Pass& pass, Steps steps) {
   const char *ahead = pass.ahead[0], *other = pass.ahead[1];
   for (long left = pass.steps; left--; steps.advance(), ahead += pass.ahead_stride, other += pass.ahead_stride) {
     UNROLL for (int i = 0; i < Steps::BYTES / 2; i += 64) __builtin_prefetch(ahead + i), __builtin_prefetch(other + i);
-    Ints sums[M][SIDES];
+    Sums sums[M][SIDES];
     UNROLL for (int m = 0; m < M; m++) {
       asm("" : "+r"(x[m]));  // or GCC works out each address of the step ahead, and runs out of registers
-      UNROLL for (int h = 0; h < SIDES; h++) sums[m][h] = Steps::HAS_START ? broadcast(&x[m]->start) : Ints{};
+      UNROLL for (int h = 0; h < SIDES; h++) sums[m][h] = Steps::HAS_START ? broadcast(&x[m]->start) : Sums{};
     }
     UNROLL for (int q = 0; q < Step / 4; q++) {
       Words quads[SIDES];

@@ -43,6 +43,8 @@ INLINE Words look_up(const uint8_t* table, Words indices) {
   return (Words)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(read<__m128i>(table)), (__m256i)indices);
 }
 
+using Sums = Ints;
+
 INLINE Ints broadcast(const void* from) { return (Ints)_mm256_broadcast_ss((const float*)from); }
 
 #ifdef __AVXVNNI__

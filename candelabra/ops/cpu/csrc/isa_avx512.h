@@ -38,6 +38,8 @@ INLINE Words look_up(const uint8_t* table, Words indices) {
   return (Words)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(read<__m128i>(table)), (__m512i)indices);
 }
 
+using Sums = Ints;
+
 INLINE Ints broadcast(const void* from) { return read<int32_t>(from) + Ints{}; }
 
 // The instruction can broadcast its inputs from memory. Given the intrinsic, GCC spends another on that.

@@ -55,14 +55,20 @@ INLINE Words look_up(const uint8_t* table, Words indices) {
   return join<Words>(half(low((Vec)indices)), half(high((Vec)indices)));
 }
 
-INLINE Ints broadcast(const void* from) { return read<int32_t>(from) + Ints{}; }
+// Two registers by name: GCC would keep a vector of this size in memory.
+struct Sums { int32x4_t low, high; };
 
-template <bool Wide>
-INLINE Ints multiply_add(Ints sums, Words codes, const int8_t* x) {
-  int8x16_t inputs = (int8x16_t)vdupq_n_s32(read<int32_t>(x));
-  auto half = [&](float32x4_t to, float32x4_t four) { return vdotq_s32((int32x4_t)to, (int8x16_t)four, inputs); };
-  return join<Ints>(half(low((Vec)sums), low((Vec)codes)), half(high((Vec)sums), high((Vec)codes)));
+INLINE Sums broadcast(const void* from) {
+  const int32x4_t x = vdupq_n_s32(read<int32_t>(from));
+  return {x, x};
 }
 
 template <bool Wide>
-INLINE Ints lane_sums(Ints sums) { return sums; }
+INLINE Sums multiply_add(Sums sums, Words codes, const int8_t* x) {
+  const int8x16_t inputs = (int8x16_t)broadcast(x).low;
+  return {vdotq_s32(sums.low, (int8x16_t)uint32x4_t{codes[0], codes[1], codes[2], codes[3]}, inputs),
+          vdotq_s32(sums.high, (int8x16_t)uint32x4_t{codes[4], codes[5], codes[6], codes[7]}, inputs)};
+}
+
+template <bool Wide>
+INLINE Ints lane_sums(Sums sums) { return join<Ints>(sums.low, sums.high); }

@@ -63,6 +63,8 @@ INLINE Words look_up(const uint8_t* table, Words indices) {
   return read<Words>(bytes);
 }
 
+using Sums = Ints;  // of `multiply_add`
+
 INLINE Ints broadcast(const void* from) { return read<int32_t>(from) + Ints{}; }
 
 using Pairs = uint16_t __attribute__((vector_size(4 * LANES)));
