@@ -28,6 +28,8 @@ class Cluster:
         own = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
         self.environment = own | {"RAY_USAGE_STATS_ENABLED": "0", "RAY_TMPDIR": folder, "HF_HUB_OFFLINE": "1"}
         self.environment |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex()}
+        # Or Ray kills a rank when other tests fill the machine's memory.
+        self.environment["RAY_memory_monitor_refresh_ms"] = "0"
 
     def namespace(self, node):
         return f"candelabra-{os.getpid()}-{node}"
