@@ -29,6 +29,7 @@ WORDS = (
 class TimedReply:
     sent: float
     arrivals: list[float]  # of the chunks that held text
+    ended: float  # later than the last of them if the last tokens have no text, as under `ignore_eos`
     prompt_tokens: int
     tokens: int
 
@@ -94,7 +95,7 @@ class Client:
         start = min(reply.sent for reply in replies)
         gaps = sorted(b - a for reply in replies for a, b in pairwise(reply.arrivals))
         rates = [
-            (r.tokens - 1) / (r.arrivals[-1] - r.arrivals[0])
+            (r.tokens - 1) / (r.ended - r.arrivals[0])
             for r in replies
             if r.tokens > 1 and len(r.arrivals) > 1
         ]
@@ -106,7 +107,7 @@ class Client:
             between_tokens_p99=1000 * gaps[len(gaps) * 99 // 100] if gaps else None,
             prefill=sum(r.prompt_tokens for r in replies) / (max(r.arrivals[0] for r in replies) - start),
             decode=median(rates) if rates else None,
-            throughput=sum(r.tokens for r in replies) / (max(r.arrivals[-1] for r in replies) - start),
+            throughput=sum(r.tokens for r in replies) / (max(r.ended for r in replies) - start),
         )
 
     def complete(self, prompt: str, reply_tokens: int, **options: Any) -> TimedReply:
@@ -129,8 +130,9 @@ class Client:
             raise CandelabraError(
                 f"{self._url} does not report `usage` in a stream, so tokens cannot be counted"
             )
+        ended = lines[-1][0]
         return TimedReply(
-            sent, arrivals or [lines[-1][0]], usage["prompt_tokens"], usage["completion_tokens"]
+            sent, arrivals or [ended], ended, usage["prompt_tokens"], usage["completion_tokens"]
         )
 
     def _first_model(self) -> str:
