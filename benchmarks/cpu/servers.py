@@ -25,8 +25,12 @@ class Workload(NamedTuple):
     figure: str  # which field of the client's `Figures` counts
 
     def rate(self, client: Client) -> float:
-        """Tokens a second, in one run."""
-        return getattr(client.measure(self.streams, self.prompt_tokens, self.reply_tokens), self.figure)
+        """Tokens a second, in one run. A reply with hardly any text has no decode rate, so it is run anew."""
+        for _ in range(5):
+            figures = client.measure(self.streams, self.prompt_tokens, self.reply_tokens)
+            if rate := getattr(figures, self.figure):
+                return rate
+        raise CandelabraError("five replies in a row had too little text to time")
 
 
 CASES = {
